@@ -1,0 +1,1 @@
+"""Races reprosum against NumPy and torch. Run with `make bench`."""

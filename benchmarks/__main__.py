@@ -1,0 +1,21 @@
+"""Usage: python -m benchmarks [REGEX], to run the cases whose names match."""
+
+import re
+import sys
+
+import torch
+
+import reprosum as rs
+from benchmarks import harness, scatters, sums
+
+
+def main(pattern: str = "") -> None:
+    torch.set_num_threads(2)
+    rs.set_num_threads(2)
+    print("| Case | reprosum | Fastest peer | Ratio | Target |\n|---|---|---|---|---|")
+    cases = [case for case in (*scatters.CASES, *sums.CASES) if re.search(pattern, case.name)]
+    met = [harness.run(case) for case in cases]
+    print(f"\n{met.count(False)} of {len(met)} rows missed their target")
+
+
+main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""The public functions: their documentation, their checks and the choice of array library."""

@@ -1,0 +1,70 @@
+"""The public functions' work on NumPy arrays, and NumPy's rules for result dtypes."""
+
+from typing import Any
+
+import numpy as np
+
+from reprosum._arrays import ndarrays
+from reprosum._engine import forms, overlap, reductions
+from reprosum._engine.dtypes import Array, DType
+from reprosum._engine.forms import Form
+
+operand, kind_of, named_dtype = ndarrays.operand, ndarrays.kind_of, ndarrays.named_dtype
+
+NO_AXES_MEANS_ALL = False
+INTEGER_MEAN = np.dtype(np.float64)
+
+
+def dtype_of(x: Array) -> DType:
+    return ndarrays.native(x.dtype)
+
+
+def integer_sum_dtype(x: Array) -> DType:
+    return np.dtype(np.uint if x.dtype.kind == "u" else np.int_)
+
+
+def target(x: Any) -> Array:
+    if not isinstance(x, np.ndarray):
+        raise TypeError(f"input has type {type(x).__name__}; only an array can be updated in place")
+    return operand(x, "input")
+
+
+def index(x: Any, name: str, beside: Array) -> Array:
+    return ndarrays.index(x, name)
+
+
+def reduce(
+    x: Array,
+    axes: tuple[int, ...],
+    shape: list[int] | None,
+    dtype: DType,
+    mean: bool,
+    skip_nan: bool,
+    fold: int,
+) -> Any:
+    out = reductions.reduce(x, axes, dtype, mean, skip_nan, fold)
+    if shape is not None:
+        out = out.reshape(shape)
+    return out if out.ndim else out[()]
+
+
+def scatter(input: Array | None, src: Array, index: Array, dtype: DType, form: Form) -> Array:
+    return forms.compute(form, input, src, index, dtype)
+
+
+def update(input: Array, src: Array, index: Array, form: Form, src_name: str) -> None:
+    overlap.require_updatable(input, index=index, **{src_name: src})
+    forms.update(form, input, src, index)
+
+
+def bincount_operands(x: Any, weights: Any) -> tuple[Array, Array | None]:
+    x = ndarrays.as_array(x, "x")
+    x = ndarrays.index(x.astype(np.uint8) if x.dtype.kind == "b" else x, "x")
+    return x, None if weights is None else operand(weights, "weights")
+
+
+def bincount_dtype(weights: Array) -> DType:
+    return np.dtype(np.float64)
+
+
+count = forms.count

@@ -1,0 +1,108 @@
+"""sum, mean, nansum and nanmean."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from reprosum._api import arguments
+from reprosum._api.libraries import library_of
+
+Axis = int | Sequence[int] | None
+
+
+def _reduce(
+    x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, fold: Any, mean: bool, skip_nan: bool
+) -> Any:
+    if axis is not None and dim is not None:
+        raise TypeError(f"axis is {axis} and dim is {dim}, but they are synonyms: give one")
+    library = library_of(x)
+    x = library.operand(x, "x")
+    name, axis = ("axis", axis) if dim is None else ("dim", dim)
+    axes = arguments.axes(axis, x.ndim, name, library.NO_AXES_MEANS_ALL)
+    if dtype is None and not mean and library.kind_of(x.dtype) in "biu":
+        result = library.integer_sum_dtype(x)
+    else:
+        result = arguments.result_dtype(library, x, "x", dtype, mean)
+    bins = arguments.fold(fold, library, x, result, mean)
+    shape = [1 if i in axes else size for i, size in enumerate(x.shape)] if keep else None
+    return library.reduce(x, axes, shape, result, mean, skip_nan, bins)
+
+
+def sum(
+    x: Any,
+    axis: Axis = None,
+    *,
+    dtype: Any = None,
+    keepdims: bool = False,
+    fold: int | None = None,
+    dim: Axis = None,
+    keepdim: bool = False,
+) -> Any:
+    """Return the exact sum over the given axes, rounded once.
+
+    Args:
+        x: A tensor, or anything that `np.asarray` takes. The result is of the same kind.
+        axis: An axis, several, or None for all. `dim` is a synonym.
+        dtype: The result's dtype. The terms are never cast to it first.
+        keepdims: Keep the summed axes, with size 1. `keepdim` is a synonym.
+        fold: K from 2 to 52 for ReproBLAS's K-fold binned sum, which is just as reproducible
+            but not correctly rounded.
+
+    >>> float(reprosum.sum([1e16, 99, -5e15, -5e15]))
+    99.0
+    """
+    return _reduce(x, axis, dim, keepdims or keepdim, dtype, fold, False, False)
+
+
+def nansum(
+    x: Any,
+    axis: Axis = None,
+    *,
+    dtype: Any = None,
+    keepdims: bool = False,
+    fold: int | None = None,
+    dim: Axis = None,
+    keepdim: bool = False,
+) -> Any:
+    """Do as `sum`, leaving out the elements that are NaN.
+
+    >>> float(reprosum.nansum([1.0, float("nan"), 2.0]))
+    3.0
+    """
+    return _reduce(x, axis, dim, keepdims or keepdim, dtype, fold, False, True)
+
+
+def mean(
+    x: Any,
+    axis: Axis = None,
+    *,
+    dtype: Any = None,
+    keepdims: bool = False,
+    dim: Axis = None,
+    keepdim: bool = False,
+) -> Any:
+    """Return the exact mean over the given axes: the division is inside the one rounding.
+
+    The arguments are those of `sum`. An empty mean is NaN. A mean of integers is float64, or
+    float32 for a tensor.
+
+    >>> float(reprosum.mean([1e308, 1e308]))
+    1e+308
+    """
+    return _reduce(x, axis, dim, keepdims or keepdim, dtype, None, True, False)
+
+
+def nanmean(
+    x: Any,
+    axis: Axis = None,
+    *,
+    dtype: Any = None,
+    keepdims: bool = False,
+    dim: Axis = None,
+    keepdim: bool = False,
+) -> Any:
+    """Do as `mean`, leaving out the elements that are NaN.
+
+    >>> float(reprosum.nanmean([1.0, float("nan"), 2.0]))
+    1.5
+    """
+    return _reduce(x, axis, dim, keepdims or keepdim, dtype, None, True, True)

@@ -1,0 +1,229 @@
+"""scatter_add, index_add, scatter, segment_csr and bincount."""
+
+from typing import Any
+
+from reprosum._api import arguments
+from reprosum._api.libraries import is_tensor, library_of
+from reprosum._engine.forms import Form
+
+
+def _at_least_1d(x: Any) -> Any:
+    return x if x.ndim else x[None]
+
+
+def _require_1d(x: Any, name: str) -> None:
+    if x.ndim != 1:
+        raise ValueError(f"{name} must be 1-D, but has shape {tuple(x.shape)}")
+
+
+def _require_entry_a_row(index: Any, name: str, src: Any, src_name: str, dim: int) -> None:
+    _require_1d(index, name)
+    if index.shape[0] != src.shape[dim]:
+        raise ValueError(
+            f"{name} has {index.shape[0]} entries, but dimension {dim} of {src_name} has size "
+            f"{src.shape[dim]}"
+        )
+
+
+def _check_scatter_add(input: Any, dim: int, index: Any, src: Any) -> None:
+    shape = index.shape
+    if 0 in shape:
+        return
+    for name, other in ("src", src.shape), ("input", input.shape):
+        if len(other) != len(shape):
+            raise ValueError(
+                f"index has shape {tuple(shape)} and {name} has shape {tuple(other)}, but they "
+                "need the same number of dimensions"
+            )
+        for axis in range(len(shape)):
+            if shape[axis] > other[axis] and (name == "src" or axis != dim):
+                raise ValueError(
+                    f"index has shape {tuple(shape)}, which in dimension {axis} is larger than "
+                    f"{name}'s, {tuple(other)}"
+                )
+
+
+def _check_index_add(input: Any, dim: int, index: Any, source: Any) -> None:
+    ours, theirs = tuple(source.shape), tuple(input.shape)
+    if len(ours) != len(theirs) or ours[:dim] + ours[dim + 1 :] != theirs[:dim] + theirs[dim + 1 :]:
+        raise ValueError(
+            f"source has shape {ours} and input has shape {theirs}, but they may differ only in "
+            f"dimension {dim}"
+        )
+    _require_entry_a_row(index, "index", source, "source", dim)
+
+
+def _add(
+    name: str, in_place: bool, input: Any, dim: Any, index: Any, src: Any, alpha: Any, fold: Any
+) -> Any:
+    library, src_name = library_of(input), "src" if name == "scatter_add" else "source"
+    if is_tensor(src) and not is_tensor(input):
+        raise TypeError(
+            f"input has type {type(input).__name__}, but beside a tensor it must be one"
+        )
+    given = library.target(input) if in_place else library.operand(input, "input")
+    base, src = _at_least_1d(given), _at_least_1d(library.operand(src, src_name))
+    index = _at_least_1d(library.index(index, "index", base))
+    dim, dtype = arguments.one_axis(dim, given.ndim, "dim", "input"), library.dtype_of(base)
+    if library.dtype_of(src) != dtype:
+        raise TypeError(f"input has dtype {base.dtype}, but {src_name} has dtype {src.dtype}")
+    if name == "scatter_add":
+        _check_scatter_add(base, dim, index, src)
+    else:
+        _check_index_add(base, dim, index, src)
+        alpha = arguments.alpha(alpha, library.kind_of(dtype))
+    form = Form(name, dim, None, alpha, False, arguments.fold(fold, library, src, dtype, False))
+    if in_place:
+        library.update(base, src, index, form, src_name)
+        return input
+    out = library.scatter(base, src, index, dtype, form)
+    return out if given.ndim else out.reshape(())
+
+
+def scatter_add(input: Any, dim: int, index: Any, src: Any, *, fold: int | None = None) -> Any:
+    """Return `torch.scatter_add(input, dim, index, src)`, with each cell exact and rounded once.
+
+    For `dim=0` in two dimensions, `src[i, j]` is added to cell `[index[i, j], j]`. The cell's own
+    value is one more term, and a cell that no index names keeps its bits.
+
+    Args:
+        input: A tensor, or anything that `np.asarray` takes. The result is of the same kind.
+        dim: The axis that the index addresses.
+        index: Integers from 0 to `input.shape[dim] - 1`, with as many dimensions as `input`.
+            It is no larger than `src`, nor, outside `dim`, than `input`.
+        src: The terms, in `input`'s dtype.
+        fold: K from 2 to 52 for the K-fold binned sum in place of the exact one.
+
+    >>> reprosum.scatter_add(np.zeros(2), 0, [0, 0, 0], np.array([1e16, 1, -1e16]))
+    array([1., 0.])
+    """
+    return _add("scatter_add", False, input, dim, index, src, 1, fold)
+
+
+def scatter_add_(input: Any, dim: int, index: Any, src: Any, *, fold: int | None = None) -> Any:
+    """Do `scatter_add` in place, and return `input`. After an error it is unchanged."""
+    return _add("scatter_add", True, input, dim, index, src, 1, fold)
+
+
+def index_add(
+    input: Any, dim: int, index: Any, source: Any, *, alpha: complex = 1, fold: int | None = None
+) -> Any:
+    """Return `torch.index_add(input, dim, index, source)`, with each cell exact and rounded once.
+
+    Slice `i` of `alpha * source` along `dim` is added to slice `index[i]` of `input`.
+
+    Args:
+        input: A tensor, or anything that `np.asarray` takes. The result is of the same kind.
+        dim: The axis that the index addresses.
+        index: 1-D integers from 0 to `input.shape[dim] - 1`, one for each slice of `source`.
+        source: The terms, in `input`'s dtype, and of its shape outside `dim`.
+        alpha: A factor, taken as a float64 (or complex128). The products are exact.
+        fold: K from 2 to 52 for the K-fold binned sum in place of the exact one.
+
+    >>> reprosum.index_add(np.ones((2, 2)), 0, [1, 1], np.ones((2, 2)), alpha=0.5)
+    array([[1., 1.],
+           [2., 2.]])
+    """
+    return _add("index_add", False, input, dim, index, source, alpha, fold)
+
+
+def index_add_(
+    input: Any, dim: int, index: Any, source: Any, *, alpha: complex = 1, fold: int | None = None
+) -> Any:
+    """Do `index_add` in place, and return `input`. After an error it is unchanged."""
+    return _add("index_add", True, input, dim, index, source, alpha, fold)
+
+
+def _axis_of_src(dim: Any, axis: Any, ndim: int) -> int:
+    if axis is None:
+        return arguments.one_axis(dim, ndim, "dim", "src")
+    if dim != 0:
+        raise TypeError(f"axis is {axis} and dim is {dim}, but they are synonyms: give one")
+    return arguments.one_axis(axis, ndim, "axis", "src")
+
+
+def scatter(
+    src: Any,
+    index: Any,
+    dim: int = 0,
+    dim_size: int | None = None,
+    reduce: str = "sum",
+    *,
+    dtype: Any = None,
+    fold: int | None = None,
+    axis: int | None = None,
+) -> Any:
+    """Return the exact sum or mean of the slices of `src` that share an index, as PyG's `scatter`.
+
+    Args:
+        src: A tensor, or anything that `np.asarray` takes. The result is of the same kind.
+        index: 1-D integers, one for each slice of `src` along `dim`.
+        dim: The axis that the index addresses. `axis` is a synonym.
+        dim_size: The result's size along `dim`; `max(index) + 1` if None.
+        reduce: "sum" or "mean". A cell that no index names is zero in both.
+        dtype: The result's dtype. The terms are never cast to it first.
+        fold: K from 2 to 52 for the K-fold binned sum in place of the exact one.
+
+    >>> reprosum.scatter([1.0, 2.0, 4.0], [2, 0, 2], reduce="mean")
+    array([2. , 0. , 2.5])
+    """
+    library, mean = library_of(src), arguments.is_mean(reduce)
+    src = library.operand(src, "src")
+    dim, src = _axis_of_src(dim, axis, src.ndim), _at_least_1d(src)
+    index = _at_least_1d(library.index(index, "index", src))
+    _require_entry_a_row(index, "index", src, "src", dim)
+    size = None if dim_size is None else arguments.size(dim_size, "dim_size")
+    result = arguments.result_dtype(library, src, "src", dtype, mean)
+    form = Form("scatter", dim, size, 1, mean, arguments.fold(fold, library, src, result, mean))
+    return library.scatter(None, src, index, result, form)
+
+
+def segment_csr(
+    src: Any,
+    indptr: Any,
+    dim: int = 0,
+    reduce: str = "sum",
+    *,
+    dtype: Any = None,
+    axis: int | None = None,
+) -> Any:
+    """Return the exact sum or mean of each run `indptr[i]:indptr[i + 1]` of `src` along `dim`.
+
+    The offsets never decrease and lie within `src`, but need not span it. An empty segment is
+    zero. The other arguments are those of `scatter`.
+
+    >>> reprosum.segment_csr([1.0, 2.0, 4.0, 8.0], [0, 2, 2, 3])
+    array([3., 0., 4.])
+    """
+    library, mean = library_of(src), arguments.is_mean(reduce)
+    src = library.operand(src, "src")
+    dim, src = _axis_of_src(dim, axis, src.ndim), _at_least_1d(src)
+    indptr = library.index(indptr, "indptr", src)
+    _require_1d(indptr, "indptr")
+    if indptr.shape[0] == 0:
+        raise ValueError("indptr is empty, but needs one more entry than there are segments")
+    result = arguments.result_dtype(library, src, "src", dtype, mean)
+    return library.scatter(None, src, indptr, result, Form("segment_csr", dim, None, 1, mean, 0))
+
+
+def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
+    """Return how often each integer occurs in the 1-D `x`, or the exact sum of its weights.
+
+    The result has `max(x) + 1` entries, and at least `minlength`. Counts are int64. Sums are
+    float64, or float32 for a tensor of float32 weights.
+
+    >>> reprosum.bincount([0, 2, 2], [0.5, 1.0, 2.0])
+    array([0.5, 0. , 3. ])
+    """
+    library = library_of(weights if is_tensor(weights) else x)
+    x, weights = library.bincount_operands(x, weights)
+    minlength = arguments.size(minlength, "minlength")
+    _require_1d(x, "x")
+    if weights is None:
+        return library.count(x, minlength)
+    _require_1d(weights, "weights")
+    _require_entry_a_row(x, "x", weights, "weights", 0)
+    if library.kind_of(weights.dtype) == "c":
+        raise TypeError(f"weights must be real, but has dtype {weights.dtype}")
+    form = Form("bincount", 0, minlength, 1, False, 0)
+    return library.scatter(None, weights, x, library.bincount_dtype(weights), form)

@@ -1,0 +1,164 @@
+"""The K-fold binned sum of Demmel and Nguyen, with ReproBLAS's bins and final additions.
+
+Bin i has the unit 2**(985 - 40 * i). A state is int64 words: a header, K totals in units of
+their bins, and K carries in 2**50 units. deposit() touches no carry, so a table of sums with
+at most MAX_DEPOSITS terms each leaves the carries out.
+
+The header is the top bin, or EMPTY. Once a non-finite term is met it is SPECIAL plus the flags,
+and the totals no longer matter.
+"""
+
+from typing import Any
+
+from reprosum._core.formats import (
+    Format,
+    exponent_field,
+    is_finite,
+    power_of_two,
+    round_float,
+    special_bits,
+    special_flags,
+)
+from reprosum._core.machine import bits_float, float_bits, portable
+
+MIN_FOLD, MAX_FOLD = 2, 52
+LAST_BIN = 51
+EMPTY = LAST_BIN + 1
+SPECIAL = -4
+# A digit is at most 2**39, and a carried total is under 2**50.
+MAX_DEPOSITS = (1 << 24) - (1 << 12)
+
+_CARRY_BITS = 50
+_BIN_RATIO = power_of_two(40)
+# The final additions run scaled down through this bin. Later bins cannot undo an overflow.
+_LAST_SCALED_BIN, _SCALE_BITS = 24, 128
+
+State = Any  # anything that indexes int64 words: a pointer, an array or a list
+
+
+@portable
+def top_bin(field: int) -> int:
+    """Return the first bin in which a finite term with this exponent field can have a digit."""
+    return ((2046 - field) * 1639) >> 16  # equals (2046 - field) // 40 over that range
+
+
+@portable
+def anchor(index: int) -> float:
+    """Return 1.5 * 2**52 units of any bin but 0, whose anchor would overflow."""
+    return bits_float(((2060 - 40 * min(index, LAST_BIN)) << 52) | (1 << 51))
+
+
+@portable
+def cut(x: float, bin_anchor: float) -> tuple[int, float]:
+    """Return the digit of x in a bin, ties away from zero, and the exact remainder.
+
+    |x| is at most 2**39 units, so a tie has an even significand: setting the last bit moves
+    ties outwards and changes no other digit.
+    """
+    shifted = bits_float(float_bits(x) | 1) + bin_anchor
+    return float_bits(shifted) - float_bits(bin_anchor), x - (shifted - bin_anchor)
+
+
+@portable
+def cut_bin_zero(x: float) -> tuple[int, float]:
+    """Do as cut() for bin 0, by scaling into bin 1."""
+    if abs(x) < 1:
+        return 0, x
+    digit, rest = cut(x * (1 / _BIN_RATIO), anchor(1))
+    return digit, rest * _BIN_RATIO
+
+
+@portable
+def clear(state: State, words: int) -> None:
+    state[0] = EMPTY
+    for word in range(1, words):
+        state[word] = 0
+
+
+@portable
+def _shift_down(state: State, start: int, fold: int, bins: int) -> None:
+    for k in range(fold - 1, -1, -1):
+        state[start + k] = state[start + k - bins] if k >= bins else 0
+
+
+@portable
+def raise_top(state: State, fold: int, top: int, carries: bool) -> None:
+    """Make room for terms that start in bin top. Earlier terms have no digit in the new bins."""
+    bins = state[0] - top
+    if bins > 0:
+        state[0] = top
+        _shift_down(state, 1, fold, bins)
+        if carries:
+            _shift_down(state, 1 + fold, fold, bins)
+
+
+@portable
+def _note_special(state: State, flags: int) -> None:
+    state[0] = min(state[0], 0) & ~SPECIAL | SPECIAL | flags
+
+
+@portable
+def deposit(state: State, fold: int, x: float, carries: bool) -> None:
+    """Add a term."""
+    if not is_finite(x):
+        _note_special(state, special_flags(x))
+        return
+    raise_top(state, fold, top_bin(exponent_field(x)), carries)
+    top, first = state[0], 0
+    if top <= 0:
+        if top < 0:
+            return
+        digit, x = cut_bin_zero(x)
+        state[1] += digit
+        first = 1
+    for k in range(first, fold):
+        digit, x = cut(x, anchor(top + k))
+        state[1 + k] += digit
+
+
+@portable
+def carry(state: State, fold: int) -> None:
+    """Bring each total into [0, 2**50)."""
+    for k in range(1, fold + 1):
+        state[k + fold] += state[k] >> _CARRY_BITS
+        state[k] &= (1 << _CARRY_BITS) - 1
+
+
+@portable
+def merge(state: State, fold: int, other: State, other_carries: bool) -> None:
+    """Add another state to one that has been carried."""
+    if other[0] < 0:
+        _note_special(state, other[0] & ~SPECIAL)
+    elif state[0] >= 0:
+        raise_top(state, fold, other[0], True)
+        bins = other[0] - state[0]
+        for k in range(1, fold + 1 - bins):
+            state[k + bins] += other[k]
+            if other_carries:
+                state[k + bins + fold] += other[k + fold]
+        carry(state, fold)
+
+
+@portable
+def _in_units(count: int, index: int, shift: int) -> float:
+    """Return count * 2**shift units of a bin, in two exact steps: a unit can be subnormal."""
+    exponent = 985 - 40 * min(index, LAST_BIN) + shift
+    return float(count) * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1))
+
+
+@portable
+def result(state: State, fold: int, fmt: Format) -> int:
+    """Return the sum's bits: ReproBLAS's float64, then rounded to fmt."""
+    top = state[0]
+    if top < 0:
+        return special_bits(top & ~SPECIAL, fmt)
+    carry(state, fold)
+    total, shift = 0.0, -_SCALE_BITS if top <= _LAST_SCALED_BIN else 0
+    for k in range(fold + 1):
+        if shift != 0 and top + k > _LAST_SCALED_BIN:
+            total, shift = total * power_of_two(_SCALE_BITS), 0
+        if k < fold:
+            total += _in_units(state[1 + fold + k], top + k, _CARRY_BITS + shift)
+        if k > 0:
+            total += _in_units(state[k], top + k - 1, shift)
+    return round_float(total * power_of_two(-shift), fmt)

@@ -1,0 +1,63 @@
+"""The few operations that need one lowering a target: bit casts and the fused multiply-add."""
+
+import struct
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any, TypeVar, cast
+
+from llvmlite import ir
+from numba import types
+from numba.extending import lower_builtin, register_jitable, type_callable
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def portable(function: Function) -> Function:
+    """Let compiled code on any target call this function, under the caller's options."""
+    return cast(Function, register_jitable(function))
+
+
+def float_bits(x: float) -> int:
+    """Return a float64's bit pattern as a signed integer."""
+    return int(struct.unpack("q", struct.pack("d", x))[0])
+
+
+def bits_float(bits: int) -> float:
+    """Return the float64 whose bit pattern is this signed integer."""
+    return float(struct.unpack("d", struct.pack("q", bits))[0])
+
+
+def single_bits(x: float) -> int:
+    """Return the bit pattern of x rounded to float32."""
+    try:
+        return int(struct.unpack("I", struct.pack("f", x))[0])
+    except OverflowError:
+        return 0x7F800000 if x > 0 else 0xFF800000
+
+
+def fma(x: float, y: float, z: float) -> float:
+    """Return x * y + z, rounded once."""
+    return float(Fraction(x) * Fraction(y) + Fraction(z))
+
+
+def _emit_single_bits(builder: Any, x: Any) -> Any:
+    single = builder.fptrunc(x, ir.FloatType())
+    return builder.zext(builder.bitcast(single, ir.IntType(32)), ir.IntType(64))
+
+
+# Each function's signature and its LLVM instructions, which suit every target.
+INSTRUCTIONS: dict[Callable[..., Any], tuple[Any, Callable[..., Any]]] = {
+    float_bits: (types.int64(types.float64), lambda b, x: b.bitcast(x, ir.IntType(64))),
+    bits_float: (types.float64(types.int64), lambda b, x: b.bitcast(x, ir.DoubleType())),
+    single_bits: (types.int64(types.float64), _emit_single_bits),
+    fma: (types.float64(*[types.float64] * 3), lambda b, x, y, z: b.fma(x, y, z)),
+}
+
+
+def _register(function: Callable[..., Any], signature: Any, emit: Callable[..., Any]) -> None:
+    type_callable(function)(lambda context: lambda x, y=None, z=None: signature)
+    lower_builtin(function, *signature.args)(lambda context, builder, _, args: emit(builder, *args))
+
+
+for _function, (_signature, _emit) in INSTRUCTIONS.items():
+    _register(_function, _signature, _emit)

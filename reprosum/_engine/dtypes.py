@@ -1,0 +1,46 @@
+"""NumPy dtypes as the engine sees them. A void of two bytes stands for bfloat16."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from reprosum._core.encoding import Encoding
+from reprosum._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+
+RAW_BFLOAT16 = np.dtype("V2")
+_FORMATS = {2: FLOAT16, 4: FLOAT32, 8: FLOAT64}
+
+
+@functools.cache
+def encoding_of(dtype: DType) -> Encoding:
+    """Return the encoding of a real dtype."""
+    if dtype.kind == "V":
+        return Encoding("f", *BFLOAT16, not dtype.isnative)
+    if dtype.kind == "f":
+        return Encoding("f", *_FORMATS[dtype.itemsize], not dtype.isnative)
+    bits = 8 * dtype.itemsize
+    return Encoding(dtype.kind, bits, min(bits, FLOAT64.precision), not dtype.isnative)
+
+
+def is_integral(dtype: DType) -> bool:
+    return dtype.kind in "biu"
+
+
+def part_dtype(dtype: DType) -> DType:
+    """Return the dtype of each part of a complex dtype."""
+    return np.dtype(f"{dtype.byteorder}f{dtype.itemsize // 2}")
+
+
+def as_pairs(x: Array) -> Array:
+    """View a complex array as real, with a last axis of (real, imaginary)."""
+    return x[..., None].view(part_dtype(x.dtype))
+
+
+def as_words(x: Array) -> Array:
+    """View a real array's bits as signed integers."""
+    return x.view(f"i{x.itemsize}")

@@ -1,0 +1,84 @@
+"""What the engine needs to know about the values in an index, and their errors."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+
+from reprosum._engine.dtypes import Array
+from reprosum.cpu import pool, schedule
+from reprosum.cpu.grouping import position_dtype
+
+
+class BadIndex(Exception):
+    """Some index is out of range. Whoever knows the arguments' names reports which."""
+
+
+def without_repeats(index: Array) -> Array:
+    """Cut each expanded axis down to one entry."""
+    return index[tuple(slice(None if stride else 1) for stride in index.strides)]
+
+
+def cells_needed(index: Array) -> int:
+    """Return max(index) + 1 for a 1-D index, or 0 if that is less."""
+    if index.size == 0:
+        return 0
+    cuts = schedule.even_cuts(0, len(index), schedule.count_tasks(len(index) // 4))
+    return max(int(max(pool.run_all(np.maximum.reduce, [index[a:b] for a, b in cuts]))) + 1, 0)
+
+
+def require_in_range(index: Array, cells: int) -> None:
+    if index.size and (int(index.min()) < 0 or int(index.max()) >= cells):
+        raise BadIndex
+
+
+def raise_index_error(name: str, index: Array, cells: int, limit: str) -> NoReturn:
+    """Report the first entry that is out of range. limit says where `cells` comes from."""
+    index = without_repeats(index)
+    where = np.unravel_index(np.argmax((index < 0) | (index >= cells)), index.shape)
+    value = int(index[where])
+    reason = "an index cannot be negative" if value < 0 else limit
+    raise IndexError(f"{name}[{', '.join(map(str, where))}] is {value}, but {reason}") from None
+
+
+def checked_offsets(indptr: Array, rows: int, dim: int) -> Array:
+    """Return the offsets in the back end's form."""
+    drops = indptr[1:] < indptr[:-1]
+    if drops.any():
+        at = int(drops.argmax()) + 1
+        raise ValueError(
+            f"indptr must not decrease, but indptr[{at}] is {indptr[at]} after {indptr[at - 1]}"
+        )
+    if int(indptr[0]) < 0 or int(indptr[-1]) > rows:
+        raise_index_error("indptr", indptr, rows + 1, f"dimension {dim} of src has size {rows}")
+    return indptr.astype(position_dtype(rows))
+
+
+def sort_by_cell(index: Array, cells: int) -> tuple[Array, Array, Array]:
+    """Return the cells that a 1-D index in range names, with their offsets and the rows' order.
+
+    The cost depends on the index alone, however many cells there are.
+    """
+    rows, dtype = len(index), position_dtype(len(index))
+    shift = rows.bit_length()
+    keys: Any = index.astype(np.int64)
+    if cells.bit_length() + shift < 64:  # sorting packed keys is several times faster
+        keys <<= shift
+        keys |= np.arange(rows)
+        keys.sort()
+        order = (keys & ((1 << shift) - 1)).astype(dtype)
+        keys >>= shift
+    else:
+        order = keys.argsort().astype(dtype)
+        keys = keys[order]
+    is_edge = np.ones(rows + 1, np.bool_)
+    np.not_equal(keys[1:], keys[:-1], out=is_edge[1:-1])
+    return keys[is_edge[:-1]], is_edge.nonzero()[0].astype(dtype), order
+
+
+def coordinates(index: Array, dim: int) -> tuple[Any, ...]:
+    """Return the NumPy subscript of the cell that each term goes to."""
+    if index.ndim == 1:
+        return (*[slice(None)] * dim, index)
+    grids: list[Any] = list(np.indices(index.shape, sparse=True))
+    grids[dim] = index
+    return tuple(grids)

@@ -1,0 +1,49 @@
+"""The ladder: estimates prove what they can, and the wide accumulator takes what is left."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from reprosum._engine.dtypes import Array, as_words
+from reprosum.cpu import passes
+from reprosum.cpu.finish import OPEN
+from reprosum.cpu.layout import Target, Terms
+
+# Estimates are scaled only by factors for which that is plainly safe.
+_LEAST_FACTOR = 2.0**-1022
+
+
+class Divisors(NamedTuple):
+    """Whole numbers in float64. Output i is divided by values[i // span % len(values)]."""
+
+    values: Array
+    span: int
+
+
+def make_target(
+    out: Array, base: Array | None, alpha: complex, divisors: Divisors | None, fold: int
+) -> Target:
+    values, span, period = (None, 1, 1) if divisors is None else (*divisors, divisors.values.size)
+    is_complex = isinstance(alpha, complex)
+    return Target(out, base, alpha.real, alpha.imag, is_complex, values, span, period, fold)
+
+
+def can_estimate(alpha: complex) -> bool:
+    """Say whether alpha times the sum equals the sum of alpha times each term, specials too."""
+    return not isinstance(alpha, complex) and _LEAST_FACTOR <= abs(alpha) < math.inf
+
+
+def open_outputs(out: Array) -> Array:
+    return np.asarray(as_words(out) == OPEN)
+
+
+def climb(terms: Terms, target: Target, encodings: passes.Encodings) -> None:
+    """Write every output."""
+    if target.fold:
+        passes.fold_sums(terms, target, encodings)
+    elif target.complex_alpha or not can_estimate(target.alpha):
+        as_words(target.out).fill(OPEN)
+        passes.resolve_open(terms, target, encodings)
+    elif passes.estimate_sums(terms, target, encodings):
+        passes.resolve_open(terms, target, encodings)

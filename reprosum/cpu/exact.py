@@ -1,0 +1,107 @@
+"""Rung 3: recomputes each open output in a full-width accumulator."""
+
+from reprosum._core import wide
+from reprosum._core.bins import BLOCK
+from reprosum._core.formats import NOT_A_NUMBER, special_bits
+from reprosum._core.machine import portable
+from reprosum.cpu.elements import format_of, item_size, read, read_integer, write_bits
+from reprosum.cpu.finish import OPEN, Finisher, Tables
+from reprosum.cpu.jit import kernel
+from reprosum.cpu.layout import Result, Share, Target, Terms, locate, origin_of, positions_of
+from reprosum.cpu.primitives import Floats, Words, as_floats, invoke, is_given, skip, stack_words
+from reprosum.cpu.staging import STAGED_TERMS
+
+# A term makes up to four deposits, and a state may be merged before its next carry.
+_TERMS_BETWEEN_CARRIES = wide.DEPOSITS_BETWEEN_CARRIES // 16
+
+
+@portable
+def is_open(out: Result, output: int) -> bool:
+    unused = 64 - 8 * item_size(out)
+    return read_integer(out, output * item_size(out)) << unused >> unused == OPEN  # type: ignore
+
+
+@portable
+def _clear(state: Words) -> None:
+    for word in range(wide.WORDS):
+        state[word] = 0
+
+
+@portable
+def _add_terms(
+    state: Words, terms: Terms, output: int, factor: float, stage: int, share: Share, buffer: Floats
+) -> int:
+    """Add factor times each of an output's terms, and return how many there were."""
+    outer, cell, lane = locate(terms.layout, output)
+    origin = origin_of(terms.layout, outer, lane)
+    start, stop = positions_of(terms, cell, share)
+    for position in range(start, stop, STAGED_TERMS):
+        staged = invoke(
+            stage, (terms, origin, position, min(STAGED_TERMS, stop - position), buffer)
+        )
+        if factor == 1:
+            for i in range(staged):
+                wide.add(state, buffer[i])
+        else:
+            for i in range(staged):
+                wide.add_product(state, buffer[i], factor)
+        if (position - start + STAGED_TERMS) % _TERMS_BETWEEN_CARRIES == 0:
+            wide.carry(state, 0, wide.LIMBS - 1)
+    return stop - start
+
+
+@portable
+def _write(target: Target, output: int, state: Words) -> None:
+    offset, fmt, divisor = output * item_size(target.out), format_of(target.out), 1
+    if is_given(target.base):
+        wide.add(state, read(target.base, offset))
+    if is_given(target.divisors):
+        divisor = int(target.divisors[output // target.span % target.period])
+    bits = wide.result(state, divisor, fmt) if divisor else special_bits(NOT_A_NUMBER, fmt)
+    write_bits(target.out, offset, bits)
+
+
+@portable
+def write_untouched(target: Target, output: int) -> None:
+    offset = output * item_size(target.out)
+    write_bits(
+        target.out, offset, read_integer(target.base, offset) if is_given(target.base) else 0
+    )
+
+
+@kernel("result", "position")
+def sum_exactly(terms: Terms, target: Target, stage: int, share: Share) -> int:
+    own, buffer = stack_words(wide.WORDS), as_floats(stack_words(BLOCK))
+    for output in range(share.first, share.last):
+        if not is_open(target.out, output):
+            continue
+        state = (
+            own if share.pieces == 1 else skip(share.states, (output - share.first) * wide.WORDS)
+        )
+        _clear(state)
+        # (a + bi)(c + di) has the terms ac, -bd and ad, bc: the second comes from the other part.
+        for other in range(2 if target.complex_alpha else 1):
+            cross = target.alpha_imag if output & 1 else -target.alpha_imag
+            factor = cross if other else target.alpha
+            count = _add_terms(state, terms, output ^ other, factor, stage, share, buffer)
+        if share.pieces > 1:
+            continue
+        if count == 0 and is_given(target.base):
+            write_untouched(target, output)
+        else:
+            _write(target, output, state)
+    return 0
+
+
+@kernel("result")
+def finish_exactly(
+    tables: Tables, target: Target, finisher: Finisher, start: int, stop: int
+) -> int:
+    """Merge the pieces' accumulators. Outputs that were cut into pieces always have terms."""
+    for at in range(start, stop):
+        if is_open(target.out, tables.first + at):
+            state = skip(tables.states, at * wide.WORDS)
+            for piece in range(1, tables.pieces):
+                wide.merge(state, skip(state, piece * tables.words))
+            _write(target, tables.first + at, state)
+    return 0

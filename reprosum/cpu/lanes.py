@@ -1,0 +1,137 @@
+"""A SIMD vector of float64 for kernels. LLVM maps it onto whatever registers the CPU has.
+
+Floating-point sums do not auto-vectorise without fastmath, which would undo pre-rounding.
+"""
+
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+from reprosum.cpu.primitives import INT32, INT64, Emit, byte_offset, call_llvm, primitive
+
+LANES = 8
+VECTOR = ir.VectorType(ir.DoubleType(), LANES)
+BIT_PATTERNS = ir.VectorType(INT64, LANES)
+_HALVES = ir.VectorType(INT32, 2 * LANES)
+
+
+class LanesType(types.Type):
+    def __init__(self) -> None:
+        super().__init__("lanes")
+
+
+lanes_type = LanesType()
+register_model(LanesType)(lambda manager, typ: models.PrimitiveModel(manager, typ, VECTOR))
+
+
+def _both_lanes(a: Any, b: Any) -> Any:
+    return lanes_type if a == b == lanes_type else None
+
+
+def _define_operator(function: Any, instruction: str) -> None:
+    type_callable(function)(lambda context: _both_lanes)
+    lower_builtin(function, LanesType, LanesType)(
+        lambda context, builder, _, values: getattr(builder, instruction)(*values)
+    )
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.iadd, "fadd")
+_define_operator(operator.sub, "fsub")
+type_callable(abs)(lambda context: lambda a: _both_lanes(a, a))
+lower_builtin(abs, LanesType)(
+    lambda context, builder, _, values: call_llvm(
+        builder, f"llvm.fabs.v{LANES}f64", VECTOR, *values
+    )
+)
+
+
+def emit_broadcast(builder: Any, value: Any) -> Any:
+    vector = ir.VectorType(value.type, LANES)
+    first = builder.insert_element(vector(ir.Undefined), value, INT32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(INT32, LANES)(0))
+
+
+@primitive
+def broadcast(value: Any) -> tuple[Any, Emit]:
+    return lanes_type, lambda context, builder, x: emit_broadcast(builder, x)
+
+
+@primitive
+def load(floats: Any, index: Any) -> tuple[Any, Emit]:
+    def emit(context: Any, builder: Any, p: Any, i: Any) -> Any:
+        return builder.load(byte_offset(builder, p, builder.mul(i, INT64(8)), VECTOR), align=8)
+
+    return lanes_type, emit
+
+
+@primitive
+def store(floats: Any, index: Any, lanes: Any) -> tuple[Any, Emit]:
+    def emit(context: Any, builder: Any, p: Any, i: Any, x: Any) -> None:
+        builder.store(x, byte_offset(builder, p, builder.mul(i, INT64(8)), VECTOR), align=8)
+
+    return types.none, emit
+
+
+@primitive
+def add_lanes(lanes: Any) -> tuple[Any, Emit]:
+    """Return the floating-point sum of the lanes, in no promised order."""
+
+    def emit(context: Any, builder: Any, x: Any) -> Any:
+        width = LANES
+        while width > 1:
+            width //= 2
+            rotation = ir.VectorType(INT32, LANES)([(i + width) % LANES for i in range(LANES)])
+            x = builder.fadd(x, builder.shuffle_vector(x, x, rotation))
+        return builder.extract_element(x, INT32(0))
+
+    return types.float64, emit
+
+
+# Extremes are tracked on the upper 32 bits of each lane, which hold the exponent: unlike the
+# floating-point instructions that keeps NaN, and unlike the 64-bit ones every CPU has it.
+
+
+def _emit_extreme(builder: Any, name: str, a: Any, b: Any) -> Any:
+    halves = [builder.bitcast(x, _HALVES) for x in (a, b)]
+    extreme = call_llvm(builder, f"llvm.{name}.v{2 * LANES}i32", _HALVES, *halves)
+    return builder.bitcast(extreme, VECTOR)
+
+
+def _emit_field(builder: Any, name: str, x: Any) -> Any:
+    fields = builder.lshr(builder.bitcast(x, BIT_PATTERNS), BIT_PATTERNS(52))
+    fields = builder.trunc(fields, ir.VectorType(INT32, LANES))
+    field = call_llvm(builder, f"llvm.vector.reduce.{name}.v{LANES}i32", INT32, fields)
+    return builder.zext(field, INT64)
+
+
+@primitive
+def track_largest(largest: Any, magnitudes: Any) -> tuple[Any, Emit]:
+    """Update a tracker that started as zeros."""
+    return lanes_type, lambda context, builder, a, b: _emit_extreme(builder, "umax", a, b)
+
+
+@primitive
+def track_smallest(smallest: Any, magnitudes: Any) -> tuple[Any, Emit]:
+    """Update a tracker that started as infinities. Zeros wrap round, and so are left out."""
+
+    def emit(context: Any, builder: Any, a: Any, b: Any) -> Any:
+        below = builder.sub(builder.bitcast(b, BIT_PATTERNS), BIT_PATTERNS(1))
+        return _emit_extreme(builder, "umin", a, below)
+
+    return lanes_type, emit
+
+
+@primitive
+def top_field(largest: Any) -> tuple[Any, Emit]:
+    """Return the greatest exponent field tracked."""
+    return types.int64, lambda context, builder, x: _emit_field(builder, "umax", x)
+
+
+@primitive
+def bottom_field(smallest: Any) -> tuple[Any, Emit]:
+    """Return the least exponent field of the non-zero values tracked, or one less."""
+    return types.int64, lambda context, builder, x: _emit_field(builder, "umin", x)

@@ -1,0 +1,100 @@
+"""A small thread pool that survives fork and serves many Python threads at once."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+
+def _default_threads() -> int:
+    """Follow OMP_NUM_THREADS, which launchers set for each rank; else use every allowed CPU."""
+    requested = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    if requested.isdecimal() and int(requested) > 0:
+        return int(requested)
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+class _Batch(Generic[Task, Result]):
+    """Tasks that the caller and any idle worker take one by one."""
+
+    def __init__(self, work: Callable[[Task], Result], tasks: Sequence[Task]) -> None:
+        self.work = work
+        self.waiting = deque(enumerate(tasks))
+        self.done: SimpleQueue[tuple[int, Any, Exception | None]] = SimpleQueue()
+
+    def drain(self) -> None:
+        while True:
+            try:
+                number, task = self.waiting.popleft()
+            except IndexError:
+                return
+            try:
+                self.done.put((number, self.work(task), None))
+            except Exception as error:
+                self.done.put((number, None, error))
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.threads = _default_threads()
+        self.forget_workers()
+
+    def forget_workers(self) -> None:
+        self.workers = 0
+        self.hiring = threading.Lock()
+        self.batches: SimpleQueue[_Batch[Any, Any]] = SimpleQueue()
+
+    def serve(self) -> None:
+        while True:
+            self.batches.get().drain()
+
+    def ask(self, batch: _Batch[Any, Any], helpers: int) -> None:
+        with self.hiring:
+            while self.workers < helpers:
+                try:
+                    threading.Thread(target=self.serve, name="reprosum", daemon=True).start()
+                except RuntimeError:  # no more threads to be had: the caller does the work
+                    break
+                self.workers += 1
+        for _ in range(min(helpers, self.workers)):
+            self.batches.put(batch)
+
+
+_pool = _Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.forget_workers)
+
+
+def get_threads() -> int:
+    return _pool.threads
+
+
+def set_threads(count: int) -> None:
+    _pool.threads = count
+
+
+def run_all(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
+    """Return work(task) for each task. The caller works too, so it never waits for a busy pool."""
+    helpers = min(_pool.threads, len(tasks)) - 1
+    if helpers <= 0:
+        return [work(task) for task in tasks]
+    batch = _Batch(work, tasks)
+    results: list[Any] = [None] * len(tasks)
+    try:
+        _pool.ask(batch, helpers)
+        batch.drain()
+        for _ in tasks:
+            number, results[number], error = batch.done.get()
+            if error is not None:
+                raise error
+    finally:
+        # After an interrupt a running task keeps its own arrays alive; the others never start.
+        batch.waiting.clear()
+    return results

@@ -1,0 +1,173 @@
+"""Pointers, stack memory and other single instructions for kernels.
+
+Kernels take arrays as bare pointers: a call then costs well under a microsecond, and one
+compilation serves every shape, stride and alignment.
+"""
+
+import platform
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import (
+    NativeValue,
+    lower_builtin,
+    models,
+    register_model,
+    type_callable,
+    unbox,
+)
+
+BYTE, INT32, INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+Emit = Callable[..., Any]
+
+
+class Pointer(types.CPointer):
+    """The data of a contiguous, aligned NumPy array, or null for None."""
+
+    def __init__(self, dtype: Any) -> None:
+        super().__init__(dtype)
+        self.name = f"pointer_{dtype}"
+
+
+Floats = Annotated[Any, Pointer(types.float64)]
+Words = Annotated[Any, Pointer(types.int64)]
+Flags = Annotated[Any, Pointer(types.uint8)]
+
+
+def unbox_data(typ: Any, array: Any, c: Any) -> Any:
+    """Read an ndarray's data pointer, which NumPy's ABI puts right after the object header."""
+    pointer = c.context.get_value_type(typ)
+    data = cgutils.alloca_once_value(c.builder, pointer(None))
+    with c.builder.if_then(c.builder.icmp_unsigned("!=", array, c.pyapi.borrow_none())):
+        field = byte_offset(c.builder, array, INT64(object.__basicsize__), pointer)
+        c.builder.store(c.builder.load(field), data)
+    return NativeValue(c.builder.load(data))
+
+
+register_model(Pointer)(models.PointerModel)
+unbox(Pointer)(unbox_data)
+
+
+def primitive(define: Callable[..., tuple[Any, Emit]]) -> Callable[..., Any]:
+    """Declare an operation that kernels can call.
+
+    `define` maps the arguments' Numba types to the result's type and to a function
+    emit(context, builder, *values). Unlike an overload, it costs no compilation of its own.
+    """
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        value = define(*signature.args)[1](context, builder, *values)
+        return context.get_dummy_value() if value is None else value
+
+    def infer(a: Any = None, b: Any = None, c: Any = None, d: Any = None) -> Any:
+        given = [types.unliteral(t) for t in (a, b, c, d) if t is not None]  # type: ignore
+        return define(*given)[0](*given)
+
+    type_callable(define)(lambda context: infer)
+    lower_builtin(define, types.VarArg(types.Any))(lower)
+    return define
+
+
+def byte_offset(builder: Any, pointer: Any, offset: Any, element: Any) -> Any:
+    """Return a pointer to the element that lies offset bytes on."""
+    moved = builder.gep(builder.bitcast(pointer, BYTE.as_pointer()), [offset])
+    return builder.bitcast(moved, element.as_pointer())
+
+
+def call_llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    kind = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+
+@primitive
+def is_given(pointer: Any) -> tuple[Any, Emit]:
+    return types.boolean, lambda context, builder, p: cgutils.is_not_null(builder, p)
+
+
+@primitive
+def skip(pointer: Any, count: Any) -> tuple[Any, Emit]:
+    """Return the pointer moved on by count elements (bytes, for an encoded array)."""
+    return pointer, lambda context, builder, p, n: builder.gep(p, [n])
+
+
+@primitive
+def as_floats(pointer: Any) -> tuple[Any, Emit]:
+    return Pointer(types.float64), lambda _, b, p: b.bitcast(p, ir.DoubleType().as_pointer())
+
+
+@primitive
+def stack_words(count: Any) -> tuple[Any, Emit]:
+    """Return uninitialised words on the stack. count is a constant; call it outside loops."""
+
+    def emit(context: Any, builder: Any, n: Any) -> Any:
+        words = builder.alloca(INT64, n)
+        words.align = 64
+        return words
+
+    return Pointer(types.int64), emit
+
+
+@primitive
+def prefetch(pointer: Any, offset: Any) -> tuple[Any, Emit]:
+    """Start to load the cache line offset bytes on. Any address is safe."""
+
+    def emit(context: Any, builder: Any, p: Any, n: Any) -> None:
+        line = byte_offset(builder, p, n, BYTE)
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, INT32(0), INT32(3), INT32(1))
+
+    return types.none, emit
+
+
+@primitive
+def in_range(index: Any, size: Any) -> tuple[Any, Emit]:
+    """Return 0 <= index < size, with one comparison."""
+    return types.boolean, lambda context, builder, i, n: builder.icmp_unsigned("<", i, n)
+
+
+@primitive
+def rarely(condition: Any) -> tuple[Any, Emit]:
+    """Return the condition, and keep the code that it guards out of the hot path."""
+    bit = ir.IntType(1)
+    return types.boolean, lambda _, b, c: call_llvm(b, "llvm.expect.i1", bit, c, bit(0))
+
+
+@primitive
+def invoke(address: Any, arguments: Any) -> tuple[Any, Emit]:
+    """Call another kernel by its address. The arguments must have its parameters' layout."""
+
+    def emit(context: Any, builder: Any, where: Any, values: Any) -> Any:
+        kind = context.call_conv.get_function_type(types.int64, [arguments])
+        callee = builder.inttoptr(where, kind.as_pointer())
+        call = context.call_conv.call_function(builder, callee, types.int64, [arguments], [values])
+        return call[1]
+
+    return types.int64, emit
+
+
+_MACHINE = platform.machine().lower()
+_IS_X86, _IS_ARM = _MACHINE in ("x86_64", "amd64"), _MACHINE in ("aarch64", "arm64")
+# Round to nearest, keep subnormals, trap nothing: MXCSR on x86, FPCR on Arm.
+IEEE_MODE = 0x1F80 if _IS_X86 else 0
+
+
+@primitive
+def swap_float_mode(mode: Any) -> tuple[Any, Emit]:
+    """Set this thread's floating-point control register, and return what it held."""
+
+    def emit(context: Any, builder: Any, new: Any) -> Any:
+        if _IS_ARM:
+            kind = ir.FunctionType(INT64, [INT64])
+            return builder.asm(kind, "mrs $0, fpcr\nmsr fpcr, $1", "=&r,r,~{memory}", [new], True)
+        if not _IS_X86:
+            return new
+        slot = cgutils.alloca_once(builder, INT32)
+        call_llvm(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), slot)
+        old = builder.zext(builder.load(slot), INT64)
+        builder.store(builder.trunc(new, INT32), slot)
+        call_llvm(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), slot)
+        return old
+
+    return types.int64, emit

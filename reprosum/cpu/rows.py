@@ -1,0 +1,114 @@
+"""Estimates a row of outputs at a time, vectorised across them."""
+
+from typing import Any, NamedTuple
+
+from reprosum._core import estimate
+from reprosum._core.machine import portable
+from reprosum.cpu.elements import gather_lanes, item_size, read_lanes
+from reprosum.cpu.finish import LOW, NO_TERMS, PLANE, SLACK, TILE, Finisher, deliver, put
+from reprosum.cpu.jit import kernel
+from reprosum.cpu.lanes import LANES, broadcast, load, store
+from reprosum.cpu.layout import (
+    Share,
+    Source,
+    Target,
+    Terms,
+    advance,
+    locate,
+    offset_of,
+    origin_of,
+    positions_of,
+    term_offset,
+)
+from reprosum.cpu.primitives import Floats, Words, as_floats, prefetch, skip, stack_words
+
+# The offsets of this many rows are worked out together.
+_WINDOW = 256
+MAX_BATCH = 32
+
+
+class Pace(NamedTuple):
+    batch: int  # rows added to a vector of sums while it is in registers; at most MAX_BATCH
+    ahead: int  # rows between one that is added and one that is prefetched; likewise
+
+
+class _Batch(NamedTuple):
+    rows: Words  # their offsets, followed by those of later rows
+    count: int
+    ahead: int
+    is_first: bool
+
+
+@portable
+def _add_vector(
+    column: Source, stride: int, lanes: int, batch: _Batch, sums: Floats, depth: int
+) -> None:
+    """Add a batch to one vector of sums. lanes is 0 for a whole vector of adjacent terms."""
+    high: Any = broadcast(0.0)
+    low = slack = high
+    if not batch.is_first:
+        high, low, slack = load(sums, 0), load(sums, LOW), load(sums, SLACK)
+    for row in range(batch.count):
+        prefetch(column, batch.rows[row + batch.ahead])
+        offset = batch.rows[row]
+        x = gather_lanes(column, offset, stride, lanes) if lanes else read_lanes(column, offset)
+        if depth == 1:
+            high, error = estimate.two_sum(high, x)
+            slack += abs(error)
+        else:
+            high, low, slack = estimate.absorb(high, low, slack, x)
+    store(sums, 0, high)
+    store(sums, LOW, low)
+    store(sums, SLACK, slack)
+
+
+@portable
+def _add_batch(
+    row: Source, stride: int, width: int, batch: _Batch, sums: Floats, depth: int
+) -> None:
+    whole = width & -LANES if stride == item_size(row) else 0
+    if depth == 1:
+        for lane in range(0, whole, LANES):
+            _add_vector(skip(row, lane * stride), stride, 0, batch, skip(sums, lane), 1)
+    else:
+        for lane in range(0, whole, LANES):
+            _add_vector(skip(row, lane * stride), stride, 0, batch, skip(sums, lane), 2)
+    for lane in range(whole, width, LANES):
+        _add_vector(skip(row, lane * stride), stride, width - lane, batch, skip(sums, lane), depth)
+    for number in range(batch.count):  # an unaligned row ends in one more cache line
+        prefetch(row, batch.rows[number + batch.ahead] + (width - 1) * stride)
+
+
+@kernel("source", "position")
+def sum_rows(terms: Terms, target: Target, finisher: Finisher, pace: Pace, share: Share) -> int:
+    layout, left_open = terms.layout, 0
+    tile, rows = as_floats(stack_words(3 * PLANE)), stack_words(_WINDOW)
+    window_start = window_stop = 0
+    outer, cell, lane = locate(layout, share.first)
+    first, filled = share.first, 0
+    while first < share.last:
+        width = min(layout.lanes - lane, TILE, share.last - first - filled)
+        if width == 0 or filled + width > TILE:
+            left_open += deliver(target, finisher, share, first, filled, tile)
+            first, filled = first + filled, 0
+            continue
+        origin = skip(terms.source, origin_of(layout, outer, lane))
+        start, stop = positions_of(terms, cell, share)
+        if start == stop:
+            for i in range(width):
+                put(tile, filled + i, (NO_TERMS, 0.0, 0.0))
+        position = start
+        while position < stop:
+            count = min(pace.batch, stop - position)
+            if position < window_start or position + count + pace.ahead > window_stop:
+                window_start, window_stop = position, position + _WINDOW
+                for i in range(_WINDOW):
+                    rows[i] = term_offset(terms, min(position + i, layout.count - 1))
+            batch = _Batch(
+                skip(rows, position - window_start), count, pace.ahead, position == start
+            )
+            _add_batch(origin, layout.lane_stride, width, batch, skip(tile, filled), finisher.depth)
+            position += count
+        filled += width
+        outer, cell, lane = advance(layout, outer, cell, lane + width)
+    return left_open
