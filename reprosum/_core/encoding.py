@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from reprosum._core.formats import BFLOAT16, FLOAT16, Format
+from reprosum._core.machine import shaped
 
 
 class Encoding(NamedTuple):
@@ -20,13 +21,6 @@ class Encoding(NamedTuple):
     @property
     def format(self) -> Format:
         return Format(self.bits, self.precision)
-
-
-def shaped(element: Any, like: Any) -> Any:
-    """Return the LLVM type of one element, or of as many as the vector `like` has."""
-    if isinstance(like.type, ir.VectorType):
-        return ir.VectorType(element, like.type.count)
-    return element
 
 
 def _emit_widen_half(builder: Any, raw: Any) -> Any:

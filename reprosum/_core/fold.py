@@ -19,7 +19,7 @@ from reprosum._core.formats import (
     special_bits,
     special_flags,
 )
-from reprosum._core.machine import bits_float, float_bits, portable
+from reprosum._core.machine import bits_float, float_bits, portable, set_last_bit
 
 MIN_FOLD, MAX_FOLD = 2, 52
 LAST_BIN = 51
@@ -49,14 +49,33 @@ def anchor(index: int) -> float:
 
 
 @portable
-def cut(x: float, bin_anchor: float) -> tuple[int, float]:
-    """Return the digit of x in a bin, ties away from zero, and the exact remainder.
+def limit(top: int) -> float:
+    """Return the magnitude below which terms have no digit before bin top, for top >= 1."""
+    return power_of_two(1024 - 40 * top)
+
+
+@portable
+def split(x: float, bin_anchor: float) -> tuple[float, float]:
+    """Return x rounded to a bin's grid, ties away from zero, and the exact remainder.
 
     |x| is at most 2**39 units, so a tie has an even significand: setting the last bit moves
-    ties outwards and changes no other digit.
+    ties outwards and changes no other rounding. Serves SIMD vectors too.
     """
-    shifted = bits_float(float_bits(x) | 1) + bin_anchor
-    return float_bits(shifted) - float_bits(bin_anchor), x - (shifted - bin_anchor)
+    on_grid = (set_last_bit(x) + bin_anchor) - bin_anchor
+    return on_grid, x - on_grid
+
+
+@portable
+def units(on_grid: float, bin_anchor: float) -> int:
+    """Return a multiple of a bin's unit, at most 2**51 of them, as an integer."""
+    return float_bits(on_grid + bin_anchor) - float_bits(bin_anchor)
+
+
+@portable
+def cut(x: float, bin_anchor: float) -> tuple[int, float]:
+    """Return the digit of x in a bin, and the remainder."""
+    on_grid, rest = split(x, bin_anchor)
+    return units(on_grid, bin_anchor), rest
 
 
 @portable

@@ -27,6 +27,11 @@ def bits_float(bits: int) -> float:
     return float(struct.unpack("d", struct.pack("q", bits))[0])
 
 
+def set_last_bit(x: float) -> float:
+    """Return x with the last bit of its significand set."""
+    return bits_float(float_bits(x) | 1)
+
+
 def single_bits(x: float) -> int:
     """Return the bit pattern of x rounded to float32."""
     try:
@@ -40,6 +45,18 @@ def fma(x: float, y: float, z: float) -> float:
     return float(Fraction(x) * Fraction(y) + Fraction(z))
 
 
+def shaped(element: Any, like: Any) -> Any:
+    """Return the LLVM type of one element, or of as many as the vector `like` has."""
+    if isinstance(like.type, ir.VectorType):
+        return ir.VectorType(element, like.type.count)
+    return element
+
+
+def emit_set_last_bit(builder: Any, x: Any) -> Any:
+    word = shaped(ir.IntType(64), x)
+    return builder.bitcast(builder.or_(builder.bitcast(x, word), word(1)), x.type)
+
+
 def _emit_single_bits(builder: Any, x: Any) -> Any:
     single = builder.fptrunc(x, ir.FloatType())
     return builder.zext(builder.bitcast(single, ir.IntType(32)), ir.IntType(64))
@@ -49,13 +66,17 @@ def _emit_single_bits(builder: Any, x: Any) -> Any:
 INSTRUCTIONS: dict[Callable[..., Any], tuple[Any, Callable[..., Any]]] = {
     float_bits: (types.int64(types.float64), lambda b, x: b.bitcast(x, ir.IntType(64))),
     bits_float: (types.float64(types.int64), lambda b, x: b.bitcast(x, ir.DoubleType())),
+    set_last_bit: (types.float64(types.float64), emit_set_last_bit),
     single_bits: (types.int64(types.float64), _emit_single_bits),
     fma: (types.float64(*[types.float64] * 3), lambda b, x, y, z: b.fma(x, y, z)),
 }
 
 
 def _register(function: Callable[..., Any], signature: Any, emit: Callable[..., Any]) -> None:
-    type_callable(function)(lambda context: lambda x, y=None, z=None: signature)
+    def infer(x: Any, y: Any = None, z: Any = None) -> Any:
+        return signature if isinstance(x, types.Number) else None
+
+    type_callable(function)(lambda context: infer)
     lower_builtin(function, *signature.args)(lambda context, builder, _, args: emit(builder, *args))
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from reprosum._engine.dtypes import Array, encoding_of
 from reprosum._engine.indices import BadIndex, require_in_range
 from reprosum._engine.ladder import Divisors, can_estimate, climb, make_target, open_outputs
-from reprosum.cpu import grouping, passes
+from reprosum.cpu import grouping, passes, table_pass
 from reprosum.cpu.layout import Axes, Layout, Target, Terms
-from reprosum.cpu.table import BAD_INDEX, Stream, Strides
+from reprosum.cpu.stream import BAD_INDEX, Stream, Strides
 
 # Rows wider than this are sorted by cell and summed in SIMD registers, unless they are few.
 NARROW = 4
@@ -74,7 +74,7 @@ def _try_tables(work: Work, target: Target, index: Array, strides: Strides) -> i
     source, out = work.source, work.out
     stream = Stream(source, Strides(*source.strides), index, strides, *out.shape[1:])
     budget = TABLE_ALLOWANCE + source.nbytes + out.nbytes + source.shape[1] * index.itemsize
-    left_open = passes.scatter_into_tables(
+    left_open = table_pass.scatter_into_tables(
         stream, source.shape[1], target, work.encodings, encoding_of(index.dtype), budget
     )
     if left_open == BAD_INDEX:

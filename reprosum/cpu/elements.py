@@ -7,8 +7,9 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model, unbox
 
-from reprosum._core.encoding import Encoding, emit_widen, shaped
+from reprosum._core.encoding import Encoding, emit_widen
 from reprosum._core.formats import FLOAT64, Format
+from reprosum._core.machine import shaped
 from reprosum.cpu.lanes import BIT_PATTERNS, LANES, VECTOR, emit_broadcast, lanes_type
 from reprosum.cpu.primitives import (
     BYTE,

@@ -1,51 +1,54 @@
-"""The K-fold binned sum: one output at a time, or scattered into a table."""
+"""The K-fold binned sum, one output at a time."""
 
 from reprosum._core import fold
 from reprosum._core.bins import BLOCK
-from reprosum._core.formats import MAGNITUDE, exponent_field
-from reprosum._core.machine import float_bits, portable
-from reprosum.cpu.elements import format_of, item_size, read, read_integer, write_bits
+from reprosum._core.machine import portable
+from reprosum.cpu.elements import format_of, item_size, read, write_bits
 from reprosum.cpu.exact import write_untouched
-from reprosum.cpu.finish import Finisher, Tables
+from reprosum.cpu.finish import TABLE_HEADER, Finisher, Tables
 from reprosum.cpu.jit import kernel
-from reprosum.cpu.layout import Share, Target, Terms, advance, locate, origin_of, positions_of
-from reprosum.cpu.primitives import (
-    Floats,
-    Words,
-    as_floats,
-    in_range,
-    invoke,
-    is_given,
-    prefetch,
-    rarely,
-    skip,
-    stack_words,
-)
+from reprosum.cpu.lanes import LANES, add_lanes, broadcast, load, store, top_field, track_largest
+from reprosum.cpu.layout import Share, Source, Target, Terms, advance, locate, origin_of, positions_of, term_offset
+from reprosum.cpu.primitives import Floats, Words, as_floats, invoke, is_given, prefetch, skip, stack_words
 from reprosum.cpu.staging import STAGED_TERMS
-from reprosum.cpu.table import AHEAD, BAD_INDEX, Part, Stream
 
 _MAX_WORDS = 1 + 2 * fold.MAX_FOLD
 
 
 @portable
-def _add_block(state: Words, folds: int, block: Floats, count: int) -> None:
-    """Add a block bin by bin, in loops that vectorise. Overwrites it."""
-    largest = 0
+def _add_three_bins(state: Words, folds: int, k: int, block: Floats, count: int, upcoming: Source) -> None:
+    """Add a block's digits to bins k to k + 2, as far as there are any, and leave the rest."""
+    anchors = fold.anchor(state[0] + k), fold.anchor(state[0] + k + 1), fold.anchor(state[0] + k + 2)
+    first = second = third = broadcast(0.0)
+    for i in range(0, count, LANES):
+        prefetch(upcoming, 8 * i)
+        high, rest = fold.split(load(block, i), broadcast(anchors[0]))
+        middle, rest = fold.split(rest, broadcast(anchors[1]))
+        low, rest = fold.split(rest, broadcast(anchors[2]))
+        first, second, third = first + high, second + middle, third + low
+        if k + 3 < folds:
+            store(block, i, rest)
+    totals = add_lanes(first), add_lanes(second), add_lanes(third)
+    for step in range(min(3, folds - k)):
+        state[1 + k + step] += fold.units(totals[step], anchors[step])
+
+
+@portable
+def _add_block(state: Words, folds: int, block: Floats, count: int, upcoming: Source) -> None:
+    """Add a staged block, whose digits of up to 2**39 units add up exactly in float64."""
+    if count >= LANES:
+        largest = broadcast(0.0)
+        store(block, count, largest)
+        for i in range(0, count, LANES):
+            largest = track_largest(largest, abs(load(block, i)))
+        top = fold.top_bin(top_field(largest))
+        if top > 0 and state[0] > 0:
+            fold.raise_top(state, folds, top, True)
+            for k in range(0, folds, 3):
+                _add_three_bins(state, folds, k, block, count, upcoming)
+            return
     for i in range(count):
-        largest = max(largest, float_bits(block[i]) & MAGNITUDE)
-    if largest >> 52 < 2047:
-        fold.raise_top(state, folds, fold.top_bin(largest >> 52), True)
-    if largest >> 52 == 2047 or state[0] <= 0:
-        for i in range(count):
-            fold.deposit(state, folds, block[i], True)
-    else:
-        for k in range(folds):
-            anchor, total = fold.anchor(state[0] + k), 0
-            for i in range(count):
-                digit, block[i] = fold.cut(block[i], anchor)
-                total += digit
-            state[1 + k] += total
-    fold.carry(state, folds)
+        fold.deposit(state, folds, block[i], True)
 
 
 @portable
@@ -64,7 +67,7 @@ def sum_folds(terms: Terms, target: Target, stage: int, share: Share) -> int:
     own, buffer, words = stack_words(_MAX_WORDS), as_floats(stack_words(BLOCK)), 1 + 2 * target.fold
     outer, cell, lane = locate(terms.layout, share.first)
     for output in range(share.first, share.last):
-        state = own if share.pieces == 1 else skip(share.states, (output - share.first) * words)
+        state = own if share.pieces == 1 else skip(share.states, TABLE_HEADER + (output - share.first) * words)
         fold.clear(state, words)
         origin = origin_of(terms.layout, outer, lane)
         start, stop = positions_of(terms, cell, share)
@@ -75,7 +78,9 @@ def sum_folds(terms: Terms, target: Target, stage: int, share: Share) -> int:
             if target.alpha != 1:
                 for i in range(count):
                     buffer[i] *= target.alpha
-            _add_block(state, target.fold, buffer, count)
+            upcoming = origin + term_offset(terms, min(position + count, stop - 1))
+            _add_block(state, target.fold, buffer, count, skip(terms.source, upcoming))
+            fold.carry(state, target.fold)
         if share.pieces == 1:
             _write(target, output, state)
         outer, cell, lane = advance(terms.layout, outer, cell, lane + 1)
@@ -89,46 +94,7 @@ def finish_folds(tables: Tables, target: Target, finisher: Finisher, start: int,
     for at in range(start, stop):
         fold.clear(state, 1 + 2 * target.fold)
         for piece in range(tables.pieces):
-            other = skip(tables.states, piece * tables.words + at * depth)
+            other = skip(tables.states, piece * tables.words + TABLE_HEADER + at * depth)
             fold.merge(state, target.fold, other, depth > 1 + target.fold)
         _write(target, tables.first + at, state)
     return 0
-
-
-@portable
-def _fill(stream: Stream, part: Part, depth: int) -> int:
-    cells, lanes = stream.cells, stream.lanes
-    source_strides, index_strides = stream.source_strides, stream.index_strides
-    for slot in range(part.outers * cells * lanes):
-        fold.clear(skip(part.table, slot * depth), depth)
-    for outer in range(part.outers):
-        for lane in range(lanes):
-            at = part.first_outer + outer
-            source = skip(stream.source, at * source_strides.outer + lane * source_strides.lane)
-            indices = skip(stream.indices, at * index_strides.outer + lane * index_strides.lane)
-            column = skip(part.table, (outer * cells * lanes + lane) * depth)
-            for row in range(part.start, part.stop):
-                later = read_integer(indices, min(row + AHEAD, part.stop - 1) * index_strides.row)
-                prefetch(column, later * lanes * depth * 8)
-                cell = read_integer(indices, row * index_strides.row)
-                if rarely(not in_range(cell, cells)):
-                    return BAD_INDEX
-                state, term = (
-                    skip(column, cell * lanes * depth),
-                    read(source, row * source_strides.row),
-                )
-                top = state[0]
-                if rarely(not (0 < top <= fold.top_bin(exponent_field(term)))):
-                    fold.deposit(state, depth - 1, term, False)
-                    continue
-                for k in range(depth - 1):
-                    digit, term = fold.cut(term, fold.anchor(top + k))
-                    state[1 + k] += digit
-    return 0
-
-
-@kernel("source", "index")
-def fill_fold_table(stream: Stream, part: Part, depth: int) -> int:
-    """Fill a table of states without carries, from at most fold.MAX_DEPOSITS rows."""
-    # The published default, K = 3, gets its loop unrolled.
-    return _fill(stream, part, 4) if depth == 4 else _fill(stream, part, depth)

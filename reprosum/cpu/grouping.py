@@ -13,7 +13,7 @@ from reprosum.cpu.jit import kernel
 from reprosum.cpu.layout import Index, Positions
 from reprosum.cpu.primitives import Flags, in_range, is_given, prefetch, rarely
 from reprosum.cpu.schedule import count_tasks, even_cuts
-from reprosum.cpu.table import AHEAD, BAD_INDEX
+from reprosum.cpu.stream import BAD_INDEX
 
 Array = NDArray[Any]
 

@@ -10,6 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
+from reprosum._core.machine import emit_set_last_bit, set_last_bit
 from reprosum.cpu.primitives import INT32, INT64, Emit, byte_offset, call_llvm, primitive
 
 LANES = 8
@@ -38,15 +39,16 @@ def _define_operator(function: Any, instruction: str) -> None:
     )
 
 
+def _define_function(function: Any, emit: Any) -> None:
+    type_callable(function)(lambda context: lambda a: _both_lanes(a, a))
+    lower_builtin(function, LanesType)(lambda context, builder, _, values: emit(builder, *values))
+
+
 _define_operator(operator.add, "fadd")
 _define_operator(operator.iadd, "fadd")
 _define_operator(operator.sub, "fsub")
-type_callable(abs)(lambda context: lambda a: _both_lanes(a, a))
-lower_builtin(abs, LanesType)(
-    lambda context, builder, _, values: call_llvm(
-        builder, f"llvm.fabs.v{LANES}f64", VECTOR, *values
-    )
-)
+_define_function(abs, lambda b, x: call_llvm(b, f"llvm.fabs.v{LANES}f64", VECTOR, x))
+_define_function(set_last_bit, emit_set_last_bit)
 
 
 def emit_broadcast(builder: Any, value: Any) -> Any:
@@ -74,6 +76,32 @@ def store(floats: Any, index: Any, lanes: Any) -> tuple[Any, Emit]:
         builder.store(x, byte_offset(builder, p, builder.mul(i, INT64(8)), VECTOR), align=8)
 
     return types.none, emit
+
+
+@primitive
+def lane_of(lanes: Any, number: Any) -> tuple[Any, Emit]:
+    return types.float64, lambda context, builder, x, j: builder.extract_element(x, j)
+
+
+@primitive
+def with_lane(lanes: Any, number: Any, value: Any) -> tuple[Any, Emit]:
+    return lanes_type, lambda context, builder, x, j, new: builder.insert_element(x, new, j)
+
+
+def _emit_any(builder: Any, truths: Any) -> Any:
+    return call_llvm(builder, f"llvm.vector.reduce.or.v{LANES}i1", ir.IntType(1), truths)
+
+
+@primitive
+def any_nonzero(lanes: Any) -> tuple[Any, Emit]:
+    """NaN counts as non-zero."""
+    return types.boolean, lambda _, b, x: _emit_any(b, b.fcmp_unordered("!=", x, VECTOR(0.0)))
+
+
+@primitive
+def all_below(lanes: Any, limits: Any) -> tuple[Any, Emit]:
+    """NaN is not below."""
+    return types.boolean, lambda _, b, x, y: b.not_(_emit_any(b, b.fcmp_unordered(">=", x, y)))
 
 
 @primitive

@@ -1,16 +1,16 @@
-"""The back end's passes: each picks a kernel, shares out the work and merges the pieces."""
+"""The passes over terms that are grouped by output: each picks a kernel and shares out the work."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from reprosum._core import fold, wide
+from reprosum._core import wide
 from reprosum._core.encoding import Encoding
 from reprosum.cpu import pool, schedule
 from reprosum.cpu.exact import finish_exactly, sum_exactly
 from reprosum.cpu.finish import TILE, Finisher, Tables, finish_tables, finish_tile, table_words
-from reprosum.cpu.folds import fill_fold_table, finish_folds, sum_folds
+from reprosum.cpu.folds import finish_folds, sum_folds
 from reprosum.cpu.grouping import position_dtype
 from reprosum.cpu.jit import Compiled
 from reprosum.cpu.lanes import LANES
@@ -18,7 +18,6 @@ from reprosum.cpu.layout import Layout, Share, Target, Terms
 from reprosum.cpu.rows import MAX_BATCH, Pace, sum_rows
 from reprosum.cpu.runs import sum_runs
 from reprosum.cpu.staging import stage
-from reprosum.cpu.table import BAD_INDEX, Part, Stream, TableMethod, fill_table, sweep_tables
 
 # Runs shorter than this are summed across outputs, even when that means strided loads.
 LONG_RUN = 48
@@ -29,7 +28,7 @@ class Encodings(NamedTuple):
     result: Encoding
 
 
-def _finisher(encodings: Encodings, depth: int = 0) -> Finisher:
+def make_finisher(encodings: Encodings, depth: int = 0) -> Finisher:
     source, result = encodings
     depth = depth or (2 if 64 in (source.bits, result.bits) else 1)
     return Finisher(finish_tile[result].address, depth, source.bits < 64)
@@ -85,7 +84,7 @@ def _pace(layout: Layout, size: int) -> Pace:
 def estimate_sums(terms: Terms, target: Target, encodings: Encodings) -> int:
     """Rungs 1 and 2: write every output or mark it open. Return 0 if none is open."""
     layout, size = terms.layout, encodings.source.bits // 8
-    key, finisher = (encodings.source, _positions(terms)), _finisher(encodings)
+    key, finisher = (encodings.source, _positions(terms)), make_finisher(encodings)
     how: Any
     if _sums_across(layout, terms.order is not None):
         kernel, how = sum_rows[key], _pace(layout, size)
@@ -95,7 +94,7 @@ def estimate_sums(terms: Terms, target: Target, encodings: Encodings) -> int:
         kernel, how = sum_runs[key], 0 if adjacent and long_enough else stage[key].address
 
     def merge(tables: Tables) -> int:
-        return finish_tables[()].run((tables, target, _finisher(encodings, 2), 0, tables.outputs))
+        return finish_tables[()].run((tables, target, make_finisher(encodings, 2), 0, tables.outputs))
 
     return _run(terms, target, kernel, (finisher, how), 3, merge)
 
@@ -119,62 +118,3 @@ def resolve_open(terms: Terms, target: Target, encodings: Encodings) -> None:
 def fold_sums(terms: Terms, target: Target, encodings: Encodings) -> None:
     """Write every output's K-fold sum."""
     _run_staged(terms, target, encodings, sum_folds, finish_folds, 1 + 2 * target.fold)
-
-
-def scatter_into_tables(
-    stream: Stream, rows: int, target: Target, encodings: Encodings, index: Encoding, budget: int
-) -> int | None:
-    """Do as estimate_sums or fold_sums, without sorting. Return BAD_INDEX for one out of range.
-
-    Return None, with nothing done, if the tables would take more than budget bytes.
-    """
-    slab = stream.cells * stream.lanes
-    outers = target.out.size // slab
-    step = min(max(TILE // slab, 1), outers)
-    if target.fold:
-        finisher, least = Finisher(0, 1 + target.fold, False), -(-rows // fold.MAX_DEPOSITS)
-        words = table_words(step * slab, target.fold)
-    else:
-        finisher, least = _finisher(encodings), 1
-        words = table_words(step * slab, finisher.depth)
-    most = budget // (8 * words)
-    if most < least:
-        return None
-    if target.fold:
-        fill, finish = fill_fold_table[encodings.source, index], finish_folds[encodings.result]
-    else:
-        fill, finish = fill_table[encodings.source, index], finish_tables[()]
-    threads = min(
-        schedule.count_tasks(outers * (rows + stream.cells) * stream.lanes),
-        pool.get_threads(),
-        most,
-    )
-
-    if outers > 1 and outers >= threads and least == 1:
-        method, tables = (
-            TableMethod(fill.address, finish.address),
-            np.empty((threads, words), np.int64),
-        )
-        sweeps = [
-            (stream, target, finisher, method, Part(a, b - a, 0, rows, table), step)
-            for (a, b), table in zip(schedule.even_cuts(0, outers, threads), tables, strict=True)
-        ]
-        counts = pool.run_all(sweep_tables[()].run, sweeps)
-        return BAD_INDEX if BAD_INDEX in counts else sum(counts)
-
-    # A further table must save more than it costs to clear and merge.
-    pieces = max(min(threads, 2 * rows // stream.cells), least)
-    tables, left_open = np.empty((pieces, words), np.int64), 0
-    for outer in range(outers):
-        fills = [
-            (stream, Part(outer, 1, a, b, tables[piece]), finisher.depth)
-            for piece, (a, b) in enumerate(schedule.even_cuts(0, rows, pieces))
-        ]
-        if BAD_INDEX in pool.run_all(fill.run, fills):
-            return BAD_INDEX
-        filled = Tables(tables, words, pieces, outer * slab, slab)
-        cuts = schedule.even_cuts(0, slab, schedule.count_tasks(slab))
-        left_open += sum(
-            pool.run_all(finish.run, [(filled, target, finisher, a, b) for a, b in cuts])
-        )
-    return left_open

@@ -35,11 +35,13 @@ def even_cuts(start: int, stop: int, parts: int) -> list[tuple[int, int]]:
     return list(pairwise(start + (stop - start) * part // parts for part in range(parts + 1)))
 
 
-def _cut_alike(first: int, last: int, terms: int, tasks: int, words: int) -> list[Span]:
+def _cut_alike(layout: Layout, first: int, last: int, terms: int, tasks: int, words: int) -> list[Span]:
     """Cut outputs that have that many terms each, and states of that many words."""
     outputs = last - first
     pieces = min(tasks, terms // MIN_PIECE)
-    if pieces > 1 and outputs < tasks * _MIN_OUTPUTS and outputs * pieces * words <= _STATE_WORDS:
+    interleaved = layout.lanes > 1 and abs(layout.lane_stride) < abs(layout.along.stride)
+    too_few = outputs < tasks * (_MIN_OUTPUTS if interleaved else 4)
+    if pieces > 1 and too_few and outputs * pieces * words <= _STATE_WORDS:
         return [(first, last, pieces)]
     return [(a, b, 1) for a, b in even_cuts(first, last, min(tasks, outputs))]
 
@@ -56,7 +58,7 @@ def _cut_cells(layout: Layout, offsets: NDArray[Any], tasks: int, words: int) ->
     for a, b in pairwise(sorted({*sizes, *(hub + 1 for hub in hubs), *by_cells, layout.cells})):
         first, last = a * layout.lanes, b * layout.lanes
         if a in hubs:
-            spans += _cut_alike(first, last, hubs[a], hubs[a] * tasks // total + 1, words)
+            spans += _cut_alike(layout, first, last, hubs[a], hubs[a] * tasks // total + 1, words)
         else:
             spans.append((first, last, 1))
     return spans
@@ -68,7 +70,7 @@ def cut(layout: Layout, offsets: NDArray[Any] | None, outputs: int, words: int) 
     if tasks == 1:
         return [(0, outputs, 1)]
     if offsets is None:
-        return _cut_alike(0, outputs, layout.count, tasks, words)
+        return _cut_alike(layout, 0, outputs, layout.count, tasks, words)
     slab = layout.cells * layout.lanes
     if outputs >= tasks * slab:
         return [(a, b, 1) for a, b in even_cuts(0, outputs, tasks)]

@@ -1,132 +1,134 @@
-"""Scatters in arrival order, into a table of sums that is private to the thread."""
+"""Adds terms to the slots of a table, as estimates or as K-fold states.
 
-from typing import NamedTuple
+Only the loads and stores of the slots are scalar. The rest is done for a vector of terms at a
+time, in the same loop, where it hides behind the cache misses.
+"""
 
-from reprosum._core import estimate
-from reprosum._core.machine import portable
-from reprosum.cpu.elements import read, read_integer
-from reprosum.cpu.finish import NO_TERMS, TABLE_HEADER, Finisher, Tables
+from typing import Any
+
+from reprosum._core import estimate, fold
+from reprosum._core.formats import exponent_field
+from reprosum._core.machine import float_bits, portable
+from reprosum.cpu.elements import gather_lanes, item_size, read, read_integer, read_lanes
+from reprosum.cpu.finish import TABLE_HEADER
 from reprosum.cpu.jit import kernel
-from reprosum.cpu.layout import Index, Source, Target
-from reprosum.cpu.primitives import (
-    Floats,
-    Words,
-    as_floats,
-    in_range,
-    invoke,
-    prefetch,
-    rarely,
-    skip,
-)
+from reprosum.cpu.lanes import LANES, all_below, any_nonzero, broadcast, lane_of, store, with_lane
+from reprosum.cpu.layout import Index, Source
+from reprosum.cpu.primitives import Floats, Words, as_floats, in_range, prefetch, rarely, skip, stack_words
+from reprosum.cpu.stream import AHEAD, BAD_INDEX, Slots
 
-BAD_INDEX = -1
-# Rows between a term that is added and the one whose cell is prefetched.
-AHEAD = 32
-
-
-class Strides(NamedTuple):
-    outer: int
-    row: int
-    lane: int
-
-
-class Stream(NamedTuple):
-    """Term (outer, row, lane) goes to output (outer, index[outer, row, lane], lane)."""
-
-    source: Source
-    source_strides: Strides
-    indices: Index
-    index_strides: Strides
-    cells: int
-    lanes: int
-
-
-class Part(NamedTuple):
-    """The terms that go into one table."""
-
-    first_outer: int
-    outers: int
-    start: int  # of their rows
-    stop: int
-    table: Words
-
-
-class TableMethod(NamedTuple):
-    """The addresses of fill_table and finish_tables, or of their K-fold counterparts."""
-
-    fill: int
-    finish: int
+_STREAM_AHEAD = 256
+# Up to this K, terms are cut into digits a vector at a time.
+_MAX_VECTOR_FOLD = 8
 
 
 @portable
-def _add(table: Words, outputs: int, slot: int, term: float, depth: int) -> None:
-    sums: Floats = as_floats(skip(table, TABLE_HEADER))
-    # Adding zero makes a term of -0.0 clear NO_TERMS too.
-    sums[depth * slot], dropped = estimate.two_sum(sums[depth * slot], term + 0.0)
+def _look_ahead(source: Source, indices: Index, i: int, count: int) -> Index:
+    """Prefetch the streams, and return the indices whose slots are to be prefetched."""
+    prefetch(source, (i + _STREAM_AHEAD) * item_size(source))
+    prefetch(indices, (i + _STREAM_AHEAD) * item_size(indices))
+    return skip(indices, min(i + AHEAD, count - LANES) * item_size(indices))
+
+
+@portable
+def _note_slack(slots: Slots, cells: Words, dropped: Any, width: int) -> None:
+    slack = as_floats(skip(slots.table, TABLE_HEADER + slots.depth * slots.outputs))
+    if slots.table[0] == 0:
+        slots.table[0] = 1
+        for i in range(slots.outputs):
+            slack[i] = 0.0
+    for j in range(width):
+        slack[slots.first + cells[j]] += abs(lane_of(dropped, j))
+
+
+@portable
+def _add_vector(
+    terms: Any, indices: Index, later: Index, width: int, slots: Slots, depth: int, cells: Words
+) -> bool:
+    """Add the first `width` lanes; the others are zero. Say whether their indices are in range."""
+    sums = as_floats(skip(slots.table, TABLE_HEADER + depth * slots.first))
+    before = broadcast(0.0)
+    terms += before  # so that a term of -0.0 clears NO_TERMS too
+    for j in range(width):
+        prefetch(sums, 8 * depth * read_integer(later, j * item_size(later)))
+        cells[j] = cell = read_integer(indices, j * item_size(indices))
+        if rarely(not in_range(cell, slots.count)):
+            return False
+        before = with_lane(before, j, sums[depth * cell])
+        sums[depth * cell] += lane_of(terms, j)
+    dropped = estimate.two_sum(before, terms)[1]
     if depth == 2:
-        sums[2 * slot + 1], dropped = estimate.two_sum(sums[2 * slot + 1], dropped)
-    # A NaN here means a non-finite term or an overflow.
-    if rarely(dropped != 0):
-        slack = skip(sums, depth * outputs)
-        if table[0] == 0:
-            table[0] = 1
-            for i in range(outputs):
-                slack[i] = 0.0
-        slack[slot] += abs(dropped)
+        for j in range(width):
+            before = with_lane(before, j, sums[2 * cells[j] + 1])
+            sums[2 * cells[j] + 1] += lane_of(dropped, j)
+        dropped = estimate.two_sum(before, dropped)[1]
+    # A non-finite term or an overflow drops a NaN.
+    if rarely(any_nonzero(dropped)):
+        _note_slack(slots, cells, dropped, width)
+    return True
 
 
 @portable
-def _fill(stream: Stream, part: Part, depth: int) -> int:
-    cells, lanes, table = stream.cells, stream.lanes, part.table
-    source_strides, index_strides = stream.source_strides, stream.index_strides
-    outputs, sums = part.outers * cells * lanes, as_floats(skip(table, TABLE_HEADER))
-    table[0] = 0
-    for i in range(depth * outputs):
-        sums[i] = NO_TERMS
-    for outer in range(part.outers):
-        source = skip(stream.source, (part.first_outer + outer) * source_strides.outer)
-        indices = skip(stream.indices, (part.first_outer + outer) * index_strides.outer)
-        origin, row = outer * cells * lanes, part.start
-        if lanes == 1:
-            while row < part.stop - AHEAD:
-                later = read_integer(indices, (row + AHEAD) * index_strides.row)
-                prefetch(sums, (origin + later) * depth * 8)
-                cell = read_integer(indices, row * index_strides.row)
-                if rarely(not in_range(cell, cells)):
-                    return BAD_INDEX
-                _add(table, outputs, origin + cell, read(source, row * source_strides.row), depth)
-                row += 1
-        while row < part.stop:
-            ahead = min(row + max(AHEAD // lanes, 1), part.stop - 1) * index_strides.row
-            for lane in range(lanes):
-                later = read_integer(indices, ahead + lane * index_strides.lane)
-                prefetch(sums, (origin + later * lanes + lane) * depth * 8)
-                cell = read_integer(indices, row * index_strides.row + lane * index_strides.lane)
-                if rarely(not in_range(cell, cells)):
-                    return BAD_INDEX
-                term = read(source, row * source_strides.row + lane * source_strides.lane)
-                _add(table, outputs, origin + cell * lanes + lane, term, depth)
-            row += 1
+def _add_all(source: Source, indices: Index, count: int, slots: Slots, depth: int) -> int:
+    size, index_size, cells = item_size(source), item_size(indices), stack_words(LANES)
+    for i in range(0, count & -LANES, LANES):
+        terms, later = read_lanes(source, i * size), _look_ahead(source, indices, i, count)
+        if not _add_vector(terms, skip(indices, i * index_size), later, LANES, slots, depth, cells):
+            return BAD_INDEX
+    for i in range(count & -LANES, count):
+        terms, index = gather_lanes(source, i * size, 0, 1), skip(indices, i * index_size)
+        if not _add_vector(terms, index, index, 1, slots, depth, cells):
+            return BAD_INDEX
     return 0
 
 
 @kernel("source", "index")
-def fill_table(stream: Stream, part: Part, depth: int) -> int:
-    """Fill a table of estimates. Return 0, or BAD_INDEX."""
-    return _fill(stream, part, 1) if depth == 1 else _fill(stream, part, 2)
+def add_estimates(source: Source, indices: Index, count: int, slots: Slots) -> int:
+    """Add adjacent terms. Return 0, or BAD_INDEX."""
+    if slots.depth == 1:
+        return _add_all(source, indices, count, slots, 1)
+    return _add_all(source, indices, count, slots, 2)
 
 
-@kernel()
-def sweep_tables(
-    stream: Stream, target: Target, finisher: Finisher, method: TableMethod, part: Part, step: int
-) -> int:
-    """Fill and finish one table for each `step` outers. Return how many are open, or BAD_INDEX."""
-    slab, last, left_open = stream.cells * stream.lanes, part.first_outer + part.outers, 0
-    for outer in range(part.first_outer, last, step):
-        outers = min(step, last - outer)
-        some = Part(outer, outers, part.start, part.stop, part.table)
-        if invoke(method.fill, (stream, some, finisher.depth)) == BAD_INDEX:
+@portable
+def _add_all_folds(source: Source, indices: Index, count: int, slots: Slots, folds: int) -> int:
+    """Cut each vector for a likely top bin; a cell whose top is another gets its own deposit."""
+    size, index_size, depth = item_size(source), item_size(indices), folds + 1
+    states = skip(slots.table, TABLE_HEADER + depth * slots.first)
+    digits = stack_words(_MAX_VECTOR_FOLD * LANES)
+    i, likely = 0, fold.LAST_BIN
+    while i < count:
+        whole = count - i >= LANES and folds <= _MAX_VECTOR_FOLD and likely > 0
+        top, rest = likely, read_lanes(source, i * size) if whole else broadcast(0.0)
+        if whole and all_below(abs(rest), broadcast(fold.limit(top))):
+            later = _look_ahead(source, indices, i, count)
+            for k in range(folds):
+                anchor = broadcast(fold.anchor(top + k))
+                on_grid, rest = fold.split(rest, anchor)
+                store(as_floats(digits), k * LANES, on_grid + anchor)
+            for j in range(LANES):
+                prefetch(states, 8 * depth * read_integer(later, j * index_size))
+                cell = read_integer(indices, i * index_size)
+                if rarely(not in_range(cell, slots.count) or states[depth * cell] != top):
+                    break
+                for k in range(folds):
+                    digit = digits[k * LANES + j] - float_bits(fold.anchor(top + k))
+                    states[depth * cell + 1 + k] += digit
+                i += 1
+            else:
+                continue
+        prefetch(states, 8 * depth * read_integer(indices, min(i + AHEAD, count - 1) * index_size))
+        cell = read_integer(indices, i * index_size)
+        if not in_range(cell, slots.count):
             return BAD_INDEX
-        tables = Tables(part.table, 0, 1, outer * slab, outers * slab)
-        left_open += invoke(method.finish, (tables, target, finisher, 0, outers * slab))
-    return left_open
+        fold.deposit(skip(states, depth * cell), folds, read(source, i * size), False)
+        i, likely = i + 1, states[depth * cell]
+    return 0
+
+
+@kernel("source", "index")
+def add_folds(source: Source, indices: Index, count: int, slots: Slots) -> int:
+    """Do as add_estimates, for states without carries."""
+    if slots.depth == 4:  # ReproBLAS's default, K = 3, gets its loops unrolled
+        return _add_all_folds(source, indices, count, slots, 3)
+    return _add_all_folds(source, indices, count, slots, slots.depth - 1)

@@ -1,0 +1,131 @@
+"""Feeds a scatter's terms, in arrival order, into a table that is private to the thread."""
+
+from typing import NamedTuple
+
+from reprosum._core import fold
+from reprosum._core.machine import float_bits, portable
+from reprosum.cpu.elements import read, read_integer
+from reprosum.cpu.finish import NO_TERMS, TABLE_HEADER, Finisher, Tables
+from reprosum.cpu.jit import kernel
+from reprosum.cpu.layout import Index, Source, Target
+from reprosum.cpu.primitives import Floats, Words, as_floats, invoke, skip, stack_words
+
+BAD_INDEX = -1
+# Terms between one that is added and the one whose slot is prefetched.
+AHEAD = 32
+_BATCH = 512
+
+
+class Strides(NamedTuple):
+    outer: int
+    row: int
+    lane: int
+
+
+class Stream(NamedTuple):
+    """Term (outer, row, lane) goes to output (outer, index[outer, row, lane], lane)."""
+
+    source: Source
+    source_strides: Strides
+    indices: Index
+    index_strides: Strides
+    cells: int
+    lanes: int
+
+
+class Part(NamedTuple):
+    """The terms that go into one table."""
+
+    first_outer: int
+    outers: int
+    start: int  # of their rows
+    stop: int
+    table: Words
+
+
+class Slots(NamedTuple):
+    """The slots of a table that an index addresses."""
+
+    table: Words
+    outputs: int  # in the whole table
+    depth: int  # words a slot
+    first: int
+    count: int
+
+
+class Method(NamedTuple):
+    """The addresses of the kernels that fill and finish a table."""
+
+    copy: int  # copy_batch, or 0 if there is one lane, with adjacent terms and indices
+    add: int  # add_estimates or add_folds, for what is copied if there is a copy
+    fill: int
+    finish: int
+    depth: int
+    is_fold: bool
+
+
+@kernel("source", "index")
+def copy_batch(stream: Stream, outer: int, first: int, count: int, terms: Floats, slots: Words) -> int:
+    """Copy one outer's terms from number first on. The result is negative for a bad index."""
+    lanes, strides, index_strides = stream.lanes, stream.source_strides, stream.index_strides
+    row, lane = divmod(first, lanes)
+    source = skip(stream.source, outer * strides.outer + row * strides.row)
+    indices = skip(stream.indices, outer * index_strides.outer + row * index_strides.row)
+    faults = 0
+    for i in range(count):
+        cell = read_integer(indices, lane * index_strides.lane)
+        faults |= cell | (stream.cells - 1 - cell)
+        terms[i], slots[i] = read(source, lane * strides.lane), cell * lanes + lane
+        lane += 1
+        if lane == lanes:
+            source, indices, lane = skip(source, strides.row), skip(indices, index_strides.row), 0
+    return faults
+
+
+@portable
+def _clear(table: Words, outputs: int, method: Method) -> None:
+    words = skip(table, TABLE_HEADER)
+    table[0], blank = 0, 0 if method.is_fold else float_bits(NO_TERMS)
+    for i in range(method.depth * outputs):
+        words[i] = blank
+    if method.is_fold:
+        for i in range(outputs):
+            words[method.depth * i] = fold.EMPTY
+
+
+@kernel()
+def fill_table(stream: Stream, part: Part, method: Method) -> int:
+    """Return 0, or BAD_INDEX."""
+    terms, copied = as_floats(stack_words(_BATCH)), stack_words(_BATCH)
+    slab, strides, index_strides = stream.cells * stream.lanes, stream.source_strides, stream.index_strides
+    _clear(part.table, part.outers * slab, method)
+    for number in range(part.outers):
+        outer = part.first_outer + number
+        slots = Slots(part.table, part.outers * slab, method.depth, number * slab, slab)
+        if not method.copy:
+            source = skip(stream.source, outer * strides.outer + part.start * strides.row)
+            indices = skip(stream.indices, outer * index_strides.outer + part.start * index_strides.row)
+            if invoke(method.add, (source, indices, part.stop - part.start, slots)):
+                return BAD_INDEX
+            continue
+        for first in range(part.start * stream.lanes, part.stop * stream.lanes, _BATCH):
+            count = min(_BATCH, part.stop * stream.lanes - first)
+            if invoke(method.copy, (stream, outer, first, count, terms, copied)) < 0:
+                return BAD_INDEX
+            invoke(method.add, (terms, copied, count, slots))
+    return 0
+
+
+@kernel()
+def sweep_tables(
+    stream: Stream, part: Part, method: Method, target: Target, finisher: Finisher, step: int
+) -> int:
+    """Fill and finish one table for each `step` outers. Return how many are open, or BAD_INDEX."""
+    slab, last, left_open = stream.cells * stream.lanes, part.first_outer + part.outers, 0
+    for outer in range(part.first_outer, last, step):
+        outers = min(step, last - outer)
+        if invoke(method.fill, (stream, Part(outer, outers, part.start, part.stop, part.table), method)):
+            return BAD_INDEX
+        tables = Tables(part.table, 0, 1, outer * slab, outers * slab)
+        left_open += invoke(method.finish, (tables, target, finisher, 0, outers * slab))
+    return left_open

@@ -1,0 +1,87 @@
+"""The pass that scatters without sorting: it picks the tables' kernels and shares out the work."""
+
+import functools
+
+import numpy as np
+
+from reprosum._core import fold
+from reprosum._core.encoding import Encoding
+from reprosum.cpu import pool, schedule
+from reprosum.cpu.elements import NATIVE_FLOAT64
+from reprosum.cpu.finish import TILE, Finisher, Tables, finish_tables, table_words
+from reprosum.cpu.folds import finish_folds
+from reprosum.cpu.jit import Compiled
+from reprosum.cpu.layout import Target
+from reprosum.cpu.passes import Encodings, make_finisher
+from reprosum.cpu.stream import BAD_INDEX, Method, Part, Stream, copy_batch, fill_table, sweep_tables
+from reprosum.cpu.table import add_estimates, add_folds
+
+_COPIED = NATIVE_FLOAT64, Encoding("i", 64, 53)
+
+
+@functools.cache
+def _kernels(
+    encodings: Encodings, index: Encoding, folds: int, is_adjacent: bool
+) -> tuple[Method, Finisher, Compiled, Compiled]:
+    if folds:
+        finisher, add, finish = Finisher(0, 1 + folds, False), add_folds, finish_folds[encodings.result]
+    else:
+        finisher, add, finish = make_finisher(encodings), add_estimates, finish_tables[()]
+    key, fill = (encodings.source, index), fill_table[()]
+    copy, adder = (0, add[key]) if is_adjacent else (copy_batch[key].address, add[_COPIED])
+    method = Method(copy, adder.address, fill.address, finish.address, finisher.depth, folds > 0)
+    return method, finisher, fill, finish
+
+
+def scatter_into_tables(
+    stream: Stream, rows: int, target: Target, encodings: Encodings, index: Encoding, budget: int
+) -> int | None:
+    """Do as estimate_sums or fold_sums. Return BAD_INDEX if one is out of range.
+
+    Return None, with nothing done, if the tables would take more than budget bytes.
+    """
+    is_adjacent = (
+        stream.lanes == 1
+        and 8 * stream.source_strides.row == encodings.source.bits
+        and 8 * stream.index_strides.row == index.bits
+    )
+    method, finisher, fill, finish = _kernels(encodings, index, target.fold, is_adjacent)
+    slab = stream.cells * stream.lanes
+    outers = target.out.size // slab
+    step = 1 if outers == 1 else min(TILE // slab + 1, outers)
+    words = table_words(step * slab, target.fold or method.depth)
+    least, most = -(-rows // fold.MAX_DEPOSITS) if target.fold else 1, budget // (8 * words)
+    if most < least:
+        return None
+    threads = schedule.count_tasks(outers * (rows * stream.lanes + slab))
+
+    if threads == outers == least == 1:
+        table = np.empty(words, np.int64)
+        if fill.run((stream, Part(0, 1, 0, rows, table), method)):
+            return BAD_INDEX
+        return finish.run((Tables(table, words, 1, 0, slab), target, finisher, 0, slab))
+
+    threads = min(threads, pool.get_threads(), most)
+    if outers > 1 and outers >= threads and least == 1:
+        tables = np.empty((threads, words), np.int64)
+        sweeps = [
+            (stream, Part(a, b - a, 0, rows, table), method, target, finisher, step)
+            for (a, b), table in zip(schedule.even_cuts(0, outers, threads), tables, strict=True)
+        ]
+        counts = pool.run_all(sweep_tables[()].run, sweeps)
+        return BAD_INDEX if BAD_INDEX in counts else sum(counts)
+
+    # A further table must save more than it costs to clear and merge.
+    pieces = max(min(threads, 2 * rows // stream.cells), least)
+    tables, left_open = np.empty((pieces, words), np.int64), 0
+    for outer in range(outers):
+        fills = [
+            (stream, Part(outer, 1, a, b, table), method)
+            for (a, b), table in zip(schedule.even_cuts(0, rows, pieces), tables, strict=True)
+        ]
+        if BAD_INDEX in pool.run_all(fill.run, fills):
+            return BAD_INDEX
+        filled = Tables(tables, words, pieces, outer * slab, slab)
+        cuts = schedule.even_cuts(0, slab, schedule.count_tasks(slab * pieces))
+        left_open += sum(pool.run_all(finish.run, [(filled, target, finisher, *cut) for cut in cuts]))
+    return left_open
