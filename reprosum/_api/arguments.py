@@ -36,7 +36,7 @@ def one_axis(value: Any, ndim: int, name: str, of: str) -> int:
 def axes(value: Any, ndim: int, name: str, none_means_all: bool) -> tuple[int, ...]:
     """Return the axes to reduce, ascending."""
     listed = value if isinstance(value, (tuple, list)) else (value,)
-    if value is None or (len(listed) == 0 and none_means_all):
+    if value is None or (none_means_all and len(listed) == 0):
         return tuple(range(ndim))
     chosen = sorted([one_axis(axis, ndim, name, "x") for axis in listed])
     if len(set(chosen)) < len(chosen):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from reprosum._arrays import ndarrays
-from reprosum._engine import forms, overlap, reductions
+from reprosum._engine import forms, overlap, reductions, small
 from reprosum._engine.dtypes import Array, DType
 from reprosum._engine.forms import Form
 
@@ -49,12 +49,17 @@ def reduce(
 
 
 def scatter(input: Array | None, src: Array, index: Array, dtype: DType, form: Form) -> Array:
-    return forms.compute(form, input, src, index, dtype)
+    out = small.scatter_arrays(form, input, src, index, dtype)
+    return forms.compute(form, input, src, index, dtype) if out is None else out
 
 
 def update(input: Array, src: Array, index: Array, form: Form, src_name: str) -> None:
     overlap.require_updatable(input, index=index, **{src_name: src})
-    forms.update(form, input, src, index)
+    out = small.scatter_arrays(form, input, src, index, dtype_of(input))
+    if out is None:
+        forms.update(form, input, src, index)
+    else:
+        input[...] = out
 
 
 def bincount_operands(x: Any, weights: Any) -> tuple[Array, Array | None]:

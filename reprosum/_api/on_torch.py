@@ -10,8 +10,6 @@ from torch import Tensor
 
 from reprosum._arrays import ndarrays, tensors
 from reprosum._autograd import in_place, reductions, scatters
-from reprosum._autograd.registry import is_eager, needs_grad
-from reprosum._engine import overlap
 from reprosum._engine.forms import Form
 
 operand, kind_of, named_dtype = tensors.operand, tensors.kind_of, tensors.named_dtype
@@ -52,39 +50,24 @@ def reduce(
     skip_nan: bool,
     fold: int,
 ) -> Tensor:
-    if is_eager(x) and not needs_grad(None, x):
-        out = reductions.compute_reduce(x, axes, dtype, mean, skip_nan, fold, None)
-    else:
+    if not x.is_cpu:
         _require_one_device(x=x)
-        out = reductions.reduce(x, axes, dtype, mean, skip_nan, fold, None)
+    out = reductions.reduce(x, None, axes, dtype, mean, skip_nan, fold)
     return out if shape is None else out.view(shape)
 
 
 def scatter(
     input: Tensor | None, src: Tensor, index: Tensor, dtype: torch.dtype, form: Form
 ) -> Tensor:
-    if is_eager(input, src, index) and not needs_grad(input, src):
-        return scatters.compute_scatter(input, src, index, dtype, form)
-    _require_one_device(input=input, src=src, index=index)
+    if not (src.is_cpu and index.is_cpu and (input is None or input.is_cpu)):
+        _require_one_device(input=input, src=src, index=index)
     return scatters.scatter(input, src, index, dtype, *form)
 
 
-def _memory(x: Tensor) -> Any:
-    """View a tensor's own memory, even if reading it means conjugating or negating."""
-    if x.is_conj() or x.is_neg():
-        x = x.conj() if x.is_conj() else x
-        x = torch._neg_view(x) if x.is_neg() else x
-    return tensors.to_numpy(x)
-
-
 def update(input: Tensor, src: Tensor, index: Tensor, form: Form, src_name: str) -> None:
-    if is_eager(input, src, index):
-        overlap.require_updatable(_memory(input), index=_memory(index), **{src_name: _memory(src)})
-    else:
+    if not (input.is_cpu and src.is_cpu and index.is_cpu):
         _require_one_device(input=input, index=index, **{src_name: src})
-        if input is src:
-            raise ValueError(f"input shares memory with {src_name}; pass a copy of {src_name}")
-    in_place.update(input, src, index, form)
+    in_place.update(input, src, index, form, src_name)
 
 
 def bincount_operands(x: Any, weights: Any) -> tuple[Tensor, Tensor | None]:
@@ -100,7 +83,5 @@ def bincount_dtype(weights: Tensor) -> torch.dtype:
 
 
 def count(x: Tensor, minlength: int) -> Tensor:
-    if is_eager(x):
-        return scatters.compute_count(x, minlength)
     _require_one_device(x=x)
     return scatters.count(x, minlength)

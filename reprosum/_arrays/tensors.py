@@ -26,16 +26,12 @@ def kind_of(dtype: torch.dtype) -> str | None:
     return _KINDS.get(dtype)
 
 
-def _require_dense(x: torch.Tensor, name: str) -> None:
-    if x.layout is not torch.strided or x.is_nested:
-        layout = "nested" if x.is_nested else x.layout
-        raise TypeError(f"{name} has layout {layout}, but only dense tensors are supported")
-
-
 def operand(x: Any, name: str) -> torch.Tensor:
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"{name} has type {type(x).__name__}, but beside a tensor it must be one")
-    _require_dense(x, name)
+    if x.layout is not torch.strided or x.is_nested:
+        layout = "nested" if x.is_nested else x.layout
+        raise TypeError(f"{name} has layout {layout}, but only dense tensors are supported")
     if x.dtype not in _KINDS:
         raise TypeError(f"{name} has dtype {x.dtype}, but only {ndarrays.SUPPORTED} are supported")
     return x
@@ -51,8 +47,7 @@ def index(x: Any, name: str, beside: torch.Tensor) -> torch.Tensor:
         if not torch.compiler.is_compiling():
             return from_host(ndarrays.index(x, name), beside.device)
         x = torch.as_tensor(x, device=beside.device)
-    _require_dense(x, name)
-    if _KINDS.get(x.dtype) in ("i", "u"):
+    if _KINDS[operand(x, name).dtype] in "iu":
         return x  # type: ignore[no-any-return]
     if x.numel() == 0:
         return torch.empty(x.shape, dtype=torch.int64, device=x.device)
@@ -68,6 +63,11 @@ def named_dtype(dtype: Any) -> torch.dtype:
     if dtype not in _KINDS:
         raise TypeError(f"dtype is {dtype}, but only {ndarrays.SUPPORTED} are supported")
     return dtype  # type: ignore[no-any-return]
+
+
+def address_of(x: torch.Tensor) -> int:
+    """Return where a CPU tensor's values lie in C order, or 0 if they do not."""
+    return x.data_ptr() if x.is_contiguous() and not (x.is_neg() or x.is_conj()) else 0
 
 
 class _Memory:

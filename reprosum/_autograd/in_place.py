@@ -1,5 +1,6 @@
 """In-place scatters on tensors, at a cost that does not depend on the target's size."""
 
+import ctypes
 from typing import Any
 
 import torch
@@ -8,30 +9,36 @@ from torch import Tensor
 from reprosum._arrays.tensors import to_numpy
 from reprosum._autograd import scatters
 from reprosum._autograd.registry import is_eager, needs_grad
-from reprosum._engine import forms
+from reprosum._engine import forms, overlap
+from reprosum._engine.dtypes import Array
 from reprosum._engine.forms import Form
 
 
 def _write(target: Tensor, src: Tensor, index: Tensor, form: Form) -> None:
-    forms.update(form, to_numpy(target), to_numpy(src), to_numpy(index))
+    out = scatters.scatter_small(target, src, index, target.dtype, form)
+    if out is None:
+        forms.update(form, to_numpy(target), to_numpy(src), to_numpy(index))
+    else:
+        ctypes.memmove(target.data_ptr(), out.tobytes(), out.nbytes)
 
 
 class _Update(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, target: Tensor, src: Tensor, index: Tensor, form: Form) -> Tensor:
-        scatters.save_scatter(ctx, src, index, form)
+        ctx.rest = target.dtype, *form
+        ctx.save_for_backward(*scatters.SCATTER_RULES.save(ctx, target, src, index))
         _write(target, src, index, form)
         ctx.mark_dirty(target)
         return target
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return *scatters.scatter_gradients(ctx, grad), None, None
+        return *scatters.SCATTER_RULES.backward(ctx, grad), None
 
 
 def _can_write(target: Tensor, src: Tensor, index: Tensor) -> bool:
     """Say whether to write to the target's memory: autograd objects only after the fact."""
-    if not is_eager(target, src, index) or target.is_conj() or target.is_neg():
+    if target.is_conj() or target.is_neg():
         return False
     if target.is_inference():
         return torch.is_inference_mode_enabled()
@@ -42,8 +49,28 @@ def _can_write(target: Tensor, src: Tensor, index: Tensor) -> bool:
     )
 
 
-def update(target: Tensor, src: Tensor, index: Tensor, form: Form) -> None:
-    if not _can_write(target, src, index):
+def _own_memory(x: Tensor) -> Array:
+    """View a tensor's memory, even if reading it would mean conjugating or negating."""
+    x = x.conj() if x.is_conj() else x
+    return to_numpy(torch._neg_view(x) if x.is_neg() else x)
+
+
+def _are_plainly_apart(target: Tensor, src: Tensor, index: Tensor) -> bool:
+    start = target.data_ptr()
+    for other in src, index:
+        if not other.is_contiguous() or -other.nbytes < other.data_ptr() - start < target.nbytes:
+            return False
+    return target.is_contiguous()
+
+
+def update(target: Tensor, src: Tensor, index: Tensor, form: Form, src_name: str) -> None:
+    eager = is_eager(target, src, index)
+    if eager and not _are_plainly_apart(target, src, index):
+        others = {src_name: _own_memory(src), "index": _own_memory(index)}
+        overlap.require_updatable(_own_memory(target), **others)
+    elif not eager and target is src:
+        raise overlap.shared_memory_error(src_name)
+    if not (eager and _can_write(target, src, index)):
         target.copy_(scatters.scatter(target, src, index, target.dtype, *form))
     elif needs_grad(target, src):
         _Update.apply(target, src, index, form)

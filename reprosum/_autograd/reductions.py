@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from reprosum._arrays.tensors import NUMPY_DTYPES, from_numpy, to_numpy
-from reprosum._autograd.registry import register
+from reprosum._autograd.registry import Derivatives, register
 from reprosum._engine import reductions
 
 
@@ -26,20 +26,14 @@ def for_input(grad: Tensor, dtype: torch.dtype) -> Tensor:
     return grad.real if grad.is_complex() and not dtype.is_complex else grad
 
 
-def _with_axes(x: Tensor, axes: Sequence[int]) -> Tensor:
-    for axis in axes:
-        x = x.unsqueeze(axis)
-    return x
-
-
-def compute_reduce(
+def _reduce(
     x: Tensor,
+    divisor: Tensor | None,
     axes: Sequence[int],
     dtype: torch.dtype,
     mean: bool,
     skip_nan: bool,
     fold: int,
-    divisor: Tensor | None,
 ) -> Tensor:
     counts = None if divisor is None else to_numpy(divisor)
     result = NUMPY_DTYPES[dtype]
@@ -48,69 +42,79 @@ def compute_reduce(
     )
 
 
-def _fake_reduce(x: Tensor, axes: Sequence[int], dtype: torch.dtype, *_: Any) -> Tensor:
+def _fake_reduce(
+    x: Tensor, divisor: Any, axes: Sequence[int], dtype: torch.dtype, *_: Any
+) -> Tensor:
     return x.new_empty([n for axis, n in enumerate(x.shape) if axis not in axes], dtype=dtype)
 
 
-def _save_reduce(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, ctx.axes, _, ctx.mean, skip_nan, _, divisor = inputs
+def _save_reduce(ctx: Any, x: Tensor, divisor: Tensor | None) -> tuple[Tensor | None, ...]:
     ctx.shape, ctx.dtype = x.shape, x.dtype
-    ctx.save_for_backward(x if skip_nan else None, divisor)
+    ctx.axes, ctx.result_dtype, ctx.mean, skip_nan, _ = ctx.rest
+    return x if skip_nan else None, divisor
 
 
-def _reduce_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _weights(ctx: Any, like: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """Return which terms a reduction skipped, and what it divided by."""
     x, divisor = ctx.saved_tensors
     skipped = None if x is None else x.isnan()
     if ctx.mean and skipped is None:
         count = math.prod(ctx.shape[axis] for axis in ctx.axes)
-        divisor = grad.new_full((), count, dtype=torch.int64).clamp(min=1)
-    elif ctx.mean and ctx.axes:
-        divisor = (~skipped).sum(ctx.axes).clamp(min=1)  # type: ignore[operator]
-    spread_out = spread(for_input(grad, ctx.dtype), ctx.shape, ctx.axes, ctx.dtype, divisor)
-    return spread_out if skipped is None else spread_out.masked_fill(skipped, 0), *[None] * 6
+        divisor = torch.full((), count, dtype=torch.int64, device=like.device).clamp(min=1)
+    elif ctx.mean and ctx.axes and skipped is not None:
+        divisor = (~skipped).sum(ctx.axes).clamp(min=1)
+    return skipped, divisor
 
 
-def _compute_spread(
+def _reduce_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    skipped, divisor = _weights(ctx, grad)
+    to_x = spread(for_input(grad, ctx.dtype), divisor, ctx.axes, ctx.dtype, ctx.shape)
+    return to_x if skipped is None else to_x.masked_fill(skipped, 0), None
+
+
+def _reduce_tangent(ctx: Any, tangent: Tensor, _: Any) -> Tensor:
+    skipped, divisor = _weights(ctx, tangent)
+    tangent = tangent if skipped is None else tangent.masked_fill(skipped, 0)
+    return reduce(tangent, divisor, ctx.axes, ctx.result_dtype, False, False, 0)
+
+
+def _spread(
     grad: Tensor,
-    shape: Sequence[int],
+    divisor: Tensor | None,
     axes: Sequence[int],
     dtype: torch.dtype,
-    divisor: Tensor | None,
+    shape: Sequence[int],
 ) -> Tensor:
-    return _fake_spread(grad, shape, axes, dtype).copy_(
-        _with_axes(rescale(grad, dtype, divisor), axes)
-    )
+    shares = rescale(grad, dtype, divisor)
+    for axis in axes:
+        shares = shares.unsqueeze(axis)
+    return grad.new_empty(shape, dtype=dtype).copy_(shares)
 
 
-def _fake_spread(
-    grad: Tensor, shape: Sequence[int], axes: Sequence[int], dtype: torch.dtype, *_: Any
-) -> Tensor:
-    return grad.new_empty(shape, dtype=dtype)
-
-
-def _save_spread(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    grad, _, ctx.axes, _, divisor = inputs
+def _save_spread(ctx: Any, grad: Tensor, divisor: Tensor | None) -> tuple[Tensor | None, ...]:
     ctx.dtype = grad.dtype
-    ctx.save_for_backward(divisor)
+    return (divisor,)
 
 
 def _spread_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return reduce(grad, ctx.axes, ctx.dtype, False, False, 0, *ctx.saved_tensors), *[None] * 4
+    return reduce(grad, *ctx.saved_tensors, ctx.rest[0], ctx.dtype, False, False, 0), None
 
 
 # In both, axes ascend, and the divisor is a scalar or has the shape of the sums.
 reduce = register(
-    "reduce(Tensor x, int[] axes, ScalarType dtype, bool mean, bool skip_nan, int fold, "
-    "Tensor? divisor) -> Tensor",
-    compute_reduce,
+    "reduce(Tensor x, Tensor? divisor, int[] axes, ScalarType dtype, bool mean, bool skip_nan, "
+    "int fold) -> Tensor",
+    _reduce,
     _fake_reduce,
-    _save_reduce,
-    _reduce_backward,
+    Derivatives(_save_reduce, _reduce_backward, _reduce_tangent),
 )
 spread = register(
-    "spread(Tensor grad, SymInt[] shape, int[] axes, ScalarType dtype, Tensor? divisor) -> Tensor",
-    _compute_spread,
-    _fake_spread,
-    _save_spread,
-    _spread_backward,
+    "spread(Tensor grad, Tensor? divisor, int[] axes, ScalarType dtype, SymInt[] shape) -> Tensor",
+    _spread,
+    lambda grad, divisor, axes, dtype, shape: grad.new_empty(shape, dtype=dtype),
+    Derivatives(
+        _save_spread,
+        _spread_backward,
+        lambda ctx, tangent, _: spread(tangent, *ctx.saved_tensors, *ctx.rest),
+    ),
 )

@@ -6,29 +6,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reprosum._arrays.tensors import NUMPY_DTYPES, from_numpy, to_numpy
+from reprosum._arrays.tensors import NUMPY_DTYPES, address_of, from_numpy, to_numpy
 from reprosum._autograd.reductions import for_input, rescale
-from reprosum._autograd.registry import register
-from reprosum._engine import forms
+from reprosum._autograd.registry import Derivatives, register
+from reprosum._engine import forms, indices, small
+from reprosum._engine.dtypes import Array
 from reprosum._engine.forms import Form
 
 _FORM = "str name, int dim, SymInt? size, Scalar alpha, bool mean, int fold"
-_NO_GRADIENTS = (None,) * (2 + len(Form._fields))
 
 
-def compute_scatter(
-    input: Tensor | None, src: Tensor, index: Tensor, dtype: torch.dtype, form: Form
-) -> Tensor:
-    base = None if input is None else to_numpy(input)
-    return from_numpy(
-        forms.compute(form, base, to_numpy(src), to_numpy(index), NUMPY_DTYPES[dtype])
-    )
+def scatter_small(
+    input: Tensor | None, src: Tensor, index: Tensor, dtype: torch.dtype, form: Sequence[Any]
+) -> Array | None:
+    """Try the route for small contiguous operands, which needs no NumPy views."""
+    if not small.is_plain(*form):
+        return None
+    terms, cells, (_, dim, size, *_) = address_of(src), address_of(index), form
+    base, shape = (None, None) if input is None else (address_of(input), input.shape)
+    if not terms or not cells or base == 0 or dtype != src.dtype:
+        return None
+    if input is None and size is None and src.numel() <= small.MAX_TERMS:
+        size = indices.cells_needed(to_numpy(index))
+    dtypes = NUMPY_DTYPES[dtype], NUMPY_DTYPES[index.dtype]
+    return small.scatter(base, shape, terms, src.shape, cells, index.shape, dtypes, dim, size)
 
 
-def _compute_scatter(
+def _scatter(
     input: Tensor | None, src: Tensor, index: Tensor, dtype: torch.dtype, *form: Any
 ) -> Tensor:
-    return compute_scatter(input, src, index, dtype, Form(*form))
+    out = scatter_small(input, src, index, dtype, form)
+    if out is None:
+        base = None if input is None else to_numpy(input)
+        out = forms.compute(Form(*form), base, to_numpy(src), to_numpy(index), NUMPY_DTYPES[dtype])
+    return from_numpy(out)
 
 
 def _fake_scatter(
@@ -46,29 +57,32 @@ def _fake_scatter(
     return src.new_empty(shape, dtype=dtype)
 
 
-def _adjoint(form: Form) -> Form:
+def _adjoint(fields: Sequence[Any]) -> Form:
     """Gradients are exact whatever the fold."""
+    form = Form(*fields)
     alpha = form.alpha.conjugate() if isinstance(form.alpha, complex) else form.alpha
-    return form._replace(size=None, alpha=alpha, fold=0)
+    return Form(form.name, form.dim, None, alpha, form.mean, 0)
 
 
-def save_scatter(ctx: Any, src: Tensor, index: Tensor, form: Form) -> None:
-    ctx.shape, ctx.dtype, ctx.form = src.shape, src.dtype, _adjoint(form)
-    ctx.save_for_backward(index)
+def _save_scatter(ctx: Any, input: Any, src: Tensor, index: Tensor) -> tuple[Tensor | None, ...]:
+    ctx.shape, ctx.dtype = src.shape, src.dtype
+    return (index,)
 
 
-def _save_scatter(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    save_scatter(ctx, inputs[1], inputs[2], Form(*inputs[4:]))
-
-
-def scatter_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    """Return the gradients of input and src."""
+def _scatter_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     to_src = None
     if ctx.needs_input_grad[1]:
-        to_src = gather(
-            for_input(grad, ctx.dtype), *ctx.saved_tensors, ctx.shape, ctx.dtype, *ctx.form
-        )
-    return grad if ctx.needs_input_grad[0] else None, to_src
+        form = _adjoint(ctx.rest[1:])
+        to_src = gather(for_input(grad, ctx.dtype), *ctx.saved_tensors, ctx.shape, ctx.dtype, *form)
+    return grad if ctx.needs_input_grad[0] else None, to_src, None
+
+
+def _scatter_tangent(ctx: Any, of_input: Tensor | None, of_src: Tensor, _: Any) -> Tensor:
+    dtype, *fields = ctx.rest
+    return scatter(of_input, of_src, *ctx.saved_tensors, dtype, *Form(*fields)._replace(fold=0))
+
+
+SCATTER_RULES = Derivatives(_save_scatter, _scatter_backward, _scatter_tangent)
 
 
 def _as_long(index: Tensor) -> Tensor:
@@ -88,7 +102,7 @@ def _gather_rows(grad: Tensor, index: Tensor, dtype: torch.dtype, form: Form) ->
     return rescale(grad.index_select(form.dim, index), dtype, counts, form.alpha)
 
 
-def _compute_gather(
+def _gather(
     grad: Tensor, index: Tensor, shape: Sequence[int], dtype: torch.dtype, *fields: Any
 ) -> Tensor:
     form, index, corner = Form(*fields), _as_long(index), [0] * len(shape)
@@ -110,46 +124,38 @@ def _compute_gather(
     return padded
 
 
-def _fake_gather(
-    grad: Tensor, index: Tensor, shape: Sequence[int], dtype: torch.dtype, *_: Any
-) -> Tensor:
-    return grad.new_empty(shape, dtype=dtype)
-
-
-def _save_gather(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.shape, ctx.dtype, ctx.form = inputs[0].shape, inputs[0].dtype, _adjoint(Form(*inputs[4:]))
-    ctx.save_for_backward(inputs[1])
+def _save_gather(ctx: Any, grad: Tensor, index: Tensor) -> tuple[Tensor | None, ...]:
+    ctx.shape, ctx.dtype = grad.shape, grad.dtype
+    return (index,)
 
 
 def _gather_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    form, zeros = ctx.form, None
+    form, zeros = _adjoint(ctx.rest[2:]), None
     if form.name == "scatter_add":
         zeros = grad.new_zeros(ctx.shape)
     elif form.name != "segment_csr":
         form = form._replace(name="scatter", size=ctx.shape[form.dim])
-    return scatter(zeros, grad, *ctx.saved_tensors, ctx.dtype, *form), None, *_NO_GRADIENTS
-
-
-def compute_count(x: Tensor, minlength: int) -> Tensor:
-    return from_numpy(forms.count(to_numpy(x), minlength))
-
-
-def _fake_count(x: Tensor, minlength: int) -> Tensor:
-    return x.new_empty([torch.library.get_ctx().new_dynamic_size()], dtype=torch.int64)
+    return scatter(zeros, grad, *ctx.saved_tensors, ctx.dtype, *form), None
 
 
 scatter = register(
     f"scatter(Tensor? input, Tensor src, Tensor index, ScalarType dtype, {_FORM}) -> Tensor",
-    _compute_scatter,
+    _scatter,
     _fake_scatter,
-    _save_scatter,
-    lambda ctx, grad: (*scatter_gradients(ctx, grad), *_NO_GRADIENTS),
+    SCATTER_RULES,
 )
 gather = register(
     f"gather(Tensor grad, Tensor index, SymInt[] shape, ScalarType dtype, {_FORM}) -> Tensor",
-    _compute_gather,
-    _fake_gather,
-    _save_gather,
-    _gather_backward,
+    _gather,
+    lambda grad, index, shape, dtype, *form: grad.new_empty(shape, dtype=dtype),
+    Derivatives(
+        _save_gather,
+        _gather_backward,
+        lambda ctx, tangent, _: gather(tangent, *ctx.saved_tensors, *ctx.rest),
+    ),
 )
-count = register("count(Tensor x, SymInt minlength) -> Tensor", compute_count, _fake_count)
+count = register(
+    "count(Tensor x, SymInt minlength) -> Tensor",
+    lambda x, minlength: from_numpy(forms.count(to_numpy(x), minlength)),
+    lambda x, _: x.new_empty([torch.library.get_ctx().new_dynamic_size()], dtype=torch.int64),
+)

@@ -22,8 +22,11 @@ def cells_needed(index: Array) -> int:
     """Return max(index) + 1 for a 1-D index, or 0 if that is less."""
     if index.size == 0:
         return 0
-    cuts = schedule.even_cuts(0, len(index), schedule.count_tasks(len(index) // 4))
-    return max(int(max(pool.run_all(np.maximum.reduce, [index[a:b] for a, b in cuts]))) + 1, 0)
+    tasks = schedule.count_tasks(len(index) // 4)
+    if tasks > 1:
+        parts = [index[start:stop] for start, stop in schedule.even_cuts(0, len(index), tasks)]
+        index = np.array(pool.run_all(np.maximum.reduce, parts))
+    return max(int(np.maximum.reduce(index)) + 1, 0)
 
 
 def require_in_range(index: Array, cells: int) -> None:

@@ -17,6 +17,10 @@ def _overlaps_itself(x: Array) -> bool:
     return False
 
 
+def shared_memory_error(name: str) -> ValueError:
+    return ValueError(f"input shares memory with {name}; pass a copy of {name}")
+
+
 def require_updatable(target: Array, **others: Array) -> None:
     if not target.flags.writeable:
         raise ValueError("input is read-only, so it cannot be updated in place")
@@ -27,4 +31,4 @@ def require_updatable(target: Array, **others: Array) -> None:
         )
     for name, other in others.items():
         if np.shares_memory(target, other):
-            raise ValueError(f"input shares memory with {name}; pass a copy of {name}")
+            raise shared_memory_error(name)

@@ -8,17 +8,42 @@ from reprosum.cpu.exact import write_untouched
 from reprosum.cpu.finish import TABLE_HEADER, Finisher, Tables
 from reprosum.cpu.jit import kernel
 from reprosum.cpu.lanes import LANES, add_lanes, broadcast, load, store, top_field, track_largest
-from reprosum.cpu.layout import Share, Source, Target, Terms, advance, locate, origin_of, positions_of, term_offset
-from reprosum.cpu.primitives import Floats, Words, as_floats, invoke, is_given, prefetch, skip, stack_words
+from reprosum.cpu.layout import (
+    Share,
+    Source,
+    Target,
+    Terms,
+    advance,
+    locate,
+    origin_of,
+    positions_of,
+    term_offset,
+)
+from reprosum.cpu.primitives import (
+    Floats,
+    Words,
+    as_floats,
+    invoke,
+    is_given,
+    prefetch,
+    skip,
+    stack_words,
+)
 from reprosum.cpu.staging import STAGED_TERMS
 
 _MAX_WORDS = 1 + 2 * fold.MAX_FOLD
 
 
 @portable
-def _add_three_bins(state: Words, folds: int, k: int, block: Floats, count: int, upcoming: Source) -> None:
+def _add_three_bins(
+    state: Words, folds: int, k: int, block: Floats, count: int, upcoming: Source
+) -> None:
     """Add a block's digits to bins k to k + 2, as far as there are any, and leave the rest."""
-    anchors = fold.anchor(state[0] + k), fold.anchor(state[0] + k + 1), fold.anchor(state[0] + k + 2)
+    anchors = (
+        fold.anchor(state[0] + k),
+        fold.anchor(state[0] + k + 1),
+        fold.anchor(state[0] + k + 2),
+    )
     first = second = third = broadcast(0.0)
     for i in range(0, count, LANES):
         prefetch(upcoming, 8 * i)
@@ -67,7 +92,11 @@ def sum_folds(terms: Terms, target: Target, stage: int, share: Share) -> int:
     own, buffer, words = stack_words(_MAX_WORDS), as_floats(stack_words(BLOCK)), 1 + 2 * target.fold
     outer, cell, lane = locate(terms.layout, share.first)
     for output in range(share.first, share.last):
-        state = own if share.pieces == 1 else skip(share.states, TABLE_HEADER + (output - share.first) * words)
+        state = (
+            own
+            if share.pieces == 1
+            else skip(share.states, TABLE_HEADER + (output - share.first) * words)
+        )
         fold.clear(state, words)
         origin = origin_of(terms.layout, outer, lane)
         start, stop = positions_of(terms, cell, share)

@@ -11,7 +11,7 @@ from reprosum.cpu import pool
 from reprosum.cpu.elements import read_integer
 from reprosum.cpu.jit import kernel
 from reprosum.cpu.layout import Index, Positions
-from reprosum.cpu.primitives import Flags, in_range, is_given, prefetch, rarely
+from reprosum.cpu.primitives import Flags, in_range, is_given, rarely
 from reprosum.cpu.schedule import count_tasks, even_cuts
 from reprosum.cpu.stream import BAD_INDEX
 

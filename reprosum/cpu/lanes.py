@@ -79,6 +79,18 @@ def store(floats: Any, index: Any, lanes: Any) -> tuple[Any, Emit]:
 
 
 @primitive
+def subtract_bits(lanes: Any, others: Any) -> tuple[Any, Emit]:
+    """Return lanes whose bit patterns are the differences of these lanes' bit patterns."""
+
+    def emit(context: Any, builder: Any, *values: Any) -> Any:
+        return builder.bitcast(
+            builder.sub(*(builder.bitcast(x, BIT_PATTERNS) for x in values)), VECTOR
+        )
+
+    return lanes_type, emit
+
+
+@primitive
 def lane_of(lanes: Any, number: Any) -> tuple[Any, Emit]:
     return types.float64, lambda context, builder, x, j: builder.extract_element(x, j)
 

@@ -1,5 +1,6 @@
 """The passes over terms that are grouped by output: each picks a kernel and shares out the work."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ class Encodings(NamedTuple):
     result: Encoding
 
 
+@functools.cache
 def make_finisher(encodings: Encodings, depth: int = 0) -> Finisher:
     source, result = encodings
     depth = depth or (2 if 64 in (source.bits, result.bits) else 1)
@@ -47,7 +49,10 @@ def _run(
     merge: Callable[[Tables], int],
 ) -> int:
     """Run a kernel whose last parameter is a Share, and whose states take that many words each."""
-    spans = schedule.cut(terms.layout, terms.offsets, target.out.size, words)
+    outputs = target.out.size
+    spans = schedule.cut(terms.layout, terms.offsets, outputs, words)
+    if spans is None:
+        return kernel.run((terms, target, *arguments, Share(0, outputs, 0, 1, None)))
     tasks, to_merge = [], []
     for first, last, pieces in spans:
         if pieces == 1:
@@ -57,8 +62,6 @@ def _run(
         to_merge.append(Tables(states, states.shape[1], pieces, first, last - first))
         for piece, state in enumerate(states):
             tasks.append((terms, target, *arguments, Share(first, last, piece, pieces, state)))
-    if len(tasks) == 1:
-        return kernel.run(tasks[0])
     return sum(pool.run_all(kernel.run, tasks)) + sum(map(merge, to_merge))
 
 
@@ -94,7 +97,9 @@ def estimate_sums(terms: Terms, target: Target, encodings: Encodings) -> int:
         kernel, how = sum_runs[key], 0 if adjacent and long_enough else stage[key].address
 
     def merge(tables: Tables) -> int:
-        return finish_tables[()].run((tables, target, make_finisher(encodings, 2), 0, tables.outputs))
+        return finish_tables[()].run(
+            (tables, target, make_finisher(encodings, 2), 0, tables.outputs)
+        )
 
     return _run(terms, target, kernel, (finisher, how), 3, merge)
 

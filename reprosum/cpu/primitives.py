@@ -38,12 +38,18 @@ Flags = Annotated[Any, Pointer(types.uint8)]
 
 
 def unbox_data(typ: Any, array: Any, c: Any) -> Any:
-    """Read an ndarray's data pointer, which NumPy's ABI puts right after the object header."""
-    pointer = c.context.get_value_type(typ)
-    data = cgutils.alloca_once_value(c.builder, pointer(None))
-    with c.builder.if_then(c.builder.icmp_unsigned("!=", array, c.pyapi.borrow_none())):
-        field = byte_offset(c.builder, array, INT64(object.__basicsize__), pointer)
-        c.builder.store(c.builder.load(field), data)
+    """Take None, an address, or an ndarray, whose ABI has the data pointer after the header."""
+    builder, pointer = c.builder, c.context.get_value_type(typ)
+    data = cgutils.alloca_once_value(builder, pointer(None))
+    is_int = builder.icmp_unsigned(
+        "==", c.pyapi.get_type(array), c.pyapi.get_c_object("PyLong_Type")
+    )
+    with builder.if_else(is_int) as (address, other):
+        with address:
+            builder.store(builder.bitcast(c.pyapi.long_as_voidptr(array), pointer), data)
+        with other, builder.if_then(builder.icmp_unsigned("!=", array, c.pyapi.borrow_none())):
+            field = byte_offset(builder, array, INT64(object.__basicsize__), pointer)
+            builder.store(builder.load(field), data)
     return NativeValue(c.builder.load(data))
 
 

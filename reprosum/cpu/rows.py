@@ -15,7 +15,6 @@ from reprosum.cpu.layout import (
     Terms,
     advance,
     locate,
-    offset_of,
     origin_of,
     positions_of,
     term_offset,

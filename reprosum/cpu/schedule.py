@@ -35,7 +35,9 @@ def even_cuts(start: int, stop: int, parts: int) -> list[tuple[int, int]]:
     return list(pairwise(start + (stop - start) * part // parts for part in range(parts + 1)))
 
 
-def _cut_alike(layout: Layout, first: int, last: int, terms: int, tasks: int, words: int) -> list[Span]:
+def _cut_alike(
+    layout: Layout, first: int, last: int, terms: int, tasks: int, words: int
+) -> list[Span]:
     """Cut outputs that have that many terms each, and states of that many words."""
     outputs = last - first
     pieces = min(tasks, terms // MIN_PIECE)
@@ -64,11 +66,13 @@ def _cut_cells(layout: Layout, offsets: NDArray[Any], tasks: int, words: int) ->
     return spans
 
 
-def cut(layout: Layout, offsets: NDArray[Any] | None, outputs: int, words: int) -> list[Span]:
-    """Cut a pass whose unrounded sums take that many words each."""
+def cut(
+    layout: Layout, offsets: NDArray[Any] | None, outputs: int, words: int
+) -> list[Span] | None:
+    """Cut a pass whose unrounded sums take that many words each, unless it is too small."""
     tasks = count_tasks(outputs + outputs // layout.cells * layout.count)
     if tasks == 1:
-        return [(0, outputs, 1)]
+        return None
     if offsets is None:
         return _cut_alike(layout, 0, outputs, layout.count, tasks, words)
     slab = layout.cells * layout.lanes

@@ -65,7 +65,9 @@ class Method(NamedTuple):
 
 
 @kernel("source", "index")
-def copy_batch(stream: Stream, outer: int, first: int, count: int, terms: Floats, slots: Words) -> int:
+def copy_batch(
+    stream: Stream, outer: int, first: int, count: int, terms: Floats, slots: Words
+) -> int:
     """Copy one outer's terms from number first on. The result is negative for a bad index."""
     lanes, strides, index_strides = stream.lanes, stream.source_strides, stream.index_strides
     row, lane = divmod(first, lanes)
@@ -97,14 +99,20 @@ def _clear(table: Words, outputs: int, method: Method) -> None:
 def fill_table(stream: Stream, part: Part, method: Method) -> int:
     """Return 0, or BAD_INDEX."""
     terms, copied = as_floats(stack_words(_BATCH)), stack_words(_BATCH)
-    slab, strides, index_strides = stream.cells * stream.lanes, stream.source_strides, stream.index_strides
+    slab, strides, index_strides = (
+        stream.cells * stream.lanes,
+        stream.source_strides,
+        stream.index_strides,
+    )
     _clear(part.table, part.outers * slab, method)
     for number in range(part.outers):
         outer = part.first_outer + number
         slots = Slots(part.table, part.outers * slab, method.depth, number * slab, slab)
         if not method.copy:
             source = skip(stream.source, outer * strides.outer + part.start * strides.row)
-            indices = skip(stream.indices, outer * index_strides.outer + part.start * index_strides.row)
+            indices = skip(
+                stream.indices, outer * index_strides.outer + part.start * index_strides.row
+            )
             if invoke(method.add, (source, indices, part.stop - part.start, slots)):
                 return BAD_INDEX
             continue
@@ -124,7 +132,9 @@ def sweep_tables(
     slab, last, left_open = stream.cells * stream.lanes, part.first_outer + part.outers, 0
     for outer in range(part.first_outer, last, step):
         outers = min(step, last - outer)
-        if invoke(method.fill, (stream, Part(outer, outers, part.start, part.stop, part.table), method)):
+        if invoke(
+            method.fill, (stream, Part(outer, outers, part.start, part.stop, part.table), method)
+        ):
             return BAD_INDEX
         tables = Tables(part.table, 0, 1, outer * slab, outers * slab)
         left_open += invoke(method.finish, (tables, target, finisher, 0, outers * slab))

@@ -7,14 +7,30 @@ time, in the same loop, where it hides behind the cache misses.
 from typing import Any
 
 from reprosum._core import estimate, fold
-from reprosum._core.formats import exponent_field
-from reprosum._core.machine import float_bits, portable
+from reprosum._core.machine import portable
 from reprosum.cpu.elements import gather_lanes, item_size, read, read_integer, read_lanes
 from reprosum.cpu.finish import TABLE_HEADER
 from reprosum.cpu.jit import kernel
-from reprosum.cpu.lanes import LANES, all_below, any_nonzero, broadcast, lane_of, store, with_lane
+from reprosum.cpu.lanes import (
+    LANES,
+    all_below,
+    any_nonzero,
+    broadcast,
+    lane_of,
+    store,
+    subtract_bits,
+    with_lane,
+)
 from reprosum.cpu.layout import Index, Source
-from reprosum.cpu.primitives import Floats, Words, as_floats, in_range, prefetch, rarely, skip, stack_words
+from reprosum.cpu.primitives import (
+    Words,
+    as_floats,
+    in_range,
+    prefetch,
+    rarely,
+    skip,
+    stack_words,
+)
 from reprosum.cpu.stream import AHEAD, BAD_INDEX, Slots
 
 _STREAM_AHEAD = 256
@@ -105,15 +121,14 @@ def _add_all_folds(source: Source, indices: Index, count: int, slots: Slots, fol
             for k in range(folds):
                 anchor = broadcast(fold.anchor(top + k))
                 on_grid, rest = fold.split(rest, anchor)
-                store(as_floats(digits), k * LANES, on_grid + anchor)
+                store(as_floats(digits), k * LANES, subtract_bits(on_grid + anchor, anchor))
             for j in range(LANES):
                 prefetch(states, 8 * depth * read_integer(later, j * index_size))
                 cell = read_integer(indices, i * index_size)
                 if rarely(not in_range(cell, slots.count) or states[depth * cell] != top):
                     break
                 for k in range(folds):
-                    digit = digits[k * LANES + j] - float_bits(fold.anchor(top + k))
-                    states[depth * cell + 1 + k] += digit
+                    states[depth * cell + 1 + k] += digits[k * LANES + j]
                 i += 1
             else:
                 continue

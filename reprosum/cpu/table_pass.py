@@ -1,6 +1,8 @@
 """The pass that scatters without sorting: it picks the tables' kernels and shares out the work."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -8,12 +10,21 @@ from reprosum._core import fold
 from reprosum._core.encoding import Encoding
 from reprosum.cpu import pool, schedule
 from reprosum.cpu.elements import NATIVE_FLOAT64
-from reprosum.cpu.finish import TILE, Finisher, Tables, finish_tables, table_words
+from reprosum.cpu.finish import TABLE_HEADER, TILE, Finisher, Tables, finish_tables, table_words
 from reprosum.cpu.folds import finish_folds
-from reprosum.cpu.jit import Compiled
+from reprosum.cpu.jit import Compiled, kernel
 from reprosum.cpu.layout import Target
 from reprosum.cpu.passes import Encodings, make_finisher
-from reprosum.cpu.stream import BAD_INDEX, Method, Part, Stream, copy_batch, fill_table, sweep_tables
+from reprosum.cpu.primitives import invoke, stack_words
+from reprosum.cpu.stream import (
+    BAD_INDEX,
+    Method,
+    Part,
+    Stream,
+    copy_batch,
+    fill_table,
+    sweep_tables,
+)
 from reprosum.cpu.table import add_estimates, add_folds
 
 _COPIED = NATIVE_FLOAT64, Encoding("i", 64, 53)
@@ -24,13 +35,53 @@ def _kernels(
     encodings: Encodings, index: Encoding, folds: int, is_adjacent: bool
 ) -> tuple[Method, Finisher, Compiled, Compiled]:
     if folds:
-        finisher, add, finish = Finisher(0, 1 + folds, False), add_folds, finish_folds[encodings.result]
+        finisher, add, finish = (
+            Finisher(0, 1 + folds, False),
+            add_folds,
+            finish_folds[encodings.result],
+        )
     else:
         finisher, add, finish = make_finisher(encodings), add_estimates, finish_tables[()]
     key, fill = (encodings.source, index), fill_table[()]
     copy, adder = (0, add[key]) if is_adjacent else (copy_batch[key].address, add[_COPIED])
     method = Method(copy, adder.address, fill.address, finish.address, finisher.depth, folds > 0)
     return method, finisher, fill, finish
+
+
+@kernel()
+def _scatter_on_stack(
+    stream: Stream, part: Part, method: Method, target: Target, finisher: Finisher
+) -> int:
+    table, outputs = stack_words(TABLE_HEADER + 3 * TILE), part.outers * stream.cells * stream.lanes
+    if invoke(method.fill, (stream, Part(0, part.outers, 0, part.stop, table), method)):
+        return BAD_INDEX
+    return int(
+        invoke(method.finish, (Tables(table, 0, 1, 0, outputs), target, finisher, 0, outputs))
+    )
+
+
+def prepare_small(
+    encoding: Encoding, index: Encoding, shape: tuple[int, int, int], cells: int, by_rows: bool
+) -> Callable[[Any, Any, Any, Any], int]:
+    """Return an exact scatter of contiguous (outer, row, lane) terms into at most TILE outputs.
+
+    It takes (out, base, source, indices), as arrays or addresses, and returns 0 if it is done.
+    """
+    (outers, rows, lanes), size, index_size = shape, encoding.bits // 8, index.bits // 8
+    strides = rows * lanes * size, lanes * size, size
+    index_strides = (
+        (0, index_size, 0) if by_rows else tuple(s // size * index_size for s in strides)
+    )
+    method, finisher = _kernels(Encodings(encoding, encoding), index, 0, lanes == 1)[:2]
+    part, run = Part(0, outers, 0, rows, None), _scatter_on_stack[()].run
+    plain = Target(None, None, 1.0, 0.0, False, None, 1, 1, 0)[2:]
+
+    def scatter(out: Any, base: Any, source: Any, indices: Any) -> int:
+        # Plain tuples in the order of Stream and Target: they are several times quicker to build.
+        stream = source, strides, indices, index_strides, cells, lanes
+        return run((stream, part, method, (out, base, *plain), finisher))
+
+    return scatter
 
 
 def scatter_into_tables(
@@ -54,14 +105,8 @@ def scatter_into_tables(
     if most < least:
         return None
     threads = schedule.count_tasks(outers * (rows * stream.lanes + slab))
-
-    if threads == outers == least == 1:
-        table = np.empty(words, np.int64)
-        if fill.run((stream, Part(0, 1, 0, rows, table), method)):
-            return BAD_INDEX
-        return finish.run((Tables(table, words, 1, 0, slab), target, finisher, 0, slab))
-
     threads = min(threads, pool.get_threads(), most)
+
     if outers > 1 and outers >= threads and least == 1:
         tables = np.empty((threads, words), np.int64)
         sweeps = [
@@ -83,5 +128,7 @@ def scatter_into_tables(
             return BAD_INDEX
         filled = Tables(tables, words, pieces, outer * slab, slab)
         cuts = schedule.even_cuts(0, slab, schedule.count_tasks(slab * pieces))
-        left_open += sum(pool.run_all(finish.run, [(filled, target, finisher, *cut) for cut in cuts]))
+        left_open += sum(
+            pool.run_all(finish.run, [(filled, target, finisher, *cut) for cut in cuts])
+        )
     return left_open
