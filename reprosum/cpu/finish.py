@@ -69,8 +69,11 @@ def finish_tile(target: Target, first: int, count: int, tile: Floats, overflow_f
     """Write outputs first to first + count - 1, and return how many are open."""
     size, fmt = item_size(target.out), format_of(target.out)
     out, base = skip(target.out, first * size), skip(target.base, first * size)
-    highs, untouched = stack_words(TILE), 0
-    if is_given(target.base):
+    highs, untouched, base_bits = stack_words(TILE), 0, 0
+    if is_given(target.base):  # most bases are all +0.0, which is as good as none
+        for i in range(count):
+            base_bits |= read_integer(base, i * size)
+    if base_bits:
         for i in range(count):
             highs[i] = float_bits(tile[i])
             untouched += highs[i] == _NO_TERMS_BITS
@@ -78,7 +81,7 @@ def finish_tile(target: Target, first: int, count: int, tile: Floats, overflow_f
         for i in range(count):
             high, low, slack = get(tile, i)
             put(tile, i, estimate.scale(high, low, slack, target.alpha))
-    if is_given(target.base):
+    if base_bits:
         for i in range(count):
             high, low, slack = get(tile, i)
             put(tile, i, estimate.absorb(high, low, slack, read(base, i * size)))

@@ -47,6 +47,7 @@ def _define_function(function: Any, emit: Any) -> None:
 _define_operator(operator.add, "fadd")
 _define_operator(operator.iadd, "fadd")
 _define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
 _define_function(abs, lambda b, x: call_llvm(b, f"llvm.fabs.v{LANES}f64", VECTOR, x))
 _define_function(set_last_bit, emit_set_last_bit)
 
@@ -117,6 +118,12 @@ def all_below(lanes: Any, limits: Any) -> tuple[Any, Emit]:
 
 
 @primitive
+def where_below(lanes: Any, limits: Any, values: Any) -> tuple[Any, Emit]:
+    """Return the values in the lanes that are below their limits, and zero elsewhere."""
+    return lanes_type, lambda _, b, x, y, z: b.select(b.fcmp_ordered("<", x, y), z, VECTOR(0.0))
+
+
+@primitive
 def add_lanes(lanes: Any) -> tuple[Any, Emit]:
     """Return the floating-point sum of the lanes, in no promised order."""
 
@@ -133,6 +140,7 @@ def add_lanes(lanes: Any) -> tuple[Any, Emit]:
 
 # Extremes are tracked on the upper 32 bits of each lane, which hold the exponent: unlike the
 # floating-point instructions that keeps NaN, and unlike the 64-bit ones every CPU has it.
+# The lower halves are tracked on their own, so a tracker is a bound and not a value it met.
 
 
 def _emit_extreme(builder: Any, name: str, a: Any, b: Any) -> Any:

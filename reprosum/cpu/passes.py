@@ -8,6 +8,7 @@ import numpy as np
 
 from reprosum._core import wide
 from reprosum._core.encoding import Encoding
+from reprosum._core.formats import FLOAT32
 from reprosum.cpu import pool, schedule
 from reprosum.cpu.exact import finish_exactly, sum_exactly
 from reprosum.cpu.finish import TILE, Finisher, Tables, finish_tables, finish_tile, table_words
@@ -32,7 +33,7 @@ class Encodings(NamedTuple):
 @functools.cache
 def make_finisher(encodings: Encodings, depth: int = 0) -> Finisher:
     source, result = encodings
-    depth = depth or (2 if 64 in (source.bits, result.bits) else 1)
+    depth = depth or (2 if max(source.precision, result.precision) > FLOAT32.precision else 1)
     return Finisher(finish_tile[result].address, depth, source.bits < 64)
 
 

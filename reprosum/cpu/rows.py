@@ -1,13 +1,23 @@
 """Estimates a row of outputs at a time, vectorised across them."""
 
+import math
 from typing import Any, NamedTuple
 
 from reprosum._core import estimate
+from reprosum._core.formats import power_of_two
 from reprosum._core.machine import portable
-from reprosum.cpu.elements import gather_lanes, item_size, read_lanes
+from reprosum.cpu.elements import format_of, gather_lanes, item_size, read_lanes
 from reprosum.cpu.finish import LOW, NO_TERMS, PLANE, SLACK, TILE, Finisher, deliver, put
 from reprosum.cpu.jit import kernel
-from reprosum.cpu.lanes import LANES, broadcast, load, store
+from reprosum.cpu.lanes import (
+    LANES,
+    broadcast,
+    load,
+    store,
+    track_largest,
+    track_smallest,
+    where_below,
+)
 from reprosum.cpu.layout import (
     Share,
     Source,
@@ -23,7 +33,7 @@ from reprosum.cpu.primitives import Floats, Words, as_floats, prefetch, skip, st
 
 # The offsets of this many rows are worked out together.
 _WINDOW = 256
-MAX_BATCH = 32
+MAX_BATCH = 2**5  # as _sum_narrow assumes
 
 
 class Pace(NamedTuple):
@@ -39,23 +49,51 @@ class _Batch(NamedTuple):
 
 
 @portable
+def _row(column: Source, stride: int, lanes: int, batch: _Batch, row: int) -> Any:
+    """Return one vector of a row. lanes is 0 for a whole vector of adjacent terms."""
+    prefetch(column, batch.rows[row + batch.ahead])
+    offset = batch.rows[row]
+    return gather_lanes(column, offset, stride, lanes) if lanes else read_lanes(column, offset)
+
+
+@portable
+def _sum_narrow(column: Source, stride: int, lanes: int, batch: _Batch) -> tuple[Any, Any]:
+    """Return the plain sums of a batch of narrow terms, and their slack.
+
+    With at most 2**5 terms of at most L, partial sums are at most 2**5 * L. Terms of p bits and at
+    least S are multiples of a unit above S / 2**p, so S >= L * 2**(p - 48) makes every partial sum
+    exact. Otherwise each of the 2**5 additions is off by at most 2**-53 of 2**5 * L.
+    """
+    total, largest, smallest = broadcast(0.0), broadcast(0.0), broadcast(math.inf)
+    for row in range(batch.count):
+        x = _row(column, stride, lanes, batch, row)
+        largest, smallest = track_largest(largest, abs(x)), track_smallest(smallest, abs(x))
+        total += x
+    needed = largest * broadcast(power_of_two(format_of(column).precision - 48))
+    return total, where_below(smallest, needed, largest * broadcast(2.0**-43))
+
+
+@portable
 def _add_vector(
     column: Source, stride: int, lanes: int, batch: _Batch, sums: Floats, depth: int
 ) -> None:
-    """Add a batch to one vector of sums. lanes is 0 for a whole vector of adjacent terms."""
+    """Add a batch to one vector of sums."""
     high: Any = broadcast(0.0)
     low = slack = high
     if not batch.is_first:
         high, low, slack = load(sums, 0), load(sums, LOW), load(sums, SLACK)
-    for row in range(batch.count):
-        prefetch(column, batch.rows[row + batch.ahead])
-        offset = batch.rows[row]
-        x = gather_lanes(column, offset, stride, lanes) if lanes else read_lanes(column, offset)
-        if depth == 1:
-            high, error = estimate.two_sum(high, x)
-            slack += abs(error)
+    if depth == 2:
+        for row in range(batch.count):
+            high, low, slack = estimate.absorb(
+                high, low, slack, _row(column, stride, lanes, batch, row)
+            )
+    else:
+        total, doubt = _sum_narrow(column, stride, lanes, batch)
+        if batch.is_first:
+            high, slack = total, doubt
         else:
-            high, low, slack = estimate.absorb(high, low, slack, x)
+            high, error = estimate.two_sum(high, total)
+            slack += doubt + abs(error)
     store(sums, 0, high)
     store(sums, LOW, low)
     store(sums, SLACK, slack)
