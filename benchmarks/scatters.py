@@ -52,10 +52,8 @@ def scatter(
 
 def _case(target: float | None, rows: str, width: int, cells: str, dtype: Any, **how: Any) -> Case:
     shape = f"{rows} x {width}" if width > 1 else rows
-    notes = "".join(
-        f", {how['kind'] if key == 'kind' else 'half on one hub' if key == 'hub' else f'fold={value}'}"
-        for key, value in how.items()
-    )
+    wording = {"kind": ", {}", "hub": ", half on one hub", "fold": ", fold={}"}
+    notes = "".join(wording[key].format(value) for key, value in how.items())
     name = f"scatter {np.dtype(dtype).name}, {shape} into {cells}{notes}"
     return Case(name, target, partial(scatter, float(rows), width, float(cells), dtype, **how))
 

@@ -15,7 +15,7 @@ def integer(value: Any, name: str) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, but is {value!r}")
     # A symbolic size stays symbolic.
-    return value if type(value).__name__ == "SymInt" else operator.index(value)  # type: ignore
+    return value if type(value).__name__ == "SymInt" else operator.index(value)
 
 
 def size(value: Any, name: str) -> int:

@@ -7,7 +7,7 @@ from reprosum._api import on_numpy
 
 
 def is_tensor(x: Any) -> bool:
-    return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
+    return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def library_of(x: Any) -> Any:

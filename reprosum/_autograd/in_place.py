@@ -32,7 +32,7 @@ class _Update(torch.autograd.Function):
         return target
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return *scatters.SCATTER_RULES.backward(ctx, grad), None
 
 
@@ -40,8 +40,6 @@ def _can_write(target: Tensor, src: Tensor, index: Tensor) -> bool:
     """Say whether to write to the target's memory: autograd objects only after the fact."""
     if target.is_conj() or target.is_neg():
         return False
-    if target.is_inference():
-        return torch.is_inference_mode_enabled()
     if not needs_grad(target, src):
         return True
     return not (
@@ -70,10 +68,12 @@ def update(target: Tensor, src: Tensor, index: Tensor, form: Form, src_name: str
         overlap.require_updatable(_own_memory(target), **others)
     elif not eager and target is src:
         raise overlap.shared_memory_error(src_name)
+    if eager and target.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError("input is an inference tensor, so only inference_mode can update it")
     if not (eager and _can_write(target, src, index)):
         target.copy_(scatters.scatter(target, src, index, target.dtype, *form))
     elif needs_grad(target, src):
-        _Update.apply(target, src, index, form)
+        _Update.apply(target, src, index, form)  # type: ignore[no-untyped-call]
     else:
         _write(target, src, index, form)
         torch.autograd.graph.increment_version(target)

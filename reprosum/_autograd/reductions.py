@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from reprosum._arrays.tensors import NUMPY_DTYPES, from_numpy, to_numpy
-from reprosum._autograd.registry import Derivatives, register
+from reprosum._autograd.registry import Derivatives, Op, register
 from reprosum._engine import reductions
 
 
@@ -101,14 +101,14 @@ def _spread_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 # In both, axes ascend, and the divisor is a scalar or has the shape of the sums.
-reduce = register(
+reduce: Op = register(
     "reduce(Tensor x, Tensor? divisor, int[] axes, ScalarType dtype, bool mean, bool skip_nan, "
     "int fold) -> Tensor",
     _reduce,
     _fake_reduce,
     Derivatives(_save_reduce, _reduce_backward, _reduce_tangent),
 )
-spread = register(
+spread: Op = register(
     "spread(Tensor grad, Tensor? divisor, int[] axes, ScalarType dtype, SymInt[] shape) -> Tensor",
     _spread,
     lambda grad, divisor, axes, dtype, shape: grad.new_empty(shape, dtype=dtype),

@@ -1,4 +1,4 @@
-"""Registers ops under torch.ops.reprosum, and takes each call by the quickest route that is safe."""
+"""Registers ops under torch.ops.reprosum, and takes each call by the quickest safe route."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from reprosum._arrays.tensors import NUMPY_DTYPES, address_of, from_numpy, to_numpy
 from reprosum._autograd.reductions import for_input, rescale
-from reprosum._autograd.registry import Derivatives, register
+from reprosum._autograd.registry import Derivatives, Op, register
 from reprosum._engine import forms, indices, small
 from reprosum._engine.dtypes import Array
 from reprosum._engine.forms import Form
@@ -138,13 +138,13 @@ def _gather_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return scatter(zeros, grad, *ctx.saved_tensors, ctx.dtype, *form), None
 
 
-scatter = register(
+scatter: Op = register(
     f"scatter(Tensor? input, Tensor src, Tensor index, ScalarType dtype, {_FORM}) -> Tensor",
     _scatter,
     _fake_scatter,
     SCATTER_RULES,
 )
-gather = register(
+gather: Op = register(
     f"gather(Tensor grad, Tensor index, SymInt[] shape, ScalarType dtype, {_FORM}) -> Tensor",
     _gather,
     lambda grad, index, shape, dtype, *form: grad.new_empty(shape, dtype=dtype),
@@ -154,7 +154,7 @@ gather = register(
         lambda ctx, tangent, _: gather(tangent, *ctx.saved_tensors, *ctx.rest),
     ),
 )
-count = register(
+count: Op = register(
     "count(Tensor x, SymInt minlength) -> Tensor",
     lambda x, minlength: from_numpy(forms.count(to_numpy(x), minlength)),
     lambda x, _: x.new_empty([torch.library.get_ctx().new_dynamic_size()], dtype=torch.int64),

@@ -29,7 +29,7 @@ SPECIAL = -4
 MAX_DEPOSITS = (1 << 24) - (1 << 12)
 
 _CARRY_BITS = 50
-_BIN_RATIO = power_of_two(40)
+_ONE_BIN_DOWN, _HALF_A_BIN_UP = power_of_two(-40), power_of_two(39)
 # The final additions run scaled down through this bin. Later bins cannot undo an overflow.
 _LAST_SCALED_BIN, _SCALE_BITS = 24, 128
 
@@ -80,11 +80,10 @@ def cut(x: float, bin_anchor: float) -> tuple[int, float]:
 
 @portable
 def cut_bin_zero(x: float) -> tuple[int, float]:
-    """Do as cut() for bin 0, by scaling into bin 1."""
-    if abs(x) < 1:
-        return 0, x
-    digit, rest = cut(x * (1 / _BIN_RATIO), anchor(1))
-    return digit, rest * _BIN_RATIO
+    """Do as cut() for bin 0, by scaling into bin 1; a term that underflows there has no digit."""
+    on_grid = split(x * _ONE_BIN_DOWN, anchor(1))[0]
+    half = on_grid * _HALF_A_BIN_UP  # the whole can be 2**1024
+    return units(on_grid, anchor(1)), (x - half) - half
 
 
 @portable

@@ -89,7 +89,7 @@ def scatter_rows(work: Work, index: Array) -> None:
         target = work.target(count_rows(index, cells) if work.mean else None)
         left_open = _try_tables(work, target, index, Strides(0, index.strides[0], 0))
         if left_open:
-            wanted = open_outputs(work.out).any(axis=(0, 2))
+            wanted = np.asarray(open_outputs(work.out).any(axis=(0, 2)))
             passes.resolve_open(work.terms(*_group(index, cells, wanted)), target, work.encodings)
         if left_open is not None:
             return

@@ -19,7 +19,7 @@ class Scatter(NamedTuple):
 
     source: Array
     dim: int
-    index: Array  # 1-D, with an entry for each row along dim, or of source's shape
+    indices: Array  # 1-D, with an entry for each row along dim, or of source's shape
     alpha: complex = 1
     mean: bool = False
     fold: int = 0
@@ -81,7 +81,7 @@ def _add_integers(target: Array, scatter: Scatter) -> None:
         alpha = int(scatter.alpha.real)
         factor = np.array(alpha != 0 if target.dtype.kind == "b" else alpha % 2**64, np.uint64)
         source = source * factor.astype(target.dtype)
-    np.add.at(target, indices.coordinates(scatter.index, scatter.dim), source)
+    np.add.at(target, indices.coordinates(scatter.indices, scatter.dim), source)
 
 
 def _update_named_cells(target: Array, scatter: Scatter, has_base: bool) -> None:
@@ -96,7 +96,7 @@ def _update_named_cells(target: Array, scatter: Scatter, has_base: bool) -> None
         flat = np.ravel_multi_index(indices.coordinates(index.astype(np.intp), dim), target.shape)
         cells, *groups = indices.sort_by_cell(flat.reshape(-1), target.size)
         where, shape = np.unravel_index(cells, target.shape), cells.shape
-        scatter = scatter._replace(source=source.reshape(-1), dim=0, index=cells)
+        scatter = scatter._replace(source=source.reshape(-1), dim=0, indices=cells)
     out = np.empty(shape, target.dtype.newbyteorder("="))
     _compute(scatter, target[where] if has_base else None, out, groups)
     target[where] = out
@@ -127,7 +127,7 @@ def update(target: Array, scatter: Scatter, has_base: bool = True) -> None:
         _compute(scatter, target if has_base else None, out)
         target[...] = out
         return
-    indices.require_in_range(scatter.index, target.shape[scatter.dim])
+    indices.require_in_range(scatter.indices, target.shape[scatter.dim])
     if scatter.source.size == 0:
         return
     if is_integral(target.dtype):

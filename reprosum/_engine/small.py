@@ -59,7 +59,7 @@ def scatter(
     dim: int,
     size: int | None,
 ) -> Array | None:
-    """Operands are C-contiguous arrays, or their addresses. dtypes are the terms' and the index's."""
+    """Operands are C-contiguous arrays or addresses. dtypes are the terms' and the index's."""
     prepared = _prepare(base_shape, source_shape, index_shape, dtypes, dim, size)
     if prepared is None:
         return None

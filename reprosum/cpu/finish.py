@@ -9,6 +9,9 @@ if depth is 2), then a plane of slack, which holds nothing while the header is z
 
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from reprosum._core import estimate
 from reprosum._core.formats import is_finite, special_bits, special_flags
 from reprosum._core.machine import float_bits, portable
@@ -38,6 +41,13 @@ class Finisher(NamedTuple):
 def table_words(outputs: int, depth: int) -> int:
     """Return a table's size, in whole cache lines so that threads share none."""
     return TABLE_HEADER + -(-outputs * (depth + 1) // 8) * 8
+
+
+def allocate_tables(count: int, words: int) -> NDArray[np.int64]:
+    """Return uninitialised tables that start on cache lines, so that no slot straddles two."""
+    memory = np.empty(count * words + 7, np.int64)
+    start = -memory.ctypes.data // 8 % 8
+    return memory[start : start + count * words].reshape(count, words)
 
 
 @portable

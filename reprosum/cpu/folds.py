@@ -67,9 +67,15 @@ def _add_block(state: Words, folds: int, block: Floats, count: int, upcoming: So
         for i in range(0, count, LANES):
             largest = track_largest(largest, abs(load(block, i)))
         top = fold.top_bin(top_field(largest))
-        if top > 0 and state[0] > 0:
+        if top >= 0 and state[0] >= 0:
             fold.raise_top(state, folds, top, True)
-            for k in range(0, folds, 3):
+            if state[0] == 0:
+                total = 0
+                for i in range(count):
+                    digit, block[i] = fold.cut_bin_zero(block[i])
+                    total += digit
+                state[1] += total
+            for k in range(1 if state[0] == 0 else 0, folds, 3):
                 _add_three_bins(state, folds, k, block, count, upcoming)
             return
     for i in range(count):

@@ -39,7 +39,7 @@ class Layout(NamedTuple):
     lanes: int
     lane_stride: int
     along: Axes  # the axes that are summed
-    count: int  # of positions along them
+    positions: int  # along them
 
 
 class Terms(NamedTuple):
@@ -117,7 +117,7 @@ def part_of(start: int, stop: int, piece: int, pieces: int) -> tuple[int, int]:
 @portable
 def positions_of(terms: Terms, cell: int, share: Share) -> tuple[int, int]:
     """Return the range of positions that this share adds for a cell."""
-    start, stop = 0, terms.layout.count
+    start, stop = 0, terms.layout.positions
     if is_given(terms.offsets):
         start, stop = np.int64(terms.offsets[cell]), np.int64(terms.offsets[cell + 1])  # type: ignore
     return part_of(start, stop, share.piece, share.pieces)

@@ -11,7 +11,15 @@ from reprosum._core.encoding import Encoding
 from reprosum._core.formats import FLOAT32
 from reprosum.cpu import pool, schedule
 from reprosum.cpu.exact import finish_exactly, sum_exactly
-from reprosum.cpu.finish import TILE, Finisher, Tables, finish_tables, finish_tile, table_words
+from reprosum.cpu.finish import (
+    TILE,
+    Finisher,
+    Tables,
+    allocate_tables,
+    finish_tables,
+    finish_tile,
+    table_words,
+)
 from reprosum.cpu.folds import finish_folds, sum_folds
 from reprosum.cpu.grouping import position_dtype
 from reprosum.cpu.jit import Compiled
@@ -59,7 +67,7 @@ def _run(
         if pieces == 1:
             tasks.append((terms, target, *arguments, Share(first, last, 0, 1, None)))
             continue
-        states = np.empty((pieces, table_words(last - first, words - 1)), np.int64)
+        states = allocate_tables(pieces, table_words(last - first, words - 1))
         to_merge.append(Tables(states, states.shape[1], pieces, first, last - first))
         for piece, state in enumerate(states):
             tasks.append((terms, target, *arguments, Share(first, last, piece, pieces, state)))
@@ -93,7 +101,7 @@ def estimate_sums(terms: Terms, target: Target, encodings: Encodings) -> int:
     if _sums_across(layout, terms.order is not None):
         kernel, how = sum_rows[key], _pace(layout, size)
     else:
-        adjacent = terms.order is None and layout.along.stride == size
+        adjacent = terms.order is None and (layout.along.stride == size or layout.positions < 2)
         long_enough = layout.along.earlier is None or layout.along.size >= LONG_RUN
         kernel, how = sum_runs[key], 0 if adjacent and long_enough else stage[key].address
 

@@ -69,7 +69,7 @@ def primitive(define: Callable[..., tuple[Any, Emit]]) -> Callable[..., Any]:
         return context.get_dummy_value() if value is None else value
 
     def infer(a: Any = None, b: Any = None, c: Any = None, d: Any = None) -> Any:
-        given = [types.unliteral(t) for t in (a, b, c, d) if t is not None]  # type: ignore
+        given = [types.unliteral(t) for t in (a, b, c, d) if t is not None]
         return define(*given)[0](*given)
 
     type_callable(define)(lambda context: infer)

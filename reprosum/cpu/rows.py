@@ -43,7 +43,7 @@ class Pace(NamedTuple):
 
 class _Batch(NamedTuple):
     rows: Words  # their offsets, followed by those of later rows
-    count: int
+    size: int
     ahead: int
     is_first: bool
 
@@ -65,7 +65,7 @@ def _sum_narrow(column: Source, stride: int, lanes: int, batch: _Batch) -> tuple
     exact. Otherwise each of the 2**5 additions is off by at most 2**-53 of 2**5 * L.
     """
     total, largest, smallest = broadcast(0.0), broadcast(0.0), broadcast(math.inf)
-    for row in range(batch.count):
+    for row in range(batch.size):
         x = _row(column, stride, lanes, batch, row)
         largest, smallest = track_largest(largest, abs(x)), track_smallest(smallest, abs(x))
         total += x
@@ -83,7 +83,7 @@ def _add_vector(
     if not batch.is_first:
         high, low, slack = load(sums, 0), load(sums, LOW), load(sums, SLACK)
     if depth == 2:
-        for row in range(batch.count):
+        for row in range(batch.size):
             high, low, slack = estimate.absorb(
                 high, low, slack, _row(column, stride, lanes, batch, row)
             )
@@ -112,7 +112,7 @@ def _add_batch(
             _add_vector(skip(row, lane * stride), stride, 0, batch, skip(sums, lane), 2)
     for lane in range(whole, width, LANES):
         _add_vector(skip(row, lane * stride), stride, width - lane, batch, skip(sums, lane), depth)
-    for number in range(batch.count):  # an unaligned row ends in one more cache line
+    for number in range(batch.size):  # an unaligned row ends in one more cache line
         prefetch(row, batch.rows[number + batch.ahead] + (width - 1) * stride)
 
 
@@ -140,7 +140,7 @@ def sum_rows(terms: Terms, target: Target, finisher: Finisher, pace: Pace, share
             if position < window_start or position + count + pace.ahead > window_stop:
                 window_start, window_stop = position, position + _WINDOW
                 for i in range(_WINDOW):
-                    rows[i] = term_offset(terms, min(position + i, layout.count - 1))
+                    rows[i] = term_offset(terms, min(position + i, layout.positions - 1))
             batch = _Batch(
                 skip(rows, position - window_start), count, pace.ahead, position == start
             )

@@ -83,7 +83,7 @@ def _sum_short(terms: Terms, origin: int, start: int, stop: int) -> estimate.Est
     high, low, slack = 0.0 if start < stop else NO_TERMS, 0.0, 0.0
     for position in range(start, stop):
         if is_given(terms.order):
-            ahead = min(position + GATHER_AHEAD, terms.layout.count - 1)
+            ahead = min(position + GATHER_AHEAD, terms.layout.positions - 1)
             prefetch(terms.source, origin + term_offset(terms, ahead))
         term = read(terms.source, origin + term_offset(terms, position))
         high, low, slack = estimate.absorb(high, low, slack, term)

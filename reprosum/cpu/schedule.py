@@ -70,11 +70,11 @@ def cut(
     layout: Layout, offsets: NDArray[Any] | None, outputs: int, words: int
 ) -> list[Span] | None:
     """Cut a pass whose unrounded sums take that many words each, unless it is too small."""
-    tasks = count_tasks(outputs + outputs // layout.cells * layout.count)
+    tasks = count_tasks(outputs + outputs // layout.cells * layout.positions)
     if tasks == 1:
         return None
     if offsets is None:
-        return _cut_alike(layout, 0, outputs, layout.count, tasks, words)
+        return _cut_alike(layout, 0, outputs, layout.positions, tasks, words)
     slab = layout.cells * layout.lanes
     if outputs >= tasks * slab:
         return [(a, b, 1) for a, b in even_cuts(0, outputs, tasks)]

@@ -28,7 +28,7 @@ def stage(terms: Terms, origin: int, start: int, count: int, buffer: Floats) -> 
     source, along, size = terms.source, terms.layout.along, item_size(terms.source)
     if is_given(terms.order):
         for i in range(count):
-            ahead = min(start + i + GATHER_AHEAD, terms.layout.count - 1)
+            ahead = min(start + i + GATHER_AHEAD, terms.layout.positions - 1)
             prefetch(source, origin + term_offset(terms, ahead))
             _copy(source, origin + term_offset(terms, start + i), buffer, i, count)
     else:

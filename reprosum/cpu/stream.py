@@ -50,7 +50,7 @@ class Slots(NamedTuple):
     outputs: int  # in the whole table
     depth: int  # words a slot
     first: int
-    count: int
+    size: int
 
 
 class Method(NamedTuple):

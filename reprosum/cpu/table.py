@@ -68,7 +68,7 @@ def _add_vector(
     for j in range(width):
         prefetch(sums, 8 * depth * read_integer(later, j * item_size(later)))
         cells[j] = cell = read_integer(indices, j * item_size(indices))
-        if rarely(not in_range(cell, slots.count)):
+        if rarely(not in_range(cell, slots.size)):
             return False
         before = with_lane(before, j, sums[depth * cell])
         sums[depth * cell] += lane_of(terms, j)
@@ -125,7 +125,7 @@ def _add_all_folds(source: Source, indices: Index, count: int, slots: Slots, fol
             for j in range(LANES):
                 prefetch(states, 8 * depth * read_integer(later, j * index_size))
                 cell = read_integer(indices, i * index_size)
-                if rarely(not in_range(cell, slots.count) or states[depth * cell] != top):
+                if rarely(not in_range(cell, slots.size) or states[depth * cell] != top):
                     break
                 for k in range(folds):
                     states[depth * cell + 1 + k] += digits[k * LANES + j]
@@ -134,7 +134,7 @@ def _add_all_folds(source: Source, indices: Index, count: int, slots: Slots, fol
                 continue
         prefetch(states, 8 * depth * read_integer(indices, min(i + AHEAD, count - 1) * index_size))
         cell = read_integer(indices, i * index_size)
-        if not in_range(cell, slots.count):
+        if not in_range(cell, slots.size):
             return BAD_INDEX
         fold.deposit(skip(states, depth * cell), folds, read(source, i * size), False)
         i, likely = i + 1, states[depth * cell]

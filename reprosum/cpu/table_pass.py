@@ -4,13 +4,19 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from reprosum._core import fold
 from reprosum._core.encoding import Encoding
 from reprosum.cpu import pool, schedule
 from reprosum.cpu.elements import NATIVE_FLOAT64
-from reprosum.cpu.finish import TABLE_HEADER, TILE, Finisher, Tables, finish_tables, table_words
+from reprosum.cpu.finish import (
+    TABLE_HEADER,
+    TILE,
+    Finisher,
+    Tables,
+    allocate_tables,
+    finish_tables,
+    table_words,
+)
 from reprosum.cpu.folds import finish_folds
 from reprosum.cpu.jit import Compiled, kernel
 from reprosum.cpu.layout import Target
@@ -108,7 +114,7 @@ def scatter_into_tables(
     threads = min(threads, pool.get_threads(), most)
 
     if outers > 1 and outers >= threads and least == 1:
-        tables = np.empty((threads, words), np.int64)
+        tables = allocate_tables(threads, words)
         sweeps = [
             (stream, Part(a, b - a, 0, rows, table), method, target, finisher, step)
             for (a, b), table in zip(schedule.even_cuts(0, outers, threads), tables, strict=True)
@@ -118,7 +124,7 @@ def scatter_into_tables(
 
     # A further table must save more than it costs to clear and merge.
     pieces = max(min(threads, 2 * rows // stream.cells), least)
-    tables, left_open = np.empty((pieces, words), np.int64), 0
+    tables, left_open = allocate_tables(pieces, words), 0
     for outer in range(outers):
         fills = [
             (stream, Part(outer, 1, a, b, table), method)

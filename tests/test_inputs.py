@@ -1,0 +1,130 @@
+"""Input as people bring it gives the bits of a clean copy."""
+
+import ctypes
+import mmap
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import reprosum as rs
+from tests import oracle
+from tests.helpers import assert_same_bits, hard, tensor
+
+RNG = np.random.default_rng(0)
+SRC, INDEX = hard(RNG, "lognormal", (300, 9), "f8"), RNG.integers(0, 7, 300)
+SCATTERED = oracle.scatter(np.zeros((7, 9)), 0, INDEX, SRC)
+
+
+def swapped(x):
+    return x.astype(x.dtype.newbyteorder())
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f8", "c8"])
+def test_other_byte_order(dtype):
+    src = hard(RNG, "whole range", (300, 9), dtype)
+    base = src[:7].copy()
+    for axis in None, 0:
+        assert_same_bits(rs.sum(swapped(src), axis), oracle.reduce(src, axis))
+    wanted = oracle.scatter(base, 0, INDEX, src)
+    assert_same_bits(rs.index_add(swapped(base), 0, swapped(INDEX), src), wanted)
+    target = swapped(base)
+    rs.index_add_(target, 0, INDEX, swapped(src))
+    assert_same_bits(target.astype(dtype), wanted)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2", "i4", "u4", "u8"])
+def test_any_index_dtype(dtype, strategy):
+    index = INDEX.astype(dtype)
+    assert_same_bits(rs.scatter(SRC, index), SCATTERED)
+    assert_same_bits(rs.scatter(tensor(SRC), tensor(index)), SCATTERED)
+    full = np.repeat(index[:, None], 9, 1)
+    assert_same_bits(rs.scatter_add(np.zeros((300, 9)), 0, full, SRC)[:7], SCATTERED)
+    assert rs.bincount(index, minlength=10**5)[:7].tolist() == np.bincount(INDEX).tolist()
+    assert rs.segment_csr([1.0, 2, 4], np.array([0, 1, 3], dtype)).tolist() == [1, 6]
+
+
+def test_lists_series_and_subclasses():
+    assert_same_bits(rs.scatter(SRC.tolist(), INDEX.tolist()), SCATTERED)
+    assert_same_bits(rs.scatter(pd.Series(SRC[:, 0]), pd.Series(INDEX)), SCATTERED[:, 0])
+    assert_same_bits(rs.sum(pd.DataFrame(SRC), 0), oracle.reduce(SRC, 0))
+    assert np.isnan(rs.sum(pd.Series([1, np.nan])))
+    assert_same_bits(rs.scatter(SRC, tensor(INDEX)), SCATTERED)
+
+
+def test_memory_map(tmp_path):
+    SRC.tofile(tmp_path / "src")
+    mapped = np.memmap(tmp_path / "src", "f8", "r", shape=SRC.shape)
+    assert_same_bits(rs.sum(mapped), oracle.reduce(SRC))
+    target = np.memmap(tmp_path / "out", "f8", "w+", shape=(7, 9))
+    assert rs.index_add_(target, 0, INDEX, mapped) is target
+    assert_same_bits(target, SCATTERED)
+
+
+def test_zero_strides():
+    x = np.broadcast_to(SRC[:, None, :1], (300, 5, 9))
+    for axis in None, 0, 1, (0, 2):
+        assert_same_bits(rs.sum(x, axis), oracle.reduce(x, axis))
+    assert_same_bits(rs.scatter(x[:, 0], INDEX), np.repeat(SCATTERED[:, :1], 9, 1))
+
+
+def test_a_field_of_a_packed_record():
+    records = np.zeros(300, [("flag", "u1"), ("x", "f8")])
+    records["x"] = SRC[:, 0]
+    assert_same_bits(rs.sum(records["x"]), oracle.reduce(SRC[:, 0]))
+    assert_same_bits(rs.scatter(records["x"], INDEX), SCATTERED[:, 0])
+
+
+@pytest.mark.parametrize("empty", [[], np.empty(0, "f4"), np.empty(0, "U1"), torch.empty(0)])
+def test_an_empty_index_of_any_dtype(empty):
+    assert rs.index_add(torch.ones(2), 0, empty, torch.empty(0)).tolist() == [1, 1]
+    assert rs.scatter_add(np.ones((1, 2)), 1, empty, np.ones((5, 5))).tolist() == [[1, 1]]
+
+
+def test_an_awkward_numpy_index_beside_a_tensor():
+    index = swapped(INDEX[::-1])[::-1]
+    index.flags.writeable = False
+    assert_same_bits(rs.scatter(tensor(SRC), index), SCATTERED)
+
+
+def test_lazy_conjugate_and_negative_bits():
+    z = hard(RNG, "normal", 300, "c16")
+    conjugate, negative = tensor(z).conj(), tensor(z).conj().imag
+    assert conjugate.is_conj() and negative.is_neg()
+    assert_same_bits(rs.sum(conjugate), oracle.reduce(z.conj()))
+    assert_same_bits(rs.scatter(negative, INDEX), oracle.scatter(np.zeros(7), 0, INDEX, -z.imag))
+    assert_same_bits(rs.scatter(torch._neg_view(tensor(SRC)), INDEX), -SCATTERED)
+    target = tensor(z[:7]).conj()
+    rs.index_add_(target, 0, INDEX, conjugate)
+    assert_same_bits(target, oracle.scatter(z[:7].conj(), 0, INDEX, z.conj()))
+
+
+def fenced(x, at_end):
+    """Return a copy of x that begins or ends at a page that cannot be read."""
+    size = -(-x.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), np.uint8)
+    for page in 0, mmap.PAGESIZE + size:
+        address = ctypes.c_void_p(memory.ctypes.data + page)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    copy = np.ndarray(x.shape, x.dtype, memory, mmap.PAGESIZE + (size - x.nbytes) * at_end)
+    copy[...] = x
+    return copy
+
+
+@pytest.mark.usefixtures("eager_threads", "strategy")
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_nothing_is_read_outside_an_array(at_end, dtype):
+    for shape in (1, 1), (7, 1), (41, 1), (1031, 1), (37, 3), (5, 13), (70, 9):
+        for kind, fold in ("normal", None), ("ties", None), ("normal", 3):
+            x, index = hard(RNG, kind, shape, dtype), RNG.integers(0, 3, shape[0])
+            base = hard(RNG, kind, (3, shape[1]), dtype)
+            for axis in None, 0, 1:
+                assert_same_bits(
+                    rs.sum(fenced(x, at_end), axis, fold=fold), rs.sum(x, axis, fold=fold)
+                )
+            got = rs.index_add(
+                fenced(base, at_end), 0, fenced(index, at_end), fenced(x, at_end), fold=fold
+            )
+            assert_same_bits(got, rs.index_add(base, 0, index, x, fold=fold))

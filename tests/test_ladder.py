@@ -1,0 +1,95 @@
+"""Each rung settles what it should, and only that."""
+
+import numpy as np
+import pytest
+
+import reprosum as rs
+from tests import oracle
+from tests.helpers import assert_same_bits, hard
+
+
+def by_table(x):
+    return rs.scatter(np.repeat(x, 2), np.tile([0, 1], len(x)), dim_size=2000)[0]
+
+
+def by_sorted_rows(x):
+    return rs.scatter(np.tile(x[:, None], 4000), np.arange(len(x)) % 1)[0, -1]
+
+
+def by_elements(x):
+    return rs.scatter_add(
+        np.zeros((2, 600), x.dtype), 0, np.ones((len(x), 600), int), np.tile(x[:, None], 600)
+    )[1, 5]
+
+
+def in_one_block(x):
+    return rs.sum(np.pad(x, 40))
+
+
+ROUTES = [rs.sum, in_one_block, by_table, by_sorted_rows, by_elements]
+each_route = pytest.mark.parametrize("route", ROUTES)
+each_dtype = pytest.mark.parametrize("dtype", ["f4", "f8"])
+
+
+@each_route
+@each_dtype
+def test_rung_1_settles_a_tie(route, dtype, ran):
+    # No bound could: any doubt at all straddles the tie.
+    x = np.array([1 + np.finfo(dtype).eps, -2, 2.5], dtype)
+    x[2] += 2
+    assert_same_bits(route(x), oracle.reduce(x))
+    assert oracle.exact_sum(x.tolist()) != float(oracle.reduce(x))
+    assert not ran["resolve_open"]
+
+
+@each_route
+@each_dtype
+def test_rung_2_settles_a_range_too_wide_to_hold(route, dtype, ran):
+    x = np.array([1.1e30, 1.3e-35, 0.7, -1.7e-20], dtype)
+    assert_same_bits(route(x), oracle.reduce(x))
+    assert not ran["resolve_open"]
+
+
+@each_route
+@each_dtype
+@pytest.mark.parametrize("sign", [1, -1])
+def test_rung_3_takes_a_tie_broken_from_far_below(route, dtype, sign, ran):
+    x = np.array([1, np.finfo(dtype).eps / 2, sign * 2.0**-140], dtype)
+    assert route(x) == (1 + np.finfo(dtype).eps if sign > 0 else 1)
+    assert ran["resolve_open"]
+
+
+@each_route
+def test_rung_3_takes_an_overflow_that_cancels(route, ran):
+    assert route(np.array([1e308, 1e308, -1e308])) == 1e308
+    assert ran["resolve_open"]
+
+
+@each_dtype
+@pytest.mark.parametrize("width", [1, 16])
+def test_ordinary_data_never_reaches_rung_3(dtype, width, ran):
+    rng = np.random.default_rng(0)
+    src, index = hard(rng, "normal", (20_000, width), dtype), rng.integers(0, 2000, 20_000)
+    rs.scatter(src, index, reduce="mean")
+    rs.index_add(src[:2000], 0, index, src, alpha=np.pi)
+    rs.mean(src, 0)
+    assert ran["estimate_sums"]
+    assert not ran["resolve_open"]
+
+
+@pytest.mark.parametrize("dtype", oracle.FLOATS, ids=str)
+@pytest.mark.parametrize("count", [32, 1024])
+def test_plain_sums_are_trusted_only_while_they_are_exact(dtype, count):
+    """Large terms pile up over a small one with all its bits set, then cancel, at every gap."""
+    info = oracle.ml_dtypes.finfo(dtype)
+    full = 2 - 2.0**-info.nmant
+    gaps = np.arange(min(100, info.maxexp - info.minexp - 2))
+    large = np.full((count, len(gaps)), full * 2.0 ** min(info.maxexp - 2, 20))
+    small = large[0] * 2.0**-gaps
+    x = np.concatenate([small[None], large[1:], -large[1:]]).astype(dtype)
+    wanted = small.astype(dtype)
+    assert_same_bits(rs.sum(x, 0), wanted)
+    assert_same_bits(rs.sum(x.T.copy(), 1), wanted)
+    assert_same_bits(rs.sum(x[:, :12], 0), wanted[:12])
+    for start in range(0, len(gaps) - 8, 8):  # narrow rows go in the longest batches
+        assert_same_bits(rs.sum(x[:, start : start + 8], 0), wanted[start : start + 8])

@@ -1,0 +1,112 @@
+"""The package as a whole: its layers, its demo, and the examples in its documents."""
+
+import ast
+import doctest
+import re
+
+import nbclient
+import nbformat
+import numpy as np
+import pytest
+
+import reprosum
+from tests.helpers import ROOT, run_python
+
+LAYERS = [
+    "_core",
+    "cpu",
+    "_arrays",
+    "_engine",
+    "_autograd",
+    "_api",
+    "_demo",
+    "__main__",
+    "__init__",
+]
+
+
+def imported_layers(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom | ast.Import):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names = [(prefix + alias.name).split(".") for alias in node.names]
+            yield from (name[1] for name in names if name[0] == "reprosum")
+
+
+def test_imports_point_down():
+    package = ROOT / "reprosum"
+    edges = {
+        (path.relative_to(package).parts[0].removesuffix(".py"), layer)
+        for path in package.rglob("*.py")
+        for layer in imported_layers(path)
+    }
+    assert ("cpu", "_core") in edges
+    assert [edge for edge in edges if LAYERS.index(edge[0]) < LAYERS.index(edge[1])] == []
+
+
+def test_numpy_input_loads_neither_torch_nor_more_kernels_than_it_needs():
+    code = """
+import gc, sys, reprosum
+from reprosum.cpu.jit import Kernel
+reprosum.sum([1.0])
+print([name for name in ("torch", "numba.cuda", "ml_dtypes") if name in sys.modules])
+print(sorted(k.function.__name__ for k in gc.get_objects() if isinstance(k, Kernel) and k))
+"""
+    assert run_python(code).splitlines() == ["[]", "['finish_tile', 'sum_runs']"]
+
+
+def test_the_first_use_of_torch_can_be_inside_compile():
+    code = """
+import torch, reprosum
+print(torch.compile(lambda x: reprosum.sum(x), fullgraph=True, backend="eager")(torch.ones(3)))
+"""
+    assert run_python(code) == "tensor(3.)"
+
+
+@pytest.mark.parametrize(
+    ("setup", "peer"), [("", "torch.scatter_add"), ("sys.modules['torch'] = None", "np.add.at")]
+)
+def test_demo(setup, peer):
+    code = f"""
+import runpy, sys
+{setup}
+sys.argv[1:] = ["demo"]
+runpy.run_module("reprosum", run_name="__main__")
+"""
+    rows = dict(re.findall(r"^(\S+) +(\d+ +[\d.]+ +[\d.]+) +[\d.]+ ms$", run_python(code), re.M))
+    distinct, _, worst = map(float, rows["reprosum.scatter_add"].split())
+    assert distinct == 1 and worst <= 0.5
+    distinct, _, worst = map(float, rows[peer].split())
+    assert distinct > 1 and worst > 0.5
+
+
+def run_examples(text, name, names):
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+    examples = doctest.DocTestParser().get_doctest(text.replace("```", ""), names, name, None, 0)
+    return runner.run(examples)
+
+
+def test_examples():
+    texts = {name: getattr(reprosum, name).__doc__ for name in reprosum.__all__}
+    results = [
+        run_examples(text, name, {"reprosum": reprosum, "np": np}) for name, text in texts.items()
+    ]
+    for page in ROOT / "README.md", *(ROOT / "docs").glob("*.md"):
+        results.append(run_examples(page.read_text(), page.name, {}))
+    assert sum(result.attempted for result in results) > 10
+    assert not any(result.failed for result in results)
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.stem)
+def test_notebook(path, monkeypatch):
+    notebook = nbformat.read(path, 4)
+
+    def plots():
+        outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+        return sum("image/png" in output.get("data", {}) for output in outputs)
+
+    committed = plots()
+    monkeypatch.setenv("NOTEBOOKS_SMALL", "1")
+    nbclient.NotebookClient(notebook, timeout=600).execute()
+    assert plots() == committed > 0
