@@ -6,7 +6,7 @@ import sys
 import torch
 
 import reprosum as rs
-from benchmarks import harness, scatters, sums
+from benchmarks import harness, scatters, startup, sums
 
 
 def main(pattern: str = "") -> None:
@@ -16,6 +16,8 @@ def main(pattern: str = "") -> None:
     cases = [case for case in (*scatters.CASES, *sums.CASES) if re.search(pattern, case.name)]
     met = [harness.run(case) for case in cases]
     print(f"\n{met.count(False)} of {len(met)} rows missed their target")
+    if re.search(pattern, "startup"):
+        startup.run()
 
 
 main(*sys.argv[1:])

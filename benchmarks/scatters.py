@@ -50,6 +50,17 @@ def scatter(
     return Race(lambda: rs.scatter_add(base, 0, expanded, terms, fold=fold), peers, check)
 
 
+def update(cells: int, rows: int) -> Race:
+    table, theirs = torch.zeros(cells), torch.zeros(cells)
+    index, src = torch.randint(cells, (rows,)), torch.randn(rows)
+
+    def check(out: torch.Tensor) -> None:
+        require_same_bits(out[index[0]], oracle.reduce(array(src[index == index[0]])))
+
+    peers = {"torch scatter_add_": lambda: theirs.scatter_add_(0, index, src)}
+    return Race(lambda: rs.scatter_add_(table, 0, index, src), peers, check)
+
+
 def _case(target: float | None, rows: str, width: int, cells: str, dtype: Any, **how: Any) -> Case:
     shape = f"{rows} x {width}" if width > 1 else rows
     wording = {"kind": ", {}", "hub": ", half on one hub", "fold": ", fold={}"}
@@ -76,6 +87,8 @@ CASES = [
     *(_case(*row, **how) for *row, how in _TABLE),
     _case(2, "1e6", 64, "1e5", np.float32, kind="lognormal"),
     _case(8, "100", 1, "10", np.float32),
+    Case("scatter in place, 1000 into 1e6", None, partial(update, 10**6, 1000)),
+    Case("scatter in place, 1000 into 1e8", None, partial(update, 10**8, 1000)),
     _case(None, "1e6", 1, "1e5", np.float32),
     _case(None, "1e8", 1, "1e5", np.float32),
     *(_case(15, *row, **how, kind="whole range") for _, *row, how in _TABLE),
