@@ -6,14 +6,18 @@ import sys
 import torch
 
 import reprosum as rs
-from benchmarks import harness, scatters, startup, sums
+from benchmarks import harness, products, scatters, startup, sums
 
 
 def main(pattern: str = "") -> None:
     torch.set_num_threads(2)
     rs.set_num_threads(2)
     print("| Case | reprosum | Fastest peer | Ratio | Target |\n|---|---|---|---|---|")
-    cases = [case for case in (*scatters.CASES, *sums.CASES) if re.search(pattern, case.name)]
+    cases = [
+        case
+        for case in (*scatters.CASES, *sums.CASES, *products.CASES)
+        if re.search(pattern, case.name)
+    ]
     met = [harness.run(case) for case in cases]
     print(f"\n{met.count(False)} of {len(met)} rows missed their target")
     if re.search(pattern, "startup"):

@@ -59,7 +59,7 @@ def draw(kind: str, shape: Any, dtype: Any, seed: int = 0) -> np.ndarray:
 
 def best_time(call: Call, seconds: float = 0.35) -> float:
     """Return the least time of a call, over at least three batches of at least a millisecond."""
-    time.sleep(0.05)  # lets the last runner's spinning threads go to sleep
+    time.sleep(0.15)  # lets the last runner's spinning threads go to sleep
     times: list[float] = []
     repeats, deadline = 1, time.perf_counter() + seconds
     while len(times) < 3 or time.perf_counter() < deadline:

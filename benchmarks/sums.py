@@ -19,15 +19,15 @@ def _xsum(x: np.ndarray) -> float:
     return float(xsum.xsum_round(accumulator))
 
 
-def _exact_total(x: np.ndarray) -> np.ndarray:
-    """Return the rounded sum, from integer totals for each exponent: the oracle, but quick."""
+def exact_total(x: np.ndarray) -> Fraction:
+    """Add up integer totals for each exponent: the oracle, but quick."""
     fraction, exponent = np.frexp(x.astype(np.float64))
     whole, parts = np.ldexp(fraction, 53).astype(np.int64), 0
     for shift in 0, 18, 36:  # pieces small enough that bincount adds them without error
         piece = whole >> shift if shift == 36 else (whole >> shift) & (2**18 - 1)
         sums = np.bincount(exponent + 1074, piece)
         parts += sum(int(total) << (place + shift) for place, total in enumerate(sums))
-    return oracle.as_array(oracle.rounded(Fraction(parts, 2 ** (1074 + 53)), x.dtype), (), x.dtype)
+    return Fraction(parts, 2 ** (1074 + 53))
 
 
 def total(
@@ -40,10 +40,10 @@ def total(
             require_same_bits(out, rs.sum(np.random.default_rng(0).permutation(x), fold=fold))
             require_same_bits(rs.sum(x[:200_000], fold=fold), oracle.reduce(x[:200_000], fold=fold))
         elif axis is None:
-            require_same_bits(out, _exact_total(x))
+            require_same_bits(out, oracle.scalar(exact_total(x), dtype))
         else:
             for at in np.random.default_rng(0).integers(0, len(out), 8):
-                require_same_bits(out[at], _exact_total(x.take(at, 1 - axis)))
+                require_same_bits(out[at], oracle.scalar(exact_total(x.take(at, 1 - axis)), dtype))
 
     race = Race(lambda: rs.sum(x, axis, fold=fold), {"np.sum": lambda: np.sum(x, axis)}, check)
     if x.size > 100:

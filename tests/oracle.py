@@ -76,6 +76,20 @@ def as_array(values, shape, dtype):
     return wide.astype(dtype).reshape(shape)
 
 
+def scalar(value, dtype):
+    return as_array(rounded(value, dtype), (), dtype)
+
+
+def root(value):
+    """Return a Fraction that rounds as the square root of a sum of products does."""
+    if is_special(value):
+        return value
+    bits = SCALE + 64
+    square = int(value * 4**bits)
+    floor = math.isqrt(square)
+    return Fraction(2 * floor + (floor * floor != square), 2 << bits)
+
+
 def finish(value, dtype, divisor=1):
     return rounded(value / divisor if divisor else math.nan, part_dtype(dtype))
 

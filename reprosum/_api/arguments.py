@@ -2,11 +2,14 @@
 
 import numbers
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from reprosum._core.fold import MAX_FOLD, MIN_FOLD
+
+Axis = int | Sequence[int] | None
 
 
 def integer(value: Any, name: str) -> int:
@@ -50,17 +53,44 @@ def is_mean(reduce: Any) -> bool:
     return reduce == "mean"
 
 
-def result_dtype(library: Any, x: Any, name: str, dtype: Any, mean: bool) -> Any:
-    """Return the dtype asked for, if it can hold the result, or else x's own or its mean's."""
-    kind = library.kind_of(x.dtype)
+def either(name: str, value: Any, synonym: str, other: Any) -> tuple[str, Any]:
+    """Return the name and the value of whichever of two synonyms was given."""
+    if value is not None and other is not None:
+        raise TypeError(
+            f"{name} is {value} and {synonym} is {other}, but they are synonyms: give one"
+        )
+    return (name, value) if other is None else (synonym, other)
+
+
+def reduction(
+    library: Any, x: Any, axis: Axis, dim: Axis, keep: bool
+) -> tuple[tuple[int, ...], Any]:
+    """Return the axes to reduce, and the result's shape if it keeps them."""
+    name, axis = either("axis", axis, "dim", dim)
+    chosen = axes(axis, x.ndim, name, library.NO_AXES_MEANS_ALL)
+    return chosen, [1 if i in chosen else n for i, n in enumerate(x.shape)] if keep else None
+
+
+def result_dtype(library: Any, own: Any, what: str, dtype: Any, is_floating: bool) -> Any:
+    """Return the dtype asked for, if it can hold the result, or else the terms' own.
+
+    is_floating says that the result is not an integer even if the terms are.
+    """
+    kind = library.kind_of(own)
     if dtype is None:
-        return library.INTEGER_MEAN if mean and kind in "biu" else library.dtype_of(x)
+        return library.INTEGER_MEAN if is_floating and kind in "biu" else own
     result = library.named_dtype(dtype)
-    allowed = "c" if kind == "c" else "fc" if kind == "f" or mean else "biufc"
+    allowed = "c" if kind == "c" else "fc" if kind == "f" or is_floating else "biufc"
     if library.kind_of(result) not in allowed:
-        what = "mean" if mean else "sum"
-        raise TypeError(f"dtype is {result}, which cannot hold the {what} of {name} ({x.dtype})")
+        raise TypeError(f"dtype is {result}, which cannot hold {what} ({own})")
     return result
+
+
+def sum_dtype(library: Any, x: Any, dtype: Any) -> Any:
+    """Do as result_dtype for a sum, which widens small integers."""
+    if dtype is None and library.kind_of(x.dtype) in "biu":
+        return library.integer_sum_dtype(x)
+    return result_dtype(library, library.dtype_of(x), "the sum of x", dtype, False)
 
 
 def fold(value: Any, library: Any, x: Any, result: Any, mean: bool) -> int:

@@ -17,3 +17,12 @@ def library_of(x: Any) -> Any:
     import reprosum._api.on_torch as on_torch
 
     return on_torch
+
+
+def library_of_all(operands: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Return torch if any operand is a tensor, else NumPy, and the operands as its arrays."""
+    library = on_numpy
+    for x in operands.values():
+        if is_tensor(x):
+            library = library_of(x)
+    return library, {name: library.operand(x, name) for name, x in operands.items()}

@@ -5,13 +5,15 @@ from typing import Any
 import numpy as np
 
 from reprosum._arrays import ndarrays
-from reprosum._engine import forms, overlap, reductions, small
-from reprosum._engine.dtypes import Array, DType
+from reprosum._engine import forms, overlap, products, reductions, small, statistics
+from reprosum._engine.dtypes import Array, DType, is_integral, part_dtype
 from reprosum._engine.forms import Form
 
 operand, kind_of, named_dtype = ndarrays.operand, ndarrays.kind_of, ndarrays.named_dtype
 
 NO_AXES_MEANS_ALL = False
+SCANS_KEEP_0D = False
+DEFAULT_DDOF = 0
 INTEGER_MEAN = np.dtype(np.float64)
 
 
@@ -33,19 +35,30 @@ def index(x: Any, name: str, beside: Array) -> Array:
     return ndarrays.index(x, name)
 
 
-def reduce(
-    x: Array,
-    axes: tuple[int, ...],
-    shape: list[int] | None,
-    dtype: DType,
-    mean: bool,
-    skip_nan: bool,
-    fold: int,
-) -> Any:
-    out = reductions.reduce(x, axes, dtype, mean, skip_nan, fold)
+def require_one_device(operands: dict[str, Array]) -> None:
+    """All NumPy arrays are on the CPU."""
+
+
+def real_dtype(dtype: DType) -> DType:
+    return part_dtype(dtype) if dtype.kind == "c" else dtype
+
+
+def cast(x: Array, dtype: DType) -> Array:
+    return x.astype(dtype)
+
+
+def shaped(out: Array, shape: Any) -> Any:
+    """Give a result its shape, if it has another; one with no dimensions is a scalar."""
     if shape is not None:
         out = out.reshape(shape)
     return out if out.ndim else out[()]
+
+
+def matmul(a: Array, b: Array, bias: Array | None, dtype: DType, fold: int) -> Array:
+    if not is_integral(dtype):
+        return products.matmul(a, b, bias, dtype, fold)
+    out: Array = np.matmul(a, b, dtype=dtype, casting="unsafe")
+    return out if bias is None else out + bias
 
 
 def scatter(input: Array | None, src: Array, index: Array, dtype: DType, form: Form) -> Array:
@@ -72,4 +85,5 @@ def bincount_dtype(weights: Array) -> DType:
     return np.dtype(np.float64)
 
 
-count = forms.count
+count, reduce = forms.count, reductions.reduce
+cumsum, moment, promote = statistics.cumsum, statistics.moment, np.promote_types

@@ -9,14 +9,17 @@ import torch
 from torch import Tensor
 
 from reprosum._arrays import ndarrays, tensors
-from reprosum._autograd import in_place, reductions, scatters
+from reprosum._autograd import in_place, products, reductions, scatters, statistics
 from reprosum._engine.forms import Form
 
 operand, kind_of, named_dtype = tensors.operand, tensors.kind_of, tensors.named_dtype
 index = tensors.index
 
 NO_AXES_MEANS_ALL = True
+SCANS_KEEP_0D = True
+DEFAULT_DDOF = 1
 INTEGER_MEAN = torch.float32
+_PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 
 
 def dtype_of(x: Tensor) -> torch.dtype:
@@ -31,7 +34,7 @@ def target(x: Any) -> Tensor:
     return operand(x, "input")
 
 
-def _require_one_device(**operands: Tensor | None) -> None:
+def require_one_device(operands: dict[str, Tensor | None]) -> None:
     given = [(name, x.device) for name, x in operands.items() if x is not None]
     first, device = given[0]
     for name, other in given[1:]:
@@ -41,32 +44,62 @@ def _require_one_device(**operands: Tensor | None) -> None:
         raise TypeError(f"{first} is on {device}, but only the CPU is supported")
 
 
-def reduce(
-    x: Tensor,
-    axes: tuple[int, ...],
-    shape: list[int] | None,
-    dtype: torch.dtype,
-    mean: bool,
-    skip_nan: bool,
-    fold: int,
-) -> Tensor:
+def _on_cpu(x: Tensor) -> Tensor:
     if not x.is_cpu:
-        _require_one_device(x=x)
-    out = reductions.reduce(x, None, axes, dtype, mean, skip_nan, fold)
-    return out if shape is None else out.view(shape)
+        require_one_device({"x": x})
+    return x
+
+
+def real_dtype(dtype: torch.dtype) -> torch.dtype:
+    return _PARTS.get(dtype, dtype)
+
+
+def promote(first: torch.dtype, second: torch.dtype) -> torch.dtype:
+    return torch.promote_types(first, second)
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype)
+
+
+def shaped(out: Tensor, shape: Any) -> Tensor:
+    return out if shape is None or out.ndim == len(shape) else out.view(shape)
+
+
+def reduce(
+    x: Tensor, axes: tuple[int, ...], dtype: torch.dtype, mean: bool, skip_nan: bool, fold: int
+) -> Tensor:
+    return reductions.reduce(_on_cpu(x), None, axes, dtype, mean, skip_nan, fold)
+
+
+def cumsum(x: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
+    return statistics.cumsum(_on_cpu(x), axis, dtype)
+
+
+def moment(x: Tensor, axes: tuple[int, ...], dtype: torch.dtype, ddof: float | None) -> Tensor:
+    return statistics.moment(_on_cpu(x), axes, dtype, ddof)
+
+
+def matmul(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, fold: int) -> Tensor:
+    if dtype.is_floating_point or dtype.is_complex:
+        return products.matmul(a, b, bias, dtype, fold)
+    # torch multiplies neither bools nor wide unsigned integers; int64 wraps to the same values.
+    common = dtype if dtype.is_signed or dtype == torch.uint8 else torch.int64
+    out = torch.matmul(a.to(dtype).to(common), b.to(dtype).to(common))
+    return (out if bias is None else out + bias.to(common)).to(dtype)
 
 
 def scatter(
     input: Tensor | None, src: Tensor, index: Tensor, dtype: torch.dtype, form: Form
 ) -> Tensor:
     if not (src.is_cpu and index.is_cpu and (input is None or input.is_cpu)):
-        _require_one_device(input=input, src=src, index=index)
+        require_one_device({"input": input, "src": src, "index": index})
     return scatters.scatter(input, src, index, dtype, *form)
 
 
 def update(input: Tensor, src: Tensor, index: Tensor, form: Form, src_name: str) -> None:
     if not (input.is_cpu and src.is_cpu and index.is_cpu):
-        _require_one_device(input=input, index=index, **{src_name: src})
+        require_one_device({"input": input, src_name: src, "index": index})
     in_place.update(input, src, index, form, src_name)
 
 
@@ -83,5 +116,4 @@ def bincount_dtype(weights: Tensor) -> torch.dtype:
 
 
 def count(x: Tensor, minlength: int) -> Tensor:
-    _require_one_device(x=x)
-    return scatters.count(x, minlength)
+    return scatters.count(_on_cpu(x), minlength)

@@ -1,30 +1,24 @@
 """sum, mean, nansum and nanmean."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from reprosum._api import arguments
+from reprosum._api.arguments import Axis
 from reprosum._api.libraries import library_of
-
-Axis = int | Sequence[int] | None
 
 
 def _reduce(
     x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, fold: Any, mean: bool, skip_nan: bool
 ) -> Any:
-    if axis is not None and dim is not None:
-        raise TypeError(f"axis is {axis} and dim is {dim}, but they are synonyms: give one")
     library = library_of(x)
     x = library.operand(x, "x")
-    name, axis = ("axis", axis) if dim is None else ("dim", dim)
-    axes = arguments.axes(axis, x.ndim, name, library.NO_AXES_MEANS_ALL)
-    if dtype is None and not mean and library.kind_of(x.dtype) in "biu":
-        result = library.integer_sum_dtype(x)
+    axes, shape = arguments.reduction(library, x, axis, dim, keep)
+    if mean:
+        result = arguments.result_dtype(library, library.dtype_of(x), "the mean of x", dtype, True)
     else:
-        result = arguments.result_dtype(library, x, "x", dtype, mean)
+        result = arguments.sum_dtype(library, x, dtype)
     bins = arguments.fold(fold, library, x, result, mean)
-    shape = [1 if i in axes else size for i, size in enumerate(x.shape)] if keep else None
-    return library.reduce(x, axes, shape, result, mean, skip_nan, bins)
+    return library.shaped(library.reduce(x, axes, result, mean, skip_nan, bins), shape)
 
 
 def sum(

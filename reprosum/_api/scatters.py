@@ -135,11 +135,10 @@ def index_add_(
 
 
 def _axis_of_src(dim: Any, axis: Any, ndim: int) -> int:
-    if axis is None:
-        return arguments.one_axis(dim, ndim, "dim", "src")
-    if dim != 0:
-        raise TypeError(f"axis is {axis} and dim is {dim}, but they are synonyms: give one")
-    return arguments.one_axis(axis, ndim, "axis", "src")
+    name, dim = arguments.either(
+        "dim", None if axis is not None and dim == 0 else dim, "axis", axis
+    )
+    return arguments.one_axis(dim, ndim, name, "src")
 
 
 def scatter(
@@ -173,7 +172,9 @@ def scatter(
     index = _at_least_1d(library.index(index, "index", src))
     _require_entry_a_row(index, "index", src, "src", dim)
     size = None if dim_size is None else arguments.size(dim_size, "dim_size")
-    result = arguments.result_dtype(library, src, "src", dtype, mean)
+    result = arguments.result_dtype(
+        library, library.dtype_of(src), f"the {reduce} of src", dtype, mean
+    )
     form = Form("scatter", dim, size, 1, mean, arguments.fold(fold, library, src, result, mean))
     return library.scatter(None, src, index, result, form)
 
@@ -202,7 +203,9 @@ def segment_csr(
     _require_1d(indptr, "indptr")
     if indptr.shape[0] == 0:
         raise ValueError("indptr is empty, but needs one more entry than there are segments")
-    result = arguments.result_dtype(library, src, "src", dtype, mean)
+    result = arguments.result_dtype(
+        library, library.dtype_of(src), f"the {reduce} of src", dtype, mean
+    )
     return library.scatter(None, src, indptr, result, Form("segment_csr", dim, None, 1, mean, 0))
 
 

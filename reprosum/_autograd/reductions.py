@@ -42,7 +42,7 @@ def _reduce(
     )
 
 
-def _fake_reduce(
+def fake_reduce(
     x: Tensor, divisor: Any, axes: Sequence[int], dtype: torch.dtype, *_: Any
 ) -> Tensor:
     return x.new_empty([n for axis, n in enumerate(x.shape) if axis not in axes], dtype=dtype)
@@ -105,7 +105,7 @@ reduce: Op = register(
     "reduce(Tensor x, Tensor? divisor, int[] axes, ScalarType dtype, bool mean, bool skip_nan, "
     "int fold) -> Tensor",
     _reduce,
-    _fake_reduce,
+    fake_reduce,
     Derivatives(_save_reduce, _reduce_backward, _reduce_tangent),
 )
 spread: Op = register(

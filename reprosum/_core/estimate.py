@@ -9,14 +9,14 @@ two_sum and absorb use only +, - and abs, so they serve SIMD vectors too.
 """
 
 from reprosum._core.formats import Format, is_finite, power_of_two, round_float
-from reprosum._core.machine import fma, portable
+from reprosum._core.machine import fma, portable, product
 
 Estimate = tuple[float, float, float]
 
 # A product or quotient above this has an error term that float64 holds exactly.
-_NO_UNDERFLOW = power_of_two(-960)
+NO_UNDERFLOW = power_of_two(-960)
 # More than underflow can take from the few operations of one step.
-_UNDERFLOW_LOSS = power_of_two(-1022)
+UNDERFLOW_LOSS = power_of_two(-1022)
 _FOUR_ROUNDOFFS = power_of_two(-51)
 
 
@@ -45,19 +45,18 @@ def merge(high: float, low: float, slack: float, other: Estimate) -> Estimate:
 
 
 @portable
-def _underflow_loss(operand: float, result: float) -> float:
-    return _UNDERFLOW_LOSS if (operand != 0) & (abs(result) < _NO_UNDERFLOW) else 0.0
+def underflow_loss(x: float, y: float, rounded: float) -> float:
+    """Bound what underflow takes from x * y and from its error term."""
+    return UNDERFLOW_LOSS if (x != 0) & (y != 0) & (abs(rounded) < NO_UNDERFLOW) else 0.0
 
 
 @portable
 def scale(high: float, low: float, slack: float, factor: float) -> Estimate:
-    """Multiply by a finite, non-zero factor. A zero stays +0."""
-    # Written as fma so that no compiler can fuse these products into the sums below.
-    new_high, from_low = fma(high, factor, 0.0), fma(low, factor, 0.0)
-    new_slack = slack * abs(factor)
+    """Multiply by a finite factor. A zero stays +0."""
+    new_high, from_low, new_slack = product(high, factor), product(low, factor), slack * abs(factor)
     new_low, dropped = two_sum(fma(high, factor, -new_high), from_low)
-    lost = _underflow_loss(high, new_high) + _underflow_loss(low, from_low)
-    lost += _underflow_loss(slack, new_slack)
+    lost = underflow_loss(high, factor, new_high) + underflow_loss(low, factor, from_low)
+    lost += underflow_loss(slack, factor, new_slack)
     return new_high, new_low, new_slack + abs(dropped) + abs(fma(low, factor, -from_low)) + lost
 
 
@@ -73,7 +72,7 @@ def divide(high: float, low: float, slack: float, count: float) -> Estimate:
     new_low = rest / count
     slack += abs(dropped) + abs(fma(-new_low, count, rest))
     new_slack = slack / count
-    return new_high, new_low, new_slack + _underflow_loss(slack, new_slack)
+    return new_high, new_low, new_slack + underflow_loss(slack, count, new_slack)
 
 
 @portable
@@ -87,11 +86,11 @@ def settle(high: float, low: float, slack: float, fmt: Format) -> tuple[int, boo
     total, rest = two_sum(high, low)
     total += 0.0
     if fmt.bits == 64:
-        margin = 4 * slack + abs(rest) * _FOUR_ROUNDOFFS if slack != 0 else 0.0
+        margin = 2.25 * slack + abs(rest) * _FOUR_ROUNDOFFS if slack != 0 else 0.0
         below, above = total + (rest - margin), total + (rest + margin)
     else:
         doubt = slack + abs(rest)
-        margin = 4 * doubt + abs(total) * _FOUR_ROUNDOFFS if doubt != 0 else 0.0
+        margin = 2.25 * doubt + abs(total) * _FOUR_ROUNDOFFS if doubt != 0 else 0.0
         below, above = total - margin, total + margin
     bits = round_float(below, fmt)
     return bits, (bits == round_float(above, fmt)) & is_finite(rest + margin)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import lower_builtin, register_jitable, type_callable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -45,6 +46,16 @@ def fma(x: float, y: float, z: float) -> float:
     return float(Fraction(x) * Fraction(y) + Fraction(z))
 
 
+def multiply_add(x: float, y: float, z: float) -> float:
+    """Return x * y + z, fused or not: whichever the target does faster."""
+    return x * y + z
+
+
+def product(x: float, y: float) -> float:
+    """Return x * y rounded, which no compiler may fuse into a later sum. An exact zero is +0."""
+    return x * y + 0.0
+
+
 def shaped(element: Any, like: Any) -> Any:
     """Return the LLVM type of one element, or of as many as the vector `like` has."""
     if isinstance(like.type, ir.VectorType):
@@ -55,6 +66,25 @@ def shaped(element: Any, like: Any) -> Any:
 def emit_set_last_bit(builder: Any, x: Any) -> Any:
     word = shaped(ir.IntType(64), x)
     return builder.bitcast(builder.or_(builder.bitcast(x, word), word(1)), x.type)
+
+
+def emit_llvm(name: str) -> Callable[..., Any]:
+    """Return the emitter of an LLVM intrinsic on float64, or on vectors of them."""
+
+    def emit(builder: Any, *values: Any) -> Any:
+        kind = values[0].type
+        count = f"v{kind.count}" if isinstance(kind, ir.VectorType) else ""
+        signature = ir.FunctionType(kind, [kind] * len(values))
+        callee = cgutils.get_or_insert_function(
+            builder.module, signature, f"llvm.{name}.{count}f64"
+        )
+        return builder.call(callee, values)
+
+    return emit
+
+
+def emit_product(builder: Any, x: Any, y: Any) -> Any:
+    return emit_llvm("fma")(builder, x, y, x.type(0.0))
 
 
 def _emit_single_bits(builder: Any, x: Any) -> Any:
@@ -68,7 +98,9 @@ INSTRUCTIONS: dict[Callable[..., Any], tuple[Any, Callable[..., Any]]] = {
     bits_float: (types.float64(types.int64), lambda b, x: b.bitcast(x, ir.DoubleType())),
     set_last_bit: (types.float64(types.float64), emit_set_last_bit),
     single_bits: (types.int64(types.float64), _emit_single_bits),
-    fma: (types.float64(*[types.float64] * 3), lambda b, x, y, z: b.fma(x, y, z)),
+    fma: (types.float64(*[types.float64] * 3), emit_llvm("fma")),
+    multiply_add: (types.float64(*[types.float64] * 3), emit_llvm("fmuladd")),
+    product: (types.float64(types.float64, types.float64), emit_product),
 }
 
 

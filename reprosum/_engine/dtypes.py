@@ -1,6 +1,7 @@
-"""NumPy dtypes as the engine sees them. A void of two bytes stands for bfloat16."""
+"""NumPy dtypes and views as the engine sees them. A void of two bytes stands for bfloat16."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -44,3 +45,19 @@ def as_pairs(x: Array) -> Array:
 def as_words(x: Array) -> Array:
     """View a real array's bits as signed integers."""
     return x.view(f"i{x.itemsize}")
+
+
+def from_parts(dtype: DType, real: Array, imag: Array | None) -> Array:
+    out = np.zeros(real.shape, dtype)
+    out.real = real
+    if imag is not None:
+        out.imag = imag
+    return out
+
+
+def as_3d(x: Array, dim: int) -> Array:
+    """Return (the axes before dim, dim, those after it), copying only if they cannot be joined."""
+    shape = x.shape
+    if len(shape) == 1:
+        return x[None, :, None]
+    return x.reshape(math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :]))

@@ -8,9 +8,9 @@ import numpy as np
 from reprosum._engine.dtypes import Array, as_words
 from reprosum.cpu import passes
 from reprosum.cpu.finish import OPEN
-from reprosum.cpu.layout import Target, Terms
+from reprosum.cpu.layout import Factors, Target, Terms
 
-# Estimates are scaled only by factors for which that is plainly safe.
+# Python's comparisons see a subnormal as zero when the thread flushes them.
 _LEAST_FACTOR = 2.0**-1022
 
 
@@ -22,7 +22,11 @@ class Divisors(NamedTuple):
 
 
 def make_target(
-    out: Array, base: Array | None, alpha: complex, divisors: Divisors | None, fold: int
+    out: Array,
+    base: Array | None = None,
+    alpha: complex = 1.0,
+    divisors: Divisors | None = None,
+    fold: int = 0,
 ) -> Target:
     values, span, period = (None, 1, 1) if divisors is None else (*divisors, divisors.values.size)
     is_complex = isinstance(alpha, complex)
@@ -38,12 +42,14 @@ def open_outputs(out: Array) -> Array:
     return np.asarray(as_words(out) == OPEN)
 
 
-def climb(terms: Terms, target: Target, encodings: passes.Encodings) -> None:
+def climb(
+    terms: Terms, target: Target, encodings: passes.Encodings, factors: Factors | None = None
+) -> None:
     """Write every output."""
     if target.fold:
-        passes.fold_sums(terms, target, encodings)
+        passes.fold_sums(terms, target, encodings, factors)
     elif target.complex_alpha or not can_estimate(target.alpha):
         as_words(target.out).fill(OPEN)
-        passes.resolve_open(terms, target, encodings)
-    elif passes.estimate_sums(terms, target, encodings):
-        passes.resolve_open(terms, target, encodings)
+        passes.resolve_open(terms, target, encodings, factors)
+    elif passes.estimate_sums(terms, target, encodings, factors):
+        passes.resolve_open(terms, target, encodings, factors)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from reprosum._engine import dense, indices
-from reprosum._engine.dtypes import Array, DType, as_pairs, is_integral, part_dtype
+from reprosum._engine.dtypes import Array, DType, as_3d, as_pairs, is_integral, part_dtype
 
 # With more cells than this for each row, only the cells that the index names are visited.
 SPARSE_RATIO = 4
@@ -38,13 +38,6 @@ def by_elements(source: Array, dim: int, index: Array, fold: int) -> Scatter:
     return Scatter(source, dim, index, 1, False, fold)
 
 
-def _as_3d(x: Array, dim: int) -> Array:
-    shape = x.shape
-    if len(shape) == 1:
-        return x[None, :, None]
-    return x.reshape(math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :]))
-
-
 def _compute(scatter: Scatter, base: Array | None, out: Array, groups: Any = None) -> None:
     """Fill a new floating array, using the index or, if they are given, (offsets, order)."""
     source, dim, index, alpha, mean, fold = scatter
@@ -63,15 +56,15 @@ def _compute(scatter: Scatter, base: Array | None, out: Array, groups: Any = Non
         )
         if index.ndim > 1:
             index = np.broadcast_to(index[..., None], source.shape)
-    out = _as_3d(out, dim)
+    out = as_3d(out, dim)
     base = None if base is None else base.reshape(out.shape)
-    work = dense.Work(out, base, _as_3d(source, dim), alpha, mean, fold)
+    work = dense.Work(out, base, as_3d(source, dim), alpha, mean, fold)
     if groups is not None:
         dense.sum_groups(work, *groups)
     elif index.ndim == 1:
         dense.scatter_rows(work, index)
     else:
-        dense.scatter_elements(work, _as_3d(index, dim))
+        dense.scatter_elements(work, as_3d(index, dim))
 
 
 def _add_integers(target: Array, scatter: Scatter) -> None:

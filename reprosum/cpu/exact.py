@@ -7,12 +7,21 @@ from reprosum._core.machine import portable
 from reprosum.cpu.elements import format_of, item_size, read, read_integer, write_bits
 from reprosum.cpu.finish import OPEN, Finisher, Tables
 from reprosum.cpu.jit import kernel
-from reprosum.cpu.layout import Result, Share, Target, Terms, locate, origin_of, positions_of
+from reprosum.cpu.layout import (
+    Factors,
+    Result,
+    Share,
+    Target,
+    Terms,
+    locate,
+    origin_of,
+    positions_of,
+)
 from reprosum.cpu.primitives import Floats, Words, as_floats, invoke, is_given, skip, stack_words
-from reprosum.cpu.staging import STAGED_TERMS
+from reprosum.cpu.staging import STAGED_TERMS, stage_factors
 
-# A term makes up to four deposits, and a state may be merged before its next carry.
-_TERMS_BETWEEN_CARRIES = wide.DEPOSITS_BETWEEN_CARRIES // 16
+# A term makes up to eight deposits, and a state may be merged before its next carry.
+_TERMS_BETWEEN_CARRIES = wide.DEPOSITS_BETWEEN_CARRIES // 32
 
 
 @portable
@@ -22,29 +31,41 @@ def is_open(out: Result, output: int) -> bool:
 
 
 @portable
-def _clear(state: Words) -> None:
-    for word in range(wide.WORDS):
-        state[word] = 0
-
-
-@portable
-def _add_terms(
-    state: Words, terms: Terms, output: int, factor: float, stage: int, share: Share, buffer: Floats
+def add_terms(
+    state: Words,
+    terms: Terms,
+    stage: int,
+    factors: Factors,
+    output: int,
+    alpha: float,
+    share: Share,
+    buffer: Floats,
 ) -> int:
-    """Add factor times each of an output's terms, and return how many there were."""
+    """Add each of an output's terms times its factor, or else alpha. Return how many there were.
+
+    The buffer holds two blocks.
+    """
     outer, cell, lane = locate(terms.layout, output)
-    origin = origin_of(terms.layout, outer, lane)
+    origin, others = origin_of(terms.layout, outer, lane), skip(buffer, BLOCK)
     start, stop = positions_of(terms, cell, share)
     for position in range(start, stop, STAGED_TERMS):
-        staged = invoke(
-            stage, (terms, origin, position, min(STAGED_TERMS, stop - position), buffer)
-        )
-        if factor == 1:
+        count = min(STAGED_TERMS, stop - position)
+        staged = invoke(stage, (terms, origin, position, count, buffer))
+        if factors.stage:  # a long integer is staged in two parts
+            for other in range(
+                0, stage_factors(terms, factors, output, position, count, others), count
+            ):
+                for part in range(0, staged, count):
+                    for i in range(count):
+                        wide.add_product(state, buffer[part + i], others[other + i])
+        elif alpha == 1:
             for i in range(staged):
                 wide.add(state, buffer[i])
         else:
             for i in range(staged):
-                wide.add_product(state, buffer[i], factor)
+                wide.add_product(state, buffer[i], alpha)
+        if state[wide.FLAGS] == NOT_A_NUMBER:
+            break
         if (position - start + STAGED_TERMS) % _TERMS_BETWEEN_CARRIES == 0:
             wide.carry(state, 0, wide.LIMBS - 1)
     return stop - start
@@ -70,20 +91,20 @@ def write_untouched(target: Target, output: int) -> None:
 
 
 @kernel("result", "position")
-def sum_exactly(terms: Terms, target: Target, stage: int, share: Share) -> int:
-    own, buffer = stack_words(wide.WORDS), as_floats(stack_words(BLOCK))
+def sum_exactly(terms: Terms, target: Target, stage: int, factors: Factors, share: Share) -> int:
+    own, buffer = stack_words(wide.WORDS), as_floats(stack_words(2 * BLOCK))
     for output in range(share.first, share.last):
         if not is_open(target.out, output):
             continue
         state = (
             own if share.pieces == 1 else skip(share.states, (output - share.first) * wide.WORDS)
         )
-        _clear(state)
+        wide.clear(state)
         # (a + bi)(c + di) has the terms ac, -bd and ad, bc: the second comes from the other part.
         for other in range(2 if target.complex_alpha else 1):
             cross = target.alpha_imag if output & 1 else -target.alpha_imag
-            factor = cross if other else target.alpha
-            count = _add_terms(state, terms, output ^ other, factor, stage, share, buffer)
+            alpha = cross if other else target.alpha
+            count = add_terms(state, terms, stage, factors, output ^ other, alpha, share, buffer)
         if share.pieces > 1:
             continue
         if count == 0 and is_given(target.base):

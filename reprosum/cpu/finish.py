@@ -117,6 +117,20 @@ def finish_tile(target: Target, first: int, count: int, tile: Floats, overflow_f
     return left_open
 
 
+@kernel()
+def store_tile(target: Target, first: int, count: int, tile: Floats, overflow_free: bool) -> int:
+    """Stand in for finish_tile when the outputs are the estimates themselves."""
+    out = skip(as_floats(target.out), 3 * first)
+    for i in range(count):
+        out[3 * i], out[3 * i + 1], out[3 * i + 2] = get(tile, i)
+    return 0
+
+
+@portable
+def stored(estimates: Floats, i: int) -> estimate.Estimate:
+    return estimates[3 * i], estimates[3 * i + 1], estimates[3 * i + 2]
+
+
 @portable
 def deliver(
     target: Target, finisher: Finisher, share: Share, first: int, count: int, tile: Floats

@@ -9,6 +9,7 @@ from reprosum.cpu.finish import TABLE_HEADER, Finisher, Tables
 from reprosum.cpu.jit import kernel
 from reprosum.cpu.lanes import LANES, add_lanes, broadcast, load, store, top_field, track_largest
 from reprosum.cpu.layout import (
+    Factors,
     Share,
     Source,
     Target,
@@ -29,7 +30,7 @@ from reprosum.cpu.primitives import (
     skip,
     stack_words,
 )
-from reprosum.cpu.staging import STAGED_TERMS
+from reprosum.cpu.staging import STAGED_TERMS, stage_factors
 
 _MAX_WORDS = 1 + 2 * fold.MAX_FOLD
 
@@ -94,8 +95,9 @@ def _write(target: Target, output: int, state: Words) -> None:
 
 
 @kernel("result", "position")
-def sum_folds(terms: Terms, target: Target, stage: int, share: Share) -> int:
+def sum_folds(terms: Terms, target: Target, stage: int, factors: Factors, share: Share) -> int:
     own, buffer, words = stack_words(_MAX_WORDS), as_floats(stack_words(BLOCK)), 1 + 2 * target.fold
+    others = as_floats(stack_words(BLOCK))
     outer, cell, lane = locate(terms.layout, share.first)
     for output in range(share.first, share.last):
         state = (
@@ -110,7 +112,10 @@ def sum_folds(terms: Terms, target: Target, stage: int, share: Share) -> int:
             count = invoke(
                 stage, (terms, origin, position, min(STAGED_TERMS, stop - position), buffer)
             )
-            if target.alpha != 1:
+            if factors.stage:
+                for i in range(stage_factors(terms, factors, output, position, count, others)):
+                    buffer[i] *= others[i]
+            elif target.alpha != 1:
                 for i in range(count):
                     buffer[i] *= target.alpha
             upcoming = origin + term_offset(terms, min(position + count, stop - 1))

@@ -10,7 +10,16 @@ from llvmlite import ir
 from numba import types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from reprosum._core.machine import emit_set_last_bit, set_last_bit
+from reprosum._core.estimate import NO_UNDERFLOW, UNDERFLOW_LOSS, underflow_loss
+from reprosum._core.machine import (
+    emit_llvm,
+    emit_product,
+    emit_set_last_bit,
+    fma,
+    multiply_add,
+    product,
+    set_last_bit,
+)
 from reprosum.cpu.primitives import INT32, INT64, Emit, byte_offset, call_llvm, primitive
 
 LANES = 8
@@ -28,28 +37,36 @@ lanes_type = LanesType()
 register_model(LanesType)(lambda manager, typ: models.PrimitiveModel(manager, typ, VECTOR))
 
 
-def _both_lanes(a: Any, b: Any) -> Any:
-    return lanes_type if a == b == lanes_type else None
+def _define(function: Any, arity: int, emit: Any) -> None:
+    """Extend a function of float64 to lanes."""
 
+    def infer(a: Any, b: Any = None, c: Any = None) -> Any:
+        return lanes_type if [a, b, c].count(lanes_type) == arity else None
 
-def _define_operator(function: Any, instruction: str) -> None:
-    type_callable(function)(lambda context: _both_lanes)
-    lower_builtin(function, LanesType, LanesType)(
-        lambda context, builder, _, values: getattr(builder, instruction)(*values)
+    type_callable(function)(lambda context: infer)
+    lower_builtin(function, *[LanesType] * arity)(
+        lambda _, builder, __, values: emit(builder, *values)
     )
 
 
-def _define_function(function: Any, emit: Any) -> None:
-    type_callable(function)(lambda context: lambda a: _both_lanes(a, a))
-    lower_builtin(function, LanesType)(lambda context, builder, _, values: emit(builder, *values))
+def _emit_underflow_loss(builder: Any, x: Any, y: Any, rounded: Any) -> Any:
+    at_risk = builder.fcmp_ordered("<", emit_llvm("fabs")(builder, rounded), VECTOR(NO_UNDERFLOW))
+    for factor in x, y:
+        at_risk = builder.and_(at_risk, builder.fcmp_unordered("!=", factor, VECTOR(0.0)))
+    return builder.select(at_risk, VECTOR(UNDERFLOW_LOSS), VECTOR(0.0))
 
 
-_define_operator(operator.add, "fadd")
-_define_operator(operator.iadd, "fadd")
-_define_operator(operator.sub, "fsub")
-_define_operator(operator.mul, "fmul")
-_define_function(abs, lambda b, x: call_llvm(b, f"llvm.fabs.v{LANES}f64", VECTOR, x))
-_define_function(set_last_bit, emit_set_last_bit)
+_define(operator.add, 2, ir.IRBuilder.fadd)
+_define(operator.iadd, 2, ir.IRBuilder.fadd)
+_define(operator.sub, 2, ir.IRBuilder.fsub)
+_define(operator.mul, 2, ir.IRBuilder.fmul)
+_define(operator.neg, 1, ir.IRBuilder.fneg)
+_define(abs, 1, emit_llvm("fabs"))
+_define(fma, 3, emit_llvm("fma"))
+_define(multiply_add, 3, emit_llvm("fmuladd"))
+_define(product, 2, emit_product)
+_define(set_last_bit, 1, emit_set_last_bit)
+_define(underflow_loss, 3, _emit_underflow_loss)
 
 
 def emit_broadcast(builder: Any, value: Any) -> Any:
@@ -123,6 +140,23 @@ def where_below(lanes: Any, limits: Any, values: Any) -> tuple[Any, Emit]:
     return lanes_type, lambda _, b, x, y, z: b.select(b.fcmp_ordered("<", x, y), z, VECTOR(0.0))
 
 
+def _emit_rotate(builder: Any, x: Any, steps: int) -> Any:
+    rotation = ir.VectorType(INT32, LANES)([(i + steps) % LANES for i in range(LANES)])
+    return builder.shuffle_vector(x, x, rotation)
+
+
+@primitive
+def unzip(lanes: Any) -> tuple[Any, Emit]:
+    """Return the even lanes and the odd ones, each in the first half of a vector."""
+
+    def emit(context: Any, builder: Any, x: Any) -> Any:
+        orders = ([(2 * i + odd) % LANES for i in range(LANES)] for odd in (0, 1))
+        halves = [builder.shuffle_vector(x, x, ir.VectorType(INT32, LANES)(o)) for o in orders]
+        return context.make_tuple(builder, types.UniTuple(lanes_type, 2), halves)
+
+    return types.UniTuple(lanes_type, 2), emit
+
+
 @primitive
 def add_lanes(lanes: Any) -> tuple[Any, Emit]:
     """Return the floating-point sum of the lanes, in no promised order."""
@@ -131,11 +165,22 @@ def add_lanes(lanes: Any) -> tuple[Any, Emit]:
         width = LANES
         while width > 1:
             width //= 2
-            rotation = ir.VectorType(INT32, LANES)([(i + width) % LANES for i in range(LANES)])
-            x = builder.fadd(x, builder.shuffle_vector(x, x, rotation))
+            x = builder.fadd(x, _emit_rotate(builder, x, width))
         return builder.extract_element(x, INT32(0))
 
     return types.float64, emit
+
+
+@primitive
+def lowest_bits(magnitudes: Any) -> tuple[Any, Emit]:
+    """Return the value of each lane's lowest set bit; at least half of it for a power of two."""
+
+    def emit(context: Any, builder: Any, x: Any) -> Any:
+        bits = builder.bitcast(x, BIT_PATTERNS)
+        cleared = builder.and_(bits, builder.sub(bits, BIT_PATTERNS(1)))
+        return builder.fsub(x, builder.bitcast(cleared, VECTOR))
+
+    return lanes_type, emit
 
 
 # Extremes are tracked on the upper 32 bits of each lane, which hold the exponent: unlike the

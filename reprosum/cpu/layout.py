@@ -12,6 +12,7 @@ from reprosum._core.machine import portable
 from reprosum.cpu.primitives import Floats, Words, is_given
 
 Source = Annotated[Any, "source"]
+Factor = Annotated[Any, "factor"]
 Index = Annotated[Any, "index"]
 Result = Annotated[Any, "result"]
 Positions = Annotated[Any, "position"]
@@ -47,6 +48,14 @@ class Terms(NamedTuple):
     layout: Layout
     offsets: Positions  # each cell's range of positions; None for one cell that has them all
     order: Positions  # the row at each position; None if it is the position itself
+
+
+class Factors(NamedTuple):
+    """What each term is multiplied by. The layout has the terms' sizes, with strides of its own."""
+
+    source: Factor
+    layout: Layout
+    stage: int  # the address of the staging kernel where one is used; 0 if there are no factors
 
 
 class Target(NamedTuple):

@@ -18,13 +18,15 @@ from reprosum.cpu.finish import (
     allocate_tables,
     finish_tables,
     finish_tile,
+    store_tile,
     table_words,
 )
 from reprosum.cpu.folds import finish_folds, sum_folds
 from reprosum.cpu.grouping import position_dtype
-from reprosum.cpu.jit import Compiled
+from reprosum.cpu.jit import Compiled, Kernel
 from reprosum.cpu.lanes import LANES
-from reprosum.cpu.layout import Layout, Share, Target, Terms
+from reprosum.cpu.layout import Factors, Layout, Share, Target, Terms
+from reprosum.cpu.products import dot_run, multiply_rows, multiply_runs
 from reprosum.cpu.rows import MAX_BATCH, Pace, sum_rows
 from reprosum.cpu.runs import sum_runs
 from reprosum.cpu.staging import stage
@@ -33,19 +35,26 @@ from reprosum.cpu.staging import stage
 LONG_RUN = 48
 
 
+# The result of a pass whose outputs are its estimates, unrounded, in an array of ESTIMATE.
+UNROUNDED = Encoding("estimate", 3 * 64, 2 * 53)
+ESTIMATE = np.dtype([("high", "f8"), ("low", "f8"), ("slack", "f8")])
+
+
 class Encodings(NamedTuple):
     source: Encoding
     result: Encoding
+    factor: Encoding | None = None
 
 
 @functools.cache
 def make_finisher(encodings: Encodings, depth: int = 0) -> Finisher:
-    source, result = encodings
+    source, result, factor = encodings
     depth = depth or (2 if max(source.precision, result.precision) > FLOAT32.precision else 1)
-    return Finisher(finish_tile[result].address, depth, source.bits < 64)
+    finish = store_tile[()] if result == UNROUNDED else finish_tile[result]
+    return Finisher(finish.address, depth, max(source.bits, (factor or source).bits) < 64)
 
 
-def _positions(terms: Terms) -> np.dtype[Any]:
+def position_type(terms: Terms) -> np.dtype[Any]:
     return position_dtype(0) if terms.offsets is None else terms.offsets.dtype
 
 
@@ -93,42 +102,73 @@ def _pace(layout: Layout, size: int) -> Pace:
     return Pace(rows, rows)
 
 
-def estimate_sums(terms: Terms, target: Target, encodings: Encodings) -> int:
-    """Rungs 1 and 2: write every output or mark it open. Return 0 if none is open."""
-    layout, size = terms.layout, encodings.source.bits // 8
-    key, finisher = (encodings.source, _positions(terms)), make_finisher(encodings)
-    how: Any
+def _sum_kernel(terms: Terms, source: Encoding) -> tuple[Compiled, tuple[Any, ...]]:
+    layout, size, key = terms.layout, source.bits // 8, (source, position_type(terms))
     if _sums_across(layout, terms.order is not None):
-        kernel, how = sum_rows[key], _pace(layout, size)
+        return sum_rows[key], (_pace(layout, size),)
+    adjacent = terms.order is None and (layout.along.stride == size or layout.positions < 2)
+    long_enough = layout.along.earlier is None or layout.along.size >= LONG_RUN
+    return sum_runs[key], (0 if adjacent and long_enough else stage[key].address,)
+
+
+def _product_kernel(
+    terms: Terms, factors: Factors, encodings: Encodings
+) -> tuple[Compiled, tuple[Any, ...]]:
+    key = encodings.source, encodings.factor
+    if _sums_across(terms.layout, False):
+        return multiply_rows[key], (factors, _pace(terms.layout, encodings.source.bits // 8))
+    return multiply_runs[()], (factors, dot_run[key].address)
+
+
+def estimate_sums(
+    terms: Terms, target: Target, encodings: Encodings, factors: Factors | None = None
+) -> int:
+    """Rungs 1 and 2: write every output or mark it open. Return 0 if none is open."""
+    if factors is None:
+        kernel, how = _sum_kernel(terms, encodings.source)
     else:
-        adjacent = terms.order is None and (layout.along.stride == size or layout.positions < 2)
-        long_enough = layout.along.earlier is None or layout.along.size >= LONG_RUN
-        kernel, how = sum_runs[key], 0 if adjacent and long_enough else stage[key].address
+        kernel, how = _product_kernel(terms, factors, encodings)
 
     def merge(tables: Tables) -> int:
-        return finish_tables[()].run(
-            (tables, target, make_finisher(encodings, 2), 0, tables.outputs)
-        )
+        finisher = make_finisher(encodings, 2)
+        return finish_tables[()].run((tables, target, finisher, 0, tables.outputs))
 
-    return _run(terms, target, kernel, (finisher, how), 3, merge)
+    return _run(terms, target, kernel, (make_finisher(encodings), *how), 3, merge)
+
+
+def staging_for(terms: Terms, encodings: Encodings, factors: Factors | None) -> tuple[int, Factors]:
+    """Return the address of the terms' staging kernel, and the factors with that of theirs."""
+    address = stage[encodings.source, position_type(terms)].address
+    if factors is None:
+        return address, Factors(None, terms.layout, 0)
+    return address, factors._replace(stage=stage[encodings.factor, position_type(terms)].address)
 
 
 def _run_staged(
-    terms: Terms, target: Target, encodings: Encodings, summer: Any, merger: Any, words: int
+    kernels: tuple[Kernel, Kernel],
+    words: int,
+    terms: Terms,
+    target: Target,
+    encodings: Encodings,
+    factors: Factors | None,
 ) -> None:
     def merge(tables: Tables) -> int:
-        arguments = tables, target, Finisher(0, words, False), 0, tables.outputs
-        return int(merger[encodings.result].run(arguments))
+        finisher = Finisher(0, words, False)
+        return kernels[1][encodings.result].run((tables, target, finisher, 0, tables.outputs))
 
-    staging = stage[encodings.source, _positions(terms)].address
-    _run(terms, target, summer[encodings.result, _positions(terms)], (staging,), words, merge)
+    kernel = kernels[0][encodings.result, position_type(terms)]
+    _run(terms, target, kernel, staging_for(terms, encodings, factors), words, merge)
 
 
-def resolve_open(terms: Terms, target: Target, encodings: Encodings) -> None:
+def resolve_open(
+    terms: Terms, target: Target, encodings: Encodings, factors: Factors | None = None
+) -> None:
     """Rung 3: write every output that is marked open."""
-    _run_staged(terms, target, encodings, sum_exactly, finish_exactly, wide.WORDS)
+    _run_staged((sum_exactly, finish_exactly), wide.WORDS, terms, target, encodings, factors)
 
 
-def fold_sums(terms: Terms, target: Target, encodings: Encodings) -> None:
+def fold_sums(
+    terms: Terms, target: Target, encodings: Encodings, factors: Factors | None = None
+) -> None:
     """Write every output's K-fold sum."""
-    _run_staged(terms, target, encodings, sum_folds, finish_folds, 1 + 2 * target.fold)
+    _run_staged((sum_folds, finish_folds), 1 + 2 * target.fold, terms, target, encodings, factors)

@@ -4,8 +4,8 @@ from reprosum._core.bins import BLOCK
 from reprosum._core.machine import portable
 from reprosum.cpu.elements import is_long_integer, is_signed, item_size, read, read_integer
 from reprosum.cpu.jit import kernel
-from reprosum.cpu.layout import Source, Terms, offset_of, term_offset
-from reprosum.cpu.primitives import Floats, is_given, prefetch
+from reprosum.cpu.layout import Factors, Source, Terms, locate, offset_of, origin_of, term_offset
+from reprosum.cpu.primitives import Floats, invoke, is_given, prefetch
 
 # A term can take two places in a buffer of BLOCK.
 STAGED_TERMS = BLOCK // 2
@@ -46,3 +46,14 @@ def stage(terms: Terms, origin: int, start: int, count: int, buffer: Floats) -> 
                     _copy(source, offset + i * along.stride, buffer, done + i, count)
             done += run
     return 2 * count if is_long_integer(source) else count
+
+
+@portable
+def stage_factors(
+    terms: Terms, factors: Factors, output: int, start: int, count: int, buffer: Floats
+) -> int:
+    """Do as stage() for the factors of an output's terms."""
+    outer, _, lane = locate(factors.layout, output)
+    as_terms = factors.source, factors.layout, terms.offsets, terms.order
+    origin = origin_of(factors.layout, outer, lane)
+    return int(invoke(factors.stage, (as_terms, origin, start, count, buffer)))

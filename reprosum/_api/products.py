@@ -1,0 +1,113 @@
+"""dot, matmul and linear."""
+
+from typing import Any
+
+from reprosum._api import arguments
+from reprosum._api.libraries import library_of_all
+
+
+def _promoted(library: Any, operands: list[Any]) -> tuple[list[Any], Any]:
+    """Return the operands and their common dtype, to which integers beside floats are converted."""
+    common = library.dtype_of(operands[0])
+    for x in operands[1:]:
+        common = library.promote(common, library.dtype_of(x))
+    if library.kind_of(common) in "biu":
+        return operands, common
+    real = library.real_dtype(common)
+    return [
+        library.cast(x, real) if library.kind_of(x.dtype) in "biu" else x for x in operands
+    ], common
+
+
+def _batch_shape(a: Any, b: Any) -> tuple[int, ...] | None:
+    """Return the broadcast of two shapes, or None if they do not fit."""
+    a, b = (1,) * (len(b) - len(a)) + tuple(a), (1,) * (len(a) - len(b)) + tuple(b)
+    for i in range(len(a)):
+        if a[i] != b[i] and a[i] != 1 and b[i] != 1:
+            return None
+    return tuple([b[i] if a[i] == 1 else a[i] for i in range(len(a))])
+
+
+def _misfit(given: dict[str, Any], reason: str) -> ValueError:
+    shapes = " and ".join([f"{name} has shape {tuple(x.shape)}" for name, x in given.items()])
+    return ValueError(f"{shapes}, but {reason}")
+
+
+def _multiply(
+    library: Any, given: dict[str, Any], b_is_transposed: bool, dtype: Any, fold: Any
+) -> Any:
+    """given holds the two factors, and perhaps a bias, by name."""
+    library.require_one_device(given)
+    (a, b, *bias), common = _promoted(library, list(given.values()))
+    result = arguments.result_dtype(library, common, "the product", dtype, False)
+    for x in given.values():
+        bins = arguments.fold(fold, library, x, result, False)
+    if a.ndim == 0 or b.ndim == 0:
+        raise _misfit(given, "a factor needs at least one dimension")
+    left = a[None] if a.ndim == 1 else a
+    right = b[:, None] if b.ndim == 1 else b.mT if b_is_transposed else b
+    if left.shape[-1] != right.shape[-2]:
+        raise _misfit(given, f"the inner sizes, {left.shape[-1]} and {right.shape[-2]}, differ")
+    batch = _batch_shape(left.shape[:-2], right.shape[:-2])
+    if batch is None:
+        raise _misfit(given, "their batch dimensions do not broadcast")
+    shape = (
+        *batch,
+        *([left.shape[-2]] if a.ndim > 1 else []),
+        *([right.shape[-1]] if b.ndim > 1 else []),
+    )
+    if bias and _batch_shape(bias[0].shape, shape) != shape:
+        raise _misfit(given, f"bias must broadcast to the result's, {shape}")
+    added = (bias[0][..., None] if b.ndim == 1 else bias[0]) if bias else None
+    return library.shaped(library.matmul(left, right, added, result, bins), shape)
+
+
+def dot(x: Any, y: Any, *, dtype: Any = None, fold: int | None = None) -> Any:
+    """Return the exact sum of the exact products of two 1-D arrays, rounded once.
+
+    Args:
+        x, y: Tensors, or anything that `np.asarray` takes. Neither is conjugated.
+        dtype: The result's dtype, by default the operands' common one. They are never cast to it.
+        fold: K from 2 to 52 for ReproBLAS's K-fold binned sum of the products, each rounded to
+            float64.
+
+    >>> float(reprosum.dot([1e200, 1.0, 1e200], [1e200, 3.0, -1e200]))
+    3.0
+    """
+    library, given = library_of_all({"x": x, "y": y})
+    if given["x"].ndim != 1 or given["y"].ndim != 1:
+        raise _misfit(given, "dot takes 1-D arrays; matmul takes others")
+    return _multiply(library, given, False, dtype, fold)
+
+
+def matmul(a: Any, b: Any, *, dtype: Any = None) -> Any:
+    """Return `a @ b`, with each entry exact and rounded once.
+
+    Batch dimensions broadcast, and a 1-D operand is a row on the left or a column on the right, as
+    in NumPy and torch. `dtype` is as for `dot`.
+
+    >>> reprosum.matmul([[1e16, 1.0, -1e16]], np.ones((3, 2)))
+    array([[1., 1.]])
+    """
+    library, given = library_of_all({"a": a, "b": b})
+    return _multiply(library, given, False, dtype, None)
+
+
+def linear(x: Any, weight: Any, bias: Any = None) -> Any:
+    """Return `x @ weight.T + bias`, with the bias inside each entry's one rounding.
+
+    Args:
+        x: Of shape `(..., inputs)`.
+        weight: Of shape `(outputs, inputs)`, or `(inputs,)`.
+        bias: None, or anything that broadcasts to the result.
+
+    >>> reprosum.linear([1e16, 1.0], [[1.0, 1.0]], [-1e16])
+    array([1.])
+    """
+    operands = (
+        {"x": x, "weight": weight} if bias is None else {"x": x, "weight": weight, "bias": bias}
+    )
+    library, given = library_of_all(operands)
+    if given["weight"].ndim > 2:
+        raise _misfit(given, "weight must be 1-D or 2-D")
+    return _multiply(library, given, True, None, None)

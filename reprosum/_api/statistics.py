@@ -1,0 +1,89 @@
+"""cumsum, var and norm."""
+
+import numbers
+from typing import Any
+
+from reprosum._api import arguments
+from reprosum._api.arguments import Axis
+from reprosum._api.libraries import library_of
+from reprosum._engine.statistics import DDOF_BITS
+
+_MAX_DDOF = 2**44
+
+
+def cumsum(x: Any, axis: int | None = None, *, dtype: Any = None, dim: int | None = None) -> Any:
+    """Return the running sums along an axis, each exact and rounded once.
+
+    With no axis, `x` is flattened first. The other arguments are those of `sum`.
+
+    >>> reprosum.cumsum([1e16, 1.0, -1e16])
+    array([1.e+16, 1.e+16, 1.e+00])
+    """
+    library = library_of(x)
+    x, (name, axis) = library.operand(x, "x"), arguments.either("axis", axis, "dim", dim)
+    along = 0 if axis is None else arguments.one_axis(axis, x.ndim, name, "x")
+    result = arguments.sum_dtype(library, x, dtype)
+    out = library.cumsum(x.reshape(-1) if axis is None or x.ndim == 0 else x, along, result)
+    return out.reshape(()) if x.ndim == 0 and axis is not None and library.SCANS_KEEP_0D else out
+
+
+def _moment(x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, ddof: float | None) -> Any:
+    library = library_of(x)
+    x = library.operand(x, "x")
+    axes, shape = arguments.reduction(library, x, axis, dim, keep)
+    real = library.real_dtype(library.dtype_of(x))
+    result = arguments.result_dtype(library, real, "the statistic of x", dtype, True)
+    return library.shaped(library.moment(x, axes, result, ddof), shape)
+
+
+def var(
+    x: Any,
+    axis: Axis = None,
+    *,
+    ddof: float | None = None,
+    dtype: Any = None,
+    keepdims: bool = False,
+    correction: float | None = None,
+    dim: Axis = None,
+    keepdim: bool = False,
+) -> Any:
+    """Return the exact variance over the given axes, rounded once.
+
+    It is real for complex input, and NaN if a term is not finite or there are at most `ddof`.
+
+    Args:
+        ddof: The squared deviations are divided by their number less this: by default 0 for
+            NumPy and 1 for torch. It is a multiple of 1/256. `correction` is a synonym.
+
+    The other arguments are those of `mean`.
+
+    >>> float(reprosum.var([1e16, 1e16 + 2, 1e16 + 4], ddof=1))
+    4.0
+    """
+    name, ddof = arguments.either("ddof", ddof, "correction", correction)
+    if ddof is None:
+        ddof = library_of(x).DEFAULT_DDOF
+    if not isinstance(ddof, (int, float, numbers.Real)):
+        raise TypeError(f"{name} must be a real number, but is {ddof!r}")
+    if not (abs(float(ddof)) <= _MAX_DDOF and float(ddof) * 2**DDOF_BITS % 1 == 0):
+        raise ValueError(f"{name} must be a multiple of 1/256 of at most 2**44, but is {ddof}")
+    return _moment(x, axis, dim, keepdims or keepdim, dtype, float(ddof))
+
+
+def norm(
+    x: Any,
+    *,
+    axis: Axis = None,
+    dtype: Any = None,
+    keepdims: bool = False,
+    dim: Axis = None,
+    keepdim: bool = False,
+) -> Any:
+    """Return the exact Euclidean norm of the elements over the given axes, rounded once.
+
+    It is never a matrix norm, and its gradient at zero is zero. The arguments are those of `mean`.
+
+    >>> float(reprosum.norm([3e200, 4e200]))
+    4.9999999999999995e+200
+    """
+    return _moment(x, axis, dim, keepdims or keepdim, dtype, None)

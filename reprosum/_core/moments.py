@@ -1,0 +1,40 @@
+"""Estimates of a square and of a square root, from which var and norm are made."""
+
+import math
+
+from reprosum._core.estimate import NO_UNDERFLOW, Estimate, merge, scale, two_sum, underflow_loss
+from reprosum._core.formats import power_of_two
+from reprosum._core.machine import fma, portable
+
+_SIXTEEN_ROUNDOFFS = power_of_two(-49)
+
+
+@portable
+def minus_square(high: float, low: float, slack: float) -> Estimate:
+    """Return the estimate of -s**2, as -s * high - s * low - s * (what the slack covers)."""
+    high, low = two_sum(high, low)
+    size = abs(high) + abs(low) + 2 * slack
+    doubt = size * slack
+    new_high, new_low, new_slack = scale(high, low, slack, -high)
+    new_slack += doubt + underflow_loss(size, slack, doubt)
+    return merge(new_high, new_low, new_slack, scale(high, low, slack, -low))
+
+
+@portable
+def square_root(high: float, low: float, slack: float) -> Estimate:
+    """Return the estimate of the root of a sum that is not negative.
+
+    With r the rounded root of high, high - r**2 is a float64, and the sum is r**2 + d. Its root
+    is r + d / (2 r) to within d**2 / r**3, and moves by less than e / r if d is off by e, provided
+    that the slack is small beside high.
+    """
+    high, low = two_sum(high, low)
+    root = math.sqrt(abs(high))
+    is_safe = (high >= NO_UNDERFLOW) & (slack <= high * _SIXTEEN_ROUNDOFFS)
+    divisor = root if is_safe else 1.0
+    excess = fma(-root, root, high) + low
+    doubt = slack + abs(excess) * _SIXTEEN_ROUNDOFFS
+    new_slack = doubt / divisor
+    new_slack += underflow_loss(abs(excess) + slack, 1.0, min(doubt, new_slack)) * (1 + 1 / divisor)
+    is_zero = (high == 0) & (slack == 0)
+    return root, excess / (2 * divisor), new_slack if is_safe | is_zero else math.inf

@@ -1,0 +1,123 @@
+"""var and norm, from the estimates of a sum and of a sum of squares, or else exactly."""
+
+from typing import NamedTuple
+
+from reprosum._core import estimate, moments, wide
+from reprosum._core.bins import BLOCK
+from reprosum._core.formats import NOT_A_NUMBER, power_of_two
+from reprosum._core.machine import portable
+from reprosum.cpu import passes, pool, schedule
+from reprosum.cpu.elements import format_of, item_size, write_bits
+from reprosum.cpu.exact import add_terms, is_open
+from reprosum.cpu.finish import PLANE, TILE, finish_tile, put, stored
+from reprosum.cpu.jit import kernel
+from reprosum.cpu.layout import Factors, Share, Target, Terms
+from reprosum.cpu.primitives import Floats, as_floats, invoke, skip, stack_words
+
+
+class Moment(NamedTuple):
+    """A norm, or a variance: (count * squares - sum**2) * 2**shift / (count * divisor)."""
+
+    parts: int  # 2 for complex numbers
+    part_stride: int
+    count: int  # 0 for a norm
+    divisor: int
+    shift: int
+
+
+@portable
+def _combine(
+    moment: Moment, squares: Floats, sums: Floats, outputs: int, at: int
+) -> estimate.Estimate:
+    high, low, slack = stored(squares, at)
+    if moment.parts == 2:
+        high, low, slack = estimate.merge(high, low, slack, stored(squares, outputs + at))
+    if moment.count == 0:
+        return moments.square_root(high, low, slack)
+    high, low, slack = estimate.scale(high, low, slack, float(moment.count))
+    for part in range(moment.parts):
+        total = stored(sums, part * outputs + at)
+        high, low, slack = estimate.merge(high, low, slack, moments.minus_square(*total))
+    high, low = estimate.two_sum(high, low)
+    high, low, slack = estimate.divide(high, low, slack, float(moment.count))
+    high, low, slack = estimate.divide(high, low, slack, float(moment.divisor))
+    return estimate.scale(high, low, slack, power_of_two(moment.shift))
+
+
+@kernel()
+def _finish(
+    target: Target,
+    finish: int,
+    moment: Moment,
+    squares: Floats,
+    sums: Floats,
+    outputs: int,
+    share: Share,
+) -> int:
+    tile, left_open = as_floats(stack_words(3 * PLANE)), 0
+    for first in range(share.first, share.last, TILE):
+        count = min(TILE, share.last - first)
+        for i in range(count):
+            put(tile, i, _combine(moment, squares, sums, outputs, first + i))
+        left_open += invoke(finish, (target, first, count, tile, False))
+    return left_open
+
+
+@kernel("result", "position")
+def _resolve(terms: Terms, target: Target, stage: int, moment: Moment, share: Share) -> int:
+    squares, total, spread = (
+        stack_words(wide.WORDS),
+        stack_words(wide.WORDS),
+        stack_words(wide.WORDS),
+    )
+    buffer, fmt = as_floats(stack_words(2 * BLOCK)), format_of(target.out)
+    for output in range(share.first, share.last):
+        if not is_open(target.out, output):
+            continue
+        wide.clear(squares)
+        wide.clear(spread)
+        for part in range(moment.parts):
+            source = skip(terms.source, part * moment.part_stride)
+            one_part = Terms(source, terms.layout, terms.offsets, terms.order)
+            wide.clear(total)
+            for is_sum in range(2 if moment.count else 1):
+                factors = Factors(source, terms.layout, 0 if is_sum else stage)
+                state = total if is_sum else squares
+                add_terms(state, one_part, stage, factors, output, 1.0, share, buffer)
+            wide.subtract_square(spread, total, moment.shift)
+        if moment.count:
+            wide.add_multiple(spread, squares, moment.count, moment.shift)
+            spread[wide.FLAGS] = NOT_A_NUMBER if squares[wide.FLAGS] else 0
+            bits = wide.quotient(spread, moment.count, moment.divisor, fmt)
+        else:
+            bits = wide.square_root(squares, fmt)
+        write_bits(target.out, output * item_size(target.out), bits)
+    return 0
+
+
+def _shares(outputs: int, work: int) -> list[Share]:
+    cuts = schedule.even_cuts(0, outputs, min(schedule.count_tasks(work), outputs))
+    return [Share(first, last, 0, 1, None) for first, last in cuts]
+
+
+def finish_moments(
+    target: Target, encodings: passes.Encodings, moment: Moment, squares: Floats, sums: Floats
+) -> int:
+    """Write every output from its estimates, one array a part, or mark it open. Return how many."""
+    outputs, finish = target.out.size, finish_tile[encodings.result].address
+    tasks = [
+        (target, finish, moment, squares, sums, outputs, s) for s in _shares(outputs, 16 * outputs)
+    ]
+    return sum(pool.run_all(_finish[()].run, tasks))
+
+
+def resolve_moments(
+    terms: Terms, target: Target, encodings: passes.Encodings, moment: Moment
+) -> None:
+    """Rung 3: write every output that is marked open."""
+    outputs, stage = target.out.size, passes.staging_for(terms, encodings, None)[0]
+    tasks = [
+        (terms, target, stage, moment, s)
+        for s in _shares(outputs, outputs * terms.layout.positions)
+    ]
+    pool.run_all(_resolve[encodings.result, passes.position_type(terms)].run, tasks)

@@ -1,0 +1,178 @@
+"""Estimates sums of products directly: along each output's terms, or across a row of outputs."""
+
+from typing import Any
+
+from reprosum._core import estimate, products
+from reprosum._core.machine import portable
+from reprosum.cpu.elements import format_of, gather_lanes, item_size, read, read_lanes
+from reprosum.cpu.finish import LOW, PLANE, SLACK, TILE, Finisher, deliver, get, put
+from reprosum.cpu.jit import kernel
+from reprosum.cpu.lanes import LANES, broadcast, lane_of, load, store, unzip
+from reprosum.cpu.layout import (
+    Factor,
+    Factors,
+    Share,
+    Source,
+    Target,
+    Terms,
+    advance,
+    locate,
+    offset_of,
+    origin_of,
+    part_of,
+)
+from reprosum.cpu.primitives import Floats, Words, as_floats, invoke, prefetch, skip, stack_words
+from reprosum.cpu.rows import MAX_BATCH, Pace
+
+_STREAM_AHEAD = 2048
+# How a vector of terms and its factors lie.
+_BOTH_ADJACENT, _ONE_FACTOR, _STRIDED = 0, 1, 2
+
+
+@portable
+def _absorb(source: Source, factor: Factor, state: Any, x: Any, y: Any) -> Any:
+    if format_of(source).precision + format_of(factor).precision <= 53:
+        return products.absorb_short(state[0], state[1], state[2], x, y)
+    return products.absorb(state[0], state[1], state[2], x, y)
+
+
+@portable
+def _join_lanes(state: Any) -> estimate.Estimate:
+    high, low, drift = state
+    for _ in range(3):  # each round halves the eight lanes
+        (high, other), lows, drifts = unzip(high), unzip(low), unzip(drift)
+        high, error = estimate.two_sum(high, other)
+        partial = lows[0] + lows[1]
+        low = partial + error
+        drift = drifts[0] + drifts[1] + abs(partial) + abs(low)
+    return lane_of(high, 0), lane_of(low, 0), products.slack_of(lane_of(drift, 0))
+
+
+@kernel("source", "factor")
+def dot_run(
+    source: Source, stride: int, factor: Factor, step: int, count: int, tile: Floats
+) -> int:
+    """Put the estimate of a strided dot product in a tile's first place."""
+    state, whole = (broadcast(0.0), broadcast(0.0), broadcast(0.0)), 0
+    if stride == item_size(source) and step == item_size(factor):
+        whole = count & -LANES
+        for i in range(0, whole, LANES):
+            prefetch(source, i * stride + _STREAM_AHEAD)
+            prefetch(factor, i * step + _STREAM_AHEAD)
+            x, y = read_lanes(source, i * stride), read_lanes(factor, i * step)
+            state = _absorb(source, factor, state, x, y)
+    for i in range(whole, count, LANES):
+        x = gather_lanes(source, i * stride, stride, count - i)
+        state = _absorb(source, factor, state, x, gather_lanes(factor, i * step, step, count - i))
+    put(tile, 0, _join_lanes(state))
+    return 0
+
+
+@kernel()
+def multiply_runs(
+    terms: Terms, target: Target, finisher: Finisher, factors: Factors, dot: int, share: Share
+) -> int:
+    """dot is the address of dot_run."""
+    tile, left_open = as_floats(stack_words(3 * PLANE)), 0
+    along, beside = terms.layout.along, factors.layout.along
+    outer, cell, lane = locate(terms.layout, share.first)
+    start, stop = part_of(0, terms.layout.positions, share.piece, share.pieces)
+    for first in range(share.first, share.last, TILE):
+        count = min(TILE, share.last - first)
+        for i in range(count):
+            origin, other = (
+                origin_of(terms.layout, outer, lane),
+                origin_of(factors.layout, outer, lane),
+            )
+            position, total = start, (0.0, 0.0, 0.0)
+            while position < stop:
+                run = min(stop - position, along.size - position % along.size)
+                source = skip(terms.source, origin + offset_of(along, position))
+                factor = skip(factors.source, other + offset_of(beside, position))
+                invoke(dot, (source, along.stride, factor, beside.stride, run, skip(tile, i)))
+                high, low, slack = get(tile, i)
+                total = (
+                    estimate.merge(high, low, slack, total) if position > start else get(tile, i)
+                )
+                position += run
+            put(tile, i, total)
+            outer, cell, lane = advance(terms.layout, outer, cell, lane + 1)
+        left_open += deliver(target, finisher, share, first, count, tile)
+    return left_open
+
+
+@portable
+def _add_batch(
+    source: Source,
+    factor: Factor,
+    strides: tuple[int, int],
+    lanes: tuple[int, int],
+    rows: Words,
+    count: int,
+    sums: Floats,
+    form: int,
+) -> None:
+    """Add count rows to a range of lanes. rows holds offsets of terms, factors and later terms."""
+    for lane in range(lanes[0], lanes[1], LANES):
+        left, right = skip(source, lane * strides[0]), skip(factor, lane * strides[1])
+        state = load(sums, lane), load(sums, LOW + lane), load(sums, SLACK + lane)
+        for row in range(count):
+            prefetch(left, rows[3 * row + 2])
+            if form == _STRIDED:
+                x = gather_lanes(left, rows[3 * row], strides[0], lanes[1] - lane)
+            else:
+                x = read_lanes(left, rows[3 * row])
+            if strides[1] == 0 if form == _STRIDED else form == _ONE_FACTOR:
+                y = broadcast(read(right, rows[3 * row + 1]))
+            elif form == _STRIDED:
+                y = gather_lanes(right, rows[3 * row + 1], strides[1], lanes[1] - lane)
+            else:
+                y = read_lanes(right, rows[3 * row + 1])
+            state = _absorb(source, factor, state, x, y)
+        store(sums, lane, state[0])
+        store(sums, LOW + lane, state[1])
+        store(sums, SLACK + lane, state[2])
+
+
+@kernel("source", "factor")
+def multiply_rows(
+    terms: Terms, target: Target, finisher: Finisher, factors: Factors, pace: Pace, share: Share
+) -> int:
+    layout, left_open = terms.layout, 0
+    tile, rows = as_floats(stack_words(3 * PLANE)), stack_words(3 * MAX_BATCH)
+    strides = layout.lane_stride, factors.layout.lane_stride
+    is_adjacent = strides[0] == item_size(terms.source) and strides[1] in (
+        0,
+        item_size(factors.source),
+    )
+    outer, cell, lane = locate(layout, share.first)
+    start, stop = part_of(0, terms.layout.positions, share.piece, share.pieces)
+    first, filled = share.first, 0
+    while first < share.last:
+        width = min(layout.lanes - lane, TILE, share.last - first - filled)
+        if width == 0 or filled + width > TILE:
+            for i in range(filled):
+                tile[SLACK + i] = products.slack_of(tile[SLACK + i])
+            left_open += deliver(target, finisher, share, first, filled, tile)
+            first, filled = first + filled, 0
+            continue
+        source = skip(terms.source, origin_of(layout, outer, lane))
+        factor = skip(factors.source, origin_of(factors.layout, outer, lane))
+        sums, whole = skip(tile, filled), width & -LANES if is_adjacent else 0
+        for i in range(0, width, LANES):
+            for plane in 0, LOW, SLACK:
+                store(sums, plane + i, broadcast(0.0))
+        for position in range(start, stop, pace.batch):
+            count = min(pace.batch, stop - position)
+            for row in range(count):
+                rows[3 * row] = offset_of(layout.along, position + row)
+                rows[3 * row + 1] = offset_of(factors.layout.along, position + row)
+                rows[3 * row + 2] = rows[3 * row] + pace.ahead * layout.along.stride
+            if strides[1] == 0:
+                _add_batch(source, factor, strides, (0, whole), rows, count, sums, _ONE_FACTOR)
+            else:
+                _add_batch(source, factor, strides, (0, whole), rows, count, sums, _BOTH_ADJACENT)
+            _add_batch(source, factor, strides, (whole, width), rows, count, sums, _STRIDED)
+        filled += width
+        outer, cell, lane = advance(layout, outer, cell, lane + width)
+    return left_open

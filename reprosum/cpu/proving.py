@@ -1,0 +1,151 @@
+"""Adds up the products of slices, bounds each entry, and tries the open ones again directly."""
+
+from typing import NamedTuple
+
+from reprosum._core import estimate, slices
+from reprosum._core.machine import portable
+from reprosum.cpu.exact import is_open
+from reprosum.cpu.finish import PLANE, SLACK, TILE, Finisher, get, put, stored
+from reprosum.cpu.jit import kernel
+from reprosum.cpu.layout import Target
+from reprosum.cpu.primitives import Floats, as_floats, invoke, is_given, skip, stack_words
+from reprosum.cpu.slicing import DROPPED, NORM, PLANE_NORMS, UNIT, Lines, Planes, line_at
+
+
+class Window(NamedTuple):
+    """Where a block's entries lie among the outputs."""
+
+    first: int
+    item_stride: int
+    row_stride: int
+    rows: int
+    columns: int
+
+
+class Partials(NamedTuple):
+    """The float64 products for one panel of the inner dimension."""
+
+    values: Floats  # (product, left line, column)
+    number: int
+    level: int
+    length: int  # the most terms in an entry of any one of them
+    carried: Floats  # None, or the estimates of (left line, column) between panels
+    is_first: bool
+    is_last: bool
+
+
+@portable
+def _add_products(partials: Partials, at: int, size: int, count: int, tile: Floats) -> None:
+    values = skip(partials.values, at)
+    for i in range(count):
+        put(tile, i, (values[i] if partials.number else 0.0, 0.0, 0.0))
+    for number in range(1, partials.number):
+        values = skip(partials.values, number * size + at)
+        for i in range(count):
+            high, low, slack = get(tile, i)
+            put(tile, i, estimate.absorb(high, low, slack, values[i]))
+
+
+@portable
+def _bound_plain(partials: Partials, left: Planes, right: Planes, count: int, tile: Floats) -> None:
+    """The facts of left and right start at the lines in hand."""
+    norm, unit = left.facts[NORM * left.lines], left.facts[UNIT * left.lines]
+    norms, units = skip(right.facts, NORM * right.lines), skip(right.facts, UNIT * right.lines)
+    rate = slices.slack_per_norm(partials.length)
+    for i in range(count):
+        size = norm * norms[i]
+        tile[SLACK + i] += 0.0 if slices.is_exact(size, unit * units[i]) else rate * size
+
+
+@portable
+def _bound_sliced(
+    partials: Partials, left: Planes, right: Planes, count: int, tile: Floats
+) -> None:
+    """Bound the inexact products and what was dropped, and undo the scaling."""
+    rate = slices.slack_per_norm(partials.length)
+    for plane in range(1, partials.level + 2):
+        weight = rate * left.facts[(PLANE_NORMS + plane) * left.lines]
+        norms = skip(right.facts, (PLANE_NORMS + partials.level + plane) * right.lines)
+        for i in range(count):
+            tile[SLACK + i] += weight * norms[i]
+    norm, dropped = left.facts[NORM * left.lines], left.facts[DROPPED * left.lines]
+    norms, others = skip(right.facts, NORM * right.lines), skip(right.facts, DROPPED * right.lines)
+    for i in range(count):
+        tile[SLACK + i] += norm * others[i] + dropped * norms[i]
+    scale, scales = left.facts[UNIT * left.lines], skip(right.facts, UNIT * right.lines)
+    for i in range(count):
+        high, low, slack = get(tile, i)
+        put(tile, i, slices.unscale(high, low, slack, scale * scales[i]))
+
+
+@portable
+def _carry(partials: Partials, at: int, count: int, tile: Floats) -> None:
+    carried = skip(partials.carried, 3 * at)
+    if not partials.is_first:
+        for i in range(count):
+            high, low, slack = get(tile, i)
+            put(tile, i, estimate.merge(high, low, slack, stored(carried, i)))
+    for i in range(count):
+        carried[3 * i], carried[3 * i + 1], carried[3 * i + 2] = get(tile, i)
+
+
+@portable
+def _from_line(planes: Planes, line: int) -> Planes:
+    return Planes(planes.values, skip(planes.facts, line), planes.lines, planes.pitch)
+
+
+@kernel()
+def prove(
+    target: Target,
+    finish: int,
+    window: Window,
+    partials: Partials,
+    left: Planes,
+    right: Planes,
+    first: int,
+    last: int,
+) -> int:
+    """Do the entries of left lines first to last - 1, and return how many are open."""
+    tile, columns, left_open = as_floats(stack_words(3 * PLANE)), window.columns, 0
+    item, row = divmod(first, window.rows)
+    for line in range(first, last):
+        for column in range(0, columns, TILE):
+            count, at = min(TILE, columns - column), line * columns + column
+            ours, theirs = _from_line(left, line), _from_line(right, item * columns + column)
+            _add_products(partials, at, left.lines * columns, count, tile)
+            if partials.level:
+                _bound_sliced(partials, ours, theirs, count, tile)
+            else:
+                _bound_plain(partials, ours, theirs, count, tile)
+            if is_given(partials.carried):
+                _carry(partials, at, count, tile)
+            if partials.is_last:
+                output = window.first + item * window.item_stride + row * window.row_stride + column
+                left_open += invoke(finish, (target, output, count, tile, False))
+        item, row = (item, row + 1) if row + 1 < window.rows else (item + 1, 0)
+    return left_open
+
+
+@kernel("result")
+def retry(
+    target: Target,
+    finisher: Finisher,
+    window: Window,
+    dot: int,
+    left: Lines,
+    right: Lines,
+    first: int,
+    last: int,
+) -> int:
+    """Estimate each open entry by dot_run, at that address. Return how many stay open."""
+    tile, left_open = as_floats(stack_words(3 * PLANE)), 0
+    for line in range(first, last):
+        item, row = divmod(line, window.rows)
+        start = window.first + item * window.item_stride + row * window.row_stride
+        for column in range(window.columns):
+            if is_open(target.out, start + column):
+                x, y = line_at(left, item, row), line_at(right, item, column)
+                invoke(dot, (x, left.stride, y, right.stride, left.length, tile))
+                arguments = target, start + column, 1, tile, finisher.overflow_free
+                left_open += invoke(finisher.address, arguments)
+    return left_open

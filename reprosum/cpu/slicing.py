@@ -1,0 +1,174 @@
+"""Packs the lines of a matrix as float64, measures them, and cuts them into slices.
+
+At level 0 there is only plane 0, the packed lines. At level L the lines are scaled, planes 1 to L
+are their slices, and plane L + 1 is what those leave. The right matrix also keeps the
+earlier remainders: its plane L + 1 + i is what the first L - i slices leave.
+"""
+
+import math
+from typing import NamedTuple
+
+from reprosum._core import bins, slices
+from reprosum._core.formats import power_of_two
+from reprosum._core.machine import multiply_add, portable
+from reprosum.cpu.elements import gather_lanes, item_size, read_lanes
+from reprosum.cpu.jit import kernel
+from reprosum.cpu.lanes import (
+    LANES,
+    add_lanes,
+    bottom_field,
+    broadcast,
+    load,
+    lowest_bits,
+    store,
+    top_field,
+    track_largest,
+    track_smallest,
+    where_below,
+)
+from reprosum.cpu.layout import Axes, Source, offset_of
+from reprosum.cpu.primitives import Floats, invoke, prefetch, skip
+
+# Lines packed together: enough to use each cache line of a transposed matrix whole.
+_GROUP = 16
+_STREAM_AHEAD = 1024
+_STRIDES_AHEAD = 2 * LANES
+
+# The rows of Planes.facts. UNIT is the line's lowest bit at level 0, and else its scale. DROPPED
+# bounds the norm of what no plane holds; it is infinite or NaN as the line's worst element is.
+UNIT, NORM, DROPPED, PLANE_NORMS = 0, 1, 2, 3
+
+
+class Lines(NamedTuple):
+    """Some lines of each of a run of matrices."""
+
+    source: Source
+    items: Axes
+    first_item: int
+    rows: int  # lines in each item
+    row_stride: int
+    length: int
+    stride: int
+
+
+class Planes(NamedTuple):
+    values: Floats  # (plane, line, pitch), with zeros up to a whole vector
+    facts: Floats  # (fact, line)
+    lines: int
+    pitch: int
+
+
+def count_planes(level: int, is_right: bool) -> int:
+    return 1 if level == 0 else 2 * level + 2 if is_right else level + 2
+
+
+@portable
+def line_at(lines: Lines, item: int, row: int) -> Source:
+    return skip(
+        lines.source, offset_of(lines.items, lines.first_item + item) + row * lines.row_stride
+    )
+
+
+@kernel("source")
+def pack(lines: Lines, item: int, first_row: int, rows: int, out: Floats, pitch: int) -> int:
+    origin, length, stride = line_at(lines, item, first_row), lines.length, lines.stride
+    whole = length & -LANES
+    if stride == item_size(origin):
+        for row in range(rows):
+            line = skip(origin, row * lines.row_stride)
+            for i in range(0, whole, LANES):
+                prefetch(line, i * stride + _STREAM_AHEAD)
+                store(out, row * pitch + i, read_lanes(line, i * stride))
+    else:
+        for i in range(0, whole, LANES):
+            for ahead in range(i + _STRIDES_AHEAD, i + _STRIDES_AHEAD + LANES):
+                for row in 0, rows // 2, rows - 1:
+                    prefetch(origin, ahead * stride + row * lines.row_stride)
+            for row in range(rows):
+                offset = row * lines.row_stride + i * stride
+                store(out, row * pitch + i, gather_lanes(origin, offset, stride, LANES))
+    for row in range(rows if whole < length else 0):
+        offset = row * lines.row_stride + whole * stride
+        store(out, row * pitch + whole, gather_lanes(origin, offset, stride, length - whole))
+    return 0
+
+
+@portable
+def _measure(line: Floats, length: int, facts: Floats, lines: int) -> None:
+    """Note the norm and the lowest bit of a line whose squares cannot overflow or underflow."""
+    squares, lowest = broadcast(0.0), broadcast(math.inf)
+    for i in range(0, length, LANES):
+        x = load(line, i)
+        squares, lowest = multiply_add(x, x, squares), track_smallest(lowest, lowest_bits(abs(x)))
+    norm = slices.norm_bound(add_lanes(squares))
+    facts[UNIT * lines] = power_of_two(min(max(bottom_field(lowest) - 1023, -500), 500))
+    facts[NORM * lines] = facts[PLANE_NORMS * lines] = norm
+    facts[DROPPED * lines] = 0.0 if norm < math.inf else norm
+
+
+@portable
+def _scale(line: Floats, length: int, scaled: Floats, facts: Floats, lines: int) -> float:
+    """Bring a line's largest element near 1, drop what is far below it, and return its norm."""
+    largest, smallest = broadcast(0.0), broadcast(math.inf)
+    for i in range(0, length, LANES):
+        size = abs(load(line, i))
+        largest, smallest = track_largest(largest, size), track_smallest(smallest, size)
+    exponent = slices.scale_exponent(top_field(largest))
+    factor, squares = broadcast(power_of_two(-exponent)), broadcast(0.0)
+    for i in range(0, length, LANES):
+        x = load(line, i) * factor
+        x = x + where_below(abs(x), broadcast(slices.SMALLEST), -x)
+        store(scaled, i, x)
+        squares = multiply_add(x, x, squares)
+    norm = slices.norm_bound(add_lanes(squares))
+    any_dropped = bottom_field(smallest) - 1075 - exponent < slices.SMALLEST_EXPONENT
+    dropped = slices.DROPPED_NORM if any_dropped else 0.0
+    facts[UNIT * lines], facts[NORM * lines] = power_of_two(exponent), norm + dropped
+    facts[DROPPED * lines] = dropped if norm < math.inf else norm
+    return norm
+
+
+@portable
+def _slice(planes: Planes, number: int, length: int, level: int, is_right: bool) -> None:
+    line, facts = skip(planes.values, number * planes.pitch), skip(planes.facts, number)
+    norms, size = skip(facts, PLANE_NORMS * planes.lines), planes.lines * planes.pitch
+    rest = 2 * level + 1 if is_right else level + 1
+    norms[rest * planes.lines] = norm = _scale(
+        line, length, skip(line, rest * size), facts, planes.lines
+    )
+    for plane in range(1, level + 1):
+        anchor, next_rest = broadcast(slices.slice_anchor(norm)), rest - 1 if is_right else rest
+        taken = left = broadcast(0.0)
+        for i in range(0, length, LANES):
+            on_grid, remainder = bins.split(load(line, rest * size + i), anchor)
+            store(line, plane * size + i, on_grid)
+            store(line, next_rest * size + i, remainder)
+            taken, left = (
+                multiply_add(on_grid, on_grid, taken),
+                multiply_add(remainder, remainder, left),
+            )
+        rest, norm = next_rest, slices.norm_bound(add_lanes(left))
+        norms[plane * planes.lines] = slices.norm_bound(add_lanes(taken))
+        norms[rest * planes.lines] = norm
+
+
+@kernel()
+def prepare(
+    lines: Lines, packer: int, planes: Planes, level: int, is_right: bool, first: int, last: int
+) -> int:
+    """Fill the planes and facts of lines first to last - 1. packer is the address of pack."""
+    while first < last:
+        item, row = divmod(first, lines.rows)
+        rows = min(_GROUP, lines.rows - row, last - first)
+        invoke(
+            packer,
+            (lines, item, row, rows, skip(planes.values, first * planes.pitch), planes.pitch),
+        )
+        for number in range(first, first + rows):
+            if level:
+                _slice(planes, number, lines.length, level, is_right)
+            else:
+                line = skip(planes.values, number * planes.pitch)
+                _measure(line, lines.length, skip(planes.facts, number), planes.lines)
+        first += rows
+    return 0
