@@ -1,8 +1,8 @@
 """Sums of products, held as (high, low, drift) until they become an estimate.
 
 high + low is the sum but for the roundings of low. Each of those is at most 2**-53 of low itself,
-so drift adds up |low| after every step. It stays zero only while high alone is exact. The two
-absorbing functions serve SIMD vectors too.
+so drift adds up |low| after every step. It stays zero only while high alone is exact. The quick
+forms cannot tell that, and so serve rung 2 alone. All four serve SIMD vectors too.
 """
 
 from reprosum._core.estimate import UNDERFLOW_LOSS, Estimate, two_sum, underflow_loss
@@ -22,8 +22,15 @@ def absorb_short(high: float, low: float, drift: float, x: float, y: float) -> E
 
 
 @portable
-def absorb(high: float, low: float, drift: float, x: float, y: float) -> Estimate:
-    """Add any product.
+def absorb_short_quickly(high: float, low: float, drift: float, x: float, y: float) -> Estimate:
+    """Add such a product plainly. drift then covers the roundings of high, real or not."""
+    high = multiply_add(x, y, high)
+    return high, low, drift + abs(high)
+
+
+@portable
+def absorb_quickly(high: float, low: float, drift: float, x: float, y: float) -> Estimate:
+    """Add any product. drift must not be zero, so that slack_of allows for underflow.
 
     The sum of the two errors is rounded too. It is about the change in low, so that costs at most
     twice as much again.
@@ -31,7 +38,13 @@ def absorb(high: float, low: float, drift: float, x: float, y: float) -> Estimat
     rounded = product(x, y)
     high, error = two_sum(high, rounded)
     low += error + fma(x, y, -rounded)
-    return high, low, drift + (abs(low) + underflow_loss(x, y, rounded))
+    return high, low, drift + abs(low)
+
+
+@portable
+def absorb(high: float, low: float, drift: float, x: float, y: float) -> Estimate:
+    """Add any product, and leave drift at zero if that is exact."""
+    return absorb_quickly(high, low, drift + underflow_loss(x, y, product(x, y)), x, y)
 
 
 @portable

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from reprosum._core.formats import FLOAT64
 from reprosum._engine.dtypes import Array, as_words
 from reprosum.cpu import passes
 from reprosum.cpu.finish import OPEN
@@ -12,6 +13,11 @@ from reprosum.cpu.layout import Factors, Target, Terms
 
 # Python's comparisons see a subnormal as zero when the thread flushes them.
 _LEAST_FACTOR = 2.0**-1022
+# Sums of this many products try the quick estimate first. Shorter ones are too often ties.
+QUICK_FROM = 64
+# Rung 3 costs tens of times as much as an estimate, so above this share of open outputs another
+# round of estimates is cheaper.
+RESOLVE_SHARE = 0.03
 
 
 class Divisors(NamedTuple):
@@ -42,6 +48,18 @@ def open_outputs(out: Array) -> Array:
     return np.asarray(as_words(out) == OPEN)
 
 
+def _estimate(terms: Terms, target: Target, encodings: passes.Encodings, factors: Factors | None) -> int:
+    """Return how many outputs rungs 1 and 2 leave open."""
+    source, result, factor = encodings
+    if factor is not None and terms.layout.positions >= QUICK_FROM:
+        is_short = source.precision + factor.precision <= FLOAT64.precision
+        if not is_short or result.precision < FLOAT64.precision:
+            left_open = passes.estimate_sums(terms, target, encodings, factors, True)
+            if left_open <= RESOLVE_SHARE * target.out.size:
+                return left_open
+    return passes.estimate_sums(terms, target, encodings, factors)
+
+
 def climb(
     terms: Terms, target: Target, encodings: passes.Encodings, factors: Factors | None = None
 ) -> None:
@@ -51,5 +69,5 @@ def climb(
     elif target.complex_alpha or not can_estimate(target.alpha):
         as_words(target.out).fill(OPEN)
         passes.resolve_open(terms, target, encodings, factors)
-    elif passes.estimate_sums(terms, target, encodings, factors):
+    elif _estimate(terms, target, encodings, factors):
         passes.resolve_open(terms, target, encodings, factors)

@@ -9,7 +9,7 @@ from reprosum._core.formats import FLOAT32
 from reprosum._core.slices import MAX_LENGTH
 from reprosum._engine.axes import coalesce
 from reprosum._engine.dtypes import Array
-from reprosum._engine.ladder import make_target, open_outputs
+from reprosum._engine.ladder import RESOLVE_SHARE, make_target, open_outputs
 from reprosum.cpu import pool, schedule
 from reprosum.cpu.gemm import Attempt, Block, Matrices, Product, scratch_words
 from reprosum.cpu.layout import Target, make_axes
@@ -25,9 +25,9 @@ MIN_PANEL = 4096
 MAX_LEVEL = 6
 # Beyond this length, one slice leaves so many float64 entries open that two are quicker.
 _ONE_SLICE_LENGTH = 1280
-# An entry costs about 8 times as much in a direct estimate as in a float64 product, and 150 times
-# as much on rung 3. Above these shares of open entries, a few more products are cheaper.
-RETRY_SHARE, RESOLVE_SHARE = 0.35, 0.03
+# An entry costs about 8 times as much in a direct estimate as in a float64 product. Above this
+# share of open entries, a few more products are cheaper.
+RETRY_SHARE = 0.35
 _SAMPLE_LINES = 16
 
 

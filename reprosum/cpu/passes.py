@@ -111,23 +111,25 @@ def _sum_kernel(terms: Terms, source: Encoding) -> tuple[Compiled, tuple[Any, ..
     return sum_runs[key], (0 if adjacent and long_enough else stage[key].address,)
 
 
-def _product_kernel(
-    terms: Terms, factors: Factors, encodings: Encodings
-) -> tuple[Compiled, tuple[Any, ...]]:
+def _product_kernel(terms: Terms, encodings: Encodings) -> tuple[Compiled, Any]:
     key = encodings.source, encodings.factor
     if _sums_across(terms.layout, False):
-        return multiply_rows[key], (factors, _pace(terms.layout, encodings.source.bits // 8))
-    return multiply_runs[()], (factors, dot_run[key].address)
+        return multiply_rows[key], _pace(terms.layout, encodings.source.bits // 8)
+    return multiply_runs[()], dot_run[key].address
 
 
 def estimate_sums(
-    terms: Terms, target: Target, encodings: Encodings, factors: Factors | None = None
+    terms: Terms, target: Target, encodings: Encodings, factors: Factors | None = None, is_quick: bool = False
 ) -> int:
-    """Rungs 1 and 2: write every output or mark it open. Return 0 if none is open."""
+    """Rungs 1 and 2: write every output or mark it open. Return 0 if none is open.
+
+    A quick pass over products does not find out which sums are exact.
+    """
     if factors is None:
         kernel, how = _sum_kernel(terms, encodings.source)
     else:
-        kernel, how = _product_kernel(terms, factors, encodings)
+        kernel, detail = _product_kernel(terms, encodings)
+        how = factors, is_quick, detail
 
     def merge(tables: Tables) -> int:
         finisher = make_finisher(encodings, 2)

@@ -30,10 +30,25 @@ _BOTH_ADJACENT, _ONE_FACTOR, _STRIDED = 0, 1, 2
 
 
 @portable
-def _absorb(source: Source, factor: Factor, state: Any, x: Any, y: Any) -> Any:
-    if format_of(source).precision + format_of(factor).precision <= 53:
-        return products.absorb_short(state[0], state[1], state[2], x, y)
-    return products.absorb(state[0], state[1], state[2], x, y)
+def _is_short(source: Source, factor: Factor) -> bool:
+    return bool(format_of(source).precision + format_of(factor).precision <= 53)
+
+
+@portable
+def _first_drift(source: Source, factor: Factor, is_quick: bool) -> Any:
+    return broadcast(estimate.UNDERFLOW_LOSS if is_quick and not _is_short(source, factor) else 0.0)
+
+
+@portable
+def _absorb(state: Any, x: Any, y: Any, is_short: bool, is_quick: bool) -> Any:
+    high, low, drift = state
+    if is_short and is_quick:
+        return products.absorb_short_quickly(high, low, drift, x, y)
+    if is_short:
+        return products.absorb_short(high, low, drift, x, y)
+    if is_quick:
+        return products.absorb_quickly(high, low, drift, x, y)
+    return products.absorb(high, low, drift, x, y)
 
 
 @portable
@@ -48,29 +63,36 @@ def _join_lanes(state: Any) -> estimate.Estimate:
     return lane_of(high, 0), lane_of(low, 0), products.slack_of(lane_of(drift, 0))
 
 
+@portable
+def _add_adjacent(state: Any, source: Source, factor: Factor, count: int, is_quick: bool) -> Any:
+    for i in range(0, count, LANES):
+        prefetch(source, i * item_size(source) + _STREAM_AHEAD)
+        prefetch(factor, i * item_size(factor) + _STREAM_AHEAD)
+        x, y = read_lanes(source, i * item_size(source)), read_lanes(factor, i * item_size(factor))
+        state = _absorb(state, x, y, _is_short(source, factor), is_quick)
+    return state
+
+
 @kernel("source", "factor")
-def dot_run(
-    source: Source, stride: int, factor: Factor, step: int, count: int, tile: Floats
-) -> int:
+def dot_run(source: Source, stride: int, factor: Factor, step: int, count: int, is_quick: bool, tile: Floats) -> int:
     """Put the estimate of a strided dot product in a tile's first place."""
-    state, whole = (broadcast(0.0), broadcast(0.0), broadcast(0.0)), 0
-    if stride == item_size(source) and step == item_size(factor):
-        whole = count & -LANES
-        for i in range(0, whole, LANES):
-            prefetch(source, i * stride + _STREAM_AHEAD)
-            prefetch(factor, i * step + _STREAM_AHEAD)
-            x, y = read_lanes(source, i * stride), read_lanes(factor, i * step)
-            state = _absorb(source, factor, state, x, y)
+    state = broadcast(0.0), broadcast(0.0), _first_drift(source, factor, is_quick)
+    whole = count & -LANES if stride == item_size(source) and step == item_size(factor) else 0
+    if is_quick:
+        state = _add_adjacent(state, source, factor, whole, True)
+    else:
+        state = _add_adjacent(state, source, factor, whole, False)
     for i in range(whole, count, LANES):
         x = gather_lanes(source, i * stride, stride, count - i)
-        state = _absorb(source, factor, state, x, gather_lanes(factor, i * step, step, count - i))
+        y = gather_lanes(factor, i * step, step, count - i)
+        state = _absorb(state, x, y, _is_short(source, factor), False)
     put(tile, 0, _join_lanes(state))
     return 0
 
 
 @kernel()
 def multiply_runs(
-    terms: Terms, target: Target, finisher: Finisher, factors: Factors, dot: int, share: Share
+    terms: Terms, target: Target, finisher: Finisher, factors: Factors, is_quick: bool, dot: int, share: Share
 ) -> int:
     """dot is the address of dot_run."""
     tile, left_open = as_floats(stack_words(3 * PLANE)), 0
@@ -89,7 +111,7 @@ def multiply_runs(
                 run = min(stop - position, along.size - position % along.size)
                 source = skip(terms.source, origin + offset_of(along, position))
                 factor = skip(factors.source, other + offset_of(beside, position))
-                invoke(dot, (source, along.stride, factor, beside.stride, run, skip(tile, i)))
+                invoke(dot, (source, along.stride, factor, beside.stride, run, is_quick, skip(tile, i)))
                 high, low, slack = get(tile, i)
                 total = (
                     estimate.merge(high, low, slack, total) if position > start else get(tile, i)
@@ -111,6 +133,7 @@ def _add_batch(
     count: int,
     sums: Floats,
     form: int,
+    is_quick: bool,
 ) -> None:
     """Add count rows to a range of lanes. rows holds offsets of terms, factors and later terms."""
     for lane in range(lanes[0], lanes[1], LANES):
@@ -128,7 +151,7 @@ def _add_batch(
                 y = gather_lanes(right, rows[3 * row + 1], strides[1], lanes[1] - lane)
             else:
                 y = read_lanes(right, rows[3 * row + 1])
-            state = _absorb(source, factor, state, x, y)
+            state = _absorb(state, x, y, _is_short(source, factor), is_quick)
         store(sums, lane, state[0])
         store(sums, LOW + lane, state[1])
         store(sums, SLACK + lane, state[2])
@@ -136,7 +159,7 @@ def _add_batch(
 
 @kernel("source", "factor")
 def multiply_rows(
-    terms: Terms, target: Target, finisher: Finisher, factors: Factors, pace: Pace, share: Share
+    terms: Terms, target: Target, finisher: Finisher, factors: Factors, is_quick: bool, pace: Pace, share: Share
 ) -> int:
     layout, left_open = terms.layout, 0
     tile, rows = as_floats(stack_words(3 * PLANE)), stack_words(3 * MAX_BATCH)
@@ -160,19 +183,22 @@ def multiply_rows(
         factor = skip(factors.source, origin_of(factors.layout, outer, lane))
         sums, whole = skip(tile, filled), width & -LANES if is_adjacent else 0
         for i in range(0, width, LANES):
-            for plane in 0, LOW, SLACK:
-                store(sums, plane + i, broadcast(0.0))
+            store(sums, i, broadcast(0.0))
+            store(sums, LOW + i, broadcast(0.0))
+            store(sums, SLACK + i, _first_drift(source, factor, is_quick))
         for position in range(start, stop, pace.batch):
             count = min(pace.batch, stop - position)
             for row in range(count):
                 rows[3 * row] = offset_of(layout.along, position + row)
                 rows[3 * row + 1] = offset_of(factors.layout.along, position + row)
                 rows[3 * row + 2] = rows[3 * row] + pace.ahead * layout.along.stride
-            if strides[1] == 0:
-                _add_batch(source, factor, strides, (0, whole), rows, count, sums, _ONE_FACTOR)
+            if strides[1] != 0:
+                _add_batch(source, factor, strides, (0, whole), rows, count, sums, _BOTH_ADJACENT, False)
+            elif is_quick:
+                _add_batch(source, factor, strides, (0, whole), rows, count, sums, _ONE_FACTOR, True)
             else:
-                _add_batch(source, factor, strides, (0, whole), rows, count, sums, _BOTH_ADJACENT)
-            _add_batch(source, factor, strides, (whole, width), rows, count, sums, _STRIDED)
+                _add_batch(source, factor, strides, (0, whole), rows, count, sums, _ONE_FACTOR, False)
+            _add_batch(source, factor, strides, (whole, width), rows, count, sums, _STRIDED, False)
         filled += width
         outer, cell, lane = advance(layout, outer, cell, lane + width)
     return left_open

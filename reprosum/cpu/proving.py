@@ -145,7 +145,7 @@ def retry(
         for column in range(window.columns):
             if is_open(target.out, start + column):
                 x, y = line_at(left, item, row), line_at(right, item, column)
-                invoke(dot, (x, left.stride, y, right.stride, left.length, tile))
+                invoke(dot, (x, left.stride, y, right.stride, left.length, False, tile))
                 arguments = target, start + column, 1, tile, finisher.overflow_free
                 left_open += invoke(finisher.address, arguments)
     return left_open
