@@ -4,8 +4,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import reprosum as rs
-from reprosum._engine import dense, scatters, small
-from reprosum.cpu import grouping, passes, schedule, table_pass
+from reprosum._engine import dense, ladder, products, scatters, slices, small
+from reprosum.cpu import gemm, grouping, moments, passes, prefixes, schedule, table_pass
 
 # No deadline: an example may compile a kernel.
 settings.register_profile(
@@ -55,6 +55,10 @@ def ran(monkeypatch):
     watch(scatters, "_update_named_cells")
     watch(dense, "_scatter_block")
     watch(small, "scatter")
+    watch(gemm.Attempt, "retry")
+    watch(slices, "_second_round")
+    watch(moments, "resolve_moments")
+    watch(prefixes, "resolve_prefixes")
     return counts
 
 
@@ -72,5 +76,24 @@ STRATEGIES = {
 def strategy(request, monkeypatch):
     """Force each way of scattering in turn."""
     for patch in STRATEGIES[request.param]:
+        monkeypatch.setattr(*patch)
+    return request.param
+
+
+_SLICED = [(products, "_is_direct", lambda *sizes: False)]
+_BLAS = [*_SLICED, (slices, "SMALL", 0)]
+MULTIPLIERS = {
+    "direct": [(products, "_is_direct", lambda *sizes: True), (ladder, "QUICK_FROM", 10**9)],
+    "quick": [(products, "_is_direct", lambda *sizes: True), (ladder, "QUICK_FROM", 0)],
+    "small": _SLICED,
+    "blas": [*_BLAS, (gemm, "CHUNK", 4)],
+    "tiled": [*_BLAS, (slices, "TILE_WORDS", 1500), (slices, "MIN_PANEL", 16)],
+}
+
+
+@pytest.fixture(params=MULTIPLIERS)
+def multiplier(request, monkeypatch):
+    """Force each way of multiplying matrices in turn."""
+    for patch in MULTIPLIERS[request.param]:
         monkeypatch.setattr(*patch)
     return request.param

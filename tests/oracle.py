@@ -1,5 +1,6 @@
 """Exact answers from Python's integers and fractions. Shares no code with reprosum."""
 
+import itertools
 import math
 from fractions import Fraction
 
@@ -18,7 +19,7 @@ def is_special(x):
 
 def scaled(x):
     numerator, denominator = x.as_integer_ratio()
-    return (numerator << SCALE) // denominator
+    return numerator << (SCALE + 1 - denominator.bit_length())
 
 
 def exact_sum(terms):
@@ -32,7 +33,11 @@ def exact_dot(xs, ys):
     specials = [x * y for x, y in pairs if is_special(x) or is_special(y)]
     if specials:
         return sum(specials)
-    return Fraction(sum(scaled(x) * scaled(y) for x, y in pairs), 1 << 2 * SCALE)
+    total = 0
+    for x, y in pairs:
+        (m, d), (n, e) = x.as_integer_ratio(), y.as_integer_ratio()
+        total += m * n << (2 * SCALE + 2 - d.bit_length() - e.bit_length())
+    return Fraction(total, 1 << 2 * SCALE)
 
 
 def nearest(value, precision, min_exponent=None):
@@ -140,13 +145,18 @@ def fold_sum(terms, fold, dtype):
     return rounded(rounded(result / 2**SCALE, np.float64), dtype)
 
 
-def reduce(x, axes=None, dtype=None, mean=False, skip_nan=False, fold=None):
+def _lines(x, axes):
+    """Return the shape of a reduction's result, and the terms of each of its elements."""
     axes = tuple(range(x.ndim)) if axes is None else tuple(np.atleast_1d(axes).astype(int))
-    dtype = x.dtype if dtype is None else dtype
     moved = np.moveaxis(numbers(x), axes, range(x.ndim - len(axes), x.ndim))
     shape = moved.shape[: x.ndim - len(axes)]
-    values = []
-    for row in moved.reshape(math.prod(shape), math.prod(moved.shape[len(shape) :])):
+    return shape, moved.reshape(math.prod(shape), math.prod(moved.shape[len(shape) :]))
+
+
+def reduce(x, axes=None, dtype=None, mean=False, skip_nan=False, fold=None):
+    dtype = x.dtype if dtype is None else dtype
+    (shape, lines), values = _lines(x, axes), []
+    for row in lines:
         terms = [t for t in row if t == t or not skip_nan]
         if fold:
             values.append(fold_sum(terms, fold, dtype))
@@ -173,3 +183,56 @@ def scatter(base, dim, index, src, alpha=1, mean=False, fold=None):
             value = products([own[cell], *found], factors, base.dtype, len(found) if mean else 1)
         out[cell] = as_array(value, (), base.dtype)
     return out
+
+
+def matmul(a, b, dtype, bias=None):
+    """Multiply arrays of two axes or more."""
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    rows, columns = (np.broadcast_to(numbers(x), (*batch, *x.shape[-2:])) for x in (a, b.mT))
+    shape = (*batch, a.shape[-2], b.shape[-1])
+    added = np.broadcast_to(numbers(np.zeros(()) if bias is None else bias), shape)
+    values = [
+        products([added[at], *rows[at[:-1]]], [1, *columns[(*at[:-2], at[-1])]], dtype)
+        for at in np.ndindex(shape)
+    ]
+    return as_array(values, shape, dtype)
+
+
+def cumsum(x, axis, dtype):
+    def prefixes(terms):
+        totals = itertools.accumulate((exact_sum([term]) for term in terms), _add)
+        return [rounded(total, part_dtype(dtype)) for total in totals]
+
+    out = np.zeros(x.shape, dtype)
+    for source, target in (
+        [(x.real, out.real), (x.imag, out.imag)] if x.dtype.kind == "c" else [(x, out)]
+    ):
+        lines, results = np.moveaxis(numbers(source), axis, -1), np.moveaxis(target, axis, -1)
+        for at in np.ndindex(lines.shape[:-1]):
+            results[at] = as_array(prefixes(lines[at]), -1, results.dtype)
+    return out
+
+
+def _add(a, b):
+    specials = [x for x in (a, b) if is_special(x)]
+    return sum(specials) if specials else a + b
+
+
+def moment(x, axes, dtype, ddof=None):
+    """Return the variance, from its deviations, or with no ddof the norm."""
+    shape, lines = _lines(x, axes)
+    values = []
+    for line in lines:
+        parts = [[t.real for t in line], [t.imag for t in line]]
+        flat = parts[0] + parts[1]
+        if ddof is None:
+            values.append(root(exact_dot(flat, flat)))
+        elif len(line) <= max(ddof, 0) or any(map(is_special, flat)):
+            values.append(math.nan)
+        else:
+            n, squares = len(line), 0
+            for whole in ([scaled(t) for t in part] for part in parts):
+                whole_total = sum(whole)
+                squares += sum((n * t - whole_total) ** 2 for t in whole)
+            values.append(Fraction(squares, n * n << 2 * SCALE) / (n - Fraction(ddof)))
+    return as_array([rounded(value, dtype) for value in values], shape, dtype)

@@ -74,3 +74,14 @@ def test_an_update_in_place_costs_what_its_terms_do(make, shape, ran):
     assert peak(lambda: rs.scatter_add_(table, 0, index, src))[1] < MB
     assert ran["_update_named_cells"] == 2
     assert table[(index.flat[0], 0)[: len(shape)]] == 2
+
+
+@pytest.mark.parametrize(
+    ("rows", "length", "columns", "dtype"),
+    [(4000, 64, 4000, "f8"), (16, 2_000_000, 16, "f2"), (3000, 3000, 200, "f8")],
+)
+def test_matmul_scratch(rows, length, columns, dtype):
+    rng = np.random.default_rng(0)
+    a, b = hard(rng, "normal", (rows, length), dtype), hard(rng, "normal", (length, columns), dtype)
+    out, allocated = peak(lambda: rs.matmul(a, b))
+    assert allocated - out.nbytes < 2 * (a.nbytes + b.nbytes + out.nbytes) + 256 * MB

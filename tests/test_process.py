@@ -94,9 +94,12 @@ def test_torchs_thread_count_is_left_alone():
 @pytest.mark.parametrize("dtype", oracle.FLOATS, ids=str)
 def test_flush_to_zero(dtype):
     x, index = hard(RNG, "subnormal", (300, 9), dtype), RNG.integers(0, 4, 300)
-    base = x[:4].copy()
+    base, others = x[:4].copy(), hard(RNG, "normal", (300, 14), dtype)
     calls = [
         (lambda: rs.sum(x), oracle.reduce(x)),
+        (lambda: rs.matmul(x.T, others), oracle.matmul(x.T, others, dtype)),
+        (lambda: rs.cumsum(x, 0), oracle.cumsum(x, 0, dtype)),
+        (lambda: rs.norm(x, axis=0), oracle.moment(x, 0, dtype)),
         (lambda: rs.sum(x, fold=3), oracle.reduce(x, fold=3)),
         (lambda: rs.mean(x, 0), oracle.reduce(x, 0, mean=True)),
         (lambda: rs.index_add(base, 0, index, x), oracle.scatter(base, 0, index, x)),

@@ -30,13 +30,24 @@ CALLS = {
     "scatter": lambda base, x: rs.scatter(x, ROWS[:3], dim=1, dim_size=7, reduce="mean"),
     "scatter of unknown size": lambda base, x: rs.scatter(x, ROWS),
     "segment_csr": lambda base, x: rs.segment_csr(x, torch.tensor([1, 1, 4]), reduce="mean"),
+    "dot": lambda base, x: rs.dot(base[:, 0], x[1:, 1]),
+    "matmul": lambda base, x: rs.matmul(base.view(2, 1, 2, 3), x[:4].view(2, 2, 3).mT),
+    "matmul by a vector": lambda base, x: rs.matmul(base.view(2, 2, 3), x[0]),
+    "linear": lambda base, x: rs.linear(base.view(2, 2, 3), x[:, :3], x[:, 0]),
+    "cumsum": lambda base, x: rs.cumsum(x, 0),
+    "var": lambda base, x: rs.var(x, 0),
+    "norm": lambda base, x: rs.norm(x, dim=1, keepdim=True),
 }
 REAL_CALLS = {
+    "dot with fold": lambda base, x: rs.dot(base[0], x[0], fold=3),
     "fold": lambda base, x: rs.sum(rs.scatter_add(base, 0, ELEMENTS, x, fold=3), fold=3),
     "bincount": lambda base, x: rs.bincount(ROWS, x[:, 0], 4) + rs.bincount(ROWS, minlength=4),
     "complex result": lambda base, x: rs.mean(x, 0, dtype=torch.complex128),
 }
-COMPLEX_CALLS = {"complex alpha": lambda base, x: rs.index_add(base, 0, ROWS, x, alpha=0.3 - 2j)}
+COMPLEX_CALLS = {
+    "real by complex": lambda base, x: rs.linear(base.real, x, x[:, 0].imag),
+    "complex alpha": lambda base, x: rs.index_add(base, 0, ROWS, x, alpha=0.3 - 2j),
+}
 CASES = [
     pytest.param(call, dtype, id=f"{name}, {dtype}")
     for dtype, more in ((torch.float64, REAL_CALLS), (torch.complex128, COMPLEX_CALLS))

@@ -48,7 +48,9 @@ def open_outputs(out: Array) -> Array:
     return np.asarray(as_words(out) == OPEN)
 
 
-def _estimate(terms: Terms, target: Target, encodings: passes.Encodings, factors: Factors | None) -> int:
+def _estimate(
+    terms: Terms, target: Target, encodings: passes.Encodings, factors: Factors | None
+) -> int:
     """Return how many outputs rungs 1 and 2 leave open."""
     source, result, factor = encodings
     if factor is not None and terms.layout.positions >= QUICK_FROM:

@@ -75,7 +75,7 @@ def _moment(x: Array, axes: tuple[int, ...], dtype: DType, moment: moments.Momen
             Encodings(source, UNROUNDED, source),
         )
         passes.estimate_sums(terms, make_target(squares[number, ...]), encodings, factors)
-        if moment.count:
+        if moment.terms:
             passes.estimate_sums(terms, make_target(sums[number, ...]), encodings)
     target, encodings = make_target(out), Encodings(source, encoding_of(dtype))
     if moments.finish_moments(target, encodings, moment, squares, sums):

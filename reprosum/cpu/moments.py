@@ -16,11 +16,11 @@ from reprosum.cpu.primitives import Floats, as_floats, invoke, skip, stack_words
 
 
 class Moment(NamedTuple):
-    """A norm, or a variance: (count * squares - sum**2) * 2**shift / (count * divisor)."""
+    """A norm, or a variance: (terms * squares - sum**2) * 2**shift / (terms * divisor)."""
 
     parts: int  # 2 for complex numbers
     part_stride: int
-    count: int  # 0 for a norm
+    terms: int  # for each output; 0 for a norm
     divisor: int
     shift: int
 
@@ -32,14 +32,14 @@ def _combine(
     high, low, slack = stored(squares, at)
     if moment.parts == 2:
         high, low, slack = estimate.merge(high, low, slack, stored(squares, outputs + at))
-    if moment.count == 0:
+    if moment.terms == 0:
         return moments.square_root(high, low, slack)
-    high, low, slack = estimate.scale(high, low, slack, float(moment.count))
+    high, low, slack = estimate.scale(high, low, slack, float(moment.terms))
     for part in range(moment.parts):
         total = stored(sums, part * outputs + at)
         high, low, slack = estimate.merge(high, low, slack, moments.minus_square(*total))
     high, low = estimate.two_sum(high, low)
-    high, low, slack = estimate.divide(high, low, slack, float(moment.count))
+    high, low, slack = estimate.divide(high, low, slack, float(moment.terms))
     high, low, slack = estimate.divide(high, low, slack, float(moment.divisor))
     return estimate.scale(high, low, slack, power_of_two(moment.shift))
 
@@ -80,15 +80,15 @@ def _resolve(terms: Terms, target: Target, stage: int, moment: Moment, share: Sh
             source = skip(terms.source, part * moment.part_stride)
             one_part = Terms(source, terms.layout, terms.offsets, terms.order)
             wide.clear(total)
-            for is_sum in range(2 if moment.count else 1):
+            for is_sum in range(2 if moment.terms else 1):
                 factors = Factors(source, terms.layout, 0 if is_sum else stage)
                 state = total if is_sum else squares
                 add_terms(state, one_part, stage, factors, output, 1.0, share, buffer)
             wide.subtract_square(spread, total, moment.shift)
-        if moment.count:
-            wide.add_multiple(spread, squares, moment.count, moment.shift)
+        if moment.terms:
+            wide.add_multiple(spread, squares, moment.terms, moment.shift)
             spread[wide.FLAGS] = NOT_A_NUMBER if squares[wide.FLAGS] else 0
-            bits = wide.quotient(spread, moment.count, moment.divisor, fmt)
+            bits = wide.quotient(spread, moment.terms, moment.divisor, fmt)
         else:
             bits = wide.square_root(squares, fmt)
         write_bits(target.out, output * item_size(target.out), bits)

@@ -119,7 +119,11 @@ def _product_kernel(terms: Terms, encodings: Encodings) -> tuple[Compiled, Any]:
 
 
 def estimate_sums(
-    terms: Terms, target: Target, encodings: Encodings, factors: Factors | None = None, is_quick: bool = False
+    terms: Terms,
+    target: Target,
+    encodings: Encodings,
+    factors: Factors | None = None,
+    is_quick: bool = False,
 ) -> int:
     """Rungs 1 and 2: write every output or mark it open. Return 0 if none is open.
 

@@ -74,7 +74,9 @@ def _add_adjacent(state: Any, source: Source, factor: Factor, count: int, is_qui
 
 
 @kernel("source", "factor")
-def dot_run(source: Source, stride: int, factor: Factor, step: int, count: int, is_quick: bool, tile: Floats) -> int:
+def dot_run(
+    source: Source, stride: int, factor: Factor, step: int, count: int, is_quick: bool, tile: Floats
+) -> int:
     """Put the estimate of a strided dot product in a tile's first place."""
     state = broadcast(0.0), broadcast(0.0), _first_drift(source, factor, is_quick)
     whole = count & -LANES if stride == item_size(source) and step == item_size(factor) else 0
@@ -92,7 +94,13 @@ def dot_run(source: Source, stride: int, factor: Factor, step: int, count: int, 
 
 @kernel()
 def multiply_runs(
-    terms: Terms, target: Target, finisher: Finisher, factors: Factors, is_quick: bool, dot: int, share: Share
+    terms: Terms,
+    target: Target,
+    finisher: Finisher,
+    factors: Factors,
+    is_quick: bool,
+    dot: int,
+    share: Share,
 ) -> int:
     """dot is the address of dot_run."""
     tile, left_open = as_floats(stack_words(3 * PLANE)), 0
@@ -111,7 +119,9 @@ def multiply_runs(
                 run = min(stop - position, along.size - position % along.size)
                 source = skip(terms.source, origin + offset_of(along, position))
                 factor = skip(factors.source, other + offset_of(beside, position))
-                invoke(dot, (source, along.stride, factor, beside.stride, run, is_quick, skip(tile, i)))
+                invoke(
+                    dot, (source, along.stride, factor, beside.stride, run, is_quick, skip(tile, i))
+                )
                 high, low, slack = get(tile, i)
                 total = (
                     estimate.merge(high, low, slack, total) if position > start else get(tile, i)
@@ -159,7 +169,13 @@ def _add_batch(
 
 @kernel("source", "factor")
 def multiply_rows(
-    terms: Terms, target: Target, finisher: Finisher, factors: Factors, is_quick: bool, pace: Pace, share: Share
+    terms: Terms,
+    target: Target,
+    finisher: Finisher,
+    factors: Factors,
+    is_quick: bool,
+    pace: Pace,
+    share: Share,
 ) -> int:
     layout, left_open = terms.layout, 0
     tile, rows = as_floats(stack_words(3 * PLANE)), stack_words(3 * MAX_BATCH)
@@ -193,11 +209,17 @@ def multiply_rows(
                 rows[3 * row + 1] = offset_of(factors.layout.along, position + row)
                 rows[3 * row + 2] = rows[3 * row] + pace.ahead * layout.along.stride
             if strides[1] != 0:
-                _add_batch(source, factor, strides, (0, whole), rows, count, sums, _BOTH_ADJACENT, False)
+                _add_batch(
+                    source, factor, strides, (0, whole), rows, count, sums, _BOTH_ADJACENT, False
+                )
             elif is_quick:
-                _add_batch(source, factor, strides, (0, whole), rows, count, sums, _ONE_FACTOR, True)
+                _add_batch(
+                    source, factor, strides, (0, whole), rows, count, sums, _ONE_FACTOR, True
+                )
             else:
-                _add_batch(source, factor, strides, (0, whole), rows, count, sums, _ONE_FACTOR, False)
+                _add_batch(
+                    source, factor, strides, (0, whole), rows, count, sums, _ONE_FACTOR, False
+                )
             _add_batch(source, factor, strides, (whole, width), rows, count, sums, _STRIDED, False)
         filled += width
         outer, cell, lane = advance(layout, outer, cell, lane + width)
