@@ -19,7 +19,7 @@ from reprosum.cpu.passes import Encodings
 SMALL = 1 << 19
 # Words of scratch for a tile of large matrices, and for each thread's group of small ones.
 TILE_WORDS = 12 << 20
-GROUP_WORDS = 1 << 18
+GROUP_WORDS = 1 << 19
 # Lines longer than this are cut into panels before a tile's sides are cut.
 MIN_PANEL = 4096
 MAX_LEVEL = 6
@@ -48,7 +48,9 @@ def _tile_sizes(product: Product, block: Block, level: int) -> tuple[tuple[int, 
     """Return a tile's items, rows and columns, and the length of a panel."""
     items, rows, columns = map(len, block)
     panel = min(product.left.array.shape[-1], MAX_LENGTH)
-    budget = GROUP_WORDS if product.is_small else TILE_WORDS
+    while 2 * panel > MIN_PANEL and 16 * max(rows, columns) < panel:
+        panel = -(-panel // 2)  # a small result is cheap to carry, and short panels stay in cache
+    budget = min(GROUP_WORDS, TILE_WORDS // pool.get_threads()) if product.is_small else TILE_WORDS
     while (words := scratch_words(product, level, (1, rows, columns), panel)) > budget:
         if panel > MIN_PANEL:
             panel = -(-panel // 2)

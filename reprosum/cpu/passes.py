@@ -114,7 +114,8 @@ def _sum_kernel(terms: Terms, source: Encoding) -> tuple[Compiled, tuple[Any, ..
 def _product_kernel(terms: Terms, encodings: Encodings) -> tuple[Compiled, Any]:
     key = encodings.source, encodings.factor
     if _sums_across(terms.layout, False):
-        return multiply_rows[key], _pace(terms.layout, encodings.source.bits // 8)
+        pace = _pace(terms.layout, encodings.source.bits // 8)
+        return multiply_rows[key], pace._replace(ahead=2 * pace.ahead)
     return multiply_runs[()], dot_run[key].address
 
 

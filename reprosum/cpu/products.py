@@ -163,7 +163,8 @@ def _add_batch(
                 y = read_lanes(right, rows[3 * row + 1])
             state = _absorb(state, x, y, _is_short(source, factor), is_quick)
         store(sums, lane, state[0])
-        store(sums, LOW + lane, state[1])
+        if not (is_quick and _is_short(source, factor)):  # that form leaves low at zero
+            store(sums, LOW + lane, state[1])
         store(sums, SLACK + lane, state[2])
 
 

@@ -107,23 +107,27 @@ def prove(
 ) -> int:
     """Do the entries of left lines first to last - 1, and return how many are open."""
     tile, columns, left_open = as_floats(stack_words(3 * PLANE)), window.columns, 0
-    item, row = divmod(first, window.rows)
+    (item, row), start, filled = divmod(first, window.rows), 0, 0
     for line in range(first, last):
         for column in range(0, columns, TILE):
             count, at = min(TILE, columns - column), line * columns + column
+            output = window.first + item * window.item_stride + row * window.row_stride + column
+            if filled and (output != start + filled or filled + count > TILE):
+                left_open += invoke(finish, (target, start, filled, tile, False))
+                filled = 0
             ours, theirs = _from_line(left, line), _from_line(right, item * columns + column)
-            _add_products(partials, at, left.lines * columns, count, tile)
+            entries = skip(tile, filled)
+            _add_products(partials, at, left.lines * columns, count, entries)
             if partials.level:
-                _bound_sliced(partials, ours, theirs, count, tile)
+                _bound_sliced(partials, ours, theirs, count, entries)
             else:
-                _bound_plain(partials, ours, theirs, count, tile)
+                _bound_plain(partials, ours, theirs, count, entries)
             if is_given(partials.carried):
-                _carry(partials, at, count, tile)
+                _carry(partials, at, count, entries)
             if partials.is_last:
-                output = window.first + item * window.item_stride + row * window.row_stride + column
-                left_open += invoke(finish, (target, output, count, tile, False))
+                start, filled = output - filled, filled + count
         item, row = (item, row + 1) if row + 1 < window.rows else (item + 1, 0)
-    return left_open
+    return left_open + (invoke(finish, (target, start, filled, tile, False)) if filled else 0)
 
 
 @kernel("result")
@@ -142,7 +146,10 @@ def retry(
     for line in range(first, last):
         item, row = divmod(line, window.rows)
         start = window.first + item * window.item_stride + row * window.row_stride
-        for column in range(window.columns):
+        any_open = False
+        for column in range(window.columns):  # this loop vectorises, and the next seldom runs
+            any_open |= is_open(target.out, start + column)
+        for column in range(window.columns if any_open else 0):
             if is_open(target.out, start + column):
                 x, y = line_at(left, item, row), line_at(right, item, column)
                 invoke(dot, (x, left.stride, y, right.stride, left.length, False, tile))
