@@ -109,6 +109,21 @@ def subtract_bits(lanes: Any, others: Any) -> tuple[Any, Emit]:
 
 
 @primitive
+def add_words(words: Any, triple: Any, number: Any) -> tuple[Any, Emit]:
+    """Add one lane's bit pattern from each of three vectors to words 1 to 3, in one instruction."""
+    four = ir.VectorType(INT64, 4)
+
+    def emit(context: Any, builder: Any, p: Any, vectors: Any, j: Any) -> None:
+        added, place = four(0), byte_offset(builder, p, INT64(0), four)
+        for k in range(3):
+            bits = builder.bitcast(builder.extract_value(vectors, k), BIT_PATTERNS)
+            added = builder.insert_element(added, builder.extract_element(bits, j), INT32(k + 1))
+        builder.store(builder.add(builder.load(place, align=8), added), place, align=8)
+
+    return types.none, emit
+
+
+@primitive
 def lane_of(lanes: Any, number: Any) -> tuple[Any, Emit]:
     return types.float64, lambda context, builder, x, j: builder.extract_element(x, j)
 

@@ -42,9 +42,12 @@ def _cut_alike(
     outputs = last - first
     pieces = min(tasks, terms // MIN_PIECE)
     interleaved = layout.lanes > 1 and abs(layout.lane_stride) < abs(layout.along.stride)
-    too_few = outputs < tasks * (_MIN_OUTPUTS if interleaved else 4)
+    shares = outputs // (_MIN_OUTPUTS if interleaved else 1)
+    too_few = shares < (2 * pool.get_threads() if interleaved else 4 * tasks)
     if pieces > 1 and too_few and outputs * pieces * words <= _STATE_WORDS:
         return [(first, last, pieces)]
+    if shares >= pool.get_threads():
+        tasks = min(tasks, shares)
     return [(a, b, 1) for a, b in even_cuts(first, last, min(tasks, outputs))]
 
 

@@ -13,10 +13,12 @@ from reprosum.cpu.finish import TABLE_HEADER
 from reprosum.cpu.jit import kernel
 from reprosum.cpu.lanes import (
     LANES,
+    add_words,
     all_below,
     any_nonzero,
     broadcast,
     lane_of,
+    load,
     store,
     subtract_bits,
     with_lane,
@@ -122,13 +124,18 @@ def _add_all_folds(source: Source, indices: Index, count: int, slots: Slots, fol
                 anchor = broadcast(fold.anchor(top + k))
                 on_grid, rest = fold.split(rest, anchor)
                 store(as_floats(digits), k * LANES, subtract_bits(on_grid + anchor, anchor))
+            cut = as_floats(digits)
+            three = load(cut, 0), load(cut, LANES), load(cut, 2 * LANES)
             for j in range(LANES):
                 prefetch(states, 8 * depth * read_integer(later, j * index_size))
                 cell = read_integer(indices, i * index_size)
                 if rarely(not in_range(cell, slots.size) or states[depth * cell] != top):
                     break
-                for k in range(folds):
-                    states[depth * cell + 1 + k] += digits[k * LANES + j]
+                if folds == 3:
+                    add_words(skip(states, depth * cell), three, j)
+                else:
+                    for k in range(folds):
+                        states[depth * cell + 1 + k] += digits[k * LANES + j]
                 i += 1
             else:
                 continue
