@@ -78,7 +78,15 @@ def absorbed(rng, info):
     return a, b
 
 
+def only_the_tiny_survive(rng, info):
+    """Small integers cancel, and leave an element of either matrix that is too small to slice."""
+    a, b = np.tile([1.0, -1, 0, 1], (N, 1)), np.tile([1.0, 1, 1, 0], (N, 1))
+    a[::2, 2] = b[::3, 3] = 2.0 ** (info.minexp // 2)
+    return a, b.T
+
+
 TRAPS = [
+    only_the_tiny_survive,
     inverse,
     orthogonal,
     broken_ties,
@@ -125,6 +133,33 @@ def test_the_steps_that_each_kind_of_data_needs(multiplier, dtype, trap, steps, 
     a, b = build(trap, dtype)
     rs.matmul(a, b)
     assert steps <= set(+ran) if steps else not +ran
+
+
+@pytest.mark.parametrize(("dtype", "exact_products"), [("f4", 0), ("f8", 1)])
+def test_a_blas_with_nearly_the_worst_error_that_the_bound_allows(
+    dtype, exact_products, monkeypatch
+):
+    rng, length = np.random.default_rng(0), 1000
+    lines = rng.choice([-1, 1], (2, 400, length)) * rng.uniform(1, 1.1, (2, 400, length))
+    a, b = lines[0].astype(dtype), lines[1].astype(dtype).T
+    wanted, calls = np.stack([rs.matmul(row, b) for row in a]), []
+
+    def worst(x, y, out):
+        out[...] = x @ y
+        if len(calls) >= exact_products:
+            out += 0.95 * length * 2.0**-53 * (abs(x) @ abs(y))
+        calls.append(out.copy())
+
+    monkeypatch.setattr(np, "matmul", worst)
+    assert_same_bits(rs.matmul(a, b), wanted)
+    assert len(calls) == 1 + 2 * exact_products
+    if dtype == "f4":
+        assert (calls[0].astype(dtype) != wanted).any(), "the error must be enough to matter"
+
+
+def test_underflow_is_allowed_for_when_it_is_not_looked_for():
+    x, y = [2.0**-500] + [2.0**-538] * 5000, [2.0**-515] + [2.0**-538] * 5000
+    assert rs.dot(x, y) == oracle.rounded(oracle.exact_dot(x, y), "f8") != x[0] * y[0]
 
 
 @pytest.mark.parametrize("length", [2, 64, 1000])
