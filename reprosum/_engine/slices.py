@@ -20,6 +20,7 @@ SMALL = 1 << 19
 # Words of scratch for a tile of large matrices, and for each thread's group of small ones.
 TILE_WORDS = 12 << 20
 GROUP_WORDS = 1 << 19
+CACHED_WORDS = 1 << 20
 # Lines longer than this are cut into panels before a tile's sides are cut.
 MIN_PANEL = 4096
 MAX_LEVEL = 6
@@ -51,6 +52,14 @@ def _tile_sizes(product: Product, block: Block, level: int) -> tuple[tuple[int, 
     while 2 * panel > MIN_PANEL and 16 * max(rows, columns) < panel:
         panel = -(-panel // 2)  # a small result is cheap to carry, and short panels stay in cache
     budget = min(GROUP_WORDS, TILE_WORDS // pool.get_threads()) if product.is_small else TILE_WORDS
+    # Repacking the short side of a long, thin tile costs less than leaving the cache.
+    while scratch_words(product, level, (1, rows, columns), panel) > CACHED_WORDS:
+        if rows >= 8 * columns:
+            rows = -(-rows // 2)
+        elif columns >= 8 * rows:
+            columns = -(-columns // 2)
+        else:
+            break
     while (words := scratch_words(product, level, (1, rows, columns), panel)) > budget:
         if panel > MIN_PANEL:
             panel = -(-panel // 2)
