@@ -121,6 +121,16 @@ def test_compile_with_inductor():
     assert_compiles_to_the_same_bits(model, torch.float32)
 
 
+def test_numpy_input_inside_compiled_code():
+    def call(x):
+        return rs.sum(x.T, 0), rs.matmul(x, x.T), rs.scatter(x, [0, 1, 0, 1, 1])
+
+    x = hard(np.random.default_rng(0), "lognormal", (5, 3), "f8")
+    torch._dynamo.reset()
+    for compiled, eager in zip(torch.compile(call, backend="eager")(x), call(x), strict=True):
+        assert_same_bits(compiled, eager)
+
+
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_function_transforms():
     x = operands(torch.float64)[1].detach()

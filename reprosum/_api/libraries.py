@@ -11,18 +11,21 @@ def is_tensor(x: Any) -> bool:
 
 
 def library_of(x: Any) -> Any:
-    if not is_tensor(x):
-        return on_numpy
     # torch.compile can trace an import statement, but no other way of loading a module.
-    import reprosum._api.on_torch as on_torch
+    if is_tensor(x):
+        import reprosum._api.on_torch as on_torch
 
-    return on_torch
+        return on_torch
+    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    if compiler is not None and compiler.is_compiling():
+        import reprosum._api.on_numpy_untraced as untraced
+
+        return untraced.library
+    return on_numpy
 
 
 def library_of_all(operands: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Return torch if any operand is a tensor, else NumPy, and the operands as its arrays."""
-    library = on_numpy
-    for x in operands.values():
-        if is_tensor(x):
-            library = library_of(x)
+    given = list(operands.values())
+    library = library_of(([x for x in given if is_tensor(x)] or given)[0])
     return library, {name: library.operand(x, name) for name, x in operands.items()}

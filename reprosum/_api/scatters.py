@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from reprosum._api import arguments, on_numpy
+from reprosum._api import arguments
 from reprosum._api.libraries import is_tensor, library_of
 from reprosum._engine.forms import Form
 
@@ -57,7 +57,7 @@ def _add(
     name: str, in_place: bool, input: Any, dim: Any, index: Any, src: Any, alpha: Any, fold: Any
 ) -> Any:
     library, src_name = library_of(input), "src" if name == "scatter_add" else "source"
-    if library is on_numpy and is_tensor(src):
+    if is_tensor(src) and not is_tensor(input):
         raise TypeError(
             f"input has type {type(input).__name__}, but beside a tensor it must be one"
         )
