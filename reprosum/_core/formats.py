@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from reprosum._core.machine import bits_float, float_bits, portable, single_bits
 
-MAGNITUDE = (1 << 63) - 1
 FRACTION = (1 << 52) - 1
 INFINITY_BITS = 0x7FF << 52
 LARGEST = bits_float(INFINITY_BITS - 1)

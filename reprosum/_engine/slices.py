@@ -39,10 +39,9 @@ def _matrices(lines: Array) -> Matrices:
 
 
 def _first_level(encodings: Encodings, length: int) -> int:
-    source, result, factor = encodings
-    if result.precision > FLOAT32.precision:
+    if encodings.result.precision > FLOAT32.precision:
         return 1 if length <= _ONE_SLICE_LENGTH else 2
-    return 0 if max(source.bits, (factor or source).bits) < 64 else 1
+    return 0 if encodings.stay_in_range else 1
 
 
 def _tile_sizes(product: Product, block: Block, level: int) -> tuple[tuple[int, int, int], int]:

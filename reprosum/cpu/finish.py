@@ -117,12 +117,16 @@ def finish_tile(target: Target, first: int, count: int, tile: Floats, overflow_f
     return left_open
 
 
+@portable
+def store_estimates(estimates: Floats, count: int, tile: Floats) -> None:
+    for i in range(count):
+        estimates[3 * i], estimates[3 * i + 1], estimates[3 * i + 2] = get(tile, i)
+
+
 @kernel()
 def store_tile(target: Target, first: int, count: int, tile: Floats, overflow_free: bool) -> int:
     """Stand in for finish_tile when the outputs are the estimates themselves."""
-    out = skip(as_floats(target.out), 3 * first)
-    for i in range(count):
-        out[3 * i], out[3 * i + 1], out[3 * i + 2] = get(tile, i)
+    store_estimates(skip(as_floats(target.out), 3 * first), count, tile)
     return 0
 
 

@@ -45,13 +45,18 @@ class Encodings(NamedTuple):
     result: Encoding
     factor: Encoding | None = None
 
+    @property
+    def stay_in_range(self) -> bool:
+        """Say whether no sum of these terms or products can overflow or underflow a float64."""
+        return max(self.source.bits, (self.factor or self.source).bits) < 64
+
 
 @functools.cache
 def make_finisher(encodings: Encodings, depth: int = 0) -> Finisher:
-    source, result, factor = encodings
+    source, result, _ = encodings
     depth = depth or (2 if max(source.precision, result.precision) > FLOAT32.precision else 1)
     finish = store_tile[()] if result == UNROUNDED else finish_tile[result]
-    return Finisher(finish.address, depth, max(source.bits, (factor or source).bits) < 64)
+    return Finisher(finish.address, depth, encodings.stay_in_range)
 
 
 def position_type(terms: Terms) -> np.dtype[Any]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from reprosum._core import estimate, slices
 from reprosum._core.machine import portable
 from reprosum.cpu.exact import is_open
-from reprosum.cpu.finish import PLANE, SLACK, TILE, Finisher, get, put, stored
+from reprosum.cpu.finish import PLANE, SLACK, TILE, Finisher, get, put, store_estimates, stored
 from reprosum.cpu.jit import kernel
 from reprosum.cpu.layout import Target
 from reprosum.cpu.primitives import Floats, as_floats, invoke, is_given, skip, stack_words
@@ -85,8 +85,7 @@ def _carry(partials: Partials, at: int, count: int, tile: Floats) -> None:
         for i in range(count):
             high, low, slack = get(tile, i)
             put(tile, i, estimate.merge(high, low, slack, stored(carried, i)))
-    for i in range(count):
-        carried[3 * i], carried[3 * i + 1], carried[3 * i + 2] = get(tile, i)
+    store_estimates(carried, count, tile)
 
 
 @portable
