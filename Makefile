@@ -2,7 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint format bench notebooks
+STACK := build/gpu-stack
+STACK_PYTHON ?= python3.12
+
+.PHONY: demo test test-gpu-stack lint format bench bench-gpu notebooks
 
 $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -16,6 +19,12 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
+# The versions on today's GPU machines, which need no GPU to compile and emulate.
+test-gpu-stack:
+	$(STACK_PYTHON) -m venv $(STACK)
+	$(STACK)/bin/pip install --quiet -r requirements-gpu-stack.txt
+	NUMBA_CACHE_DIR=$(STACK)/cache $(STACK)/bin/python -m pytest -q tests/test_cuda.py tests/test_gpu_emulator.py
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -28,6 +37,12 @@ format: $(READY)
 # Where they are set, these two variables slow NumPy's BLAS.
 bench: $(READY)
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE OMP_NUM_THREADS=2 $(BIN)/python -m benchmarks $(ARGS)
+
+# .venv has no CUDA torch, so this runs in the machine's own Python. docs/cuda.md lists its needs.
+bench-gpu:
+	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'there is no GPU')"
+	$(PYTHON) -m pytest -q -m gpu tests/test_backends.py tests/test_cuda_torch.py
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 notebooks: $(READY)
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute --inplace notebooks/*.ipynb

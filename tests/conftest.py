@@ -4,8 +4,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import reprosum as rs
-from reprosum._engine import dense, ladder, products, scatters, slices, small
+from reprosum._engine.host import dense, ladder, products, scatters, slices, small
 from reprosum.cpu import gemm, grouping, moments, passes, prefixes, schedule, table_pass
+from tests.backends import BACKENDS, open_backend
 
 # No deadline: an example may compile a kernel.
 settings.register_profile(
@@ -23,6 +24,12 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def two_threads():
     rs.set_num_threads(2)
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    with open_backend(request.param) as backend:
+        yield backend
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from tests.helpers import ROOT, run_python
 LAYERS = [
     "_core",
     "cpu",
+    "cuda",
     "_arrays",
     "_engine",
     "_autograd",

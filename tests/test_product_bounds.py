@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import reprosum as rs
 from reprosum._core import bins, moments, products, slices
-from reprosum._engine import slices as tiling
+from reprosum._engine.host import slices as tiling
 from tests import oracle
 from tests.helpers import assert_same_bits, hard, kinds, rngs
 from tests.test_core import assert_encloses

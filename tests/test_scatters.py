@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import reprosum as rs
-from reprosum._engine import indices
+from reprosum._engine.host import indices
 from reprosum.cpu import grouping
 from tests import oracle
 from tests.helpers import (

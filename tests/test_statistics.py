@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import reprosum as rs
-from reprosum._engine import statistics
+from reprosum._engine.host import statistics
 from reprosum.cpu import prefixes
 from tests import oracle
 from tests.helpers import (

@@ -13,6 +13,7 @@ from tests.helpers import array, assert_same_bits, hard, kinds, rngs, tensor
 
 ROWS = torch.tensor([2, 0, 2, 2, 0])
 ELEMENTS = torch.tensor([[1, 0], [1, 3], [1, 0], [0, 0]])
+OFFSETS = torch.tensor([1, 1, 4])
 NAN_MASK = torch.tensor([[0, 1, 0], [0, 1, 1], [0, 1, 0], [1, 1, 0], [0, 1, 0]], dtype=torch.bool)
 
 # Each takes a (4, 3) base and (5, 3) terms.
@@ -29,7 +30,7 @@ CALLS = {
     "index_add_ on a view": lambda base, x: rs.index_add_((base * 1)[1:], 0, ROWS, x),
     "scatter": lambda base, x: rs.scatter(x, ROWS[:3], dim=1, dim_size=7, reduce="mean"),
     "scatter of unknown size": lambda base, x: rs.scatter(x, ROWS),
-    "segment_csr": lambda base, x: rs.segment_csr(x, torch.tensor([1, 1, 4]), reduce="mean"),
+    "segment_csr": lambda base, x: rs.segment_csr(x, OFFSETS, reduce="mean"),
     "dot": lambda base, x: rs.dot(base[:, 0], x[1:, 1]),
     "matmul": lambda base, x: rs.matmul(base.view(2, 1, 2, 3), x[:4].view(2, 2, 3).mT),
     "matmul by a vector": lambda base, x: rs.matmul(base.view(2, 2, 3), x[0]),

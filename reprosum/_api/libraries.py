@@ -1,9 +1,10 @@
-"""Chooses between on_numpy and on_torch, two modules with the same functions."""
+"""Chooses between on_numpy, on_torch and on_cupy, modules with the same functions."""
 
 import sys
 from typing import Any
 
 from reprosum._api import on_numpy
+from reprosum._arrays.ndarrays import is_cupy
 
 
 def is_tensor(x: Any) -> bool:
@@ -16,6 +17,10 @@ def library_of(x: Any) -> Any:
         import reprosum._api.on_torch as on_torch
 
         return on_torch
+    if is_cupy(x):
+        import reprosum._api.on_cupy as on_cupy
+
+        return on_cupy
     compiler = getattr(sys.modules.get("torch"), "compiler", None)
     if compiler is not None and compiler.is_compiling():
         import reprosum._api.on_numpy_untraced as untraced

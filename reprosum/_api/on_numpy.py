@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from reprosum._arrays import ndarrays
-from reprosum._engine import forms, overlap, products, reductions, small, statistics
-from reprosum._engine.dtypes import Array, DType, is_integral, part_dtype
+from reprosum._engine import forms, overlap, products, reductions, statistics
+from reprosum._engine.dtypes import Array, DType, part_dtype
 from reprosum._engine.forms import Form
+from reprosum._engine.host import small
 
 operand, kind_of, named_dtype = ndarrays.operand, ndarrays.kind_of, ndarrays.named_dtype
 
@@ -54,13 +55,6 @@ def shaped(out: Array, shape: Any) -> Any:
     return out if out.ndim else out[()]
 
 
-def matmul(a: Array, b: Array, bias: Array | None, dtype: DType, fold: int) -> Array:
-    if not is_integral(dtype):
-        return products.matmul(a, b, bias, dtype, fold)
-    out: Array = np.matmul(a, b, dtype=dtype, casting="unsafe")
-    return out if bias is None else out + bias
-
-
 def scatter(input: Array | None, src: Array, index: Array, dtype: DType, form: Form) -> Array:
     out = small.scatter_arrays(form, input, src, index, dtype)
     return forms.compute(form, input, src, index, dtype) if out is None else out
@@ -85,5 +79,5 @@ def bincount_dtype(weights: Array) -> DType:
     return np.dtype(np.float64)
 
 
-count, reduce = forms.count, reductions.reduce
+count, reduce, matmul = forms.count, reductions.reduce, products.matmul
 cumsum, moment, promote = statistics.cumsum, statistics.moment, np.promote_types

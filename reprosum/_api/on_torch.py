@@ -40,11 +40,11 @@ def require_one_device(operands: dict[str, Tensor | None]) -> None:
     for name, other in given[1:]:
         if other != device:
             raise ValueError(f"{first} is on {device}, but {name} is on {other}")
-    if device.type not in ("cpu", "meta"):
-        raise TypeError(f"{first} is on {device}, but only the CPU is supported")
+    if device.type not in ("cpu", "cuda", "meta"):
+        raise TypeError(f"{first} is on {device}, but only the CPU and CUDA are supported")
 
 
-def _on_cpu(x: Tensor) -> Tensor:
+def _supported(x: Tensor) -> Tensor:
     if not x.is_cpu:
         require_one_device({"x": x})
     return x
@@ -69,19 +69,19 @@ def shaped(out: Tensor, shape: Any) -> Tensor:
 def reduce(
     x: Tensor, axes: tuple[int, ...], dtype: torch.dtype, mean: bool, skip_nan: bool, fold: int
 ) -> Tensor:
-    return reductions.reduce(_on_cpu(x), None, axes, dtype, mean, skip_nan, fold)
+    return reductions.reduce(_supported(x), None, axes, dtype, mean, skip_nan, fold)
 
 
 def cumsum(x: Tensor, axis: int, dtype: torch.dtype) -> Tensor:
-    return statistics.cumsum(_on_cpu(x), axis, dtype)
+    return statistics.cumsum(_supported(x), axis, dtype)
 
 
 def moment(x: Tensor, axes: tuple[int, ...], dtype: torch.dtype, ddof: float | None) -> Tensor:
-    return statistics.moment(_on_cpu(x), axes, dtype, ddof)
+    return statistics.moment(_supported(x), axes, dtype, ddof)
 
 
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, fold: int) -> Tensor:
-    if dtype.is_floating_point or dtype.is_complex:
+    if dtype.is_floating_point or dtype.is_complex or a.is_cuda:  # which has no integer matmul
         return products.matmul(a, b, bias, dtype, fold)
     # torch multiplies neither bools nor wide unsigned integers; int64 wraps to the same values.
     common = dtype if dtype.is_signed or dtype == torch.uint8 else torch.int64
@@ -116,4 +116,4 @@ def bincount_dtype(weights: Tensor) -> torch.dtype:
 
 
 def count(x: Tensor, minlength: int) -> Tensor:
-    return scatters.count(_on_cpu(x), minlength)
+    return scatters.count(_supported(x), minlength)

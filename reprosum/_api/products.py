@@ -66,7 +66,7 @@ def dot(x: Any, y: Any, *, dtype: Any = None, fold: int | None = None) -> Any:
     """Return the exact sum of the exact products of two 1-D arrays, rounded once.
 
     Args:
-        x, y: Tensors, or anything that `np.asarray` takes. Neither is conjugated.
+        x, y: Tensors, CuPy arrays or what `np.asarray` takes. Neither is conjugated.
         dtype: The result's dtype, by default the operands' common one. They are never cast to it.
         fold: K from 2 to 52 for ReproBLAS's K-fold binned sum of the products, each rounded to
             float64.

@@ -34,7 +34,7 @@ def sum(
     """Return the exact sum over the given axes, rounded once.
 
     Args:
-        x: A tensor, or anything that `np.asarray` takes. The result is of the same kind.
+        x: A tensor, a CuPy array or what `np.asarray` takes; the result is of that kind.
         axis: An axis, several, or None for all. `dim` is a synonym.
         dtype: The result's dtype. The terms are never cast to it first.
         keepdims: Keep the summed axes, with size 1. `keepdim` is a synonym.

@@ -4,6 +4,7 @@ from typing import Any
 
 from reprosum._api import arguments
 from reprosum._api.libraries import is_tensor, library_of
+from reprosum._arrays.ndarrays import is_cupy
 from reprosum._engine.forms import Form
 
 
@@ -87,7 +88,7 @@ def scatter_add(input: Any, dim: int, index: Any, src: Any, *, fold: int | None 
     value is one more term, and a cell that no index names keeps its bits.
 
     Args:
-        input: A tensor, or anything that `np.asarray` takes. The result is of the same kind.
+        input: A tensor, a CuPy array or what `np.asarray` takes; the result is of that kind.
         dim: The axis that the index addresses.
         index: Integers from 0 to `input.shape[dim] - 1`, with as many dimensions as `input`.
             It is no larger than `src`, nor, outside `dim`, than `input`.
@@ -113,7 +114,7 @@ def index_add(
     Slice `i` of `alpha * source` along `dim` is added to slice `index[i]` of `input`.
 
     Args:
-        input: A tensor, or anything that `np.asarray` takes. The result is of the same kind.
+        input: A tensor, a CuPy array or what `np.asarray` takes; the result is of that kind.
         dim: The axis that the index addresses.
         index: 1-D integers from 0 to `input.shape[dim] - 1`, one for each slice of `source`.
         source: The terms, in `input`'s dtype, and of its shape outside `dim`.
@@ -155,7 +156,7 @@ def scatter(
     """Return the exact sum or mean of the slices of `src` that share an index, as PyG's `scatter`.
 
     Args:
-        src: A tensor, or anything that `np.asarray` takes. The result is of the same kind.
+        src: A tensor, a CuPy array or what `np.asarray` takes; the result is of that kind.
         index: 1-D integers, one for each slice of `src` along `dim`.
         dim: The axis that the index addresses. `axis` is a synonym.
         dim_size: The result's size along `dim`; `max(index) + 1` if None.
@@ -218,7 +219,7 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
     >>> reprosum.bincount([0, 2, 2], [0.5, 1.0, 2.0])
     array([0.5, 0. , 3. ])
     """
-    library = library_of(weights if is_tensor(weights) else x)
+    library = library_of(weights if is_tensor(weights) or is_cupy(weights) else x)
     x, weights = library.bincount_operands(x, weights)
     minlength = arguments.size(minlength, "minlength")
     _require_1d(x, "x")

@@ -1,6 +1,7 @@
 """NumPy arrays, and whatever np.asarray takes."""
 
 import functools
+import sys
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ SUPPORTED = "bool, integers, float16, bfloat16, float32, float64, complex64 and 
 _ITEM_SIZES = {"b": (1,), "i": (1, 2, 4, 8), "u": (1, 2, 4, 8), "f": (2, 4, 8), "c": (8, 16)}
 _REFUSED = {
     "dask": "a Dask array; compute it first",
-    "cupy": "a CuPy array, and only the CPU is supported",
+    "cupy": "a wrapped CuPy array; pass the array itself",
 }
 
 
@@ -25,12 +26,18 @@ def kind_of(dtype: DType) -> str | None:
     return dtype.kind if is_builtin and dtype.itemsize in _ITEM_SIZES.get(dtype.kind, ()) else None
 
 
+def is_cupy(x: Any) -> bool:
+    return isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
 def as_array(x: Any, name: str) -> NDArray[Any]:
     """Return x as an ndarray of any dtype, without copying one."""
     if type(x) is np.ndarray:
         return x
     if isinstance(x, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array; pass {name}.filled(0) or {name}.compressed()")
+    if is_cupy(x):
+        raise ValueError(f"{name} is on GPU {x.device.id}, but another operand is on the CPU")
     for holder in x, getattr(x, "data", None) if hasattr(x, "dims") else None:  # xarray wraps them
         refusal = _REFUSED.get(type(holder).__module__.partition(".")[0])
         if refusal:
@@ -41,10 +48,14 @@ def as_array(x: Any, name: str) -> NDArray[Any]:
         raise ValueError(f"{name} is not a rectangular array: {error}") from None
 
 
+def require_supported(dtype: DType, name: str) -> None:
+    if kind_of(dtype) is None:
+        raise TypeError(f"{name} has dtype {dtype}, but only {SUPPORTED} are supported")
+
+
 def operand(x: Any, name: str) -> NDArray[Any]:
     array = as_array(x, name)
-    if kind_of(array.dtype) is None:
-        raise TypeError(f"{name} has dtype {array.dtype}, but only {SUPPORTED} are supported")
+    require_supported(array.dtype, name)
     return array
 
 

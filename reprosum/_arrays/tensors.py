@@ -66,8 +66,9 @@ def named_dtype(dtype: Any) -> torch.dtype:
 
 
 def address_of(x: torch.Tensor) -> int:
-    """Return where a CPU tensor's values lie in C order, or 0 if they do not."""
-    return x.data_ptr() if x.is_contiguous() and not (x.is_neg() or x.is_conj()) else 0
+    """Return where a tensor's values lie in C order on the CPU, or 0 if they do not."""
+    is_plain = x.is_contiguous() and not (x.is_cuda or x.is_neg() or x.is_conj())
+    return x.data_ptr() if is_plain else 0
 
 
 class _Memory:
@@ -76,14 +77,20 @@ class _Memory:
     owner: torch.Tensor
 
 
-def to_numpy(x: torch.Tensor) -> NDArray[Any]:
-    """View a CPU tensor. Tensor.numpy() would leave its storage unable to be resized."""
+def resolved(x: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """Return a tensor whose memory holds its values, and their address; 0 if all are zeros."""
     if x.is_neg() or x.is_conj():
         x = x.detach().resolve_conj().resolve_neg()
     address = x.data_ptr()
-    if address == 0:  # empty, or all zeros with no storage
-        if x.numel() and not x._is_zerotensor():
-            raise ValueError(f"a tensor of shape {tuple(x.shape)} has had its storage freed")
+    if address == 0 and x.numel() and not x._is_zerotensor():
+        raise ValueError(f"a tensor of shape {tuple(x.shape)} has had its storage freed")
+    return x, address
+
+
+def to_numpy(x: torch.Tensor) -> NDArray[Any]:
+    """View a CPU tensor. Tensor.numpy() would leave its storage unable to be resized."""
+    x, address = resolved(x)
+    if address == 0:
         return np.zeros(x.shape, NUMPY_DTYPES[x.dtype])
     memory = _Memory()
     memory.owner = x
@@ -101,3 +108,17 @@ def from_numpy(x: NDArray[Any]) -> torch.Tensor:
     if x.dtype.kind == "V":
         return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(x)
+
+
+def view_of(x: torch.Tensor) -> Any:
+    """Return what the engine works on: a NumPy array, or its counterpart on a GPU."""
+    if not x.is_cuda:
+        return to_numpy(x)
+    from reprosum._arrays import cuda_tensors  # loads numba-cuda
+
+    return cuda_tensors.view_of(x)
+
+
+def from_view(x: Any) -> torch.Tensor:
+    """Wrap a result of the engine's."""
+    return from_numpy(x) if isinstance(x, np.ndarray) else x.export()

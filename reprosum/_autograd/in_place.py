@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reprosum._arrays.tensors import to_numpy
+from reprosum._arrays.tensors import view_of
 from reprosum._autograd import scatters
 from reprosum._autograd.registry import is_eager, needs_grad
 from reprosum._engine import forms, overlap
-from reprosum._engine.dtypes import Array
+from reprosum._engine.dtypes import AnyArray
 from reprosum._engine.forms import Form
 
 
 def _write(target: Tensor, src: Tensor, index: Tensor, form: Form) -> None:
     out = scatters.scatter_small(target, src, index, target.dtype, form)
     if out is None:
-        forms.update(form, to_numpy(target), to_numpy(src), to_numpy(index))
+        forms.update(form, view_of(target), view_of(src), view_of(index))
     else:
         ctypes.memmove(target.data_ptr(), out.tobytes(), out.nbytes)
 
@@ -47,10 +47,10 @@ def _can_write(target: Tensor, src: Tensor, index: Tensor) -> bool:
     )
 
 
-def _own_memory(x: Tensor) -> Array:
+def _own_memory(x: Tensor) -> AnyArray:
     """View a tensor's memory, even if reading it would mean conjugating or negating."""
     x = x.conj() if x.is_conj() else x
-    return to_numpy(torch._neg_view(x) if x.is_neg() else x)
+    return view_of(torch._neg_view(x) if x.is_neg() else x)
 
 
 def _are_plainly_apart(target: Tensor, src: Tensor, index: Tensor) -> bool:

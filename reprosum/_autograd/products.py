@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reprosum._arrays.tensors import NUMPY_DTYPES, from_numpy, to_numpy
+from reprosum._arrays.tensors import NUMPY_DTYPES, from_view, view_of
 from reprosum._autograd.reductions import for_input, reduce
 from reprosum._autograd.registry import Derivatives, Op, register
 from reprosum._engine import products
 
 
 def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, fold: int) -> Tensor:
-    added = None if bias is None else to_numpy(bias)
-    return from_numpy(products.matmul(to_numpy(a), to_numpy(b), added, NUMPY_DTYPES[dtype], fold))
+    added = None if bias is None else view_of(bias)
+    return from_view(products.matmul(view_of(a), view_of(b), added, NUMPY_DTYPES[dtype], fold))
 
 
 def _fake_matmul(a: Tensor, b: Tensor, bias: Any, dtype: torch.dtype, fold: int) -> Tensor:

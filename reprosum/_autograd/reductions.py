@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reprosum._arrays.tensors import NUMPY_DTYPES, from_numpy, to_numpy
+from reprosum._arrays.tensors import NUMPY_DTYPES, from_view, view_of
 from reprosum._autograd.registry import Derivatives, Op, register
 from reprosum._engine import reductions
 
@@ -16,9 +16,9 @@ def rescale(x: Tensor, dtype: torch.dtype, divisor: Tensor | None, alpha: comple
     """Return alpha * x / divisor, rounded once: torch's casts to 16 bits round twice."""
     if divisor is None and alpha == 1 and not isinstance(alpha, complex) and dtype == x.dtype:
         return x
-    counts = None if divisor is None else to_numpy(divisor)
-    array = reductions.reduce(to_numpy(x), (), NUMPY_DTYPES[dtype], divisor=counts, alpha=alpha)
-    return from_numpy(array)
+    counts = None if divisor is None else view_of(divisor)
+    array = reductions.reduce(view_of(x), (), NUMPY_DTYPES[dtype], divisor=counts, alpha=alpha)
+    return from_view(array)
 
 
 def for_input(grad: Tensor, dtype: torch.dtype) -> Tensor:
@@ -35,10 +35,10 @@ def _reduce(
     skip_nan: bool,
     fold: int,
 ) -> Tensor:
-    counts = None if divisor is None else to_numpy(divisor)
+    counts = None if divisor is None else view_of(divisor)
     result = NUMPY_DTYPES[dtype]
-    return from_numpy(
-        reductions.reduce(to_numpy(x), tuple(axes), result, mean, skip_nan, fold, counts)
+    return from_view(
+        reductions.reduce(view_of(x), tuple(axes), result, mean, skip_nan, fold, counts)
     )
 
 

@@ -27,7 +27,7 @@ def _is_transformed() -> bool:
 
 
 def is_eager(*tensors: Tensor | None) -> bool:
-    """Say whether these are ordinary CPU tensors, and nothing but backward() could be watching."""
+    """Say whether these are ordinary tensors, and nothing but backward() could be watching."""
     if (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
@@ -37,7 +37,7 @@ def is_eager(*tensors: Tensor | None) -> bool:
     ):
         return False
     for tensor in tensors:
-        if tensor is not None and not (type(tensor) in _PLAIN_TYPES and tensor.is_cpu):
+        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_meta):
             return False
     return True
 
@@ -96,7 +96,8 @@ def _attach(name: str, op: Op, compute: Op, count: int, rules: Derivatives) -> t
 def register(schema: str, compute: Op, fake: Op, rules: Derivatives | None = None) -> Op:
     """Define an op whose result is new and contiguous, and return the function that calls it."""
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, compute, "CPU")
+    for key in "CPU", "CUDA":
+        _library.impl(name, compute, key)
     torch.library.register_fake(f"reprosum::{name}", fake, lib=_library)
     op: Op = getattr(torch.ops.reprosum, name).default
     count = schema.partition("->")[0].count("Tensor")

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reprosum._arrays.tensors import NUMPY_DTYPES, address_of, from_numpy, to_numpy
+from reprosum._arrays.tensors import NUMPY_DTYPES, address_of, from_view, view_of
 from reprosum._autograd.reductions import for_input, rescale
 from reprosum._autograd.registry import Derivatives, Op, register
-from reprosum._engine import forms, indices, small
+from reprosum._engine import forms
 from reprosum._engine.dtypes import Array
 from reprosum._engine.forms import Form
+from reprosum._engine.host import indices, small
 
 _FORM = "str name, int dim, SymInt? size, Scalar alpha, bool mean, int fold"
 
@@ -27,7 +28,7 @@ def scatter_small(
     if not terms or not cells or base == 0 or dtype != src.dtype:
         return None
     if input is None and size is None and src.numel() <= small.MAX_TERMS:
-        size = indices.cells_needed(to_numpy(index))
+        size = indices.cells_needed(view_of(index))
     dtypes = NUMPY_DTYPES[dtype], NUMPY_DTYPES[index.dtype]
     return small.scatter(base, shape, terms, src.shape, cells, index.shape, dtypes, dim, size)
 
@@ -37,9 +38,9 @@ def _scatter(
 ) -> Tensor:
     out = scatter_small(input, src, index, dtype, form)
     if out is None:
-        base = None if input is None else to_numpy(input)
-        out = forms.compute(Form(*form), base, to_numpy(src), to_numpy(index), NUMPY_DTYPES[dtype])
-    return from_numpy(out)
+        base = None if input is None else view_of(input)
+        out = forms.compute(Form(*form), base, view_of(src), view_of(index), NUMPY_DTYPES[dtype])
+    return from_view(out)
 
 
 def _fake_scatter(
@@ -91,11 +92,13 @@ def _as_long(index: Tensor) -> Tensor:
     return distinct.long().expand(index.shape)
 
 
-def _gather_rows(grad: Tensor, index: Tensor, dtype: torch.dtype, form: Form) -> Tensor:
-    cells, counts = grad.shape[form.dim], None
-    if form.mean:
-        counts = from_numpy(forms.count(to_numpy(index), cells)).clamp(min=1)
-        counts = counts.view([cells if axis == form.dim else 1 for axis in range(grad.ndim)])
+def _gather_rows(
+    grad: Tensor, index: Tensor, counts: Tensor | None, dtype: torch.dtype, form: Form
+) -> Tensor:
+    cells = grad.shape[form.dim]
+    if counts is not None:
+        shape = [cells if axis == form.dim else 1 for axis in range(grad.ndim)]
+        counts = counts.clamp(min=1).view(shape)
     if cells <= len(index):
         return rescale(grad, dtype, counts, form.alpha).index_select(form.dim, index)
     counts = None if counts is None else counts.index_select(form.dim, index)
@@ -111,10 +114,15 @@ def _gather(
     if form.name == "scatter_add":
         gathered = grad.gather(form.dim, index)
     elif form.name == "segment_csr":
-        corner[form.dim] = int(index[0])
-        gathered = _gather_rows(grad, torch.repeat_interleave(index.diff()), dtype, form)
+        corner[form.dim], stop = torch.stack([index[0], index[-1]]).tolist()
+        counts = index.diff()
+        rows = torch.repeat_interleave(counts, output_size=stop - corner[form.dim])
+        gathered = _gather_rows(grad, rows, counts if form.mean else None, dtype, form)
     else:
-        gathered = _gather_rows(grad, index, dtype, form)
+        counted = forms.count(view_of(index), grad.shape[form.dim]) if form.mean else None
+        gathered = _gather_rows(
+            grad, index, None if counted is None else from_view(counted), dtype, form
+        )
     if list(gathered.shape) == list(shape):
         return gathered.contiguous()
     padded = gathered.new_zeros(shape)  # terms that went nowhere have no gradient
@@ -156,6 +164,6 @@ gather: Op = register(
 )
 count: Op = register(
     "count(Tensor x, SymInt minlength) -> Tensor",
-    lambda x, minlength: from_numpy(forms.count(to_numpy(x), minlength)),
+    lambda x, minlength: from_view(forms.count(view_of(x), minlength)),
     lambda x, _: x.new_empty([torch.library.get_ctx().new_dynamic_size()], dtype=torch.int64),
 )

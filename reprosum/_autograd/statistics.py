@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reprosum._arrays.tensors import NUMPY_DTYPES, from_numpy, to_numpy
+from reprosum._arrays.tensors import NUMPY_DTYPES, from_view, view_of
 from reprosum._autograd.reductions import fake_reduce, for_input, reduce, spread
 from reprosum._autograd.registry import Derivatives, Op, register
 from reprosum._engine import statistics
@@ -28,7 +28,7 @@ def _cumsum_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _moment(x: Tensor, axes: Sequence[int], dtype: torch.dtype, ddof: float | None) -> Tensor:
-    return from_numpy(statistics.moment(to_numpy(x), tuple(axes), NUMPY_DTYPES[dtype], ddof))
+    return from_view(statistics.moment(view_of(x), tuple(axes), NUMPY_DTYPES[dtype], ddof))
 
 
 def _convert(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -70,7 +70,7 @@ def _moment_tangent(ctx: Any, tangent: Tensor) -> Tensor:
 
 cumsum: Op = register(
     "cumsum(Tensor x, int dim, ScalarType dtype) -> Tensor",
-    lambda x, dim, dtype: from_numpy(statistics.cumsum(to_numpy(x), dim, NUMPY_DTYPES[dtype])),
+    lambda x, dim, dtype: from_view(statistics.cumsum(view_of(x), dim, NUMPY_DTYPES[dtype])),
     lambda x, dim, dtype: x.new_empty(x.shape, dtype=dtype),
     Derivatives(_save_cumsum, _cumsum_backward, lambda ctx, tangent: cumsum(tangent, *ctx.rest)),
 )

@@ -8,16 +8,27 @@ term leaves a part non-finite, and such an estimate is never settled.
 two_sum and absorb use only +, - and abs, so they serve SIMD vectors too.
 """
 
-from reprosum._core.formats import Format, is_finite, power_of_two, round_float
-from reprosum._core.machine import fma, portable, product
+from reprosum._core.formats import LARGEST, Format, is_finite, power_of_two, round_float
+from reprosum._core.machine import bits_float, float_bits, fma, portable, product
 
 Estimate = tuple[float, float, float]
+
+# Marks an output that no estimate settled. All ones is a NaN that no result has.
+OPEN = -1
 
 # A product or quotient above this has an error term that float64 holds exactly.
 NO_UNDERFLOW = power_of_two(-960)
 # More than underflow can take from the few operations of one step.
 UNDERFLOW_LOSS = power_of_two(-1022)
 _FOUR_ROUNDOFFS = power_of_two(-51)
+
+
+def can_scale(alpha: complex) -> bool:
+    """Say whether alpha times the sum equals the sum of alpha times each term, specials too.
+
+    Subnormals are ruled out: Python's comparisons see them as zero when the thread flushes them.
+    """
+    return not isinstance(alpha, complex) and power_of_two(-1022) <= abs(alpha) <= LARGEST
 
 
 @portable
@@ -94,3 +105,16 @@ def settle(high: float, low: float, slack: float, fmt: Format) -> tuple[int, boo
         below, above = total - margin, total + margin
     bits = round_float(below, fmt)
     return bits, (bits == round_float(above, fmt)) & is_finite(rest + margin)
+
+
+@portable
+def settle_closely(high: float, low: float, slack: float, fmt: Format) -> tuple[int, bool]:
+    """Do as settle(), but prove every finite sum that has no slack. Does not vectorise.
+
+    Rounding to odd in float64 first changes no rounding to a format at least two bits narrower.
+    """
+    total, rest = two_sum(high, low)
+    if slack == 0 and fmt.bits < 64 and rest != 0 and is_finite(rest):
+        truncated = float_bits(total) - (1 if (rest < 0) != (total < 0) else 0)
+        high, low = bits_float(truncated | 1), 0.0
+    return settle(high, low, slack, fmt)

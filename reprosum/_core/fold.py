@@ -22,6 +22,7 @@ from reprosum._core.formats import (
 from reprosum._core.machine import bits_float, float_bits, portable, set_last_bit
 
 MIN_FOLD, MAX_FOLD = 2, 52
+MAX_WORDS = 1 + 2 * MAX_FOLD
 LAST_BIN = 51
 EMPTY = LAST_BIN + 1
 SPECIAL = -4
@@ -29,6 +30,8 @@ SPECIAL = -4
 MAX_DEPOSITS = (1 << 24) - (1 << 12)
 
 _CARRY_BITS = 50
+_HALF_BITS = _CARRY_BITS // 2
+_HALF_MASK = (1 << _HALF_BITS) - 1
 _ONE_BIN_DOWN, _HALF_A_BIN_UP = power_of_two(-40), power_of_two(39)
 # The final additions run scaled down through this bin. Later bins cannot undo an overflow.
 _LAST_SCALED_BIN, _SCALE_BITS = 24, 128
@@ -87,6 +90,12 @@ def cut_bin_zero(x: float) -> tuple[int, float]:
 
 
 @portable
+def cut_in(x: float, index: int) -> tuple[int, float]:
+    """Do as cut() for the bin of this number."""
+    return cut(x, anchor(index)) if index else cut_bin_zero(x)
+
+
+@portable
 def clear(state: State, words: int) -> None:
     state[0] = EMPTY
     for word in range(1, words):
@@ -111,7 +120,7 @@ def raise_top(state: State, fold: int, top: int, carries: bool) -> None:
 
 
 @portable
-def _note_special(state: State, flags: int) -> None:
+def note_special(state: State, flags: int) -> None:
     state[0] = min(state[0], 0) & ~SPECIAL | SPECIAL | flags
 
 
@@ -119,7 +128,7 @@ def _note_special(state: State, flags: int) -> None:
 def deposit(state: State, fold: int, x: float, carries: bool) -> None:
     """Add a term."""
     if not is_finite(x):
-        _note_special(state, special_flags(x))
+        note_special(state, special_flags(x))
         return
     raise_top(state, fold, top_bin(exponent_field(x)), carries)
     top, first = state[0], 0
@@ -143,10 +152,23 @@ def carry(state: State, fold: int) -> None:
 
 
 @portable
+def halves(total: int, carried: int) -> tuple[int, int]:
+    """Return a bin's content as two words, each of which 2**37 terms cannot overflow."""
+    return total & _HALF_MASK, (total >> _HALF_BITS) + (carried << _HALF_BITS)
+
+
+@portable
+def set_bin(state: State, fold: int, k: int, low: int, high: int) -> None:
+    """Give the k-th bin from the top the content that these sums of halves() stand for."""
+    state[1 + k] = (low & ((1 << _CARRY_BITS) - 1)) + ((high & _HALF_MASK) << _HALF_BITS)
+    state[1 + fold + k] = (low >> _CARRY_BITS) + (high >> _HALF_BITS)
+
+
+@portable
 def merge(state: State, fold: int, other: State, other_carries: bool) -> None:
     """Add another state to one that has been carried."""
     if other[0] < 0:
-        _note_special(state, other[0] & ~SPECIAL)
+        note_special(state, other[0] & ~SPECIAL)
     elif state[0] >= 0:
         raise_top(state, fold, other[0], True)
         bins = other[0] - state[0]

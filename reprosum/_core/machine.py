@@ -104,7 +104,9 @@ INSTRUCTIONS: dict[Callable[..., Any], tuple[Any, Callable[..., Any]]] = {
 }
 
 
-def _register(function: Callable[..., Any], signature: Any, emit: Callable[..., Any]) -> None:
+def define(function: Callable[..., Any], signature: Any, emit: Callable[..., Any]) -> None:
+    """Compile calls of a function of one to three numbers into what emit(builder, ...) writes."""
+
     def infer(x: Any, y: Any = None, z: Any = None) -> Any:
         return signature if isinstance(x, types.Number) else None
 
@@ -113,4 +115,4 @@ def _register(function: Callable[..., Any], signature: Any, emit: Callable[..., 
 
 
 for _function, (_signature, _emit) in INSTRUCTIONS.items():
-    _register(_function, _signature, _emit)
+    define(_function, _signature, _emit)

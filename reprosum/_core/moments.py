@@ -1,12 +1,32 @@
-"""Estimates of a square and of a square root, from which var and norm are made."""
+"""var and norm, from a sum of squares and a sum: as estimates, or exactly."""
 
 import math
+from typing import NamedTuple
 
-from reprosum._core.estimate import NO_UNDERFLOW, Estimate, merge, scale, two_sum, underflow_loss
-from reprosum._core.formats import power_of_two
+from reprosum._core import wide
+from reprosum._core.estimate import (
+    NO_UNDERFLOW,
+    Estimate,
+    divide,
+    merge,
+    scale,
+    two_sum,
+    underflow_loss,
+)
+from reprosum._core.formats import NOT_A_NUMBER, Format, power_of_two
 from reprosum._core.machine import fma, portable
 
 _SIXTEEN_ROUNDOFFS = power_of_two(-49)
+
+
+class Moment(NamedTuple):
+    """A norm, or a variance: (terms * squares - sum**2) * 2**shift / (terms * divisor)."""
+
+    parts: int  # 2 for complex numbers
+    part_stride: int
+    terms: int  # for each output; 0 for a norm
+    divisor: int
+    shift: int
 
 
 @portable
@@ -38,3 +58,29 @@ def square_root(high: float, low: float, slack: float) -> Estimate:
     new_slack += underflow_loss(abs(excess) + slack, 1.0, min(doubt, new_slack)) * (1 + 1 / divisor)
     is_zero = (high == 0) & (slack == 0)
     return root, excess / (2 * divisor), new_slack if is_safe | is_zero else math.inf
+
+
+@portable
+def combine(moment: Moment, squares: Estimate, real: Estimate, imag: Estimate) -> Estimate:
+    """Return the moment's estimate. A sum that it has no use for may hold anything."""
+    high, low, slack = squares
+    if moment.terms == 0:
+        return square_root(high, low, slack)
+    high, low, slack = scale(high, low, slack, float(moment.terms))
+    high, low, slack = merge(high, low, slack, minus_square(*real))
+    if moment.parts == 2:
+        high, low, slack = merge(high, low, slack, minus_square(*imag))
+    high, low = two_sum(high, low)
+    high, low, slack = divide(high, low, slack, float(moment.terms))
+    high, low, slack = divide(high, low, slack, float(moment.divisor))
+    return scale(high, low, slack, power_of_two(moment.shift))
+
+
+@portable
+def result(moment: Moment, squares: wide.State, spread: wide.State, fmt: Format) -> int:
+    """Return the moment's bits, given spread = -2**shift * |sum|**2. Spends both states."""
+    if moment.terms == 0:
+        return wide.square_root(squares, fmt)
+    wide.add_multiple(spread, squares, moment.terms, moment.shift)
+    spread[wide.FLAGS] = NOT_A_NUMBER if squares[wide.FLAGS] else 0
+    return wide.quotient(spread, moment.terms, moment.divisor, fmt)

@@ -72,6 +72,15 @@ def add_product(state: State, x: float, y: float) -> None:
 
 
 @portable
+def add_scaled(state: State, count: int, exponent: int, factor: float) -> None:
+    """Add count * 2**exponent * factor, for any int64, exponent >= -1074 and a finite factor."""
+    n, f = decompose(factor)
+    for shift in range(0, 64, 32):
+        half = count >> 32 if shift else count & _DIGIT
+        _deposit_product(state, half, n, exponent + shift + f)
+
+
+@portable
 def clear(state: State) -> None:
     for word in range(WORDS):
         state[word] = 0

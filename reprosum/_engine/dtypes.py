@@ -11,6 +11,7 @@ from reprosum._core.encoding import Encoding
 from reprosum._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 
 Array = NDArray[Any]
+AnyArray = Any  # an Array, or its counterpart in device memory
 DType = np.dtype[Any]
 
 RAW_BFLOAT16 = np.dtype("V2")
@@ -37,7 +38,7 @@ def part_dtype(dtype: DType) -> DType:
     return np.dtype(f"{dtype.byteorder}f{dtype.itemsize // 2}")
 
 
-def as_pairs(x: Array) -> Array:
+def as_pairs(x: AnyArray) -> AnyArray:
     """View a complex array as real, with a last axis of (real, imaginary)."""
     return x[..., None].view(part_dtype(x.dtype))
 
@@ -47,15 +48,7 @@ def as_words(x: Array) -> Array:
     return x.view(f"i{x.itemsize}")
 
 
-def from_parts(dtype: DType, real: Array, imag: Array | None) -> Array:
-    out = np.zeros(real.shape, dtype)
-    out.real = real
-    if imag is not None:
-        out.imag = imag
-    return out
-
-
-def as_3d(x: Array, dim: int) -> Array:
+def as_3d(x: AnyArray, dim: int) -> AnyArray:
     """Return (the axes before dim, dim, those after it), copying only if they cannot be joined."""
     shape = x.shape
     if len(shape) == 1:

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from reprosum._engine.dtypes import Array
+from reprosum._engine.backends import backend_of
+from reprosum._engine.dtypes import AnyArray, Array
 
 
 def _overlaps_itself(x: Array) -> bool:
@@ -21,7 +22,9 @@ def shared_memory_error(name: str) -> ValueError:
     return ValueError(f"input shares memory with {name}; pass a copy of {name}")
 
 
-def require_updatable(target: Array, **others: Array) -> None:
+def require_updatable(target: AnyArray, **others: AnyArray) -> None:
+    memory_of = backend_of(target).memory_of
+    target = memory_of(target)
     if not target.flags.writeable:
         raise ValueError("input is read-only, so it cannot be updated in place")
     if _overlaps_itself(target):
@@ -30,5 +33,5 @@ def require_updatable(target: Array, **others: Array) -> None:
             "so it cannot be updated in place; pass a copy"
         )
     for name, other in others.items():
-        if np.shares_memory(target, other):
+        if np.shares_memory(target, memory_of(other)):
             raise shared_memory_error(name)

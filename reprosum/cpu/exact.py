@@ -2,10 +2,11 @@
 
 from reprosum._core import wide
 from reprosum._core.bins import BLOCK
+from reprosum._core.estimate import OPEN
 from reprosum._core.formats import NOT_A_NUMBER, special_bits
 from reprosum._core.machine import portable
 from reprosum.cpu.elements import format_of, item_size, read, read_integer, write_bits
-from reprosum.cpu.finish import OPEN, Finisher, Tables
+from reprosum.cpu.finish import Finisher, Tables
 from reprosum.cpu.jit import kernel
 from reprosum.cpu.layout import (
     Factors,

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reprosum._core import estimate
+from reprosum._core.estimate import OPEN
 from reprosum._core.formats import is_finite, special_bits, special_flags
 from reprosum._core.machine import float_bits, portable
 from reprosum.cpu.elements import format_of, item_size, read, read_integer, write_bits
@@ -26,8 +27,6 @@ PLANE = TILE + 24
 LOW, SLACK = PLANE, 2 * PLANE
 NO_TERMS = -0.0
 TABLE_HEADER = 8
-# All ones is a NaN that no result has.
-OPEN = -1
 
 _NO_TERMS_BITS = float_bits(NO_TERMS)
 

@@ -32,8 +32,6 @@ from reprosum.cpu.primitives import (
 )
 from reprosum.cpu.staging import STAGED_TERMS, stage_factors
 
-_MAX_WORDS = 1 + 2 * fold.MAX_FOLD
-
 
 @portable
 def _add_three_bins(
@@ -96,7 +94,11 @@ def _write(target: Target, output: int, state: Words) -> None:
 
 @kernel("result", "position")
 def sum_folds(terms: Terms, target: Target, stage: int, factors: Factors, share: Share) -> int:
-    own, buffer, words = stack_words(_MAX_WORDS), as_floats(stack_words(BLOCK)), 1 + 2 * target.fold
+    own, buffer, words = (
+        stack_words(fold.MAX_WORDS),
+        as_floats(stack_words(BLOCK)),
+        1 + 2 * target.fold,
+    )
     others = as_floats(stack_words(BLOCK))
     outer, cell, lane = locate(terms.layout, share.first)
     for output in range(share.first, share.last):
@@ -130,7 +132,7 @@ def sum_folds(terms: Terms, target: Target, stage: int, factors: Factors, share:
 @kernel("result")
 def finish_folds(tables: Tables, target: Target, finisher: Finisher, start: int, stop: int) -> int:
     """Merge the pieces' states, of finisher.depth words each: with or without carries."""
-    state, depth = stack_words(_MAX_WORDS), finisher.depth
+    state, depth = stack_words(fold.MAX_WORDS), finisher.depth
     for at in range(start, stop):
         fold.clear(state, 1 + 2 * target.fold)
         for piece in range(tables.pieces):

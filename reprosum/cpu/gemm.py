@@ -7,22 +7,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from reprosum._core.estimate import OPEN
 from reprosum._core.formats import NOT_A_NUMBER, special_bits
+from reprosum._core.slices import CHUNK, DROPPED, PLANE_NORMS, count_planes, plane_pairs
 from reprosum.cpu import pool, schedule
 from reprosum.cpu.elements import NATIVE_FLOAT64
-from reprosum.cpu.finish import OPEN, finish_tile
+from reprosum.cpu.finish import finish_tile
 from reprosum.cpu.lanes import LANES
 from reprosum.cpu.layout import Axes, Target
 from reprosum.cpu.passes import Encodings, make_finisher
 from reprosum.cpu.products import dot_run
 from reprosum.cpu.proving import Partials, Window, prove, retry
-from reprosum.cpu.slicing import DROPPED, PLANE_NORMS, Lines, Planes, count_planes, pack, prepare
+from reprosum.cpu.slicing import Lines, Planes, pack, prepare
 from reprosum.cpu.small_gemm import multiply_small
 
 Array = NDArray[Any]
-
-# The error of a float64 product grows with its length, so a long one is done in chunks.
-CHUNK = 1024
 
 
 class Matrices(NamedTuple):
@@ -47,14 +46,6 @@ class Block(NamedTuple):
 
     def of(self, out: Array) -> Array:
         return out[tuple(slice(part.start, part.stop) for part in self)]
-
-
-def plane_pairs(level: int) -> list[tuple[int, int]]:
-    """Return the planes to multiply: the exact pairs, largest first, then those with remainders."""
-    if level == 0:
-        return [(0, 0)]
-    exact = [(1 + i, 1 + total - i) for total in range(level) for i in range(total + 1)]
-    return exact + [(plane, level + plane) for plane in range(1, level + 2)]
 
 
 def _pitch(length: int) -> int:

@@ -1,11 +1,9 @@
 """var and norm, from the estimates of a sum and of a sum of squares, or else exactly."""
 
-from typing import NamedTuple
-
 from reprosum._core import estimate, moments, wide
 from reprosum._core.bins import BLOCK
-from reprosum._core.formats import NOT_A_NUMBER, power_of_two
 from reprosum._core.machine import portable
+from reprosum._core.moments import Moment
 from reprosum.cpu import passes, pool, schedule
 from reprosum.cpu.elements import format_of, item_size, write_bits
 from reprosum.cpu.exact import add_terms, is_open
@@ -15,16 +13,6 @@ from reprosum.cpu.layout import Factors, Share, Target, Terms
 from reprosum.cpu.primitives import Floats, as_floats, invoke, skip, stack_words
 
 
-class Moment(NamedTuple):
-    """A norm, or a variance: (terms * squares - sum**2) * 2**shift / (terms * divisor)."""
-
-    parts: int  # 2 for complex numbers
-    part_stride: int
-    terms: int  # for each output; 0 for a norm
-    divisor: int
-    shift: int
-
-
 @portable
 def _combine(
     moment: Moment, squares: Floats, sums: Floats, outputs: int, at: int
@@ -32,16 +20,8 @@ def _combine(
     high, low, slack = stored(squares, at)
     if moment.parts == 2:
         high, low, slack = estimate.merge(high, low, slack, stored(squares, outputs + at))
-    if moment.terms == 0:
-        return moments.square_root(high, low, slack)
-    high, low, slack = estimate.scale(high, low, slack, float(moment.terms))
-    for part in range(moment.parts):
-        total = stored(sums, part * outputs + at)
-        high, low, slack = estimate.merge(high, low, slack, moments.minus_square(*total))
-    high, low = estimate.two_sum(high, low)
-    high, low, slack = estimate.divide(high, low, slack, float(moment.terms))
-    high, low, slack = estimate.divide(high, low, slack, float(moment.divisor))
-    return estimate.scale(high, low, slack, power_of_two(moment.shift))
+    last = (moment.parts - 1) * outputs + at
+    return moments.combine(moment, (high, low, slack), stored(sums, at), stored(sums, last))
 
 
 @kernel()
@@ -85,12 +65,7 @@ def _resolve(terms: Terms, target: Target, stage: int, moment: Moment, share: Sh
                 state = total if is_sum else squares
                 add_terms(state, one_part, stage, factors, output, 1.0, share, buffer)
             wide.subtract_square(spread, total, moment.shift)
-        if moment.terms:
-            wide.add_multiple(spread, squares, moment.terms, moment.shift)
-            spread[wide.FLAGS] = NOT_A_NUMBER if squares[wide.FLAGS] else 0
-            bits = wide.quotient(spread, moment.terms, moment.divisor, fmt)
-        else:
-            bits = wide.square_root(squares, fmt)
+        bits = moments.result(moment, squares, spread, fmt)
         write_bits(target.out, output * item_size(target.out), bits)
     return 0
 

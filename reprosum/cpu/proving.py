@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 from reprosum._core import estimate, slices
 from reprosum._core.machine import portable
+from reprosum._core.slices import DROPPED, NORM, PLANE_NORMS, UNIT
 from reprosum.cpu.exact import is_open
 from reprosum.cpu.finish import PLANE, SLACK, TILE, Finisher, get, put, store_estimates, stored
 from reprosum.cpu.jit import kernel
 from reprosum.cpu.layout import Target
 from reprosum.cpu.primitives import Floats, as_floats, invoke, is_given, skip, stack_words
-from reprosum.cpu.slicing import DROPPED, NORM, PLANE_NORMS, UNIT, Lines, Planes, line_at
+from reprosum.cpu.slicing import Lines, Planes, line_at
 
 
 class Window(NamedTuple):

@@ -1,9 +1,4 @@
-"""Packs the lines of a matrix as float64, measures them, and cuts them into slices.
-
-At level 0 there is only plane 0, the packed lines. At level L the lines are scaled, planes 1 to L
-are their slices, and plane L + 1 is what those leave. The right matrix also keeps the
-earlier remainders: its plane L + 1 + i is what the first L - i slices leave.
-"""
+"""Packs the lines of a matrix as float64, measures them, and cuts them into slices."""
 
 import math
 from typing import NamedTuple
@@ -11,6 +6,7 @@ from typing import NamedTuple
 from reprosum._core import bins, slices
 from reprosum._core.formats import power_of_two
 from reprosum._core.machine import multiply_add, portable
+from reprosum._core.slices import DROPPED, NORM, PLANE_NORMS, UNIT
 from reprosum.cpu.elements import gather_lanes, item_size, read_lanes
 from reprosum.cpu.jit import kernel
 from reprosum.cpu.lanes import (
@@ -34,10 +30,6 @@ _GROUP = 16
 _STREAM_AHEAD = 1024
 _STRIDES_AHEAD = 2 * LANES
 
-# The rows of Planes.facts. UNIT is the line's lowest bit at level 0, and else its scale. DROPPED
-# bounds the norm of what no plane holds; it is infinite or NaN as the line's worst element is.
-UNIT, NORM, DROPPED, PLANE_NORMS = 0, 1, 2, 3
-
 
 class Lines(NamedTuple):
     """Some lines of each of a run of matrices."""
@@ -56,10 +48,6 @@ class Planes(NamedTuple):
     facts: Floats  # (fact, line)
     lines: int
     pitch: int
-
-
-def count_planes(level: int, is_right: bool) -> int:
-    return 1 if level == 0 else 2 * level + 2 if is_right else level + 2
 
 
 @portable
@@ -101,7 +89,7 @@ def _measure(line: Floats, length: int, facts: Floats, lines: int) -> None:
         x = load(line, i)
         squares, lowest = multiply_add(x, x, squares), track_smallest(lowest, lowest_bits(abs(x)))
     norm = slices.norm_bound(add_lanes(squares))
-    facts[UNIT * lines] = power_of_two(min(max(bottom_field(lowest) - 1023, -500), 500))
+    facts[UNIT * lines] = slices.plain_unit(bottom_field(lowest))
     facts[NORM * lines] = facts[PLANE_NORMS * lines] = norm
     facts[DROPPED * lines] = 0.0 if norm < math.inf else norm
 
@@ -121,8 +109,7 @@ def _scale(line: Floats, length: int, scaled: Floats, facts: Floats, lines: int)
         store(scaled, i, x)
         squares = multiply_add(x, x, squares)
     norm = slices.norm_bound(add_lanes(squares))
-    any_dropped = bottom_field(smallest) - 1075 - exponent < slices.SMALLEST_EXPONENT
-    dropped = slices.DROPPED_NORM if any_dropped else 0.0
+    dropped = slices.dropped_norm(bottom_field(smallest), exponent)
     facts[UNIT * lines], facts[NORM * lines] = power_of_two(exponent), norm + dropped
     facts[DROPPED * lines] = dropped if norm < math.inf else norm
     return norm

@@ -1,18 +1,15 @@
 """The ladder: estimates prove what they can, and the wide accumulator takes what is left."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
+from reprosum._core.estimate import OPEN, can_scale
 from reprosum._core.formats import FLOAT64
 from reprosum._engine.dtypes import Array, as_words
 from reprosum.cpu import passes
-from reprosum.cpu.finish import OPEN
 from reprosum.cpu.layout import Factors, Target, Terms
 
-# Python's comparisons see a subnormal as zero when the thread flushes them.
-_LEAST_FACTOR = 2.0**-1022
 # Sums of this many products try the quick estimate first. Shorter ones are too often ties.
 QUICK_FROM = 64
 # Rung 3 costs tens of times as much as an estimate, so above this share of open outputs another
@@ -39,11 +36,6 @@ def make_target(
     return Target(out, base, alpha.real, alpha.imag, is_complex, values, span, period, fold)
 
 
-def can_estimate(alpha: complex) -> bool:
-    """Say whether alpha times the sum equals the sum of alpha times each term, specials too."""
-    return not isinstance(alpha, complex) and _LEAST_FACTOR <= abs(alpha) < math.inf
-
-
 def open_outputs(out: Array) -> Array:
     return np.asarray(as_words(out) == OPEN)
 
@@ -68,7 +60,7 @@ def climb(
     """Write every output."""
     if target.fold:
         passes.fold_sums(terms, target, encodings, factors)
-    elif target.complex_alpha or not can_estimate(target.alpha):
+    elif target.complex_alpha or not can_scale(target.alpha):
         as_words(target.out).fill(OPEN)
         passes.resolve_open(terms, target, encodings, factors)
     elif _estimate(terms, target, encodings, factors):

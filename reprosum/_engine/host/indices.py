@@ -1,21 +1,13 @@
-"""What the engine needs to know about the values in an index, and their errors."""
+"""What the engine needs to know about the values in an index."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from reprosum._engine.dtypes import Array
+from reprosum._engine.scatters import BadIndex, BadOffsets
 from reprosum.cpu import pool, schedule
 from reprosum.cpu.grouping import position_dtype
-
-
-class BadIndex(Exception):
-    """Some index is out of range. Whoever knows the arguments' names reports which."""
-
-
-def without_repeats(index: Array) -> Array:
-    """Cut each expanded axis down to one entry."""
-    return index[tuple(slice(None if stride else 1) for stride in index.strides)]
 
 
 def cells_needed(index: Array) -> int:
@@ -34,25 +26,22 @@ def require_in_range(index: Array, cells: int) -> None:
         raise BadIndex
 
 
-def raise_index_error(name: str, index: Array, cells: int, limit: str) -> NoReturn:
-    """Report the first entry that is out of range. limit says where `cells` comes from."""
-    index = without_repeats(index)
-    where = np.unravel_index(np.argmax((index < 0) | (index >= cells)), index.shape)
-    value = int(index[where])
-    reason = "an index cannot be negative" if value < 0 else limit
-    raise IndexError(f"{name}[{', '.join(map(str, where))}] is {value}, but {reason}") from None
+def first_outside(index: Array, cells: int) -> int:
+    """Return the position, in C order, of the first entry that is out of range."""
+    return int(np.argmax((index < 0) | (index >= cells)))
 
 
-def checked_offsets(indptr: Array, rows: int, dim: int) -> Array:
+def read_entry(index: Array, where: tuple[int, ...]) -> int:
+    return int(index[where])
+
+
+def checked_offsets(indptr: Array, rows: int) -> Array:
     """Return the offsets in the back end's form."""
     drops = indptr[1:] < indptr[:-1]
     if drops.any():
-        at = int(drops.argmax()) + 1
-        raise ValueError(
-            f"indptr must not decrease, but indptr[{at}] is {indptr[at]} after {indptr[at - 1]}"
-        )
+        raise BadOffsets(int(drops.argmax()) + 1)
     if int(indptr[0]) < 0 or int(indptr[-1]) > rows:
-        raise_index_error("indptr", indptr, rows + 1, f"dimension {dim} of src has size {rows}")
+        raise BadIndex
     return indptr.astype(position_dtype(rows))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from reprosum._engine.dtypes import Array, DType, encoding_of
 from reprosum._engine.forms import Form
-from reprosum._engine.indices import cells_needed
+from reprosum._engine.host.indices import cells_needed
 from reprosum.cpu import table_pass
 from reprosum.cpu.finish import TILE
 

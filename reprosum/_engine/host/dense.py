@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from reprosum._core.estimate import can_scale
 from reprosum._engine.dtypes import Array, encoding_of
-from reprosum._engine.indices import BadIndex, require_in_range
-from reprosum._engine.ladder import Divisors, can_estimate, climb, make_target, open_outputs
+from reprosum._engine.host.indices import require_in_range
+from reprosum._engine.host.ladder import Divisors, climb, make_target, open_outputs
+from reprosum._engine.scatters import BadIndex
 from reprosum.cpu import grouping, passes, table_pass
 from reprosum.cpu.layout import Axes, Layout, Target, Terms
 from reprosum.cpu.stream import BAD_INDEX, Stream, Strides
@@ -69,7 +71,7 @@ def count_rows(index: Array, cells: int) -> Array:
 
 def _try_tables(work: Work, target: Target, index: Array, strides: Strides) -> int | None:
     """Return how many outputs the tables left open, or None if they cannot be used."""
-    if work.alpha != 1 if work.fold else not can_estimate(work.alpha):
+    if work.alpha != 1 if work.fold else not can_scale(work.alpha):
         return None
     source, out = work.source, work.out
     stream = Stream(source, Strides(*source.strides), index, strides, *out.shape[1:])

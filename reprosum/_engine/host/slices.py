@@ -7,9 +7,9 @@ import numpy as np
 
 from reprosum._core.formats import FLOAT32
 from reprosum._core.slices import MAX_LENGTH
-from reprosum._engine.axes import coalesce
 from reprosum._engine.dtypes import Array
-from reprosum._engine.ladder import RESOLVE_SHARE, make_target, open_outputs
+from reprosum._engine.host.axes import coalesce
+from reprosum._engine.host.ladder import RESOLVE_SHARE, make_target, open_outputs
 from reprosum.cpu import pool, schedule
 from reprosum.cpu.gemm import Attempt, Block, Matrices, Product, scratch_words
 from reprosum.cpu.layout import Target, make_axes

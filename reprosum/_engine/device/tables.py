@@ -1,0 +1,174 @@
+"""Fills and rounds the tables of a scatter. Every array is (outer, row or cell, lane, part)."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from reprosum._core.estimate import can_scale
+from reprosum._core.fold import MAX_DEPOSITS
+from reprosum._core.formats import is_finite
+from reprosum._engine.device.arrays import halved, power_of_two_within, tiles, zeros
+from reprosum._engine.device.indices import Survey
+from reprosum._engine.dtypes import is_integral
+from reprosum.cuda import cells, elements, table, walks
+from reprosum.cuda.arrays import DeviceArray
+from reprosum.cuda.layout import Shape
+from reprosum.cuda.table import HUB_SLOTS, RECIPROCAL_BITS, Alpha, Bins, Stream
+from reprosum.cuda.teams import WARP
+
+# A table may take this many bytes, and as many as the terms and twice the result.
+TABLE_ALLOWANCE = 256 << 20
+# A hub's terms are spread over about this many words of each plane.
+HUB_WORDS = 1024
+
+_LOWEST_BIT = -1074
+
+
+class Work(NamedTuple):
+    out: DeviceArray
+    base: DeviceArray | None
+    source: DeviceArray | None  # None for ones
+    indices: DeviceArray  # of the terms' shape
+    keys: DeviceArray | None  # if the index holds slots, their cells; out and base then have one
+    key_stride: int
+    alpha: complex
+    mean: bool
+    fold: int
+
+
+class Table:
+    """Planes of zeros for some cells, which are followed by the hubs' spare ones."""
+
+    def __init__(
+        self, index: DeviceArray, planes: int, span: slice, hubs: DeviceArray | None
+    ) -> None:
+        outers, _, lanes, parts = index.shape
+        self.index, self.first, self.cells = index, span.start, span.stop - span.start
+        self.copies = power_of_two_within(HUB_WORDS // (outers * lanes * parts), HUB_WORDS)
+        self.hubs = hubs if self.copies > 1 else None
+        spares = 0 if self.hubs is None else HUB_SLOTS * self.copies
+        self.words = zeros(index, (planes, outers, self.cells + spares, lanes, parts), np.int64)
+        self.own = self.words[0, :, : self.cells]
+
+    def stream(self, source: DeviceArray | None) -> Stream:
+        columns = self.words[0, :, :1].broadcast_to(self.index.shape)
+        shape, index, terms, words = walks.walk(self.index, source, columns)
+        hubs, stride = 0 if self.hubs is None else self.hubs.address, self.words.strides[2]
+        column_bits = (stride // 8).bit_length() - 1
+        return Stream(
+            shape,
+            terms,
+            index,
+            words,
+            stride,
+            self.first,
+            self.cells,
+            hubs,
+            self.copies,
+            column_bits,
+        )
+
+    def merge_spares(self, planes: int) -> None:
+        if self.hubs is None:
+            return
+        _, outers, height, _, _ = self.words.shape
+        words = self.words[:planes].reshape(planes * outers, height, -1)
+        spares = words[:, self.cells :].reshape(len(words), HUB_SLOTS, self.copies, -1)
+        views = [
+            walks.unjoined(x.transpose([3, 2, 1, 0]))
+            for x in (spares, words[:, :1, None].broadcast_to(spares.shape))
+        ]
+        shape = Shape(spares.size, *spares.shape[:0:-1])
+        arguments = shape, *views, self.hubs.address, words.strides[1], self.first
+        self.index.gpu.sweep(table.merge_spares, spares.size, *arguments)
+
+    def add_integers(self, source: DeviceArray | None, result: int) -> None:
+        self.index.gpu.sweep(table.add_integers, self.index.size, self.stream(source), result)
+        self.merge_spares(1)
+
+
+def _fit_bins(source: DeviceArray, found: Survey) -> Bins:
+    """Return bins that hold every bit, the first as high as can be: most terms need no other."""
+    code = walks.code_of(source.dtype)
+    precision, rows = elements.precision_of(code), source.shape[1] * elements.count_parts(code)
+    width, lowest, highest = 63 - rows.bit_length(), 0, precision
+    if not elements.is_integer(code) and found.bottom <= found.top:
+        lowest, highest = max(found.bottom, 1) - 1022 - precision, max(found.top, 1) - 1022
+    count = -(-(highest - lowest) // width)
+    lowest = max(highest - count * width, _LOWEST_BIT)
+    return Bins(0, count, lowest, width, -(-(1 << RECIPROCAL_BITS) // width), 0, 0, False)
+
+
+def _plan(work: Work, found: Survey) -> tuple[Bins, int]:
+    """Return the bins, with offsets counted in planes, and the number of planes."""
+    if work.source is None or is_integral(work.out.dtype):
+        return Bins(0, 1, 0, 0, 0, 0, 0, False), 1
+    if work.fold:
+        is_long = work.source.shape[1] > MAX_DEPOSITS
+        planes = work.fold << is_long
+        return Bins(0, work.fold, 0, 0, 0, planes, planes + 1, is_long), planes + 2
+    bins = _fit_bins(work.source, found)
+    if found.has_specials or not (is_finite(work.alpha.real) and is_finite(work.alpha.imag)):
+        return bins._replace(flags=bins.number), bins.number + 1
+    return bins, bins.number
+
+
+def _count(index: DeviceArray, span: slice, hubs: DeviceArray | None) -> DeviceArray:
+    """Return how many terms each cell has, once for all the columns that share an index."""
+    key = [slice(None if stride or axis == 1 else 1) for axis, stride in enumerate(index.strides)]
+    counts = Table(index[tuple(key)], 1, span, hubs)
+    counts.add_integers(None, elements.SIGNED + 3)
+    return counts.own
+
+
+def _fill_tile(
+    work: Work, span: slice, bins: Bins, planes: int, found: Survey, hubs: DeviceArray | None
+) -> None:
+    gpu, out, terms = work.out.gpu, work.out, work.indices.size
+    sums, counts = Table(work.indices, planes, span, hubs), None
+    if work.mean or (found.is_fragile and not work.fold):
+        counts = _count(work.indices, span, hubs).broadcast_to(out.shape)
+    plane = sums.words.strides[0]
+    bins = bins._replace(plane=plane, flags=bins.flags * plane, ranks=bins.ranks * plane)
+    described = walks.walk(sums.own, out, work.base, counts, work.keys)
+    results = cells.Cells(*described, work.key_stride, work.mean)  # type: ignore[call-arg]
+    if is_integral(out.dtype):
+        result, factor = walks.code_of(out.dtype), int(work.alpha.real)
+        factor = factor != 0 if result == elements.BOOL else (factor + 2**63) % 2**64 - 2**63
+        sums.add_integers(work.source, result)
+        gpu.launch(cells.wrap_cells, out.size, results, factor)
+    elif work.fold:
+        for has_ranks in False, True:
+            gpu.sweep(table.add_folds, terms, sums.stream(work.source), bins, work.alpha, has_ranks)
+        sums.merge_spares(planes - 2)
+        gpu.launch(cells.round_folds, out.size, results, bins)
+    else:
+        alpha = Alpha(work.alpha.real, work.alpha.imag, isinstance(work.alpha, complex))
+        gpu.sweep(table.add_terms, terms, sums.stream(work.source), bins, alpha)
+        sums.merge_spares(bins.number)
+        gpu.launch(cells.round_cells, out.size, results, bins, alpha, can_scale(work.alpha))
+
+
+def fill(work: Work, found: Survey) -> None:
+    """Write work.out, in tiles if its table would be too large."""
+    (bins, planes), (*shape, parts) = _plan(work, found), work.out.shape
+    budget = TABLE_ALLOWANCE + (work.indices.size + 2 * work.out.size) * work.out.itemsize
+    outers, height, lanes = shape
+    while 8 * planes * outers * height * lanes * parts > budget and outers * height * lanes > 1:
+        if outers > 1:
+            outers = halved(outers)
+        elif lanes > WARP or height == 1:
+            lanes = halved(lanes)
+        else:  # the last resort, since each tile of cells reads the whole index
+            height = halved(height)
+    hubs = None if found.hubs is None else DeviceArray.from_host(work.out.gpu, found.hubs)
+    for tile in tiles(shape, (outers, height, lanes)):
+        columns = tile[0], slice(None), tile[2]
+        part = work._replace(
+            out=work.out[tile],
+            base=None if work.base is None else work.base[tile],
+            source=None if work.source is None else work.source[columns],
+            indices=work.indices[columns],
+            keys=None if work.keys is None else work.keys[tile],
+        )
+        _fill_tile(part, tile[1], bins, planes, found, hubs)

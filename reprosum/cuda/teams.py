@@ -1,0 +1,83 @@
+"""A team is a power of two of adjacent threads, up to a block, that work on one output.
+
+Every thread of the warp, or of the block for a team above 32, must make each call here.
+Every member gets the result.
+"""
+
+from numba import cuda
+
+from reprosum._core import estimate
+from reprosum._core.estimate import Estimate
+from reprosum._core.machine import bits_float, float_bits, portable
+from reprosum.cuda.primitives import load_shared, store_shared, thread_in_block
+
+WARP = 32
+_WHOLE_WARP = 0xFFFFFFFF
+
+
+@portable
+def member_of(team: int) -> int:
+    return thread_in_block() & (team - 1)
+
+
+@portable
+def exchange(word: int, distance: int) -> int:
+    """Swap a word with the thread whose number differs from ours in this one bit."""
+    if distance < WARP:
+        return cuda.shfl_xor_sync(_WHOLE_WARP, word, distance)  # type: ignore[no-any-return]
+    store_shared(thread_in_block(), word)
+    cuda.syncthreads()
+    word = load_shared(thread_in_block() ^ distance)
+    cuda.syncthreads()
+    return word
+
+
+@portable
+def exchange_float(x: float, distance: int) -> float:
+    return bits_float(exchange(float_bits(x), distance))
+
+
+@portable
+def exchange_estimate(value: Estimate, distance: int) -> Estimate:
+    high, low = exchange_float(value[0], distance), exchange_float(value[1], distance)
+    return high, low, exchange_float(value[2], distance)
+
+
+@portable
+def team_sum(value: int, team: int) -> int:
+    distance = 1
+    while distance < team:
+        value, distance = value + exchange(value, distance), 2 * distance
+    return value
+
+
+@portable
+def team_max(value: int, team: int) -> int:
+    distance = 1
+    while distance < team:
+        value, distance = max(value, exchange(value, distance)), 2 * distance
+    return value
+
+
+@portable
+def team_flags(flags: int, team: int) -> int:
+    """Return the OR of two-bit flags."""
+    counts = team_sum((flags & 1) | (flags & 2) << 31, team)
+    return min(counts & _WHOLE_WARP, 1) | min(counts >> 32, 1) << 1
+
+
+@portable
+def team_float_sum(value: float, team: int) -> float:
+    distance = 1
+    while distance < team:
+        value, distance = value + exchange_float(value, distance), 2 * distance
+    return value
+
+
+@portable
+def team_merge(value: Estimate, team: int) -> Estimate:
+    distance = 1
+    while distance < team:
+        value = estimate.merge(*value, exchange_estimate(value, distance))
+        distance *= 2
+    return value

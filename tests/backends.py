@@ -1,0 +1,78 @@
+"""The back ends, behind one interface: the CPU, the emulator, and a real GPU through CuPy."""
+
+import contextlib
+import ctypes.util
+from unittest import mock
+
+import numpy as np
+import pytest
+
+# Settings under which small arrays take the routes of large ones.
+TIGHT = {
+    "products": {"_is_direct": lambda items, rows, columns, length: rows * columns == 1},
+    "slices": {"CHUNK": 16, "CHECKED_FROM": 0, "SCRATCH_ALLOWANCE": 1 << 14},
+    "scatters": {"SPARSE_FROM": 0},
+    "tables": {"TABLE_ALLOWANCE": 1 << 14, "HUB_WORDS": 16, "MAX_DEPOSITS": 20},
+    "indices": {"HUBS_FROM": 0},
+    "ladder": {"MIN_RUN": 2, "LONG_AXIS": 4},
+    "statistics": {"MAX_STATES": 200, "MAX_OUTPUTS": 300},
+}
+
+
+def on_hardware(*names):
+    """Return these parameters, marked, if this machine has a CUDA driver."""
+    has_driver = ctypes.util.find_library("cuda") is not None
+    return [pytest.param(name, marks=pytest.mark.gpu) for name in names if has_driver]
+
+
+BACKENDS = ["cpu", "emulator-1", "emulator-2", "emulator-3-tight"]
+BACKENDS += on_hardware("cupy-4", "cupy-5-tight")
+
+
+class Backend:
+    def __init__(self, seed, to_device, to_host):
+        self.rng, self.to_device, self.to_host = np.random.default_rng(seed), to_device, to_host
+
+    def __call__(self, function, *arguments, **options):
+        """Call a function with its NumPy arrays on the device, and fetch the result."""
+        moved = [self.to_device(x) if isinstance(x, np.ndarray) else x for x in arguments]
+        return self.to_host(function(*moved, **options))
+
+
+def _to_cupy(cupy, x):
+    """Copy an array with its strides."""
+    if x.size == 0:
+        return cupy.empty(x.shape, x.dtype)
+    lowest = x[(*[slice(-1, None) if stride < 0 else slice(1) for stride in x.strides], None)]
+    first, last = np.lib.array_utils.byte_bounds(x)
+    span = np.lib.stride_tricks.as_strided(lowest.reshape(1).view(np.uint8), (last - first,), (1,))
+    pointer = cupy.asarray(span.copy()).data + (x.ctypes.data - first)
+    return cupy.ndarray(x.shape, x.dtype, pointer, x.strides)
+
+
+def _real_gpu():
+    cupy = pytest.importorskip("cupy")
+    if not cupy.cuda.is_available():
+        pytest.skip("there is no GPU")
+    return lambda x: _to_cupy(cupy, x), lambda x: np.array(x.get(), order="C")
+
+
+@contextlib.contextmanager
+def open_backend(name):
+    kind, *options = name.split("-")
+    with contextlib.ExitStack() as stack:
+        if kind == "cpu":
+            yield Backend(0, lambda x: x, np.asarray)
+            return
+        if kind == "cupy":
+            moves = _real_gpu()
+        else:
+            from tests.gpu_emulator import emulated_gpu
+
+            gpu = stack.enter_context(
+                emulated_gpu(int(options[0]), multiprocessors=int(options[0]))
+            )
+            moves = gpu.to_device, gpu.to_host
+        for module, changes in TIGHT.items() if "tight" in options else ():
+            stack.enter_context(mock.patch.multiple(f"reprosum._engine.device.{module}", **changes))
+        yield Backend(int(options[0]), *moves)

@@ -1,0 +1,78 @@
+"""Runs reprosum's CUDA path with no GPU: the real compiler's PTX, on the CPU, in shuffled order.
+
+    with emulated_gpu(seed=1) as gpu:
+        total = gpu.to_host(reprosum.sum(gpu.to_device(x)))
+
+It stands in for the CUDA driver, the assembler and CuPy. It finds races between threads, missing
+barriers, stray accesses and reads of memory that was never written. It models no machine code,
+weak memory ordering or speed, and has not been compared with hardware.
+"""
+
+import contextlib
+import functools
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+
+from reprosum.cuda import driver, jit
+from tests.gpu_emulator import cupy_stand_in
+from tests.gpu_emulator.kernels import KernelFault
+from tests.gpu_emulator.machine import Driver, Machine
+from tests.gpu_emulator.torch_stand_in import tensors_on_gpu
+
+__all__ = ["KernelFault", "emulated_gpu"]
+
+
+class EmulatedGpu:
+    def __init__(self, machine):
+        self.machine, self.cupy = machine, cupy_stand_in.make_module(machine)
+        self.counts, self.streams = machine.counts, machine.streams
+
+    @property
+    def launches(self):
+        return self.counts["launches"]
+
+    def to_device(self, x, ordinal=0):
+        """Return a copy with the same strides."""
+        with self.cupy.cuda.Device(ordinal):
+            return self.cupy.asarray(x)
+
+    def to_host(self, x):
+        return np.array(x.values, order="C")
+
+    def tensors(self, ordinal=0):
+        """Return a context in which every torch tensor is on that GPU."""
+        return tensors_on_gpu(self.machine, ordinal)
+
+
+@contextlib.contextmanager
+def _module_replaced(name, module):
+    """mock.patch.dict would also forget every module that is imported meanwhile."""
+    had, original = name in sys.modules, sys.modules.get(name)
+    sys.modules[name] = module
+    try:
+        yield
+    finally:
+        del sys.modules[name]
+        if had:
+            sys.modules[name] = original
+
+
+@contextlib.contextmanager
+def emulated_gpu(seed=0, multiprocessors=1, capability=(9, 0)):
+    machine = Machine(seed, multiprocessors, capability)
+    gpu, api = EmulatedGpu(machine), Driver(machine)
+
+    def current_device():
+        api.current_gpu()
+        return SimpleNamespace(compute_capability=capability)
+
+    with (
+        mock.patch.multiple(driver, api=api, context_of=functools.cache(driver.Context)),
+        mock.patch.object(jit, "assemble", lambda name, ptx, capability: ptx),
+        mock.patch("numba.cuda.dispatcher.get_current_device", current_device),
+        _module_replaced("cupy", gpu.cupy),
+    ):
+        yield gpu

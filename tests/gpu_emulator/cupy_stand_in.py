@@ -1,0 +1,111 @@
+"""As much of CuPy as reprosum and the tests use, over the emulated machine's memory."""
+
+import contextvars
+import sys
+from dataclasses import dataclass
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+
+_selected = contextvars.ContextVar("selected", default=(0,))  # a stack of ordinals
+
+
+@dataclass(frozen=True)
+class Device:
+    id: int
+
+    def __enter__(self):
+        _selected.set((*_selected.get(), self.id))
+
+    def __exit__(self, *_):
+        _selected.set(_selected.get()[:-1])
+
+
+class MemoryPointer:
+    def __init__(self, memory, device):
+        self.memory, self.device, self.ptr = memory, device, memory.ctypes.data
+
+    def __add__(self, offset):
+        return MemoryPointer(self.memory[offset:], self.device)
+
+
+class ndarray:
+    """Its values are out of NumPy's reach, as a GPU's are. Only views can be taken."""
+
+    def __init__(self, shape, dtype, memptr=None):
+        buffer = None if memptr is None else memptr.memory
+        assert buffer is not None or 0 in shape
+        self.values = np.ndarray(shape, dtype, buffer)
+        self.device = Device(_selected.get()[-1]) if memptr is None else memptr.device
+
+    @classmethod
+    def over(cls, values, device):
+        array = cls.__new__(cls)
+        array.values, array.device = values, device
+        return array
+
+    def __getattr__(self, name):
+        if name in ("shape", "strides", "dtype", "ndim", "size", "itemsize", "nbytes"):
+            return getattr(self.values, name)
+        raise AttributeError(name)
+
+    def __array__(self, *_, **__):
+        raise TypeError("a device array cannot be read implicitly")
+
+    def __len__(self):
+        return len(self.values)
+
+    def _view(self, values):
+        assert values.size == 0 or np.may_share_memory(values, self.values)
+        return self.over(values, self.device)
+
+    def __getitem__(self, key):
+        keys = key if isinstance(key, tuple) else (key,)
+        return self._view(self.values[keys if ... in keys else (*keys, ...)])
+
+    def reshape(self, *shape):
+        return self._view(self.values.reshape(*shape))
+
+    def transpose(self, *order):
+        return self._view(self.values.transpose(*order))
+
+    def astype(self, dtype):
+        assert self.device.id == _selected.get()[-1]
+        with np.errstate(all="ignore"):
+            return sys.modules["cupy"].asarray(self.values.astype(dtype))
+
+    T = property(transpose)
+    data = property(lambda self: MemoryPointer(self.values, self.device))
+
+
+def make_module(machine):
+    def alloc(size):
+        ordinal = _selected.get()[-1]
+        return MemoryPointer(machine.allocate(size, ordinal), Device(ordinal))
+
+    def asarray(x):
+        """Unlike CuPy's, this keeps the strides and the misalignment, for the tests' sake."""
+        x = np.asarray(x)
+        x = x.astype(x.dtype.newbyteorder("="), copy=False) if not x.dtype.isnative else x
+        first, last = np.lib.array_utils.byte_bounds(x) if x.size else (x.ctypes.data,) * 2
+        skew = first % x.itemsize
+        pointer = alloc(last - first + skew) + skew
+        offset = x.ctypes.data - first
+        values = np.ndarray(x.shape, x.dtype, pointer.memory, offset, x.strides if x.size else None)
+        distinct = tuple(slice(None if stride else 1) for stride in x.strides)
+        values[distinct] = x[distinct]
+        return ndarray.over(values, pointer.device)
+
+    def matmul(a, b, out):
+        assert a.device == b.device == out.device == Device(_selected.get()[-1])
+        machine.counts.update(gemms=1, gemm_products=a.size * b.shape[-1])
+        with np.errstate(all="ignore"):
+            np.matmul(a.values, b.values, out=out.values)
+
+    def get_current_stream():
+        return SimpleNamespace(ptr=machine.streams[_selected.get()[-1]])
+
+    module = ModuleType("cupy")
+    module.ndarray, module.asarray, module.matmul = ndarray, asarray, matmul
+    module.cuda = SimpleNamespace(Device=Device, alloc=alloc, get_current_stream=get_current_stream)
+    return module

@@ -1,0 +1,141 @@
+"""The emulated machine: its GPUs' memory, and the CUDA driver's calls.
+
+It is stricter than the real driver. Work must be queued in the right context, on the stream that
+the array library calls current, and touch only live memory of that GPU.
+"""
+
+import collections
+import ctypes
+import threading
+import weakref
+
+import numpy as np
+from cuda.bindings import driver as real_driver
+
+from tests.gpu_emulator import kernels
+
+MEMORY = 8 << 30
+
+_GAP = 512  # after each allocation, so that running off its end faults
+
+
+class Machine:
+    def __init__(self, seed, multiprocessors, capability):
+        self.multiprocessors, self.capability = multiprocessors, capability
+        self.rng, self.counts = np.random.default_rng(seed), collections.Counter()
+        self.streams = collections.defaultdict(int)  # each GPU's current one
+        self.allocations = collections.defaultdict(dict)  # each GPU's, from start to end
+        self.kernels_run = []
+
+    def allocate(self, size, ordinal):
+        """Return bytes of rubbish, which stay allocated while any view of them lives."""
+        if size > MEMORY:
+            raise MemoryError(f"the emulated GPU cannot allocate {size} bytes")
+        padded = np.full(size + 2 * _GAP, self.rng.choice([0x00, 0x5A, 0x7F, 0xFF]), np.uint8)
+        memory = padded[-padded.ctypes.data % _GAP :][:size]
+        if size:
+            self.register(padded, memory.ctypes.data, size, ordinal)
+        return memory
+
+    def register(self, owner, address, size, ordinal):
+        live = self.allocations[ordinal]
+        if live.get(address) != address + size:
+            live[address] = address + size
+            weakref.finalize(owner, live.pop, address, None)
+            in_use = sum(end - start for start, end in list(live.items()))
+            self.counts["peak_bytes"] = max(self.counts["peak_bytes"], in_use)
+
+
+class Driver:
+    """Stands in for cuda.bindings.driver. Each call returns a status, then its values."""
+
+    CUdevice_attribute = real_driver.CUdevice_attribute
+
+    def __init__(self, machine):
+        self.machine, self.threads = machine, threading.local()
+
+    @property
+    def contexts(self):
+        return vars(self.threads).setdefault("stack", [])
+
+    def current_gpu(self):
+        assert self.contexts, "no context is current"
+        return self.contexts[-1][1]
+
+    def _queue(self, stream, address=None, size=0):
+        ordinal = self.current_gpu()
+        assert stream == self.machine.streams[ordinal], f"stream {stream} is not the current one"
+        live = list(self.machine.allocations[ordinal].items())
+        assert address is None or any(start <= address <= end - size for start, end in live)
+        return live
+
+    def cuInit(self, flags):
+        return (0,)
+
+    def cuDeviceGet(self, ordinal):
+        return 0, ordinal
+
+    def cuDeviceGetAttribute(self, attribute, device):
+        major, minor = self.machine.capability
+        values = {"MAJOR": major, "MINOR": minor, "COUNT": self.machine.multiprocessors}
+        return 0, values[attribute.name.rpartition("_")[2]]
+
+    def cuDevicePrimaryCtxRetain(self, device):
+        return 0, ("context", device)
+
+    def cuCtxPushCurrent(self, context):
+        self.contexts.append(context)
+        return (0,)
+
+    def cuCtxPopCurrent(self):
+        return 0, self.contexts.pop()
+
+    def cuModuleLoadData(self, image):
+        return 0, (self.current_gpu(), kernels.load(image.decode()))
+
+    def cuModuleGetFunction(self, module, name):
+        assert name.decode() == module[1].program.entry
+        return 0, module
+
+    def cuLaunchKernel(self, function, *arguments):
+        blocks, *grid, threads, rows, layers, shared, stream, parameters, extra = arguments
+        assert (grid, rows, layers, shared, parameters) == ([1, 1], 1, 1, 0, 0)
+        assert function[0] == self.current_gpu(), "the kernel was loaded in another context"
+        first, buffer, second, size, end = (ctypes.c_uint64 * 5).from_address(extra)
+        assert (first, second, end) == (
+            real_driver.CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT,
+            real_driver.CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT,
+            real_driver.CU_LAUNCH_PARAM_END_AS_INT,
+        )
+        packed = ctypes.string_at(buffer, ctypes.c_size_t.from_address(size).value)
+        live = np.array(sorted(self._queue(stream)), np.uint64)
+        counts = function[1].run(blocks, threads, packed, live, self.machine.rng.integers(2**63))
+        totals, hottest = self.machine.counts, counts.pop("most_on_one_word")
+        totals.update(counts, launches=1)
+        totals["most_on_one_word"] = max(totals["most_on_one_word"], hottest)
+        self.machine.kernels_run.append(function[1].program.entry)
+        return (0,)
+
+    def cuMemsetD8Async(self, address, byte, size, stream):
+        self._queue(stream, address, size)
+        self.machine.counts.update(bytes_written=size)
+        ctypes.memset(address, byte, size)
+        return (0,)
+
+    def cuMemcpyHtoDAsync(self, address, host, size, stream):
+        self._queue(stream, address, size)
+        ctypes.memmove(address, host, size)
+        return (0,)
+
+    def cuMemcpyDtoHAsync(self, host, address, size, stream):
+        """The copy lands only when the host waits for it."""
+        self._queue(stream, address, size)
+        self.machine.counts.update(bytes_to_host=size)
+        self.threads.pending = host, ctypes.string_at(address, size), size
+        return (0,)
+
+    def cuStreamSynchronize(self, stream):
+        self._queue(stream)
+        self.machine.counts.update(host_reads=1)
+        ctypes.memmove(*vars(self.threads).pop("pending"))
+        return (0,)
