@@ -6,7 +6,7 @@ import sys
 import torch
 
 import reprosum as rs
-from benchmarks import harness, products, scatters, startup, sums
+from benchmarks import distributed, harness, products, scatters, startup, sums
 
 
 def main(pattern: str = "") -> None:
@@ -18,8 +18,12 @@ def main(pattern: str = "") -> None:
         for case in (*scatters.CASES, *sums.CASES, *products.CASES)
         if re.search(pattern, case.name)
     ]
-    met = [harness.run(case) for case in cases]
-    print(f"\n{met.count(False)} of {len(met)} rows missed their target")
+    for case in cases:
+        harness.run(case)
+    for name, run in distributed.RUNS.items():
+        if re.search(pattern, name):
+            run()
+    print(f"\n{harness.met.count(False)} of {len(harness.met)} rows missed their target")
     if re.search(pattern, "startup"):
         startup.run()
 

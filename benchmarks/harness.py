@@ -11,6 +11,8 @@ import torch
 
 Call = Callable[[], Any]
 
+met: list[bool] = []
+
 
 @dataclass
 class Race:
@@ -79,8 +81,19 @@ def show(seconds: float) -> str:
     return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.1f} ms"
 
 
-def run(case: Case) -> bool:
-    """Print a case as a row of a Markdown table, and say whether it met its target."""
+def print_row(
+    name: str, ours: float, peer: str, theirs: float, target: float | None, others: str = ""
+) -> None:
+    """Print a row of a Markdown table, and note in `met` whether it met its target."""
+    met.append(target is None or ours / theirs <= target)
+    print(
+        f"| {name} | {show(ours)} | {peer} {show(theirs)}{others} | {ours / theirs:.2f} "
+        f"| {target or ''}{'' if met[-1] else ' MISSED'} |",
+        flush=True,
+    )
+
+
+def run(case: Case) -> None:
     race = case.build()
     race.check(race.ours())
     with np.errstate(all="ignore"):
@@ -89,11 +102,5 @@ def run(case: Case) -> bool:
         # Alternating the finalists keeps a busy moment from favouring either.
         ours, theirs = best_time(race.ours), min(peers[peer], best_time(race.peers[peer]))
         ours = min(ours, best_time(race.ours))
-    met = case.target is None or ours / theirs <= case.target
     others = "".join(f"; {name} {show(best_time(call))}" for name, call in race.beside.items())
-    print(
-        f"| {case.name} | {show(ours)} | {peer} {show(theirs)}{others} | {ours / theirs:.2f} "
-        f"| {case.target or ''}{'' if met else ' MISSED'} |",
-        flush=True,
-    )
-    return met
+    print_row(case.name, ours, peer, theirs, case.target, others)

@@ -1,5 +1,6 @@
 """Floating-point sums, scatters and products that return the exact result, rounded once."""
 
+from reprosum._api.accumulator import Accumulator
 from reprosum._api.products import dot, linear, matmul
 from reprosum._api.reductions import mean, nanmean, nansum, sum
 from reprosum._api.scatters import (
@@ -17,6 +18,7 @@ from reprosum._api.threads import get_num_threads, set_num_threads
 __version__ = "0.1.0"
 
 __all__ = [
+    "Accumulator",
     "bincount",
     "cumsum",
     "dot",

@@ -8,8 +8,10 @@ import nbclient
 import nbformat
 import numpy as np
 import pytest
+import torch
 
 import reprosum
+import reprosum.torch as rt
 from tests.helpers import ROOT, run_python
 
 LAYERS = [
@@ -19,7 +21,9 @@ LAYERS = [
     "_arrays",
     "_engine",
     "_autograd",
+    "_dask",
     "_api",
+    "torch",
     "_demo",
     "__main__",
     "__init__",
@@ -89,9 +93,9 @@ def run_examples(text, name, names):
 
 def test_examples():
     texts = {name: getattr(reprosum, name).__doc__ for name in reprosum.__all__}
-    results = [
-        run_examples(text, name, {"reprosum": reprosum, "np": np}) for name, text in texts.items()
-    ]
+    texts |= {name: getattr(rt, name).__doc__ for name in rt.__all__}
+    names = {"reprosum": reprosum, "np": np, "rt": rt, "torch": torch}
+    results = [run_examples(text, name, dict(names)) for name, text in texts.items()]
     for page in ROOT / "README.md", *(ROOT / "docs").glob("*.md"):
         results.append(run_examples(page.read_text(), page.name, {}))
     assert sum(result.attempted for result in results) > 10

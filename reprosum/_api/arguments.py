@@ -28,6 +28,11 @@ def size(value: Any, name: str) -> int:
     return count
 
 
+def differ(first: Any, second: Any) -> bool:
+    """Compare two sizes. Dask's unknown one, NaN, may equal any."""
+    return bool(first < second or first > second)
+
+
 def one_axis(value: Any, ndim: int, name: str, of: str) -> int:
     """Return an axis counted from the front. A 0-d array accepts 0 and -1."""
     axis, limit = integer(value, name), max(ndim, 1)
@@ -93,12 +98,26 @@ def sum_dtype(library: Any, x: Any, dtype: Any) -> Any:
     return result_dtype(library, library.dtype_of(x), "the sum of x", dtype, False)
 
 
-def fold(value: Any, library: Any, x: Any, result: Any, mean: bool) -> int:
-    """Return the number of bins, or 0 for the exact sum."""
+def divisor(value: Any) -> int:
+    count = integer(value, "divide_by")
+    if count < 1:
+        raise ValueError(f"divide_by must be positive, but is {count}")
+    return count
+
+
+def bins(value: Any) -> int:
+    """Return the number of bins that `fold` asks for, or 0 for the exact sum."""
     if value is None:
         return 0
     if not isinstance(value, numbers.Integral) or not MIN_FOLD <= int(value) <= MAX_FOLD:
         raise ValueError(f"fold must be an integer from {MIN_FOLD} to {MAX_FOLD}, but is {value!r}")
+    return int(value)
+
+
+def fold(value: Any, library: Any, x: Any, result: Any, mean: bool) -> int:
+    """Do as bins(), for a call that must be a real floating sum."""
+    if not bins(value):
+        return 0
     if mean:
         raise ValueError(f"fold is {value}, but a mean is always exact")
     for dtype in x.dtype, result:

@@ -1,10 +1,10 @@
-"""Chooses between on_numpy, on_torch and on_cupy, modules with the same functions."""
+"""Chooses between on_numpy, on_torch, on_cupy and on_dask, modules with the same functions."""
 
 import sys
 from typing import Any
 
 from reprosum._api import on_numpy
-from reprosum._arrays.ndarrays import is_cupy
+from reprosum._arrays.ndarrays import is_cupy, is_dask
 
 
 def is_tensor(x: Any) -> bool:
@@ -29,8 +29,18 @@ def library_of(x: Any) -> Any:
     return on_numpy
 
 
-def library_of_all(operands: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def lazy_library_of(x: Any, *others: Any) -> Any:
+    """Do as library_of(x), for a call that stays lazy if any of these is a Dask array."""
+    if "dask.array" in sys.modules and any([is_dask(each) for each in (x, *others)]):  # noqa: C419
+        import reprosum._api.on_dask as on_dask
+
+        return on_dask
+    return library_of(x)
+
+
+def library_of_all(operands: dict[str, Any], is_lazy: bool = False) -> tuple[Any, dict[str, Any]]:
     """Return torch if any operand is a tensor, else NumPy, and the operands as its arrays."""
     given = list(operands.values())
-    library = library_of(([x for x in given if is_tensor(x)] or given)[0])
+    first = ([x for x in given if is_tensor(x)] or given)[0]
+    library = lazy_library_of(first, *given) if is_lazy else library_of(first)
     return library, {name: library.operand(x, name) for name, x in operands.items()}

@@ -1,5 +1,6 @@
 """The public functions' work on CuPy arrays. Their rules for result dtypes are NumPy's."""
 
+import importlib
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,32 @@ from reprosum._engine.dtypes import DType
 from reprosum._engine.forms import Form
 from reprosum.cuda.arrays import DeviceArray
 
+NAME = "cupy"
 NO_AXES_MEANS_ALL, SCANS_KEEP_0D = on_numpy.NO_AXES_MEANS_ALL, on_numpy.SCANS_KEEP_0D
 DEFAULT_DDOF, INTEGER_MEAN = on_numpy.DEFAULT_DDOF, on_numpy.INTEGER_MEAN
 kind_of, named_dtype, promote = on_numpy.kind_of, on_numpy.named_dtype, on_numpy.promote
 dtype_of, real_dtype = on_numpy.dtype_of, on_numpy.real_dtype
 integer_sum_dtype, bincount_dtype = on_numpy.integer_sum_dtype, on_numpy.bincount_dtype
 reduce, matmul, moment = reductions.reduce, products.matmul, statistics.moment
+dtype_named, engine_dtype, from_view = (
+    on_numpy.dtype_named,
+    on_numpy.engine_dtype,
+    DeviceArray.export,
+)
+
+
+def view_of(x: DeviceArray, name: str) -> DeviceArray:
+    return x
+
+
+def device_of(x: Any) -> str:
+    return str(x.device.id)
+
+
+def empty_on(device: str) -> Any:
+    cupy = importlib.import_module("cupy")
+    with cupy.cuda.Device(int(device)):
+        return cupy.ndarray((0,), np.uint8)
 
 
 def target(x: Any, name: str = "input") -> DeviceArray:

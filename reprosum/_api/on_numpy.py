@@ -1,5 +1,6 @@
 """The public functions' work on NumPy arrays, and NumPy's rules for result dtypes."""
 
+import importlib
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,37 @@ from reprosum._engine.host import small
 
 operand, kind_of, named_dtype = ndarrays.operand, ndarrays.kind_of, ndarrays.named_dtype
 
+NAME = "numpy"
 NO_AXES_MEANS_ALL = False
 SCANS_KEEP_0D = False
 DEFAULT_DDOF = 0
 INTEGER_MEAN = np.dtype(np.float64)
+
+
+def view_of(x: Array, name: str) -> Array:
+    return x
+
+
+def from_view(out: Array) -> Any:
+    return shaped(out, None)
+
+
+def device_of(x: Any) -> str:
+    return "cpu"
+
+
+def empty_on(device: str) -> Array:
+    return np.empty(0)
+
+
+def dtype_named(name: str) -> DType:
+    if name == "bfloat16":
+        importlib.import_module("ml_dtypes")  # which teaches NumPy the name
+    return np.dtype(name)
+
+
+def engine_dtype(dtype: DType) -> DType:
+    return dtype
 
 
 def dtype_of(x: Array) -> DType:

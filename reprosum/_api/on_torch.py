@@ -15,11 +15,28 @@ from reprosum._engine.forms import Form
 operand, kind_of, named_dtype = tensors.operand, tensors.kind_of, tensors.named_dtype
 index = tensors.index
 
+from_view, dtype_named, engine_dtype = tensors.from_view, named_dtype, tensors.NUMPY_DTYPES.get
+
+NAME = "torch"
 NO_AXES_MEANS_ALL = True
 SCANS_KEEP_0D = True
 DEFAULT_DDOF = 1
 INTEGER_MEAN = torch.float32
 _PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
+
+
+def view_of(x: Tensor, name: str) -> Any:
+    if not (x.is_cpu or x.is_cuda):
+        raise TypeError(f"{name} is on {x.device}, but only the CPU and CUDA are supported")
+    return tensors.view_of(x)
+
+
+def device_of(x: Tensor) -> str:
+    return str(x.device)
+
+
+def empty_on(device: str) -> Tensor:
+    return torch.empty(0, device=device)
 
 
 def dtype_of(x: Tensor) -> torch.dtype:

@@ -46,7 +46,7 @@ def _multiply(
         raise _misfit(given, "a factor needs at least one dimension")
     left = a[None] if a.ndim == 1 else a
     right = b[:, None] if b.ndim == 1 else b.mT if b_is_transposed else b
-    if left.shape[-1] != right.shape[-2]:
+    if arguments.differ(left.shape[-1], right.shape[-2]):
         raise _misfit(given, f"the inner sizes, {left.shape[-1]} and {right.shape[-2]}, differ")
     batch = _batch_shape(left.shape[:-2], right.shape[:-2])
     if batch is None:
@@ -74,7 +74,7 @@ def dot(x: Any, y: Any, *, dtype: Any = None, fold: int | None = None) -> Any:
     >>> float(reprosum.dot([1e200, 1.0, 1e200], [1e200, 3.0, -1e200]))
     3.0
     """
-    library, given = library_of_all({"x": x, "y": y})
+    library, given = library_of_all({"x": x, "y": y}, is_lazy=True)
     if given["x"].ndim != 1 or given["y"].ndim != 1:
         raise _misfit(given, "dot takes 1-D arrays; matmul takes others")
     return _multiply(library, given, False, dtype, fold)

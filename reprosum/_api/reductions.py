@@ -4,13 +4,13 @@ from typing import Any
 
 from reprosum._api import arguments
 from reprosum._api.arguments import Axis
-from reprosum._api.libraries import library_of
+from reprosum._api.libraries import lazy_library_of
 
 
 def _reduce(
     x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, fold: Any, mean: bool, skip_nan: bool
 ) -> Any:
-    library = library_of(x)
+    library = lazy_library_of(x)
     x = library.operand(x, "x")
     axes, shape = arguments.reduction(library, x, axis, dim, keep)
     if mean:

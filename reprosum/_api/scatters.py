@@ -3,7 +3,7 @@
 from typing import Any
 
 from reprosum._api import arguments
-from reprosum._api.libraries import is_tensor, library_of
+from reprosum._api.libraries import is_tensor, lazy_library_of, library_of
 from reprosum._arrays.ndarrays import is_cupy
 from reprosum._engine.forms import Form
 
@@ -19,7 +19,7 @@ def _require_1d(x: Any, name: str) -> None:
 
 def _require_entry_a_row(index: Any, name: str, src: Any, src_name: str, dim: int) -> None:
     _require_1d(index, name)
-    if index.shape[0] != src.shape[dim]:
+    if arguments.differ(index.shape[0], src.shape[dim]):
         raise ValueError(
             f"{name} has {index.shape[0]} entries, but dimension {dim} of {src_name} has size "
             f"{src.shape[dim]}"
@@ -167,7 +167,7 @@ def scatter(
     >>> reprosum.scatter([1.0, 2.0, 4.0], [2, 0, 2], reduce="mean")
     array([2. , 0. , 2.5])
     """
-    library, mean = library_of(src), arguments.is_mean(reduce)
+    library, mean = lazy_library_of(src, index), arguments.is_mean(reduce)
     src = library.operand(src, "src")
     dim, src = _axis_of_src(dim, axis, src.ndim), _at_least_1d(src)
     index = _at_least_1d(library.index(index, "index", src))
@@ -219,7 +219,7 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
     >>> reprosum.bincount([0, 2, 2], [0.5, 1.0, 2.0])
     array([0.5, 0. , 3. ])
     """
-    library = library_of(weights if is_tensor(weights) or is_cupy(weights) else x)
+    library = lazy_library_of(weights if is_tensor(weights) or is_cupy(weights) else x, weights)
     x, weights = library.bincount_operands(x, weights)
     minlength = arguments.size(minlength, "minlength")
     _require_1d(x, "x")

@@ -12,7 +12,7 @@ DType = np.dtype[Any]
 SUPPORTED = "bool, integers, float16, bfloat16, float32, float64, complex64 and complex128"
 _ITEM_SIZES = {"b": (1,), "i": (1, 2, 4, 8), "u": (1, 2, 4, 8), "f": (2, 4, 8), "c": (8, 16)}
 _REFUSED = {
-    "dask": "a Dask array; compute it first",
+    "dask": "a Dask array, which this call cannot take lazily; compute it first",
     "cupy": "a wrapped CuPy array; pass the array itself",
 }
 
@@ -28,6 +28,10 @@ def kind_of(dtype: DType) -> str | None:
 
 def is_cupy(x: Any) -> bool:
     return isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def is_dask(x: Any) -> bool:
+    return isinstance(x, getattr(sys.modules.get("dask.array"), "Array", ()))
 
 
 def as_array(x: Any, name: str) -> NDArray[Any]:

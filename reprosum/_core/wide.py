@@ -73,7 +73,10 @@ def add_product(state: State, x: float, y: float) -> None:
 
 @portable
 def add_scaled(state: State, count: int, exponent: int, factor: float) -> None:
-    """Add count * 2**exponent * factor, for any int64, exponent >= -1074 and a finite factor."""
+    """Add count * 2**exponent * factor, for any int64 and a finite factor.
+
+    The exponent is at least -1074, or for a factor of 1, -2160.
+    """
     n, f = decompose(factor)
     for shift in range(0, 64, 32):
         half = count >> 32 if shift else count & _DIGIT

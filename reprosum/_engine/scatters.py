@@ -25,6 +25,14 @@ class Scatter(NamedTuple):
     fold: int = 0
 
 
+class TermRange(NamedTuple):
+    top: int  # the greatest exponent field of a finite term that is not zero
+    bottom: int  # the least; above top if there is none
+    has_specials: bool
+    hubs: AnyArray | None  # for a GPU: the hub of each slot, or -1
+    is_fragile: bool = False  # whether the base has a -0.0 or a NaN
+
+
 def without_repeats(index: AnyArray) -> AnyArray:
     """Cut each expanded axis down to one entry."""
     return index[tuple(slice(None if stride else 1) for stride in index.strides)]

@@ -1,14 +1,13 @@
 """Rounds each cell of a scatter's table. The table is exact, so rung 3 needs no term again."""
 
-import math
 from typing import NamedTuple
 
 from numba import cuda, types
 
-from reprosum._core import estimate, fold, wide
+from reprosum._core import fold, limbs, wide
 from reprosum._core.estimate import Estimate
 from reprosum._core.fold import MAX_WORDS
-from reprosum._core.formats import is_finite, power_of_two
+from reprosum._core.formats import is_finite
 from reprosum._core.machine import portable
 from reprosum._core.wide import WORDS
 from reprosum.cuda import elements, exact, finish
@@ -18,9 +17,6 @@ from reprosum.cuda.jit import Kernel
 from reprosum.cuda.layout import Shape, View, at, locate
 from reprosum.cuda.primitives import load, thread_number
 from reprosum.cuda.table import Alpha, Bins
-
-# With units between these exponents, the halves of any bin are float64.
-_LEAST_UNIT, _GREATEST_UNIT = -1022, 950
 
 
 class Cells(NamedTuple):
@@ -63,12 +59,8 @@ def _estimate(word: int, bins: Bins) -> Estimate:
     value = 0.0, 0.0, 0.0
     for number in range(bins.number):
         total, exponent = load(word + number * bins.plane), bins.lowest + number * bins.width
-        if total == 0:
-            continue
-        if exponent < _LEAST_UNIT or exponent > _GREATEST_UNIT:
-            return 0.0, 0.0, math.inf
-        unit, low = power_of_two(exponent), total & 0x7FF
-        value = estimate.merge(*value, (float(total - low) * unit, float(low) * unit, 0.0))
+        if total:
+            value = limbs.absorb(*value, total, exponent)
     return value
 
 
@@ -107,17 +99,22 @@ def wrap_cells(cells: Cells, alpha: int) -> None:
         finish.write_wrapped(output, load(word) * alpha)
 
 
+@portable
+def load_folds(state: fold.State, word: int, bins: Bins) -> None:
+    start_state(state, bins.number, load(word + bins.ranks), load(word + bins.flags))
+    for k in range(bins.number):
+        high = load(word + (bins.number + k) * bins.plane) if bins.halved else 0
+        fold.set_bin(state, bins.number, k, load(word + k * bins.plane), high)
+
+
 @Kernel
 def round_folds(cells: Cells, bins: Bins) -> None:
     state = cuda.local.array(MAX_WORDS, types.int64)
     word, output = _own_cell(cells, 1.0)
     if not word:
         return
-    start_state(state, bins.number, load(word + bins.ranks), load(word + bins.flags))
+    load_folds(state, word, bins)
     if state[0] == fold.EMPTY:
         _write_untouched(output)
         return
-    for k in range(bins.number):
-        high = load(word + (bins.number + k) * bins.plane) if bins.halved else 0
-        fold.set_bin(state, bins.number, k, load(word + k * bins.plane), high)
     finish.write_folded(output, state, bins.number)

@@ -10,7 +10,7 @@ import numpy as np
 from reprosum._engine.dtypes import Array, DType
 from reprosum.cuda.arrays import DeviceArray
 
-broadcast_to = DeviceArray.broadcast_to
+broadcast_to, to_host = DeviceArray.broadcast_to, DeviceArray.to_host
 
 
 def empty(like: DeviceArray, shape: Any, dtype: DType | type) -> DeviceArray:
@@ -19,6 +19,10 @@ def empty(like: DeviceArray, shape: Any, dtype: DType | type) -> DeviceArray:
 
 def zeros(like: DeviceArray, shape: Any, dtype: DType | type) -> DeviceArray:
     return DeviceArray.zeros(like.gpu, shape, dtype)
+
+
+def from_host(like: DeviceArray, x: Array) -> DeviceArray:
+    return DeviceArray.from_host(like.gpu, x)
 
 
 class _Unreadable(np.ndarray):

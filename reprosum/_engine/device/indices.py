@@ -1,13 +1,12 @@
 """What the engine needs to know about the values in an index and its terms, in one read."""
 
 import collections
-from typing import NamedTuple
 
 import numpy as np
 
 from reprosum._engine.device.arrays import empty, zeros
 from reprosum._engine.dtypes import Array
-from reprosum._engine.scatters import BadIndex, BadOffsets, without_repeats
+from reprosum._engine.scatters import BadIndex, BadOffsets, TermRange, without_repeats
 from reprosum.cuda import indices as kernels
 from reprosum.cuda import walks
 from reprosum.cuda.arrays import DeviceArray
@@ -20,14 +19,6 @@ HUB_SAMPLES = 3
 HUBS_FROM = 2048
 
 _NO_LIMIT = (1 << 63) - 1
-
-
-class Survey(NamedTuple):
-    top: int  # the greatest exponent field of a finite term that is not zero
-    bottom: int  # the least; above top if there is none
-    has_specials: bool
-    is_fragile: bool  # whether the base has a -0.0 or a NaN
-    hubs: Array | None  # of each slot, or -1
 
 
 def _start(index: DeviceArray, last: int, is_offsets: bool = False) -> DeviceArray:
@@ -62,7 +53,7 @@ def _hubs(samples: list[int]) -> Array | None:
 
 def survey(
     index: DeviceArray, cells: int, terms: DeviceArray | None, base: DeviceArray | None
-) -> Survey:
+) -> TermRange:
     """Raises BadIndex. The terms and the base are floats."""
     report = _start(without_repeats(index), cells - 1)
     described = [
@@ -76,12 +67,12 @@ def survey(
     words = report.to_host().tolist()
     if words[kernels.FAULT]:
         raise BadIndex
-    return Survey(
+    return TermRange(
         words[kernels.TOP],
         kernels.FIELDS - words[kernels.DEPTH],
         bool(words[kernels.SPECIAL]),
-        bool(words[kernels.FRAGILE]),
         _hubs(words[kernels.SAMPLE :]) if index.size >= HUBS_FROM else None,
+        bool(words[kernels.FRAGILE]),
     )
 
 

@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from reprosum._core import limbs
 from reprosum._core.estimate import can_scale
 from reprosum._core.fold import MAX_DEPOSITS
 from reprosum._core.formats import is_finite
 from reprosum._engine.device.arrays import halved, power_of_two_within, tiles, zeros
-from reprosum._engine.device.indices import Survey
 from reprosum._engine.dtypes import is_integral
+from reprosum._engine.scatters import TermRange
 from reprosum.cuda import cells, elements, table, walks
 from reprosum.cuda.arrays import DeviceArray
 from reprosum.cuda.layout import Shape
@@ -20,8 +21,6 @@ from reprosum.cuda.teams import WARP
 TABLE_ALLOWANCE = 256 << 20
 # A hub's terms are spread over about this many words of each plane.
 HUB_WORDS = 1024
-
-_LOWEST_BIT = -1074
 
 
 class Work(NamedTuple):
@@ -48,7 +47,11 @@ class Table:
         self.hubs = hubs if self.copies > 1 else None
         spares = 0 if self.hubs is None else HUB_SLOTS * self.copies
         self.words = zeros(index, (planes, outers, self.cells + spares, lanes, parts), np.int64)
-        self.own = self.words[0, :, : self.cells]
+
+    @property
+    def own(self) -> DeviceArray:
+        """The first plane, without the spare cells."""
+        return self.words[0, :, : self.cells]
 
     def stream(self, source: DeviceArray | None) -> Stream:
         columns = self.words[0, :, :1].broadcast_to(self.index.shape)
@@ -82,31 +85,51 @@ class Table:
         arguments = shape, *views, self.hubs.address, words.strides[1], self.first
         self.index.gpu.sweep(table.merge_spares, spares.size, *arguments)
 
+    def located(self, bins: Bins) -> Bins:
+        """Turn offsets that are counted in planes into bytes."""
+        plane = self.words.strides[0]
+        return bins._replace(plane=plane, flags=bins.flags * plane, ranks=bins.ranks * plane)
+
+    def add_folds(self, source: DeviceArray, bins: Bins, alpha: float) -> None:
+        for has_ranks in False, True:
+            source.gpu.sweep(
+                table.add_folds, source.size, self.stream(source), bins, alpha, has_ranks
+            )
+        self.merge_spares(bins.number << bins.halved)
+
     def add_integers(self, source: DeviceArray | None, result: int) -> None:
         self.index.gpu.sweep(table.add_integers, self.index.size, self.stream(source), result)
         self.merge_spares(1)
 
 
-def _fit_bins(source: DeviceArray, found: Survey) -> Bins:
+def exact_bins(number: int, lowest: int, width: int) -> Bins:
+    return Bins(0, number, lowest, width, -(-(1 << RECIPROCAL_BITS) // width), 0, 0, False)
+
+
+def fold_bins(fold: int, rows: int) -> tuple[Bins, int]:
+    """Return the bins, with offsets counted in planes, and the number of planes."""
+    is_long = rows > MAX_DEPOSITS
+    planes = fold << is_long
+    return Bins(0, fold, 0, 0, 0, planes, planes + 1, is_long), planes + 2
+
+
+def _fit_bins(source: DeviceArray, found: TermRange) -> Bins:
     """Return bins that hold every bit, the first as high as can be: most terms need no other."""
     code = walks.code_of(source.dtype)
     precision, rows = elements.precision_of(code), source.shape[1] * elements.count_parts(code)
     width, lowest, highest = 63 - rows.bit_length(), 0, precision
     if not elements.is_integer(code) and found.bottom <= found.top:
-        lowest, highest = max(found.bottom, 1) - 1022 - precision, max(found.top, 1) - 1022
-    count = -(-(highest - lowest) // width)
-    lowest = max(highest - count * width, _LOWEST_BIT)
-    return Bins(0, count, lowest, width, -(-(1 << RECIPROCAL_BITS) // width), 0, 0, False)
+        lowest, highest = limbs.bit_range(found.top, found.bottom, precision)
+    number = -(-(highest - lowest) // width)
+    return exact_bins(number, max(highest - number * width, limbs.LOWEST_BIT), width)
 
 
-def _plan(work: Work, found: Survey) -> tuple[Bins, int]:
-    """Return the bins, with offsets counted in planes, and the number of planes."""
+def _plan(work: Work, found: TermRange) -> tuple[Bins, int]:
+    """Do as fold_bins() for any work."""
     if work.source is None or is_integral(work.out.dtype):
         return Bins(0, 1, 0, 0, 0, 0, 0, False), 1
     if work.fold:
-        is_long = work.source.shape[1] > MAX_DEPOSITS
-        planes = work.fold << is_long
-        return Bins(0, work.fold, 0, 0, 0, planes, planes + 1, is_long), planes + 2
+        return fold_bins(work.fold, work.source.shape[1])
     bins = _fit_bins(work.source, found)
     if found.has_specials or not (is_finite(work.alpha.real) and is_finite(work.alpha.imag)):
         return bins._replace(flags=bins.number), bins.number + 1
@@ -122,14 +145,13 @@ def _count(index: DeviceArray, span: slice, hubs: DeviceArray | None) -> DeviceA
 
 
 def _fill_tile(
-    work: Work, span: slice, bins: Bins, planes: int, found: Survey, hubs: DeviceArray | None
+    work: Work, span: slice, bins: Bins, planes: int, found: TermRange, hubs: DeviceArray | None
 ) -> None:
     gpu, out, terms = work.out.gpu, work.out, work.indices.size
     sums, counts = Table(work.indices, planes, span, hubs), None
     if work.mean or (found.is_fragile and not work.fold):
         counts = _count(work.indices, span, hubs).broadcast_to(out.shape)
-    plane = sums.words.strides[0]
-    bins = bins._replace(plane=plane, flags=bins.flags * plane, ranks=bins.ranks * plane)
+    bins = sums.located(bins)
     described = walks.walk(sums.own, out, work.base, counts, work.keys)
     results = cells.Cells(*described, work.key_stride, work.mean)  # type: ignore[call-arg]
     if is_integral(out.dtype):
@@ -137,10 +159,8 @@ def _fill_tile(
         factor = factor != 0 if result == elements.BOOL else (factor + 2**63) % 2**64 - 2**63
         sums.add_integers(work.source, result)
         gpu.launch(cells.wrap_cells, out.size, results, factor)
-    elif work.fold:
-        for has_ranks in False, True:
-            gpu.sweep(table.add_folds, terms, sums.stream(work.source), bins, work.alpha, has_ranks)
-        sums.merge_spares(planes - 2)
+    elif work.source is not None and work.fold:
+        sums.add_folds(work.source, bins, work.alpha.real)
         gpu.launch(cells.round_folds, out.size, results, bins)
     else:
         alpha = Alpha(work.alpha.real, work.alpha.imag, isinstance(work.alpha, complex))
@@ -149,7 +169,7 @@ def _fill_tile(
         gpu.launch(cells.round_cells, out.size, results, bins, alpha, can_scale(work.alpha))
 
 
-def fill(work: Work, found: Survey) -> None:
+def fill(work: Work, found: TermRange) -> None:
     """Write work.out, in tiles if its table would be too large."""
     (bins, planes), (*shape, parts) = _plan(work, found), work.out.shape
     budget = TABLE_ALLOWANCE + (work.indices.size + 2 * work.out.size) * work.out.itemsize

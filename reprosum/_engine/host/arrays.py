@@ -17,5 +17,14 @@ def zeros(like: Array, shape: Any, dtype: DType) -> Array:
     return np.zeros(shape, dtype)
 
 
+def to_host(x: Array) -> Array:
+    return x.copy()
+
+
+def from_host(like: Array, x: Array) -> Array:
+    """The array is the caller's to give away."""
+    return x
+
+
 def memory_of(x: Array) -> Array:
     return x

@@ -1,0 +1,205 @@
+"""Accumulator."""
+
+import importlib
+import numbers
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from reprosum._api import arguments
+from reprosum._api.libraries import is_tensor, library_of
+from reprosum._arrays import ndarrays
+from reprosum._engine import serial
+from reprosum._engine.accumulator import Sums
+from reprosum._engine.backends import backend_of
+
+
+def _dtype_name(dtype: Any) -> str:
+    """Take any library's dtype, whichever the accumulator's is."""
+    name = str(dtype).removeprefix("torch.")
+    if name not in serial.DTYPES and type(dtype).__module__ != "torch":
+        name = ndarrays.named_dtype(dtype).name
+    if name not in serial.DTYPES:
+        raise TypeError(f"dtype is {name}, but an accumulator's is floating or complex")
+    return name
+
+
+def _shape(shape: Any) -> tuple[int, ...]:
+    sizes = (shape,) if isinstance(shape, numbers.Integral) else shape
+    sizes = tuple(arguments.size(size, "a size in shape") for size in sizes)
+    if not serial.is_sane_shape(sizes):
+        raise MemoryError(f"shape is {sizes}, which is too large")
+    return sizes
+
+
+def _view(x: Any, name: str) -> tuple[Any, Any]:
+    """Return an operand's library, and the operand as the engine sees it."""
+    library = library_of(x)
+    return library, library.view_of(library.operand(x, name), name)
+
+
+def _place(view: Any) -> str:
+    return "the CPU" if isinstance(view, np.ndarray) else f"GPU {view.gpu.ordinal}"
+
+
+class Accumulator:
+    """Sums that are held without rounding, so that no grouping or order of terms can change them.
+
+    Args:
+        shape: That of the result.
+        dtype: The result's, floating or complex. Terms of any dtype count at their exact value.
+        like: An array whose library and device the result has; by default NumPy's.
+        fold: K from 2 to 52 for the K-fold binned sum, whose size does not depend on the data.
+
+    It records no gradients, and is not for several threads at once. After an error it is unchanged.
+
+    >>> first = reprosum.Accumulator().add([1e16, 1.0])
+    >>> second = reprosum.Accumulator.from_bytes(reprosum.Accumulator().add(-1e16).to_bytes())
+    >>> float(first.merge(second).result())
+    1.0
+    """
+
+    __module__ = "reprosum"  # pickles name it by its public path
+
+    def __init__(
+        self,
+        shape: int | Sequence[int] = (),
+        dtype: Any = "float64",
+        *,
+        like: Any = None,
+        fold: int | None = None,
+    ) -> None:
+        self._dtype, bins = _dtype_name(dtype), arguments.bins(fold)
+        is_complex = self._dtype.startswith("complex")
+        if bins and is_complex:
+            raise ValueError(f"fold is {fold}, but it is for real floating sums, not {self._dtype}")
+        self._sums = Sums.of_nothing(self._settle(like), _shape(shape), is_complex, bins)
+
+    def _settle(self, like: Any) -> Any:
+        """Take an array's library and device, but keep no hold on its memory."""
+        like = np.empty(0) if like is None else like
+        self._library = _view(like, "like")[0]
+        self._like = self._library.empty_on(self._library.device_of(like))
+        return _view(self._like, "like")[1]
+
+    def _current(self) -> Sums:
+        """Return the sums, whose next work is queued on the caller's stream."""
+        if not isinstance(self._sums.like, np.ndarray):
+            self._sums.use_gpu(_view(self._like, "like")[1].gpu)
+        return self._sums
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._sums.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self._library.dtype_named(self._dtype)
+
+    @property
+    def fold(self) -> int | None:
+        return self._sums.parts[0].fold or None
+
+    def __repr__(self) -> str:
+        return f"Accumulator({self.shape}, {self._dtype!r}, fold={self.fold})"
+
+    def __sizeof__(self) -> int:
+        return object.__sizeof__(self) + self._sums.__sizeof__()
+
+    def _require_here(self, view: Any, name: str) -> None:
+        if _place(view) != _place(self._sums.like):
+            here = _place(self._sums.like)
+            raise ValueError(f"{name} is on {_place(view)}, but the accumulator is on {here}")
+
+    def _terms(self, x: Any, name: str) -> Any:
+        view = _view(x, name)[1]
+        self._require_here(view, name)
+        if view.dtype.kind == "c" and len(self._sums.parts) == 1:
+            raise TypeError(
+                f"{name} has dtype {view.dtype}, but the accumulator's is {self._dtype}"
+            )
+        if self.fold and view.dtype.kind in "biu":
+            raise ValueError(
+                f"fold is {self.fold}, but it is for real floating sums, not {view.dtype}"
+            )
+        return view
+
+    def add(self, x: Any) -> Self:
+        """Add terms whose shape ends with the accumulator's. Leading axes are summed over."""
+        terms = self._terms(x, "x")
+        if (
+            terms.ndim < len(self.shape)
+            or terms.shape[terms.ndim - len(self.shape) :] != self.shape
+        ):
+            raise ValueError(f"x has shape {terms.shape}, which does not end with {self.shape}")
+        self._current().add(terms)
+        return self
+
+    def index_add(self, index: Any, source: Any) -> Self:
+        """Add each slice `source[i]` to slice `index[i]` of the sums."""
+        terms = self._terms(source, "source")
+        if not self.shape:
+            raise ValueError("the accumulator has shape (), so it has no axis to index")
+        if is_tensor(index) or ndarrays.is_cupy(index):
+            entries = _view(index, "index")[1]
+            if entries.size and entries.dtype.kind not in "iu":
+                raise TypeError(f"index must hold integers, but has dtype {index.dtype}")
+        else:
+            entries = backend_of(terms).from_host(terms, ndarrays.index(index, "index"))
+        self._require_here(entries, "index")
+        if entries.ndim != 1 or terms.shape != (len(entries), *self.shape[1:]):
+            raise ValueError(
+                f"index has shape {entries.shape} and source has shape {terms.shape}, but they "
+                f"must be (n,) and {('n', *self.shape[1:])}".replace("'", "")
+            )
+        limit = f"dimension 0 of the accumulator has size {self.shape[0]}"
+        self._current().index_add(entries, terms, "index", limit)
+        return self
+
+    def merge(self, other: "Accumulator") -> Self:
+        """Add the terms of another with the same shape, dtype and fold, on any device."""
+        if not isinstance(other, Accumulator):
+            raise TypeError(f"other has type {type(other).__name__}, but must be an Accumulator")
+        if repr(other) != repr(self):
+            raise ValueError(f"other is {other!r}, which does not match {self!r}")
+        ours, theirs = self._current(), other._current()
+        ours.merge(
+            theirs if _place(theirs.like) == _place(ours.like) else theirs.copy_to(ours.like)
+        )
+        return self
+
+    def result(self, *, divide_by: int = 1) -> Any:
+        """Return the sums over a positive integer, rounded once. More terms may follow."""
+        divisor = arguments.divisor(divide_by)
+        if self.fold and divisor != 1:
+            raise ValueError(
+                f"divide_by is {divisor}, but fold is {self.fold}, which cannot divide"
+            )
+        dtype = self._library.engine_dtype(self.dtype)
+        return self._library.from_view(self._current().result(dtype, divisor))
+
+    def to_bytes(self) -> bytes:
+        """Return the state. The same terms give the same bytes, in any grouping, on any device."""
+        return serial.write(self._current(), self._dtype)
+
+    @classmethod
+    def from_bytes(cls, data: bytes, *, like: Any = None) -> Self:
+        """Return the accumulator that `to_bytes` wrote. Damaged bytes raise ValueError."""
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise TypeError(f"data has type {type(data).__name__}, but must be bytes")
+        new = cls.__new__(cls)
+        new._open(bytes(data), like)
+        return new
+
+    def _open(self, data: bytes, like: Any) -> None:
+        sums, self._dtype = serial.read(data)
+        view = self._settle(like)
+        self._sums = sums if isinstance(view, np.ndarray) else sums.copy_to(view)
+
+    def __getstate__(self) -> tuple[bytes, str, str]:
+        return self.to_bytes(), self._library.NAME, self._library.device_of(self._like)
+
+    def __setstate__(self, state: tuple[bytes, str, str]) -> None:
+        data, library, device = state
+        self._open(data, importlib.import_module(f"reprosum._api.on_{library}").empty_on(device))

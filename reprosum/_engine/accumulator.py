@@ -1,0 +1,112 @@
+"""Unrounded sums of any shape, real or complex."""
+
+import math
+from typing import Any, Self
+
+import numpy as np
+
+from reprosum._engine import forms, host, reductions
+from reprosum._engine.backends import backend_of, from_parts
+from reprosum._engine.dtypes import AnyArray, Array, DType, part_dtype
+from reprosum._engine.scatters import BadIndex
+from reprosum._engine.totals import MAX_DIVISOR, no_terms
+
+
+class Sums:
+    """parts has the totals of the real parts and, for complex sums, those of the imaginary ones."""
+
+    def __init__(self, shape: tuple[int, ...], parts: list[Any]) -> None:
+        self.shape, self.parts = shape, parts
+
+    @classmethod
+    def of_nothing(
+        cls, like: AnyArray, shape: tuple[int, ...], is_complex: bool, fold: int
+    ) -> Self:
+        return cls(shape, [no_terms(like, math.prod(shape), fold) for _ in range(1 + is_complex)])
+
+    def __sizeof__(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+    @property
+    def like(self) -> AnyArray:
+        return self.parts[0].words
+
+    def use_gpu(self, gpu: Any) -> None:
+        """Queue later work on this handle's stream. It is of the same device."""
+        for part in self.parts:
+            for array in part.words, getattr(part, "flags", None):
+                if array is not None:
+                    array.gpu = gpu
+
+    def _add(self, x: AnyArray, lanes: int, index: AnyArray | None) -> None:
+        values = [x.real, x.imag] if x.dtype.kind == "c" else [x]
+        for part, terms in zip(self.parts, [y.reshape(-1, lanes) for y in values], strict=False):
+            part.add(terms, index)
+
+    def add(self, x: AnyArray) -> None:
+        """x's shape ends with ours."""
+        if x.size:
+            self._add(x, math.prod(self.shape), None)
+
+    def index_add(self, index: AnyArray, source: AnyArray, name: str, limit: str) -> None:
+        """name and limit describe the index and the size of our first axis, for an error."""
+        try:
+            if source.size:
+                self._add(source, math.prod(self.shape[1:]), index)
+            elif index.size:
+                backend_of(index).survey_terms(None, index, self.shape[0])
+        except BadIndex:
+            forms.raise_index_error(name, index, self.shape[0], limit)
+
+    def merge(self, other: "Sums") -> None:
+        """The other is on our device, and only its first axis may be shorter."""
+        for part, others in zip(self.parts, other.parts, strict=True):
+            part.merge(others)
+
+    def copy_to(self, like: AnyArray) -> "Sums":
+        return Sums(self.shape, [part.copy_to(like) for part in self.parts])
+
+    def result(self, dtype: DType, divisor: int | Array = 1) -> AnyArray:
+        if dtype.kind != "c":
+            return self.parts[0].result(dtype, divisor).reshape(self.shape)
+        real, *imag = (part.result(part_dtype(dtype), divisor) for part in self.parts)
+        return from_parts(dtype, real, imag[0] if imag else None).reshape(self.shape)
+
+
+class BufferedSums:
+    """Exact sums to which arrays of their own shape are added one by one.
+
+    On the CPU, narrow floats first go to a float64 a cell, which nearly always holds their sum
+    exactly, and moves half the memory that bins would.
+    """
+
+    def __init__(self, sums: Sums) -> None:
+        self.sums = sums
+        self.buffer: Array | None = None
+
+    def __sizeof__(self) -> int:
+        return self.sums.__sizeof__() + (0 if self.buffer is None else self.buffer.nbytes)
+
+    def add(self, x: AnyArray) -> None:
+        if not (isinstance(x, np.ndarray) and x.dtype.kind in "fV" and x.itemsize < 8 and x.size):
+            self.sums.add(x)
+            return
+        if self.buffer is None:
+            self.buffer = np.zeros(x.size)
+        terms = np.ascontiguousarray(x).reshape(-1)
+        refused = host.add_while_exact(self.buffer, terms)
+        if refused is not None:
+            self.sums.parts[0].add(terms[refused, None], refused)
+
+    def flushed(self) -> Sums:
+        if self.buffer is not None:
+            self.sums.add(self.buffer)
+            self.buffer = None
+        return self.sums
+
+    def result(self, dtype: DType, divisor: int) -> AnyArray:
+        totals = self.sums.parts[0]
+        if self.buffer is None or totals.nbytes or divisor > MAX_DIVISOR:
+            return self.flushed().result(dtype, divisor)
+        out = reductions.reduce(self.buffer, (), dtype, divisor=np.array(divisor))
+        return out.reshape(self.sums.shape)

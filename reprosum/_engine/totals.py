@@ -1,0 +1,194 @@
+"""The unrounded sums of a flat array of real cells, on either back end.
+
+Terms are (row, lane). With an index, each row goes to a slot of that many adjacent cells.
+"""
+
+from typing import Self
+
+import numpy as np
+
+from reprosum._core import fold as folds
+from reprosum._core import limbs, wide
+from reprosum._core.formats import special_bits
+from reprosum._engine import host
+from reprosum._engine.backends import backend_of
+from reprosum._engine.dtypes import AnyArray, Array, DType, encoding_of, is_integral
+
+WORD = np.dtype(np.int64)
+# A K-fold carry is an int64 in units of 2**50, and a term adds at most 2**39 units.
+TERMS_A_CARRY, MAX_CARRY = 1 << 11, 1 << 62
+# The kernels take divisors as float64.
+MAX_DIVISOR = 1 << 53
+
+
+class ExactTotals:
+    """Planes of bins, from bin `first` up, in a window that grows to hold every bit."""
+
+    fold = 0
+
+    def __init__(self, words: AnyArray, first: int = 0, flags: AnyArray | None = None) -> None:
+        """words is (bin, cell), and carried."""
+        self.words, self.first, self.flags = words, first, flags
+        self.load = 1  # no total is larger than this many digits
+
+    @property
+    def cells(self) -> int:
+        return int(self.words.shape[1])
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.words.nbytes) + (0 if self.flags is None else 8 * self.cells)
+
+    def cover(self, first: int, stop: int, has_flags: bool = False) -> None:
+        """Widen the window to these bins, if there are any. The sums do not change."""
+        backend, old = backend_of(self.words), range(self.first, self.first + len(self.words))
+        if has_flags and self.flags is None:
+            self.flags = backend.zeros(self.words, (self.cells,), WORD)
+        if first >= stop or (first in old and stop - 1 in old):
+            return
+        if old:
+            first, stop = min(first, old.start), max(stop, old.stop)
+        words = backend.zeros(self.words, (stop - first, self.cells), WORD)
+        if old:
+            words[old.start - first : old.stop - first] = self.words
+        self.words, self.first = words, first
+
+    def carry(self) -> None:
+        if len(self.words) and self.load > 1:
+            self.cover(self.first, self.first + len(self.words) + 1)
+            if not backend_of(self.words).carry_bins(self.words):
+                self.words = self.words[:-1].copy()
+        self.load = 1
+
+    def add(self, x: AnyArray, index: AnyArray | None = None) -> None:
+        """x is not empty. Raises BadIndex, before any change."""
+        backend = backend_of(x)
+        x = backend.condense(x) if index is None else x
+        is_float = not is_integral(x.dtype)
+        found = backend.survey_terms(x if is_float else None, index, self.cells // x.shape[1])
+        bits = 0, 8 * x.itemsize
+        if is_float:
+            bits = limbs.bit_range(found.top, found.bottom, encoding_of(x.dtype).precision)
+            if found.bottom > found.top:  # nothing but zeros, infinities and NaN
+                if not found.has_specials:
+                    return
+                bits = (0, 0) if len(self.words) else (0, 1)
+        self.cover(*limbs.bins_between(*bits), found.has_specials)
+        step = max(limbs.MAX_LOAD // 4, 1)  # a long integer has two digits a bin
+        for start in range(0, len(x), step):
+            rows = x[start : start + step]
+            if self.load + 2 * len(rows) > limbs.MAX_LOAD:
+                self.carry()
+            entries = None if index is None else index[start : start + step]
+            backend.add_terms(self.words, self.first, self.flags, rows, entries, found.hubs)
+            self.load += 2 * len(rows)
+
+    def add_products(self, x: Array, y: Array) -> None:
+        """Add the dot product of two NumPy vectors to the only cell."""
+        total, flags = host.exact_dot(x, y)
+        words = []
+        while total:
+            kept, total = limbs.carry(total)
+            words.append(kept)
+        skipped = next((at for at, word in enumerate(words) if word), 0)
+        first = wide.LOWEST // limbs.WIDTH + skipped
+        self.merge(ExactTotals(np.array(words[skipped:], WORD)[:, None], first, np.array([flags])))
+
+    def merge(self, other: Self) -> None:
+        """Add sums on the same device to as many of the first cells."""
+        backend = backend_of(self.words)
+        if self.load + other.load > limbs.MAX_LOAD:
+            self.carry()
+        self.cover(other.first, other.first + len(other.words), other.flags is not None)
+        if len(other.words):
+            window = self.words[other.first - self.first :][: len(other.words), : other.cells]
+            backend.merge_words(window, other.words, False)
+        if self.flags is not None and other.flags is not None:
+            backend.merge_words(self.flags[: other.cells], other.flags, True)
+        self.load += other.load
+        if self.load > limbs.MAX_LOAD:
+            self.carry()
+
+    def copy_to(self, like: AnyArray) -> "ExactTotals":
+        flags = None if self.flags is None else copied(self.flags, like)
+        other = ExactTotals(copied(self.words, like), self.first, flags)
+        other.load = self.load
+        return other
+
+    def result(self, dtype: DType, divisor: int | Array = 1) -> AnyArray:
+        """The divisor may be an int64 array, with one for each cell."""
+        backend, words = backend_of(self.words), self.words
+        if self.cells == 0:
+            return backend.empty(words, (0,), dtype)
+        is_large = isinstance(divisor, int) and divisor > MAX_DIVISOR
+        if is_large or self.first + len(words) - 1 > limbs.LAST_WIDE_BIN:
+            return backend.from_host(words, self._result_in_python(dtype, divisor))
+        if len(words) == 0:
+            words = backend.zeros(words, (1, self.cells), WORD)
+        return backend.round_bins(words, self.first, self.flags, np.atleast_1d(divisor), dtype)
+
+    def _result_in_python(self, dtype: DType, divisor: int | Array) -> Array:
+        """Only merging sums with themselves again and again leads to numbers this large."""
+        own, fmt, results = self.copy_to(np.empty(0)), encoding_of(dtype).format, []
+        for cell, words in enumerate(own.words.T.tolist()):
+            total = sum(word << limbs.WIDTH * at for at, word in enumerate(words))
+            count = divisor if isinstance(divisor, int) else int(divisor[cell])
+            flags = 0 if own.flags is None else int(own.flags[cell])
+            bits = limbs.round_ratio(total, count, own.first * limbs.WIDTH, fmt)
+            results.append((special_bits(flags, fmt) if flags else bits) % (1 << fmt.bits))
+        return np.array(results, f"u{dtype.itemsize}").view(dtype)
+
+
+class FoldTotals:
+    """A carried K-fold state for each cell."""
+
+    def __init__(self, words: AnyArray, terms: int = 0) -> None:
+        """words is (cell, word). No cell holds more than that many of the largest terms would."""
+        self.words, self.terms = words, terms
+        self.cells, self.fold, self.nbytes = len(words), words.shape[1] // 2, words.nbytes
+
+    def count(self, terms: int) -> None:
+        if self.terms + terms > MAX_CARRY * TERMS_A_CARRY:
+            raise OverflowError("a K-fold sum holds at most 2**73 terms; an exact one has no limit")
+        self.terms += terms
+
+    def add(self, x: AnyArray, index: AnyArray | None = None) -> None:
+        """x is not empty. Raises BadIndex, before any change."""
+        backend = backend_of(x)
+        found = backend.survey_terms(None, index, self.cells // x.shape[1])
+        self.count(len(x))
+        backend.add_folds(self.words, x, index, found.hubs)
+
+    def add_products(self, x: Array, y: Array) -> None:
+        """Add the dot product of two NumPy vectors to the only cell."""
+        self.count(len(x))
+        host.add_folds(self.words, x[:, None], None, None, y[:, None])
+
+    def merge(self, other: Self) -> None:
+        """Add sums on the same device to as many of the first cells."""
+        self.count(other.terms)
+        others = other.words.copy() if other is self else other.words
+        backend_of(others).merge_folds(self.words[: other.cells], others)
+
+    def copy_to(self, like: AnyArray) -> "FoldTotals":
+        return FoldTotals(copied(self.words, like), self.terms)
+
+    def result(self, dtype: DType, divisor: int | Array = 1) -> AnyArray:
+        """The divisor is 1."""
+        return backend_of(self.words).round_folds(self.words, dtype)
+
+
+Totals = ExactTotals | FoldTotals
+
+
+def copied(x: AnyArray, like: AnyArray) -> AnyArray:
+    """Return a new array on the device of another."""
+    return backend_of(like).from_host(like, backend_of(x).to_host(x))
+
+
+def no_terms(like: AnyArray, cells: int, fold: int) -> Totals:
+    backend = backend_of(like)
+    if not fold:
+        return ExactTotals(backend.empty(like, (0, cells), WORD))
+    state = backend.from_host(like, np.array([folds.EMPTY] + [0] * (2 * fold)))
+    return FoldTotals(backend.broadcast_to(state, (cells, len(state))).copy())

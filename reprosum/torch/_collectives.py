@@ -1,0 +1,117 @@
+"""Exact sums across ranks, from collectives that both gloo and NCCL have."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
+
+import reprosum
+from reprosum._api import on_torch
+from reprosum._arrays import tensors
+from reprosum._engine.backends import backend_of
+
+# What a rank says of its arguments, in this many bytes. Shapes have at most 64 sizes.
+_STATEMENT_BYTES = 512
+
+
+def require_agreement(statement: str, error: Exception | None, device: Any, group: Any) -> None:
+    """Raise on every rank unless all make the same statement, and none has an error of its own."""
+    text = (statement if error is None else f"an error: {error}").encode()[:_STATEMENT_BYTES]
+    own = torch.frombuffer(bytearray(text.ljust(_STATEMENT_BYTES)), dtype=torch.uint8)
+    if "nccl" in dist.get_backend(group) and "gloo" not in dist.get_backend(group):
+        device = device if device.type == "cuda" else torch.device("cuda")
+    everyones = [torch.empty_like(own, device=device) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(everyones, own.to(device), group)
+    if error is not None:
+        raise error
+    said = [bytes(row).decode(errors="replace").rstrip() for row in torch.stack(everyones).tolist()]
+    for rank, other in enumerate(said):
+        if other != said[0]:
+            raise ValueError(f"rank 0 has {said[0]}, but rank {rank} has {other}")
+
+
+def _bytes(flat: Tensor) -> Tensor:
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # a short vector has any stride
+
+
+def _reduce_flat(flat: Tensor, mean: bool, group: Any) -> None:
+    """Each rank receives everyone's terms for one shard, sums them, and sends that to the others.
+
+    That is the traffic of a ring all-reduce. Values travel as bytes, which every backend takes.
+    """
+    ranks, rank = dist.get_world_size(group), dist.get_rank(group)
+    if flat.numel() == 0:
+        return
+    shards = flat.tensor_split(ranks)
+    own, sizes = shards[rank], [shard.nbytes for shard in shards]
+    like = on_torch.view_of(flat, "tensor")  # on the CPU, NumPy's memory is the quicker to fill
+    received = tensors.from_view(backend_of(like).empty(like, (ranks * len(own),), like.dtype))
+    dist.all_to_all_single(_bytes(received), _bytes(flat), [own.nbytes] * ranks, sizes, group)
+    function = reprosum.mean if mean else reprosum.sum
+    own.copy_(function(received.view(ranks, len(own)), 0, dtype=flat.dtype))
+    sent = [
+        dist.broadcast(_bytes(shard), group=group, group_src=source, async_op=True)
+        for source, shard in enumerate(shards)
+        if len(shard)
+    ]
+    for work in sent:
+        work.wait()
+
+
+def _check(tensor: Any, op: Any) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"tensor has type {type(tensor).__name__}, but must be a tensor")
+    kind = tensors.kind_of(tensors.operand(tensor, "tensor").dtype)
+    if not isinstance(op, str) or op not in ("sum", "mean"):
+        raise ValueError(f'op must be "sum" or "mean", but is {op!r}')
+    if op == "mean" and kind not in ("f", "c"):
+        raise TypeError(f"tensor has dtype {tensor.dtype}, which cannot hold a mean")
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    if tensor.numel() and any(size > 1 and not stride for size, stride in steps):
+        raise ValueError(f"tensor overlaps itself (strides {tensor.stride()}); pass a copy")
+
+
+def all_reduce(tensor: Tensor, op: str = "sum", group: Any = None) -> Tensor:
+    """Replace a tensor, on every rank, by the ranks' exact sum or mean, rounded once. Return it.
+
+    Args:
+        tensor: Of the same shape and dtype on every rank; if not, every rank raises.
+        op: "sum" or "mean".
+        group: A process group, by default the whole world.
+
+    Like `torch.distributed.all_reduce`, it records no gradient.
+    """
+    if dist.get_rank(group) < 0:
+        return tensor
+    statement, error = "", None
+    try:
+        _check(tensor, op)
+        statement = f"a {op} of dtype {tensor.dtype} and shape {tuple(tensor.shape)}"
+    except (TypeError, ValueError) as found:
+        error = found
+    require_agreement(statement, error, getattr(tensor, "device", torch.device("cpu")), group)
+    with torch.no_grad(), torch.inference_mode(tensor.is_inference()):
+        values = tensor.detach()
+        flat = values.resolve_conj().resolve_neg().contiguous().view(-1)
+        _reduce_flat(flat, op == "mean", group)
+        if flat.data_ptr() != values.data_ptr():
+            values.copy_(flat.view(values.shape))
+    return tensor
+
+
+def ddp_hook(state: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """Average DistributedDataParallel's gradients exactly, so that no rank's place matters.
+
+    Register it by `ddp.register_comm_hook(state, ddp_hook)`, where the state is a process group or
+    None. It finishes each bucket before the backward pass goes on.
+    """
+    gradients = tensors.operand(bucket.buffer(), "a gradient")
+    with torch.no_grad():
+        _reduce_flat(gradients, True, state)
+    done: torch.futures.Future[Tensor] = torch.futures.Future(
+        devices=[gradients.device] if gradients.device.type == "cuda" else None
+    )
+    done.set_result(gradients)
+    return done
