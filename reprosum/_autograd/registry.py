@@ -9,6 +9,7 @@ from torch import Tensor
 Op = Callable[..., Tensor]
 
 _library = torch.library.Library("reprosum", "DEF")
+_EXCLUDED_INSIDE_A_MODE = torch._C.DispatchKey.PythonTLSSnapshot
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -21,9 +22,11 @@ class Derivatives(NamedTuple):
 
 
 def _is_transformed() -> bool:
-    """Say whether torch.func or forward-mode autograd is at work."""
+    """Say whether torch.func or forward-mode autograd is at work above the caller."""
     forward_level = torch.autograd.forward_ad._current_level
-    return torch._C._are_functorch_transforms_active() or forward_level >= 0
+    if not (torch._C._are_functorch_transforms_active() or forward_level >= 0):
+        return False
+    return not torch._C._dispatch_tls_is_dispatch_key_excluded(_EXCLUDED_INSIDE_A_MODE)
 
 
 def is_eager(*tensors: Tensor | None) -> bool:

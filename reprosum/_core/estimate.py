@@ -8,8 +8,8 @@ term leaves a part non-finite, and such an estimate is never settled.
 two_sum and absorb use only +, - and abs, so they serve SIMD vectors too.
 """
 
-from reprosum._core.formats import LARGEST, Format, is_finite, power_of_two, round_float
-from reprosum._core.machine import bits_float, float_bits, fma, portable, product
+from reprosum._core.formats import LARGEST, Format, is_finite, power_of_two, round_float, to_odd
+from reprosum._core.machine import fma, portable, product
 
 Estimate = tuple[float, float, float]
 
@@ -109,12 +109,7 @@ def settle(high: float, low: float, slack: float, fmt: Format) -> tuple[int, boo
 
 @portable
 def settle_closely(high: float, low: float, slack: float, fmt: Format) -> tuple[int, bool]:
-    """Do as settle(), but prove every finite sum that has no slack. Does not vectorise.
-
-    Rounding to odd in float64 first changes no rounding to a format at least two bits narrower.
-    """
-    total, rest = two_sum(high, low)
-    if slack == 0 and fmt.bits < 64 and rest != 0 and is_finite(rest):
-        truncated = float_bits(total) - (1 if (rest < 0) != (total < 0) else 0)
-        high, low = bits_float(truncated | 1), 0.0
+    """Do as settle(), but prove every finite sum that has no slack."""
+    if slack == 0 and fmt.bits < 64:
+        high, low = to_odd(two_sum(high, low)), 0.0
     return settle(high, low, slack, fmt)

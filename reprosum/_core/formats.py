@@ -106,6 +106,14 @@ def round_float(x: float, fmt: Format) -> int:
 
 
 @portable
+def to_odd(x: tuple[float, float]) -> float:
+    """Round (a sum, its error) to odd, which changes no later rounding to 51 bits or fewer."""
+    is_inexact = ((x[1] < 0) | (x[1] > 0)) & is_finite(x[0]) & (x[0] != 0)
+    truncated = float_bits(x[0]) - (1 if (x[1] < 0) != (x[0] < 0) else 0)
+    return bits_float(truncated | 1) if is_inexact else x[0]
+
+
+@portable
 def round_integer(negative: int, leading: int, sticky: bool, unit: int, fmt: Format) -> int:
     """Return the bits of a number given by its leading bits, rounded once to fmt.
 

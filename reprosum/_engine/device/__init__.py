@@ -1,6 +1,7 @@
 """How a GPU does each job: it sizes the scratch and launches the kernels."""
 
 from reprosum._engine.device.arrays import broadcast_to, empty, from_host, memory_of, to_host, zeros
+from reprosum._engine.device.formulas import evaluate
 from reprosum._engine.device.indices import cells_needed, first_outside, read_entry
 from reprosum._engine.device.products import multiply_integers, multiply_lines
 from reprosum._engine.device.reductions import reduce_integers, reduce_real
@@ -27,6 +28,7 @@ __all__ = [
     "condense",
     "count",
     "empty",
+    "evaluate",
     "first_outside",
     "from_host",
     "memory_of",

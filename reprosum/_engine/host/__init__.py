@@ -1,6 +1,7 @@
 """How the CPU does each job: it picks a strategy, tiles the work and climbs the ladder."""
 
 from reprosum._engine.host.arrays import broadcast_to, empty, from_host, memory_of, to_host, zeros
+from reprosum._engine.host.formulas import evaluate
 from reprosum._engine.host.indices import cells_needed, first_outside, read_entry
 from reprosum._engine.host.products import multiply_integers, multiply_lines
 from reprosum._engine.host.reductions import reduce_integers, reduce_real
@@ -30,6 +31,7 @@ __all__ = [
     "condense",
     "count",
     "empty",
+    "evaluate",
     "exact_dot",
     "first_outside",
     "from_host",

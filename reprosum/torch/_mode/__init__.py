@@ -1,0 +1,1 @@
+"""How reproducible() catches each op and finds its rule."""

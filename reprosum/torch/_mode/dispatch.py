@@ -1,0 +1,186 @@
+"""The dispatch mode, which sees each op below autograd, and the key that catches composites above."""
+
+import collections
+import functools
+import threading
+import warnings
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from reprosum.torch._mode.routes import IMPLICIT, Route, has_kernel, route_of
+from reprosum.torch._ops.table import COMPOSITES, Unsupported, has_floats
+
+# torch leaves this key free. It lies above autograd, and is on only in the threads that ask for it.
+_KEY_NAME = "TESTING_ONLY_GenericMode"
+KEY = torch._C._parse_dispatch_key(_KEY_NAME)
+
+_ARGUMENT_ERRORS = ValueError, TypeError, IndexError, RuntimeError, ZeroDivisionError
+_ADVICE = (
+    "Compute it outside the block, or write it with other ops. "
+    'reproducible(unsupported="warn") would run torch\'s own, whose bits can differ.'
+)
+
+running = threading.local()  # .mode is the Dispatcher whose rule this thread is in
+
+
+def _has_no_values(arguments: Any, options: Any) -> bool:
+    """Say whether the op works on meta or fake tensors."""
+    for x in arguments:
+        x = x[0] if isinstance(x, list) and x else x
+        if isinstance(x, Tensor) and (x.is_meta or isinstance(x, FakeTensor)):
+            return True
+    is_faking = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return is_faking or getattr(options.get("device"), "type", None) == "meta"
+
+
+def _raise_as_torch_would(op: Any, arguments: Any, options: Any) -> None:
+    """Copies on the CPU keep a target unchanged, and a GPU's context alive."""
+    with torch.no_grad(), torch.random.fork_rng([]), _disable_current_modes():
+        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(KEY)):
+            arguments, options = tree_map_only(
+                Tensor, lambda x: x.to("cpu", copy=True), (arguments, options)
+            )
+            op(*arguments, **options)
+
+
+def _warn_if_outside(mode: "Dispatcher", _: Any) -> None:
+    if current() is None and not mode.has_warned_of_backward:
+        mode.has_warned_of_backward = True
+        message = "backward() is running outside reproducible(), so its gradients are torch's own"
+        warnings.warn(message, stacklevel=2)
+
+
+class Dispatcher(TorchDispatchMode):
+    """One serves all the blocks that are nested in a thread, and autograd's threads with it."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.calls: collections.Counter[tuple[str, str]] = collections.Counter()
+        self.warns, self.warned = False, set[str]()
+        self.has_warned_of_backward = False
+        self.newest: weakref.ref[Tensor] | None = None
+
+    def watch_newest(self) -> None:
+        """A replaced op's result has its place in the graph only once the op has returned."""
+        out, self.newest = None if self.newest is None else self.newest(), None
+        if out is not None and out.grad_fn is not None:
+            out.grad_fn.register_prehook(functools.partial(_warn_if_outside, self))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.newest is not None:
+            self.watch_newest()
+        if types and not all(kind in (Tensor, FakeTensor) for kind in types):
+            return NotImplemented  # a subclass first turns the op into ones on plain tensors
+        route = route_of(op)
+        if route.kind == "safe":
+            self.calls["safe", route.name] += 1
+            return op._op(*args, **kwargs)
+        if route.kind == "replaced":
+            return self.replace(op, route, args, kwargs)
+        if route.kind == "unknown":
+            return self.run_unknown(op, route, args, kwargs)
+        with self:  # inference mode leaves these whole
+            if route.kind == "composite" and route.rule.when(*args, **kwargs):
+                return self.compose(op, route, args, kwargs)
+            return op._op_dk(IMPLICIT, *args, **kwargs)
+
+    def replace(self, op: Any, route: Route, arguments: Any, options: Any) -> Any:
+        was_recording = torch.is_grad_enabled()
+        try:
+            is_needed = route.rule.when(*arguments, **options)
+            if is_needed and not _has_no_values(arguments, options):
+                running.mode = self
+                torch._C._set_grad_enabled(False)
+                out = route.rule.compute(*arguments, **options)
+                self.calls["replaced", route.name] += 1
+                first = out[0] if isinstance(out, tuple) else out
+                if was_recording and isinstance(first, Tensor):
+                    self.newest = weakref.ref(first)
+                return out
+        except Unsupported as reason:
+            self.refuse(route, str(reason))
+            return op(*arguments, **options)
+        except _ARGUMENT_ERRORS as error:
+            if not _has_no_values(arguments, options):
+                if not isinstance(error, torch.OutOfMemoryError):
+                    _raise_as_torch_would(op, arguments, options)
+                raise
+            is_needed = False
+        finally:
+            torch._C._set_grad_enabled(was_recording)
+        self.calls["replaced" if is_needed else "safe", route.name] += 1
+        return op._op(*arguments, **options)
+
+    def compose(self, op: Any, route: Route, arguments: Any, options: Any) -> Any:
+        try:
+            out = route.rule.compute(*arguments, **options)
+        except (ValueError, TypeError, IndexError):
+            _raise_as_torch_would(op, arguments, options)
+            raise
+        self.calls["replaced", route.name] += 1
+        return out
+
+    def run_unknown(self, op: Any, route: Route, arguments: Any, options: Any) -> Any:
+        """An op that has no rule is safe if it neither takes nor gives floats."""
+        takes_floats = has_floats(*arguments, **options) and not _has_no_values(arguments, options)
+        if takes_floats:
+            self.refuse(route, "")
+        out = op(*arguments, **options)
+        if not takes_floats and has_floats(out) and not _has_no_values(tree_leaves(out), {}):
+            self.refuse(route, "")
+        elif not takes_floats:
+            self.calls["safe", route.name] += 1
+        return out
+
+    def refuse(self, route: Route, reason: str) -> None:
+        self.calls["unsupported", route.name] += 1
+        message = f"{route.name} has no reproducible form {reason}".strip()
+        if not self.warns:
+            raise NotImplementedError(f"{message}. {_ADVICE}") from None
+        if route.name not in self.warned:
+            self.warned.add(route.name)
+            warnings.warn(f"{message}. Running torch's own, whose bits can differ.", stacklevel=2)
+
+
+def current() -> Dispatcher | None:
+    return next((x for x in _get_current_dispatch_mode_stack() if isinstance(x, Dispatcher)), None)
+
+
+def _is_autocast_next(op: Any, keys: Any) -> bool:
+    """Autocast converts the arguments and calls the op afresh, so we shall see it again."""
+    for key in torch._C.DispatchKey.AutocastCPU, torch._C.DispatchKey.AutocastCUDA:
+        if keys.has(key) and has_kernel(op, key):
+            return True
+    return False
+
+
+def _catch(op: Any, keys: Any, *arguments: Any, **options: Any) -> Any:
+    mode, route = current(), route_of(op)
+    if mode is None or _is_autocast_next(op, keys) or not route.rule.when(*arguments, **options):
+        return op.redispatch(keys.remove(KEY), *arguments, **options)
+    return mode.compose(op, route, arguments, options)
+
+
+def _register() -> list[Any]:
+    """Do so once and for all: changing the dispatcher's tables could crash another thread."""
+    others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)  # type: ignore[no-untyped-call]
+    for name in COMPOSITES:
+        packet = getattr(torch.ops.aten, name)
+        for op in (getattr(packet, overload) for overload in packet.overloads()):
+            if has_kernel(op, IMPLICIT):
+                aten.impl(op, functools.partial(_catch, op), _KEY_NAME, with_keyset=True)  # type: ignore[no-untyped-call]
+    return [others, aten]
+
+
+_libraries = _register()

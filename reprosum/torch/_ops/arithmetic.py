@@ -1,0 +1,200 @@
+"""Arithmetic and conversions, for the arguments with which torch's kernels differ."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reprosum._core import arithmetic as formulas
+from reprosum.torch._ops import sparse
+from reprosum.torch._ops.common import HALVES, WIDE, apply, common_dtype, converted, floating
+from reprosum.torch._ops.table import Unsupported, always, exact, is_inexact, recipe, require
+
+_PLAIN = frozenset([torch.float32, torch.float64])
+
+
+def _mixes_halves(x: Any, y: Any) -> bool:
+    """Devices differ in whether they first round the other operand to 16 bits."""
+    return (
+        getattr(x, "dtype", None) != getattr(y, "dtype", None) and torch.result_type(x, y) in HALVES
+    )
+
+
+def _is_sparse(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.layout is not torch.strided
+
+
+def _as_tensors(x: Any, y: Any, dtype: torch.dtype) -> list[Tensor]:
+    """Put both on the device: CUDA would divide by a scalar through its reciprocal."""
+    device = x.device if isinstance(x, Tensor) and not x.is_cpu else getattr(y, "device", None)
+    device = device or x.device
+    return [
+        converted(z, dtype).to(device)
+        if isinstance(z, Tensor)
+        else torch.full((), z, dtype=dtype, device=device)
+        for z in (x, y)
+    ]
+
+
+def _in_float32(function: Any, x: Any, y: Any, dtype: torch.dtype, **options: Any) -> Tensor:
+    out = function(*_as_tensors(x, y, torch.float32 if dtype in HALVES else dtype), **options)
+    return out.to(dtype)  # type: ignore[no-any-return]
+
+
+def _add_differs(x: Any, y: Any, alpha: Any = 1) -> bool:
+    if alpha == 1 and getattr(x, "dtype", None) in _PLAIN and not getattr(y, "is_sparse", False):
+        return False
+    dtype = torch.result_type(x, y)
+    return is_inexact(dtype) and (alpha != 1 or _is_sparse(y) or _mixes_halves(x, y))
+
+
+@exact("add", when=_add_differs)
+def add(x: Any, y: Any, alpha: Any = 1) -> Tensor:
+    dtype = torch.result_type(x, y)
+    if _is_sparse(y):
+        return sparse.add(x, y, alpha)
+    if not dtype.is_complex:
+        return apply(formulas.add_multiple, x, y, alpha, dtype=dtype)
+    x, y = _as_tensors(x, y, dtype)
+    if isinstance(alpha, complex):
+        y, alpha = multiply(y, alpha), 1
+    parts = (
+        apply(formulas.add_multiple, a, b, alpha) for a, b in ((x.real, y.real), (x.imag, y.imag))
+    )
+    return torch.complex(*parts)
+
+
+@exact("sub", when=_add_differs)
+def subtract(x: Any, y: Any, alpha: Any = 1) -> Tensor:
+    return add(x, y, -alpha)
+
+
+@exact("rsub", when=_add_differs)
+def subtract_from(y: Any, x: Any, alpha: Any = 1) -> Tensor:
+    return add(x, y, -alpha)
+
+
+def _product_differs(x: Any, y: Any) -> bool:
+    if getattr(x, "dtype", None) in _PLAIN and (
+        type(y) is float or getattr(y, "dtype", None) in _PLAIN
+    ):
+        return False
+    is_dense = not (_is_sparse(x) or _is_sparse(y))
+    return is_dense and (torch.result_type(x, y).is_complex or _mixes_halves(x, y))
+
+
+@recipe("mul", when=_product_differs)
+def multiply(x: Any, y: Any) -> Tensor:
+    dtype = torch.result_type(x, y)
+    if not dtype.is_complex:
+        return _in_float32(torch.mul, x, y, dtype)
+    x, y = _as_tensors(x, y, dtype)
+    real = apply(formulas.sum_of_products, x.real, y.real, x.imag, y.imag, -1)
+    return torch.complex(real, apply(formulas.sum_of_products, x.real, y.imag, x.imag, y.real, 1))
+
+
+def _quotient_differs(x: Any, y: Any, rounding_mode: str | None = None) -> bool:
+    dtype = torch.result_type(x, y)
+    if _is_sparse(x) or not (is_inexact(dtype) or rounding_mode is None):
+        return False
+    return not getattr(y, "ndim", 0) or dtype.is_complex or _mixes_halves(x, y)
+
+
+@recipe("div", when=_quotient_differs)
+def divide(x: Any, y: Any, rounding_mode: str | None = None) -> Tensor:
+    dtype = floating(x, y)
+    if not dtype.is_complex:
+        return _in_float32(torch.div, x, y, dtype, rounding_mode=rounding_mode)
+    require(rounding_mode is None)
+    if isinstance(y, complex) or (isinstance(y, Tensor) and y.is_complex()):
+        raise Unsupported("for a complex divisor")
+    x = x.to(dtype)
+    return torch.complex(*(_in_float32(torch.div, z, y, dtype.to_real()) for z in (x.real, x.imag)))
+
+
+@recipe("floor_divide", when=lambda x, y: _quotient_differs(x, y, "floor"))
+def floor_divide(x: Any, y: Any) -> Tensor:
+    return divide(x, y, "floor")
+
+
+def _refuse(*_: Any, **__: Any) -> Tensor:
+    raise Unsupported("for these arguments")
+
+
+recipe("abs", "sgn", "reciprocal", when=lambda x: x.is_complex())(_refuse)
+recipe("round", when=lambda x, decimals=0: decimals != 0)(_refuse)
+for _name in "fmod", "remainder":
+    recipe(_name, when=_mixes_halves)(
+        lambda x, y, function=getattr(torch, _name): _in_float32(
+            function, x, y, torch.result_type(x, y)
+        )
+    )
+
+
+@recipe("_to_copy", when=lambda x, dtype=None, **_: x.dtype == WIDE and dtype in HALVES)
+def to_16_bits(x: Tensor, **options: Any) -> Tensor:
+    return torch.ops.aten._to_copy(x.float(), **options)  # type: ignore[no-any-return]
+
+
+@recipe("copy", when=lambda x, y, *_: getattr(y, "dtype", None) == WIDE and x.dtype in HALVES)
+def copy_to_16_bits(x: Tensor, y: Tensor, non_blocking: bool = False) -> Tensor:
+    return torch.empty_like(x).copy_(y.float())
+
+
+@exact("sqrt", when=always)
+def sqrt(x: Tensor) -> Tensor:
+    return apply(formulas.sqrt, x, dtype=floating(x))
+
+
+@recipe("rsqrt", when=always)
+def rsqrt(x: Tensor) -> Tensor:
+    return apply(formulas.rsqrt, x, dtype=floating(x))
+
+
+@recipe("lerp")
+def lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:
+    require(
+        start.dtype == end.dtype and (not getattr(weight, "ndim", 0) or weight.dtype == end.dtype)
+    )
+    return apply(formulas.lerp, start, end, weight)
+
+
+@recipe("addcmul")
+def addcmul(x: Tensor, y: Tensor, z: Tensor, *, value: Any = 1) -> Tensor:
+    return apply(formulas.add_product, x, y, z, value, dtype=common_dtype(x, y, z))
+
+
+@recipe("addcdiv")
+def addcdiv(x: Tensor, y: Tensor, z: Tensor, *, value: Any = 1) -> Tensor:
+    require(y.is_floating_point() or z.is_floating_point())
+    return apply(formulas.add_quotient, x, y, z, value, dtype=common_dtype(x, y, z))
+
+
+def _makes_floats(*numbers: Any, dtype: torch.dtype | None = None, **_: Any) -> bool:
+    return is_inexact(dtype) or (dtype is None and any(isinstance(x, float) for x in numbers))
+
+
+@recipe("arange", when=_makes_floats)
+def arange(*numbers: Any, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+    start, end, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
+    require(step != 0 and math.isfinite(start + end) and (end - start) * step >= 0)
+    steps = torch.arange(math.ceil((end - start) / step), device=device)
+    return apply(
+        formulas.add_multiple, start, steps, step, dtype=dtype or torch.get_default_dtype()
+    )
+
+
+@recipe("linspace", when=always)
+def linspace(
+    start: Any, end: Any, steps: int, *, dtype: Any = None, device: Any = None, **_: Any
+) -> Tensor:
+    require(steps >= 0 and not getattr(start, "ndim", 0) and not getattr(end, "ndim", 0))
+    dtype, places = dtype or torch.get_default_dtype(), torch.arange(steps, device=device)
+    if dtype.is_complex:
+        raise Unsupported("for complex numbers")
+    if dtype.is_floating_point:
+        return apply(formulas.evenly_spaced, start, end, places, steps - 1, dtype=dtype)
+    return apply(formulas.evenly_spaced, int(start), int(end), places, steps - 1, dtype=WIDE).to(
+        dtype
+    )

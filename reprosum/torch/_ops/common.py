@@ -1,0 +1,131 @@
+"""What the rules are written in. They run below autograd, and outside the mode."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+
+from reprosum._arrays.tensors import NUMPY_DTYPES, view_of
+from reprosum._autograd import reductions
+from reprosum._core import arithmetic
+from reprosum._core.formula import Formula
+from reprosum._engine.backends import backend_of
+from reprosum.torch._ops.table import Unsupported, is_inexact, require
+
+HALVES = frozenset([torch.float16, torch.bfloat16])
+WIDE = torch.float64
+# The values of a loss's `reduction`.
+NONE, MEAN, SUM = range(3)
+
+
+def _operand(x: Any, device: torch.device) -> Any:
+    if isinstance(x, complex) or (isinstance(x, Tensor) and x.is_complex()):
+        raise Unsupported("for complex numbers")
+    if not isinstance(x, Tensor):
+        return float(x)
+    if x.layout is not torch.strided or x.is_nested or x.dtype not in NUMPY_DTYPES:
+        raise Unsupported(f"for {x.dtype} in layout {x.layout}")
+    if x.device != device:
+        require(x.ndim == 0 and x.is_cpu)
+        return float(x)
+    return view_of(x if x.is_floating_point() or x.itemsize < 8 else x.to(WIDE))
+
+
+def apply(formula: Formula, *operands: Any, dtype: torch.dtype | None = None) -> Tensor:
+    """Evaluate a formula on tensors that broadcast, and on numbers.
+
+    The result is laid out as the first full-sized tensor, and by default has the first's dtype.
+    """
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    shape, device = tensors[0].shape, tensors[0].device
+    for x in tensors[1:]:
+        shape = shape if x.shape == shape else torch.Size(np.broadcast_shapes(shape, x.shape))
+        device = device if x.is_cpu else x.device
+    views, dtype = [_operand(x, device) for x in operands], dtype or tensors[0].dtype
+    require(dtype.is_floating_point)
+    model = next((x for x in tensors if x.shape == shape and 0 not in x.stride()), None)
+    if model is None:
+        out = torch.empty(shape, dtype=dtype, device=device)
+    else:
+        out = torch.empty_like(model, dtype=dtype, device=device)
+    if out.numel():
+        result = view_of(out)
+        backend_of(result).evaluate(formula, result, views)
+    return out
+
+
+def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Convert with one rounding."""
+    return x if x.dtype == dtype else apply(arithmetic.times, x, 1, 1, dtype=dtype)
+
+
+def converted(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """Convert as torch does on x86: float64 goes to 16 bits through float32."""
+    if dtype is None:
+        return x
+    return (x.float() if x.dtype == WIDE and dtype in HALVES else x).to(dtype)
+
+
+def floating(*operands: Any) -> torch.dtype:
+    """Return the dtype of a function of one or two operands that gives floats for integers."""
+    dtype = operands[0].dtype if len(operands) == 1 else torch.result_type(*operands)
+    return dtype if is_inexact(dtype) else torch.get_default_dtype()
+
+
+def common_dtype(*tensors: Tensor) -> torch.dtype:
+    """Promote as torch does: a 0-d tensor counts only if no other is of its kind."""
+    dtype = torch.bool
+    for x in [x for x in tensors if x.ndim and is_inexact(x.dtype)] or tensors:
+        dtype = torch.promote_types(dtype, x.dtype)
+    return dtype
+
+
+def require_alike(*tensors: Tensor | None) -> None:
+    require(len({(x.dtype, x.device) for x in tensors if x is not None}) == 1)
+
+
+def axes_of(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:
+    """None and no axes both mean all."""
+    listed = [dim] if isinstance(dim, int) else dim or range(x.ndim)
+    rank = max(x.ndim, 1)
+    require(all(-rank <= axis < rank for axis in listed))
+    axes = sorted({axis % rank for axis in listed})
+    require(len(axes) == len(listed))
+    return axes if x.ndim else []
+
+
+def total(
+    x: Tensor, axes: Sequence[int], dtype: torch.dtype, divisor: Tensor | None = None
+) -> Tensor:
+    """Return the exact sum over these axes alone, which stay with size 1. They may be none."""
+    out = reductions.reduce(x, divisor, axes, dtype, False, False, 0)
+    return out.view([1 if axis in axes else size for axis, size in enumerate(x.shape)])
+
+
+def formatted_like(out: Tensor, x: Tensor) -> Tensor:
+    """Give a result channels last if the input has."""
+    layout = suggest_memory_format(x) if x.ndim == out.ndim > 3 else torch.contiguous_format
+    return out.contiguous(memory_format=layout)
+
+
+def as_meta(x: Tensor | None) -> Tensor | None:
+    """On such a stand-in, torch checks an op's arguments and gives its result's shape."""
+    return None if x is None else torch.empty(x.shape, dtype=x.dtype, device="meta")
+
+
+def each_axis(values: Sequence[int], count: int) -> list[int]:
+    return list(values) * count if len(values) == 1 else list(values)
+
+
+def tiles(shape: Sequence[int], most: int) -> Iterator[tuple[slice, ...]]:
+    """Cut a shape, from its first axis on, into pieces of at most that many elements, or of one."""
+    cuts = []
+    for axis, size in enumerate(shape):
+        step = max(most // max(math.prod(shape[axis + 1 :]), 1), 1)
+        cuts.append([slice(at, at + step) for at in range(0, size, step)])
+    return itertools.product(*cuts)

@@ -1,0 +1,186 @@
+"""Convolutions and their gradients, as matrix products of windows: each element is one exact sum."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+
+from reprosum._autograd.products import matmul
+from reprosum.torch._ops.common import as_meta, each_axis, require_alike, tiles, total
+from reprosum.torch._ops.table import exact, require
+
+# Windows are copied out this many elements at a time.
+TILE_ELEMENTS = 1 << 23
+
+
+class Geometry(NamedTuple):
+    stride: list[int]
+    padding: list[int]  # before each axis; it may be negative
+    dilation: list[int]
+    groups: int
+
+
+def _windows(
+    x: Tensor, kernel: list[int], sizes: list[int], geometry: Geometry, is_last: bool
+) -> Tensor:
+    """View a padded copy as (group, channel, *kernel, sample, *sizes), with channels last or not."""
+    stride, padding, dilation, groups = geometry
+    spans = [
+        (n - 1) * s + (k - 1) * d + 1
+        for n, k, s, d in zip(sizes, kernel, stride, dilation, strict=True)
+    ]
+    padded = (
+        x.new_zeros(len(x), *spans, x.shape[1]).movedim(-1, 1)
+        if is_last
+        else x.new_zeros(*x.shape[:2], *spans)
+    )
+    inside = [
+        range(max(p, 0), min(p + n, span))
+        for p, n, span in zip(padding, x.shape[2:], spans, strict=True)
+    ]
+    if all(inside):
+        taken = [
+            slice(part.start - p, part.stop - p) for part, p in zip(inside, padding, strict=True)
+        ]
+        padded[..., *[slice(part.start, part.stop) for part in inside]] = x[..., *taken]
+    (sample, channel, *steps), channels = padded.stride(), x.shape[1] // groups
+    within, between = ([a * b for a, b in zip(steps, by, strict=True)] for by in (dilation, stride))
+    shape = groups, channels, *kernel, len(x), *sizes
+    return padded.as_strided(shape, (channel * channels, channel, *within, sample, *between))
+
+
+def _correlate(
+    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
+) -> None:
+    """weight is (group, output, input, *kernel)."""
+    axes, groups, length = x.ndim - 2, geometry.groups, math.prod(weight.shape[2:])
+    windows = _windows(x, list(weight.shape[3:]), list(out.shape[2:]), geometry, True)
+    windows = windows.permute(0, *range(2 + axes, 3 + 2 * axes), *range(2, 2 + axes), 1)
+    filters = weight.movedim(2, -1).flatten(2).mT
+    added = None if bias is None else bias.view(groups, 1, -1)
+    results = out.unflatten(1, (groups, -1)).movedim((1, 2), (0, -1))
+    for tile in tiles(results.shape[1:-1], TILE_ELEMENTS // max(groups * length, 1)):
+        part = results[:, *tile]
+        lines = windows[:, *tile].reshape(groups, math.prod(part.shape[1:-1]), length)
+        part.copy_(matmul(lines, filters, added, out.dtype, 0).view(part.shape))
+
+
+def _correlate_transposed(
+    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
+) -> None:
+    """The outputs whose positions are alike modulo the stride meet every few taps, backwards."""
+    stride, padding, dilation, groups = geometry
+    shared = [math.gcd(s, d) for s, d in zip(stride, dilation, strict=True)]
+    spacing = [d // g for d, g in zip(dilation, shared, strict=True)]
+    for phase in itertools.product(*map(range, map(min, stride, out.shape[2:]))):
+        part, filters, before = (
+            out[..., *map(slice, phase, [None] * len(phase), stride)],
+            weight.transpose(1, 2),
+            [],
+        )
+        for axis, (r, s, p, d) in enumerate(zip(phase, stride, padding, dilation, strict=True)):
+            taps = [k for k in reversed(range(weight.shape[3 + axis])) if (r + p - k * d) % s == 0]
+            filters = filters.index_select(
+                3 + axis, torch.tensor(taps, dtype=torch.int64, device=x.device)
+            )
+            before.append((taps[0] * d - r - p) // s if taps else 0)
+        if filters.numel():
+            _correlate(part, x, filters, bias, Geometry([1] * len(stride), before, spacing, groups))
+        else:
+            part.copy_(x.new_zeros(()) if bias is None else bias.view(-1, *[1] * len(stride)) + 0.0)
+
+
+def _weight_gradient(out: Tensor, x: Tensor, grad: Tensor, geometry: Geometry) -> None:
+    """Each element's terms, from every sample and position, are in one product."""
+    groups, length = geometry.groups, len(grad) * math.prod(grad.shape[2:])
+    results = out.unflatten(0, (groups, -1))
+    windows = _windows(x, list(out.shape[2:]), list(grad.shape[2:]), geometry, False)
+    grads = grad.transpose(0, 1).reshape(groups, results.shape[1], length)
+    for tile in tiles(windows.shape[: out.ndim], 2 * TILE_ELEMENTS // length):
+        part = results[tile[0], :, *tile[1:]]
+        lines = windows[tile].reshape(len(part), -1, length)
+        part.copy_(matmul(grads[tile[0]], lines.mT, None, out.dtype, 0).view(part.shape))
+
+
+def _new(shape: torch.Size, x: Tensor, weight: Tensor) -> Tensor:
+    formats = {suggest_memory_format(y) for y in (x, weight)} - {torch.contiguous_format}
+    layout = formats.pop() if formats else torch.contiguous_format
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
+
+
+def _geometry(x: Tensor, groups: int, *parameters: list[int]) -> Geometry:
+    return Geometry._make([*(each_axis(values, x.ndim - 2) for values in parameters), groups])
+
+
+@exact("convolution")
+def convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+) -> Tensor:
+    require_alike(x, weight, bias)
+    require(x.ndim == weight.ndim and groups > 0 and min(*stride, *dilation) > 0 <= min(padding))
+    require(x.shape[1] == (len(weight) if transposed else weight.shape[1] * groups))
+    options = stride, padding, dilation, transposed, output_padding, groups
+    out = _new(
+        torch.ops.aten.convolution(*map(as_meta, (x, weight, bias)), *options).shape, x, weight
+    )
+    require(0 not in out.shape[2:] and (bias is None or bias.shape == out.shape[1:2]))
+    if out.numel():
+        compute = _correlate_transposed if transposed else _correlate
+        geometry = _geometry(x, groups, stride, padding, dilation)
+        compute(
+            out,
+            x,
+            weight.unflatten(0, (groups, -1)),
+            None if bias is None else bias.contiguous(),
+            geometry,
+        )
+    return out
+
+
+@exact("convolution_backward")
+def convolution_backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias_shape: list[int] | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+    wanted: list[bool],
+) -> tuple[Tensor | None, ...]:
+    geometry, to_x, to_weight, to_bias = (
+        _geometry(x, groups, stride, padding, dilation),
+        None,
+        None,
+        None,
+    )
+    if wanted[0]:
+        to_x, compute = (
+            _new(x.shape, x, weight).zero_(),
+            _correlate if transposed else _correlate_transposed,
+        )
+        if x.numel() and grad.numel():
+            compute(to_x, grad, weight.unflatten(0, (groups, -1)), None, geometry)
+    if wanted[1]:
+        to_weight = _new(weight.shape, x, weight).zero_()
+        if x.numel() and grad.numel():
+            _weight_gradient(
+                to_weight, grad if transposed else x, x if transposed else grad, geometry
+            )
+    if wanted[2]:
+        to_bias = total(grad, [0, *range(2, grad.ndim)], grad.dtype).view(-1)
+    return to_x, to_weight, to_bias

@@ -1,0 +1,134 @@
+"""Embeddings, and bags of them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import reprosum as rs
+from reprosum._core import arithmetic
+from reprosum.torch._ops.common import WIDE, apply
+from reprosum.torch._ops.ordering import choose
+from reprosum.torch._ops.table import exact, recipe, require
+from reprosum.torch._ops.weighted import Taps, gather_sums
+
+_SUM, _MEAN, _MAX = range(3)
+
+
+@exact("embedding_dense_backward")
+def embedding_backward(
+    grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool
+) -> Any:
+    terms, reduce = grad.reshape(indices.numel(), grad.shape[-1]), "mean" if by_frequency else "sum"
+    out = rs.scatter(terms, indices.reshape(-1), 0, rows, reduce)
+    if padding >= 0:
+        out[padding] = 0
+    return out
+
+
+def _bags_of(indices: Tensor, offsets: Tensor) -> Tensor:
+    places = torch.arange(len(indices), device=indices.device)
+    return torch.searchsorted(offsets.long().contiguous(), places, right=True) - 1
+
+
+def _maxima(weight: Tensor, taps: Taps, bags: int) -> tuple[Tensor, Tensor]:
+    """Return each bag's maximum, and the row of its first term that has it. An empty bag has 0."""
+    terms, shape = weight[taps.sources], (bags, weight.shape[1])
+    index, places = (
+        taps.cells[:, None].expand(terms.shape),
+        torch.arange(len(terms), device=terms.device),
+    )
+    out = choose(
+        torch.scatter_reduce, terms.new_zeros(shape), 0, index, terms, "amax", include_self=False
+    )
+    places = places[:, None].masked_fill(terms < out[taps.cells], len(terms))
+    first = index.new_full(shape, len(terms)).scatter_reduce_(0, index, places, "amin")
+    return out, torch.cat([taps.sources, taps.sources.new_zeros(1)])[first]
+
+
+@exact("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    by_frequency: bool = False,
+    mode: int = _SUM,
+    sparse: bool = False,
+    scales: Tensor | None = None,
+    has_last_offset: bool = False,
+    padding: int = -1,
+) -> tuple[Tensor, ...]:
+    require(
+        weight.ndim == 2 and indices.ndim == offsets.ndim == 1 and not indices.is_floating_point()
+    )
+    require(((indices >= 0) & (indices < len(weight))).all() and (offsets.diff() >= 0).all())
+    require(len(offsets) == 0 or (offsets[0] == 0 and offsets[-1] <= len(indices)))
+    require(scales is None or (scales.dtype == weight.dtype and scales.shape == indices.shape))
+    bags, cells = len(offsets) - has_last_offset, _bags_of(indices, offsets)
+    taps = Taps(cells, indices.long(), scales).where(
+        (indices != padding) & (cells >= 0) & (cells < bags)
+    )
+    sizes = chosen = torch.bincount(taps.cells, minlength=bags)
+    if mode == _MAX:
+        out, chosen = _maxima(weight, taps, bags)
+    else:
+        used, sources = taps.sources.unique(return_inverse=True)  # the table may be vast
+        divisors = sizes if mode == _MEAN else None
+        out = gather_sums(weight[used], taps._replace(sources=sources), bags, divisors)
+    dtype = torch.promote_types(indices.dtype, offsets.dtype)
+    return out, *(x.to(dtype, copy=True) for x in (cells, sizes, chosen))
+
+
+@recipe("_embedding_bag_backward")
+def embedding_bag_backward(
+    grad: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    cells: Tensor,
+    sizes: Tensor,
+    chosen: Tensor,
+    rows: int,
+    by_frequency: bool,
+    mode: int,
+    sparse: bool,
+    scales: Tensor | None,
+    padding: int = -1,
+) -> Any:
+    """It is exact, except that a mean or a frequency becomes a float64 weight."""
+    if mode == _MAX:
+        filled = sizes[: len(grad)] > 0
+        return rs.scatter_add(grad.new_zeros(rows, grad.shape[1]), 0, chosen[filled], grad[filled])
+    cells, indices = _bags_of(indices, offsets), indices.long()
+    taps = Taps(indices, cells, scales).where(
+        (indices != padding) & (cells >= 0) & (cells < len(grad))
+    )
+    divisors = [sizes[taps.sources]] if mode == _MEAN else []
+    for divisor in divisors + ([torch.bincount(indices)[taps.cells]] if by_frequency else []):
+        weights = torch.ones_like(divisor) if taps.weights is None else taps.weights
+        taps = taps._replace(weights=weights.to(WIDE) / divisor)
+    if not sparse:
+        return gather_sums(grad, taps, rows)
+    weights = 1 if taps.weights is None else taps.weights[:, None]
+    values = apply(arithmetic.times, grad[taps.sources], weights, 1)
+    return torch.sparse_coo_tensor(
+        taps.cells[None], values, (rows, grad.shape[1]), check_invariants=False
+    )
+
+
+@exact("_embedding_bag_per_sample_weights_backward")
+def scales_backward(
+    grad: Tensor,
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    cells: Tensor,
+    mode: int,
+    padding: int = -1,
+) -> Any:
+    cells = _bags_of(indices, offsets)
+    kept, out = (
+        (indices != padding) & (cells >= 0) & (cells < len(grad)),
+        grad.new_zeros(len(indices)),
+    )
+    out[kept] = rs.matmul(grad[cells[kept], None], weight[indices[kept], :, None]).view(-1)
+    return out

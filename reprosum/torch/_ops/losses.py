@@ -1,0 +1,86 @@
+"""Losses. Each element's is a float64, and their sum or mean is exact."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import reprosum as rs
+from reprosum._core import arithmetic
+from reprosum._core.formula import Formula
+from reprosum.torch._ops.common import MEAN, NONE, WIDE, apply, require_alike, rounded
+from reprosum.torch._ops.table import exact, recipe, require
+
+
+def reduced(formula: Formula, reduction: int, dtype: torch.dtype, *operands: Any) -> Any:
+    if reduction == NONE:
+        return apply(formula, *operands, dtype=dtype)
+    function = rs.mean if reduction == MEAN else rs.sum
+    return function(apply(formula, *operands, dtype=WIDE), dtype=dtype)
+
+
+def divisor_of(x: Tensor, reduction: int) -> int:
+    return x.numel() if reduction == MEAN else 1
+
+
+@recipe("mse_loss")
+def mse_loss(x: Tensor, target: Tensor, reduction: int = MEAN) -> Any:
+    return reduced(
+        arithmetic.squared_difference, reduction, torch.result_type(x, target), x, target
+    )
+
+
+@recipe("mse_loss_backward")
+def mse_loss_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    return apply(arithmetic.scaled_difference, x, target, grad, divisor_of(x, reduction) / 2)
+
+
+def _classes(x: Tensor, target: Tensor, weight: Tensor | None, ignored: int) -> tuple[Any, ...]:
+    """Return the axis of the classes, each sample's class there, its weight, and if it counts."""
+    axis = min(x.ndim - 1, 1)
+    require_alike(x, weight)
+    require(
+        target.dtype in (torch.int64, torch.uint8)
+        and (weight is None or weight.shape == (x.shape[axis],))
+    )
+    require(
+        target.shape == x.shape[:1] + x.shape[2:] if axis else target.numel() == 1 >= target.ndim
+    )
+    target = target.long().unsqueeze(1) if axis else target.long().view(1)
+    counts = target != ignored
+    classes = target * counts
+    require(((classes >= 0) & (classes < x.shape[axis])).all())
+    return axis, classes, counts.to(x.dtype) if weight is None else weight[classes] * counts, counts
+
+
+@exact("nll_loss_forward", "nll_loss2d_forward")
+def nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
+    """Only a weighted mean is a recipe: the quotient of two exact sums, each in float64."""
+    axis, classes, weights, counts = _classes(x, target, weight, ignored)
+    terms = (-x.gather(axis, classes)).masked_fill(~counts, 0)
+    if reduction == NONE:
+        return (terms * weights).squeeze(axis), x.new_zeros(()) if axis else rs.sum(weights)
+    terms, weights = terms[counts], weights[counts]
+    if reduction != MEAN:
+        return rs.dot(terms, weights), rs.sum(weights)
+    if weight is None:
+        return rs.mean(terms), rs.sum(weights)
+    mean = rs.dot(terms, weights, dtype=WIDE) / rs.sum(weights, dtype=WIDE)
+    return rounded(mean, x.dtype), rs.sum(weights)
+
+
+@recipe("nll_loss_backward", "nll_loss2d_backward")
+def nll_loss_backward(
+    grad: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignored: int,
+    total: Tensor,
+) -> Tensor:
+    axis, classes, weights, counts = _classes(x, target, weight, ignored)
+    grad = grad.unsqueeze(1) if grad.ndim and reduction == NONE and axis else grad
+    divisor = rs.sum(weights, dtype=WIDE) if reduction == MEAN else 1
+    shares = apply(arithmetic.scaled_difference, 0, weights, grad, divisor).masked_fill(~counts, 0)
+    return x.new_zeros(x.shape).scatter_(axis, classes, shares)

@@ -1,0 +1,128 @@
+"""Sparse tensors: their products with dense ones, and the sums of their duplicate entries."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import reprosum as rs
+from reprosum.torch._ops.table import Unsupported, call, exact, has_floats, recipe, require
+from reprosum.torch._ops.weighted import Taps, gather_sums, scaled_parts
+
+aten = torch.ops.aten
+
+
+def _entries(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the coordinates (axis, entry) and the values, duplicates and all."""
+    x = x if x.is_sparse else x.to_sparse()
+    return x._indices(), x._values()
+
+
+def _positions(coordinates: Tensor, shape: Any) -> Tensor:
+    flat = coordinates.new_zeros(coordinates.shape[1])
+    for along, size in zip(coordinates, shape, strict=False):
+        flat = flat * size + along
+    return flat
+
+
+def _has_duplicates(x: Tensor, *_: Any, **__: Any) -> bool:
+    return x.is_sparse and not x.is_coalesced() and has_floats(x)
+
+
+@exact("_coalesce", when=_has_duplicates)
+def coalesce(x: Tensor) -> Tensor:
+    coordinates, values = _entries(x)
+    distinct, slots = _positions(coordinates, x.shape).unique(return_inverse=True)
+    kept = coordinates.new_empty(len(coordinates), len(distinct)).index_copy_(1, slots, coordinates)
+    sums = rs.scatter(values, slots, dim_size=len(distinct))
+    return torch.sparse_coo_tensor(kept, sums, x.shape, is_coalesced=True, check_invariants=False)
+
+
+def _after_coalescing(name: str) -> Any:
+    return lambda x, *rest, **options: getattr(aten, name)(coalesce(x), *rest, **options)
+
+
+for _name in "_to_dense", "_to_sparse", "_to_sparse_csr", "_to_sparse_csc":
+    exact(_name, when=_has_duplicates)(_after_coalescing(_name))
+
+
+def add(x: Tensor, y: Tensor, alpha: complex) -> Tensor:
+    """y is sparse. A sparse result holds the entries of both, still apart."""
+    coordinates, values = _entries(y)
+    require(x.shape == y.shape)
+    if x.is_sparse:
+        (ours, own), values = _entries(x), values if alpha == 1 else call("mul", values, alpha)
+        entries = torch.cat([ours, coordinates], 1), torch.cat([own, values])
+        return torch.sparse_coo_tensor(*entries, x.shape, check_invariants=False)
+    if x.layout is not torch.strided:
+        raise Unsupported(f"for two tensors in layout {x.layout}")
+    rows = x.reshape(math.prod(x.shape[: len(coordinates)]), *values.shape[1:])
+    positions = _positions(coordinates, x.shape)
+    return rs.index_add(rows, 0, positions, values.to(x.dtype), alpha=alpha).view(x.shape)  # type: ignore[no-any-return]
+
+
+def product(a: Tensor, b: Tensor, alpha: complex, base: Tensor | None, beta: complex) -> Tensor:
+    """Return alpha * a @ b + beta * base, where one factor is sparse."""
+    layouts = [x.layout for x in (a, b, base) if x is not None and x.layout is not torch.strided]
+    if len(layouts) > 1 or a.ndim != 2 or (base is not None and base.layout is not torch.strided):
+        raise Unsupported("unless one matrix alone is sparse")
+    if a.layout is torch.strided:
+        return product(b.mT, a.mT, alpha, None if base is None else base.mT, beta).mT.contiguous()
+    (cells, sources), values = _entries(a)
+    parts = scaled_parts(values, alpha)
+    taps = [Taps(cells, sources, part) for part in parts]
+    if base is not None:
+        own = torch.arange(len(base), device=b.device)
+        weights = values.new_ones(len(base))
+        taps += [Taps(own, own + len(b), part) for part in scaled_parts(weights, beta)]
+        b = torch.cat([b, base])
+    return gather_sums(b, Taps._make(map(torch.cat, zip(*taps, strict=True))), a.shape[0])
+
+
+def _sampled_dots(cells: Tensor, sources: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """Return the dot product of left[cell] and right[source], for each entry."""
+    step = max((1 << 21) // max(left.shape[1], 1), 1)
+    pairs = zip(cells.split(step), sources.split(step), strict=True)
+    return torch.cat([rs.matmul(left[i, None], right[j, :, None]).view(-1) for i, j in pairs])
+
+
+def _with_values(x: Tensor, values: Tensor) -> Tensor:
+    out = x.clone()
+    out.values().copy_(values)
+    return out
+
+
+@exact("sparse_sampled_addmm")
+def sampled_product(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    """This is how torch finds the gradient of a CSR factor."""
+    if x.ndim != 2 or a.ndim != 2 or beta != 0 or alpha != 1:
+        raise Unsupported("except for matrices, with beta=0 and alpha=1")
+    return _with_values(x, _sampled_dots(*_entries(x)[0], a, b.mT))  # type: ignore[call-arg]
+
+
+def _row_counts(a: Tensor, reduce: str) -> Tensor | None:
+    if reduce not in ("sum", "mean"):
+        raise Unsupported(f'for reduce="{reduce}"')
+    return a.crow_indices().diff().clamp(min=1)[:, None] if reduce == "mean" else None
+
+
+@recipe("_sparse_mm_reduce_impl")
+def reduced_product(a: Tensor, b: Tensor, reduce: str) -> tuple[Tensor, Tensor]:
+    counts = _row_counts(a, reduce)
+    out = (
+        product(a, b, 1, None, 0)
+        if counts is None
+        else product(a.double(), b.double(), 1, None, 0) / counts
+    )
+    return call("_to_copy", out, dtype=b.dtype), a.col_indices().new_empty(0)
+
+
+@recipe("_sparse_mm_reduce_impl_backward")
+def reduced_product_backward(
+    a: Tensor, grad: Tensor, b: Tensor, reduce: str, chosen: Tensor, wanted: list[bool]
+) -> tuple[Tensor | None, Tensor | None]:
+    counts, ((cells, sources), values) = _row_counts(a, reduce), _entries(a)
+    grad = grad if counts is None else grad / counts
+    to_a = _with_values(a, _sampled_dots(cells, sources, grad, b)) if wanted[0] else None
+    return to_a, gather_sums(grad, Taps(sources, cells, values), len(b)) if wanted[1] else None

@@ -1,0 +1,76 @@
+"""The table of replaced ops. Each is named as in aten, for all its overloads and spellings."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from reprosum.torch._ops.safe import SAFE
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Test = Callable[..., bool]
+
+
+class Unsupported(Exception):
+    """A rule has no recipe for these arguments. Its message says which."""
+
+
+class Rule(NamedTuple):
+    compute: Callable[..., Any]
+    kind: str  # "exact", "recipe", or "ordered" if it only settles ties
+    when: Test  # if this is false of the arguments, torch's own result is uniquely defined
+
+
+REPLACED: dict[str, Rule] = {}
+# Caught above autograd, since torch would pick their route by layout, batch size or device.
+COMPOSITES: dict[str, Rule] = {}
+
+
+def is_inexact(dtype: torch.dtype | None) -> bool:
+    return dtype is not None and (dtype.is_floating_point or dtype.is_complex)
+
+
+def has_floats(*arguments: Any, **options: Any) -> bool:
+    for x in (*arguments, *options.values()):
+        if isinstance(x, Tensor):
+            if is_inexact(x.dtype):
+                return True
+        elif isinstance(x, list | tuple) and has_floats(*x):
+            return True
+    return False
+
+
+def always(*_: Any, **__: Any) -> bool:
+    return True
+
+
+def _declarer(table: dict[str, Rule], kind: str) -> Callable[..., Callable[[Function], Function]]:
+    def declare(*names: str, when: Test = has_floats) -> Callable[[Function], Function]:
+        def enter(function: Function) -> Function:
+            table.update(dict.fromkeys(names, Rule(function, kind, when)))
+            return function
+
+        return enter
+
+    return declare
+
+
+exact, recipe, ordered = (_declarer(REPLACED, kind) for kind in ("exact", "recipe", "ordered"))
+exact_composite, composite = _declarer(COMPOSITES, "exact"), _declarer(COMPOSITES, "recipe")
+
+
+def require(condition: Any) -> None:
+    """Refuse what torch refuses. The mode then has torch raise its own error."""
+    if not condition:
+        raise ValueError("the arguments' dtypes, shapes or values do not suit this op")
+
+
+def call(name: str, *arguments: Any, **options: Any) -> Any:
+    """Run an op by its name, as the mode would."""
+    rule = REPLACED.get(name)
+    if rule is not None and rule.when(*arguments, **options):
+        return rule.compute(*arguments, **options)
+    if rule is None and name not in SAFE:
+        raise Unsupported
+    return getattr(torch.ops.aten, name)(*arguments, **options)

@@ -1,0 +1,1 @@
+"""Scripts for developers, each run by a `make` target."""
