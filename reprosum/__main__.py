@@ -1,17 +1,21 @@
-"""python -m reprosum demo"""
+"""python -m reprosum demo | selftest"""
 
 import argparse
+import sys
 
-from reprosum import _demo
+from reprosum import _demo, _selftest
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m reprosum")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("demo", help="scatter a million messages in several orders, and compare")
-    parser.parse_args()
+    commands.add_parser("selftest", help="check that this machine gives the stored bits")
+    if parser.parse_args().command == "selftest":
+        return _selftest.main()
     _demo.run()
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

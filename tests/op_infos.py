@@ -48,8 +48,8 @@ def run(op, sample, has_gradients):
     if not (ends and leaves):
         return outputs, inputs
     upstream = [((torch.arange(x.numel()) * 7 % 5) - 1).view(x.shape).to(x.dtype) for x in ends]
-    grads = torch.autograd.grad(ends, leaves, upstream, allow_unused=True)
-    return outputs, [x for x in grads if x is not None] + inputs
+    grads = torch.autograd.grad(ends, leaves, upstream, materialize_grads=True)
+    return outputs, [*grads, *inputs]
 
 
 def _significant_strides(x):

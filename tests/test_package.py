@@ -24,6 +24,7 @@ LAYERS = [
     "_dask",
     "_api",
     "torch",
+    "_selftest",
     "_demo",
     "__main__",
     "__init__",

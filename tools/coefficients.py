@@ -60,6 +60,15 @@ def source() -> str:
             ),
             ("SIN", "sin(r) / r in r**2", of_square(mpmath.sinc), 0, 0.62, 9, 2),
             ("COS", "cos(r) in r**2", of_square(mpmath.cos), 0, 0.62, 9, 3),
+            (
+                "ATAN",
+                "atan(t) / t in t**2",
+                of_square(lambda t: mpmath.atan(t) / t),
+                0,
+                0.25,
+                16,
+                2,
+            ),
             ("ERF", "erf(x) / x in x**2", of_square(lambda x: mpmath.erf(x) / x), 0, 1, 15, 4),
             ("ERFC", "erfc(x) exp(x**2) in (x - 1) / (x + 2)", scaled_erfc, 0, 0.9, 25, 3),
         ):

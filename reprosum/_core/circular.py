@@ -1,4 +1,4 @@
-"""sin and cos, as pairs. The forms for |x| < MODERATE vectorise; the others take any x."""
+"""sin, cos and atan2, as pairs. For |x| from MODERATE up, sin and cos do not vectorise."""
 
 import math
 from typing import Any
@@ -16,6 +16,7 @@ MODERATE = power_of_two(30)
 
 _sin_over_r = pairs.series(coefficients.SIN)
 _cos = pairs.series(coefficients.COS)
+_atan_over_t = pairs.series(coefficients.ATAN)
 _DIGIT_BITS, _DIGIT = 24, (1 << 24) - 1
 _ONE_DIGIT_DOWN = power_of_two(-24)
 # No float64 is within 2**-62 of a multiple of pi / 2, so this many digits leave 80 good bits.
@@ -104,3 +105,24 @@ def large_sin(x: float) -> Pair:
 def large_cos(x: float) -> Pair:
     k, r = _reduce_large(abs(x))
     return sine_of(k + 1, r) if is_finite(x) else (math.nan, 0.0)
+
+
+@portable
+def _less_than_turns(quarters: float, angle: Pair) -> Pair:
+    return add((quarters * HALF_PI[0], quarters * HALF_PI[1]), signed(angle, True))
+
+
+@portable
+def atan2(y: float, x: float) -> Pair:
+    """Find the angle in the first octant, from its nearer edge, and reflect it."""
+    is_steep = abs(y) > abs(x)
+    rise, run = (abs(x), abs(y)) if is_steep else (abs(y), abs(x))
+    t = pairs.divide((rise, 0.0), (run, 0.0)) if is_finite(run) else (0.0, 0.0)
+    t = (1.0 if rise else 0.0, 0.0) if rise == run else t
+    is_high = t[0] > 0.5
+    t = pairs.divide(add((1.0, 0.0), signed(t, True)), add((1.0, 0.0), t)) if is_high else t
+    angle = multiply(t, _atan_over_t(multiply(t, t)))
+    angle = _less_than_turns(0.5, angle) if is_high else angle
+    angle = _less_than_turns(1.0, angle) if is_steep else angle
+    angle = _less_than_turns(2.0, angle) if float_bits(x) < 0 else angle
+    return signed(normalised(angle), float_bits(y) < 0) if (x == x) & (y == y) else (math.nan, 0.0)

@@ -2,7 +2,17 @@
 
 from reprosum.torch._collectives import all_reduce, ddp_hook
 from reprosum.torch._fan_out import fan_out
+from reprosum.torch._fingerprint import fingerprint
 from reprosum.torch._gradients import GradAccumulator
 from reprosum.torch._mode.block import reproducible
+from reprosum.torch._samples import samples
 
-__all__ = ["GradAccumulator", "all_reduce", "ddp_hook", "fan_out", "reproducible"]
+__all__ = [
+    "GradAccumulator",
+    "all_reduce",
+    "ddp_hook",
+    "fan_out",
+    "fingerprint",
+    "reproducible",
+    "samples",
+]

@@ -14,7 +14,7 @@ _KINDS = "replaced", "safe", "unsupported"
 
 
 class _FastPath:
-    """Turns off the transformer layers' fused inference, but only in threads that are in the mode."""
+    """Turns off the transformer layers' fused inference, in threads that are in the mode."""
 
     def __init__(self) -> None:
         self.lock, self.blocks, self.original = (

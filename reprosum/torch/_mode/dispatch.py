@@ -1,8 +1,7 @@
-"""The dispatch mode, which sees each op below autograd, and the key that catches composites above."""
+"""The dispatch mode that sees ops below autograd, and the key that catches composites above it."""
 
 import collections
 import functools
-import threading
 import warnings
 import weakref
 from typing import Any
@@ -18,6 +17,7 @@ from torch.utils._python_dispatch import (
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from reprosum.torch._mode.routes import IMPLICIT, Route, has_kernel, route_of
+from reprosum.torch._ops import keys
 from reprosum.torch._ops.table import COMPOSITES, Unsupported, has_floats
 
 # torch leaves this key free. It lies above autograd, and is on only in the threads that ask for it.
@@ -29,8 +29,6 @@ _ADVICE = (
     "Compute it outside the block, or write it with other ops. "
     'reproducible(unsupported="warn") would run torch\'s own, whose bits can differ.'
 )
-
-running = threading.local()  # .mode is the Dispatcher whose rule this thread is in
 
 
 def _has_no_values(arguments: Any, options: Any) -> bool:
@@ -45,12 +43,10 @@ def _has_no_values(arguments: Any, options: Any) -> bool:
 
 def _raise_as_torch_would(op: Any, arguments: Any, options: Any) -> None:
     """Copies on the CPU keep a target unchanged, and a GPU's context alive."""
-    with torch.no_grad(), torch.random.fork_rng([]), _disable_current_modes():
-        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(KEY)):
-            arguments, options = tree_map_only(
-                Tensor, lambda x: x.to("cpu", copy=True), (arguments, options)
-            )
-            op(*arguments, **options)
+    without_key = torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(KEY))
+    with without_key, _disable_current_modes(), torch.no_grad(), torch.random.fork_rng([]):
+        given = tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), (arguments, options))
+        op(*given[0], **given[1])
 
 
 def _warn_if_outside(mode: "Dispatcher", _: Any) -> None:
@@ -67,7 +63,8 @@ class Dispatcher(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.calls: collections.Counter[tuple[str, str]] = collections.Counter()
         self.warns, self.warned = False, set[str]()
-        self.has_warned_of_backward = False
+        self.has_warned_of_backward, self.batches = False, keys.batches.own
+        self.batches.modes_entered += 1
         self.newest: weakref.ref[Tensor] | None = None
 
     def watch_newest(self) -> None:
@@ -99,7 +96,7 @@ class Dispatcher(TorchDispatchMode):
         try:
             is_needed = route.rule.when(*arguments, **options)
             if is_needed and not _has_no_values(arguments, options):
-                running.mode = self
+                keys.batches.in_force = self.batches
                 torch._C._set_grad_enabled(False)
                 out = route.rule.compute(*arguments, **options)
                 self.calls["replaced", route.name] += 1
@@ -156,18 +153,18 @@ def current() -> Dispatcher | None:
     return next((x for x in _get_current_dispatch_mode_stack() if isinstance(x, Dispatcher)), None)
 
 
-def _is_autocast_next(op: Any, keys: Any) -> bool:
+def _is_autocast_next(op: Any, key_set: Any) -> bool:
     """Autocast converts the arguments and calls the op afresh, so we shall see it again."""
     for key in torch._C.DispatchKey.AutocastCPU, torch._C.DispatchKey.AutocastCUDA:
-        if keys.has(key) and has_kernel(op, key):
+        if key_set.has(key) and has_kernel(op, key):
             return True
     return False
 
 
-def _catch(op: Any, keys: Any, *arguments: Any, **options: Any) -> Any:
+def _catch(op: Any, key_set: Any, *arguments: Any, **options: Any) -> Any:
     mode, route = current(), route_of(op)
-    if mode is None or _is_autocast_next(op, keys) or not route.rule.when(*arguments, **options):
-        return op.redispatch(keys.remove(KEY), *arguments, **options)
+    if mode is None or _is_autocast_next(op, key_set) or not route.rule.when(*arguments, **options):
+        return op.redispatch(key_set.remove(KEY), *arguments, **options)
     return mode.compose(op, route, arguments, options)
 
 

@@ -1,16 +1,25 @@
 """The rules of reproducible(). Importing a module enters its own in the table."""
 
 from reprosum.torch._ops import (  # noqa: F401
+    activations,
     arithmetic,
     convolution,
+    ctc,
     embeddings,
+    functions,
     grids,
     interpolation,
+    layers,
     losses,
+    normalisation,
     ordering,
     pooling,
     products,
+    randomness,
+    recurrent,
     reductions,
     scatters,
+    softmax,
     sparse,
+    statistics,
 )

@@ -1,11 +1,13 @@
 """Arithmetic and conversions, for the arguments with which torch's kernels differ."""
 
+import functools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+import reprosum as rs
 from reprosum._core import arithmetic as formulas
 from reprosum.torch._ops import sparse
 from reprosum.torch._ops.common import HALVES, WIDE, apply, common_dtype, converted, floating
@@ -122,14 +124,28 @@ def _refuse(*_: Any, **__: Any) -> Tensor:
     raise Unsupported("for these arguments")
 
 
-recipe("abs", "sgn", "reciprocal", when=lambda x: x.is_complex())(_refuse)
+def _is_complex(x: Tensor) -> bool:
+    return x.is_complex()
+
+
+@exact("abs", when=_is_complex)
+def modulus(x: Tensor) -> Tensor:
+    return torch.empty_like(x.real).copy_(rs.norm(x[..., None], dim=-1))
+
+
+@recipe("sgn", when=_is_complex)
+def direction(x: Tensor) -> Tensor:
+    return divide(x, modulus(x).masked_fill(x == 0, 1))
+
+
+def _remainder(function: Any, x: Any, y: Any) -> Tensor:
+    return _in_float32(function, x, y, torch.result_type(x, y))
+
+
+recipe("reciprocal", when=_is_complex)(_refuse)
 recipe("round", when=lambda x, decimals=0: decimals != 0)(_refuse)
 for _name in "fmod", "remainder":
-    recipe(_name, when=_mixes_halves)(
-        lambda x, y, function=getattr(torch, _name): _in_float32(
-            function, x, y, torch.result_type(x, y)
-        )
-    )
+    recipe(_name, when=_mixes_halves)(functools.partial(_remainder, getattr(torch, _name)))
 
 
 @recipe("_to_copy", when=lambda x, dtype=None, **_: x.dtype == WIDE and dtype in HALVES)

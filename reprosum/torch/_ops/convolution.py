@@ -1,4 +1,4 @@
-"""Convolutions and their gradients, as matrix products of windows: each element is one exact sum."""
+"""Convolutions and their gradients, as products of windows: each element is one exact sum."""
 
 import itertools
 import math
@@ -26,7 +26,7 @@ class Geometry(NamedTuple):
 def _windows(
     x: Tensor, kernel: list[int], sizes: list[int], geometry: Geometry, is_last: bool
 ) -> Tensor:
-    """View a padded copy as (group, channel, *kernel, sample, *sizes), with channels last or not."""
+    """View a padded copy as (group, channel, *kernel, sample, *sizes), channels last or not."""
     stride, padding, dilation, groups = geometry
     spans = [
         (n - 1) * s + (k - 1) * d + 1

@@ -47,20 +47,20 @@ def _cubic_slope(distance: Tensor, a: float = -0.75) -> Tensor:
 
 def _along(coordinates: Tensor, size: int, mode: int, padding: int, is_aligned: bool) -> Neighbours:
     half = (size - 1 if is_aligned else size) / 2
-    # Which pixels are the neighbours is decided in the grid's own precision, as in torch.
-    own = coordinates if coordinates.dtype == WIDE else coordinates.float()
-    places = (own.to(WIDE) + 1) * half - (0.0 if is_aligned else 0.5)
+
+    def placed(given: Tensor) -> tuple[Tensor, Tensor]:
+        places = (given[:, None] + 1) * half - (0.0 if is_aligned else 0.5)
+        return _padded(places, size, _ZEROS if mode == _CUBIC else padding, is_aligned)
+
+    # At a kink, torch's float32 arithmetic decides which pixels and which slope apply.
+    rough, slopes = placed(coordinates if coordinates.dtype == WIDE else coordinates.float())
+    places, rough, slopes = placed(coordinates.to(WIDE))[0], rough.to(WIDE), slopes.to(WIDE)
     if mode == _NEAREST:
-        places = ((own + 1) * half - (0.0 if is_aligned else 0.5)).to(WIDE)
-    places, slopes = _padded(
-        places[:, None], size, _ZEROS if mode == _CUBIC else padding, is_aligned
-    )
-    if mode == _NEAREST:
-        sources, weights, slopes = places.round(), torch.ones_like(places), slopes * 0
+        sources, weights, slopes = rough.round(), torch.ones_like(places), slopes * 0
     elif mode == _LINEAR:
         steps = torch.arange(2, device=places.device)
-        sources = places.floor() + steps
-        weights, slopes = 1 - (places - sources).abs(), slopes * (2 * steps - 1)
+        sources = rough.floor() + steps
+        weights, slopes = 1 + (places - sources) * (2 * steps - 1), slopes * (2 * steps - 1)
     else:
         sources = places.floor() + torch.arange(-1, 3, device=places.device)
         weights, slopes = cubic(places - sources), _cubic_slope(places - sources)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import reprosum as rs
-from reprosum._core import arithmetic
+from reprosum._core import arithmetic, layers
 from reprosum._core.formula import Formula
 from reprosum.torch._ops.common import MEAN, NONE, WIDE, apply, require_alike, rounded
 from reprosum.torch._ops.table import exact, recipe, require
@@ -84,3 +84,74 @@ def nll_loss_backward(
     divisor = rs.sum(weights, dtype=WIDE) if reduction == MEAN else 1
     shares = apply(arithmetic.scaled_difference, 0, weights, grad, divisor).masked_fill(~counts, 0)
     return x.new_zeros(x.shape).scatter_(axis, classes, shares)
+
+
+def _or_one(weight: Tensor | None) -> Any:
+    return 1 if weight is None else weight
+
+
+@recipe("binary_cross_entropy")
+def binary_cross_entropy(
+    p: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = MEAN
+) -> Any:
+    require_alike(p, target)
+    require(all(((x >= 0) & (x <= 1)).all() for x in (p, target)))
+    return reduced(layers.binary_entropy, reduction, p.dtype, p, target, _or_one(weight))
+
+
+@recipe("binary_cross_entropy_backward")
+def binary_cross_entropy_backward(
+    grad: Tensor, p: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = MEAN
+) -> Tensor:
+    return apply(
+        layers.binary_entropy_slope, p, target, _or_one(weight), grad, divisor_of(p, reduction)
+    )
+
+
+@recipe("binary_cross_entropy_with_logits")
+def with_logits(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    positive: Tensor | None = None,
+    reduction: int = MEAN,
+) -> Any:
+    return reduced(
+        layers.logit_entropy, reduction, target.dtype, x, target, _or_one(weight), _or_one(positive)
+    )
+
+
+@recipe("huber_loss")
+def huber_loss(x: Tensor, target: Tensor, reduction: int = MEAN, delta: float = 1.0) -> Any:
+    require(delta > 0)
+    return reduced(layers.huber, reduction, torch.result_type(x, target), x, target, delta, 1)
+
+
+@recipe("huber_loss_backward")
+def huber_loss_backward(
+    grad: Tensor, x: Tensor, target: Tensor, reduction: int, delta: float
+) -> Tensor:
+    return apply(layers.huber_slope, x, target, delta, delta, grad, divisor_of(x, reduction))
+
+
+@recipe("smooth_l1_loss")
+def smooth_l1_loss(x: Tensor, target: Tensor, reduction: int = MEAN, beta: float = 1.0) -> Any:
+    require(beta >= 0)
+    return reduced(layers.huber, reduction, torch.result_type(x, target), x, target, beta, beta)
+
+
+@recipe("smooth_l1_loss_backward")
+def smooth_l1_loss_backward(
+    grad: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float
+) -> Tensor:
+    return apply(layers.huber_slope, x, target, beta, 1, grad, divisor_of(x, reduction))
+
+
+@recipe("soft_margin_loss")
+def soft_margin_loss(x: Tensor, target: Tensor, reduction: int = MEAN) -> Any:
+    return reduced(layers.soft_margin, reduction, x.dtype, x, target)
+
+
+@recipe("soft_margin_loss_backward")
+def soft_margin_loss_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    return apply(layers.soft_margin_slope, x, target, grad, divisor_of(x, reduction))

@@ -19,7 +19,7 @@ def _zero_ranks(x: Any) -> Any:
     """Return integers that are in the floats' order, as far as that can decide a zero's sign."""
     if not (isinstance(x, Tensor) and x.is_floating_point()):
         return x
-    return (1 + (x != 0).to(torch.int8)) * (1 - 2 * x.signbit().to(torch.int8))
+    return (1 + (x != 0).to(torch.int8)) * (1 - 2 * (x.signbit() & (x == x)).to(torch.int8))
 
 
 def choose(function: Callable[..., Tensor], *arguments: Any, **options: Any) -> Tensor:
@@ -48,6 +48,12 @@ def maximum(x: Tensor, y: Any) -> Tensor:
 @ordered("minimum")
 def minimum(x: Tensor, y: Any) -> Tensor:
     return choose(torch.minimum, *_like(x, y))
+
+
+for _name in "fmax", "fmin":
+    ordered(_name)(
+        functools.partial(lambda f, x, y: choose(f, *_like(x, y)), getattr(torch, _name))
+    )
 
 
 def _may_tie(x: Tensor, min: Any = None, max: Any = None) -> bool:

@@ -22,11 +22,12 @@ _GROUPS = {
         logical_not logical_xor is_same_size _has_same_storage_numel is_set_to is_pinned
         _assert_async _assert_tensor_metadata""",
     "Single operations": """neg sign copysign floor ceil trunc frac heaviside nextafter frexp
-        _prelu_kernel _prelu_kernel_backward""",
+        _prelu_kernel _prelu_kernel_backward _amp_update_scale
+        _amp_foreach_non_finite_check_and_unscale""",
     "Sparse structure": """_sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors
         sparse_compressed_tensor _sparse_compressed_tensor_with_dims _nnz sparse_dim dense_dim
-        is_coalesced _coalesced sparse_mask sparse_resize sparse_resize_and_clear copy_sparse_to_sparse
-        resize_as_sparse""",
+        is_coalesced _coalesced sparse_mask sparse_resize sparse_resize_and_clear
+        copy_sparse_to_sparse resize_as_sparse""",
 }
 SAFE_GROUPS = {group: names.split() for group, names in _GROUPS.items()}
 SAFE = {name for names in SAFE_GROUPS.values() for name in names}

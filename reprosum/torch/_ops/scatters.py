@@ -8,6 +8,7 @@ from torch import Tensor
 
 import reprosum as rs
 from reprosum._autograd import scatters
+from reprosum.torch._ops.common import rounded
 from reprosum.torch._ops.ordering import choose
 from reprosum.torch._ops.table import Unsupported, exact, has_floats, ordered, require
 
@@ -40,21 +41,36 @@ def _reached(src: Tensor, index: Tensor) -> Tensor:
     )  # type: ignore
 
 
+def _products(terms: Tensor, cells: Tensor, count: int) -> Tensor:
+    """A recipe: sort each cell's terms, then multiply in float64 with steps of 1, 2, 4..."""
+    if terms.is_complex():
+        raise Unsupported("for a product of complex numbers")
+    order = terms.argsort(stable=True)
+    order = order[cells[order].argsort(stable=True)]
+    cells, wide, step = cells[order], terms[order].double(), 1
+    while (is_same := cells[step:] == cells[:-step]).any():
+        wide[:-step], step = wide[:-step] * wide[step:].masked_fill(~is_same, 1), 2 * step
+    is_first = cells.diff(prepend=cells[:1] - 1) != 0
+    return terms.new_ones(count).index_copy(
+        0, cells[is_first], rounded(wide[is_first], terms.dtype)
+    )
+
+
 @exact("scatter_reduce")
 def scatter_reduce(
     x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Any:
     if reduce in ("amax", "amin", "max", "min"):
         return choose(aten.scatter_reduce, x, dim, index, src, reduce, include_self=include_self)
-    if reduce == "prod":
-        raise Unsupported('for reduce="prod"')
-    require(reduce in ("sum", "mean") and x.dtype == src.dtype)
+    require(reduce in ("sum", "mean", "prod") and x.dtype == src.dtype)
     if reduce == "sum" or index.numel() == 0:
         return rs.scatter_add(x if include_self else x.scatter(dim, index, 0), dim, index, src)
     cells, terms = _numbered(x).gather(dim, index).reshape(-1), _reached(src, index).reshape(-1)
     is_named = torch.bincount(cells, minlength=x.numel()).view(x.shape) > 0
     if include_self:
         cells, terms = torch.cat([cells, _numbered(x).view(-1)]), torch.cat([terms, x.reshape(-1)])
+    if reduce == "prod":
+        return torch.where(is_named, _products(terms, cells, x.numel()).view(x.shape), x)
     return torch.where(is_named, rs.scatter(terms, cells, 0, x.numel(), "mean").view(x.shape), x)
 
 
@@ -190,7 +206,10 @@ def segment_reduce(
         offsets.long().reshape(outers, bounds).contiguous(), places, right=True
     )
     cells = (cells + torch.arange(outers, device=data.device)[:, None] * (bounds + 1)).view(-1)
-    terms, empty = data.flatten(0, axis), {"mean": math.nan, "max": -math.inf, "min": math.inf}
+    terms, empty = (
+        data.flatten(0, axis),
+        {"mean": math.nan, "prod": 1, "max": -math.inf, "min": math.inf},
+    )
     start = empty.get(reduce, 0) if initial is None else initial
     base = data.new_full((outers * (bounds + 1), *terms.shape[1:]), start)
     if reduce == "mean":

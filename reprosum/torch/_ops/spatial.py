@@ -28,7 +28,7 @@ def resample(
     divisors: Tensor | None = None,
     source_divisors: Tensor | None = None,
 ) -> Tensor:
-    """Return a tensor whose last axes have these sizes. Plain sums may have divisors of one kind."""
+    """Give the last axes these sizes. Taps without weights may have divisors of either kind."""
     leading, source_sizes = x.shape[: -len(axes)], x.shape[-len(axes) :]
     taps = _joined([each.to(x.device) for each in axes], sizes, source_sizes)
     if source_divisors is not None:

@@ -1,0 +1,101 @@
+"""reproducible() against plain torch. Each prints its own rows."""
+
+import contextlib
+import functools
+import resource
+from collections.abc import Callable
+
+import torch
+
+import reprosum as rs
+import reprosum.torch as rt
+from benchmarks import harness
+from benchmarks.harness import Call, best_time, print_row
+from tests import models
+from tests.launcher import launch
+
+_GRAPH = {"nodes": 10**5, "edges": 10**6, "features": 64}
+BUILDERS = {
+    "GCN": functools.partial(models.graph, **_GRAPH, dropout=0.0),
+    "GAT": functools.partial(models.graph, "GAT", **_GRAPH, heads=4),
+    "BERT": functools.partial(models.bert, 16, 128, width=256, layers=4, vocabulary=30522),
+}
+
+
+def training_step(name: str) -> Call:
+    torch.manual_seed(0)
+    model, loss = BUILDERS[name]()
+    return functools.partial(models.step, model, loss, torch.optim.AdamW(model.parameters()))
+
+
+def _race(name: str, call: Call, target: float) -> None:
+    def ours() -> None:
+        with rt.reproducible():
+            call()
+
+    ours(), call()
+    times = [[best_time(runner, 2) for runner in (ours, call)] for _ in range(2)]
+    ours_time, their_time = map(min, zip(*times, strict=True))
+    print_row(name, ours_time, "torch", their_time, target)
+
+
+def convolution() -> None:
+    layer, x = (
+        torch.nn.Conv2d(64, 64, 3, padding=1),
+        torch.randn(32, 64, 56, 56, requires_grad=True),
+    )
+    upstream = torch.randn(x.shape)
+    name = "3x3 convolution of (32, 64, 56, 56), forward and backward"
+    _race(name, lambda: torch.autograd.grad(layer(x), [x, *layer.parameters()], upstream), 8)
+
+
+def _resident_peak() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _bert_memory(block: Callable[[], contextlib.AbstractContextManager]) -> float:
+    """Return how far training raises the peak, in MB, once a small model has loaded all the code."""
+    torch.set_num_threads(2)
+    rs.set_num_threads(2)
+    with block():
+        model, loss = models.bert()
+        models.step(model, loss, torch.optim.AdamW(model.parameters()))
+        before, step = _resident_peak(), training_step("BERT")
+        for _ in range(3):
+            step()
+    return (_resident_peak() - before) / 1e3
+
+
+our_memory = functools.partial(_bert_memory, rt.reproducible)
+their_memory = functools.partial(_bert_memory, contextlib.nullcontext)
+
+
+def bert() -> None:
+    _race("BERT step, 4 layers, 256 wide, batch 16 x 128", training_step("BERT"), 5)
+    ours, theirs = (launch(f"benchmarks.mode:{whose}_memory", 1)[0] for whose in ("our", "their"))
+    harness.met.append(ours <= 2 * theirs)
+    print(f"| Its peak memory | {ours:.0f} MB | torch {theirs:.0f} MB | {ours / theirs:.2f} | 2 |")
+
+
+def safe_ops() -> None:
+    x = torch.ones(4)
+    for name, call in ("neg", x.neg), ("add", functools.partial(x.add, x)):
+        plain = best_time(call)
+        with rt.reproducible():
+            inside = best_time(call)
+        print_row(
+            f"a safe op, {name} (at most 10 µs more)",
+            inside,
+            "torch",
+            plain,
+            round(1 + 1e-5 / plain, 1),
+        )
+
+
+RUNS = {
+    "GCN": lambda: _race("GCN step, 1e5 nodes, 1e6 edges, 64 features", training_step("GCN"), 1.5),
+    "GAT": lambda: _race("GAT step, the same with 4 heads and dropout", training_step("GAT"), 2),
+    "convolution": convolution,
+    "BERT": bert,
+    "safe op": safe_ops,
+}

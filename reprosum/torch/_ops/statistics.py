@@ -1,0 +1,135 @@
+"""Variances, vector norms, and products along an axis."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import reprosum as rs
+from reprosum._core import arithmetic, functions
+from reprosum._engine.statistics import DDOF_BITS
+from reprosum.torch._ops.common import WIDE, apply, axes_of, converted, rounded, total
+from reprosum.torch._ops.reductions import gives_floats
+from reprosum.torch._ops.table import Unsupported, call, exact, recipe, require
+
+
+def _variance(x: Tensor, dim: Any, correction: Any, keepdim: bool, dtype: torch.dtype) -> Any:
+    count, ddof = (
+        math.prod(x.shape[axis] for axis in axes_of(x, dim)),
+        1 if correction is None else correction,
+    )
+    if ddof < count and ddof * 2**DDOF_BITS % 1 == 0:
+        return rs.var(x, dim, ddof=ddof, dtype=dtype, keepdim=keepdim)
+    plain = rs.var(x, dim, ddof=0, dtype=WIDE, keepdim=keepdim)
+    return apply(arithmetic.scaled_difference, plain, 0, count, max(count - ddof, 0), dtype=dtype)
+
+
+@exact("var")
+def var(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    return _variance(x, dim, correction, keepdim, x.dtype.to_real())
+
+
+@recipe("std")
+def std(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    return apply(
+        arithmetic.sqrt, _variance(x, dim, correction, keepdim, WIDE), dtype=x.dtype.to_real()
+    )
+
+
+def _with_mean(spread: Callable[..., Tensor]) -> Any:
+    def compute(
+        x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+    ) -> Any:
+        return spread(x, dim, correction=correction, keepdim=keepdim), rs.mean(
+            x, dim, keepdim=keepdim
+        )
+
+    return compute
+
+
+exact("var_mean")(_with_mean(var))
+recipe("std_mean")(_with_mean(std))
+
+
+@recipe("linalg_vector_norm", "norm")
+def vector_norm(
+    x: Tensor, order: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Any:
+    """It is exact for the orders 0, 2 and infinity, and for 1 if x is real."""
+    require(dtype is None or torch.promote_types(dtype, x.dtype) == dtype)
+    if x.layout is not torch.strided:
+        raise Unsupported("for sparse tensors")
+    axes, dtype = axes_of(x, dim), (dtype or x.dtype).to_real()
+    if order in (2, None):
+        return rs.norm(x, dim=dim, keepdim=keepdim, dtype=dtype)
+    sizes = rs.norm(x[..., None], dim=-1, dtype=WIDE) if x.is_complex() else x.abs()
+    require(0 <= order < math.inf or all(x.shape[axis] for axis in axes))
+    if math.isinf(order):
+        out = rounded((sizes.amax if order > 0 else sizes.amin)(axes, True), dtype)
+    elif order in (0, 1):
+        out = total(sizes if order else sizes != 0, axes, dtype)
+    else:
+        powers = total(apply(functions.power, sizes, order, dtype=WIDE), axes, WIDE)
+        out = apply(functions.power, powers, 1 / order, dtype=dtype)
+    return (out if keepdim else out.squeeze(axes)).contiguous()
+
+
+@recipe("dist")
+def distance(x: Tensor, y: Tensor, order: Any = 2) -> Any:
+    return vector_norm(call("sub", x, y), order)
+
+
+@recipe("renorm")
+def renorm(x: Tensor, order: Any, dim: int, most: float) -> Tensor:
+    require(x.ndim > 1 and order > 0 <= most)
+    others = [axis for axis in range(x.ndim) if axis != axes_of(x, dim)[0]]
+    norms = vector_norm(x, order, others, True, dtype=WIDE)
+    return torch.where(
+        norms > most, apply(arithmetic.scaled_difference, x, 0, most, norms + 1e-7), x
+    ).contiguous()
+
+
+@recipe("embedding_renorm_")
+def embedding_renorm(weight: Tensor, indices: Tensor, most: float, order: float) -> Tensor:
+    used = indices.unique()
+    weight[used] = renorm(weight[used], order, 0, most)
+    return weight
+
+
+def _widened(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return apply(arithmetic.times, converted(x, dtype), 1, 1, dtype=WIDE)
+
+
+@recipe("prod", when=gives_floats)
+def product(
+    x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None
+) -> Tensor:
+    """Multiply neighbours in float64, and then their products."""
+    axes, wide = axes_of(x, dim), _widened(x, dtype)
+    wide = wide.movedim(axes[0], 0) if dim is not None and axes else wide.reshape(-1)
+    while len(wide) != 1:
+        wide = torch.cat([wide, wide.new_ones(len(wide) % 2 if len(wide) else 2, *wide.shape[1:])])
+        wide = wide[::2] * wide[1::2]
+    out = rounded(wide[0], dtype or x.dtype).contiguous()
+    return out.unsqueeze(axes[0]) if keepdim and axes else out
+
+
+def _scan(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int, dtype: Any) -> Tensor:
+    """Combine each element, in float64, with the one 1, 2, 4... places before it."""
+    wide, step = _widened(x, dtype).contiguous(), 1
+    lines = wide.movedim(dim, 0)
+    while x.ndim and step < len(lines):
+        lines[step:], step = combine(lines[:-step], lines[step:]), 2 * step
+    return rounded(wide, dtype or x.dtype)
+
+
+@recipe("cumprod", when=gives_floats)
+def cumprod(x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+    return _scan(torch.mul, x, dim, dtype)
+
+
+@recipe("logcumsumexp", "_logcumsumexp")
+def logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    return _scan(lambda a, b: apply(functions.logaddexp, a, b), x, dim, None)
