@@ -6,6 +6,7 @@ STACK := build/gpu-stack
 STACK_PYTHON ?= python3.12
 
 .PHONY: demo test test-gpu-stack lint format bench bench-gpu notebooks
+.PHONY: sweep test-arm coefficients ops-page
 
 $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -43,6 +44,21 @@ bench-gpu:
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'there is no GPU')"
 	$(PYTHON) -m pytest -q -m gpu tests/test_backends.py tests/test_cuda_torch.py
 	$(PYTHON) -m benchmarks.gpu $(ARGS)
+
+# Every float32 input of the correctly rounded functions. It takes about ten minutes.
+sweep: $(READY)
+	$(BIN)/python -m tools.sweep $(ARGS)
+
+# The stored hashes on emulated Arm. It needs Debian's qemu-user, and fetches the rest.
+test-arm:
+	PYTHON=$(PYTHON) tools/selftest_on_arm.sh build/arm
+
+coefficients: $(READY)
+	$(BIN)/python -m tools.coefficients > .venv/coefficients.py
+	mv .venv/coefficients.py reprosum/_core/coefficients.py
+
+ops-page: $(READY)
+	$(BIN)/python -m tools.ops_page > docs/ops.md
 
 notebooks: $(READY)
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute --inplace notebooks/*.ipynb

@@ -1,7 +1,6 @@
 """Across ranks, micro-batches and chunks. Each prints its own rows."""
 
 import itertools
-import resource
 import sys
 import time
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from torch import nn
 
 import reprosum as rs
 import reprosum.torch as rt
-from benchmarks.harness import best_time, print_row, require_same_bits
+from benchmarks.harness import best_time, peak_bytes, print_row, require_same_bits
 from tests.launcher import launch
 
 
@@ -100,7 +99,7 @@ def time_dask() -> tuple[float, float, float]:
     ours, theirs = (
         best_time(lambda y=lazy: y.compute(num_workers=2), 4) for lazy in (rs.sum(x), x.sum())
     )
-    return ours, theirs, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    return ours, theirs, peak_bytes() / 1e9
 
 
 def dask_sum() -> None:

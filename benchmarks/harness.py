@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -75,6 +76,12 @@ def best_time(call: Call, seconds: float = 0.35) -> float:
         if elapsed < 1e-3:
             repeats *= 4
     return min(times)
+
+
+def peak_bytes() -> int:
+    """Return this process's greatest resident size, on Linux. getrusage counts its parent's."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return 1024 * int(status["VmHWM"].split()[0])
 
 
 def show(seconds: float) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import resource
 from collections.abc import Callable
 
 import torch
@@ -10,7 +9,7 @@ import torch
 import reprosum as rs
 import reprosum.torch as rt
 from benchmarks import harness
-from benchmarks.harness import Call, best_time, print_row
+from benchmarks.harness import Call, best_time, peak_bytes, print_row
 from tests import models
 from tests.launcher import launch
 
@@ -49,21 +48,17 @@ def convolution() -> None:
     _race(name, lambda: torch.autograd.grad(layer(x), [x, *layer.parameters()], upstream), 8)
 
 
-def _resident_peak() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
 def _bert_memory(block: Callable[[], contextlib.AbstractContextManager]) -> float:
-    """Return how far training raises the peak, in MB, once a small model has loaded all the code."""
+    """Return how far training raises the peak, in MB, once a small model has loaded the code."""
     torch.set_num_threads(2)
     rs.set_num_threads(2)
     with block():
         model, loss = models.bert()
         models.step(model, loss, torch.optim.AdamW(model.parameters()))
-        before, step = _resident_peak(), training_step("BERT")
+        before, step = peak_bytes(), training_step("BERT")
         for _ in range(3):
             step()
-    return (_resident_peak() - before) / 1e3
+    return (peak_bytes() - before) / 1e6
 
 
 our_memory = functools.partial(_bert_memory, rt.reproducible)

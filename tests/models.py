@@ -12,6 +12,7 @@ import reprosum.torch as rt
 
 with warnings.catch_warnings(action="ignore"):
     from torch_geometric.nn import models as graph_models
+    from transformers import BertConfig, BertForSequenceClassification
 
 
 def graph(kind="GCN", nodes=60, edges=500, features=12, **options):
@@ -26,8 +27,6 @@ def graph(kind="GCN", nodes=60, edges=500, features=12, **options):
 
 
 def bert_model(width=32, layers=2, vocabulary=100):
-    from transformers import BertConfig, BertForSequenceClassification
-
     sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": 4}
     return BertForSequenceClassification(
         BertConfig(vocab_size=vocabulary, num_hidden_layers=layers, **sizes)

@@ -13,7 +13,7 @@ with warnings.catch_warnings():
 
 OPS = {op.full_name: op for op in op_db}
 TOLERANCES = {
-    torch.bfloat16: 6e-2,
+    torch.int64: 1e-6,
     torch.float32: 2e-4,
     torch.float64: 1e-9,
     torch.complex128: 1e-9,
@@ -56,11 +56,11 @@ def _significant_strides(x):
     return [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()]
 
 
-def assert_agrees(name, dtype, most=40):
+def assert_agrees(name, dtype, most=40, keep=None):
     """Return the mode's report."""
     op, mode, tolerance = OPS[name], rt.reproducible(), TOLERANCES[dtype]
     has_gradients = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    samples = list(op.sample_inputs("cpu", dtype, requires_grad=has_gradients))
+    samples = list(filter(keep, op.sample_inputs("cpu", dtype, requires_grad=has_gradients)))
     assert samples
     for sample in samples[:: -(-len(samples) // most)]:
         wanted = run(op, sample, has_gradients)

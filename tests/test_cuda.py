@@ -11,7 +11,9 @@ import pytest
 import reprosum as rs
 import reprosum.cuda
 from benchmarks import gpu_costs
-from reprosum.cuda import driver, jit
+from reprosum._core import activations, arithmetic, functions, layers, philox  # noqa: F401
+from reprosum._core.formula import FORMULAS
+from reprosum.cuda import driver, formulas, jit
 from tests import oracle
 from tests.gpu_emulator import emulated_gpu
 from tests.helpers import ROOT, assert_same_bits, hard, run_python
@@ -22,6 +24,7 @@ KERNELS = {
     for kernel in vars(importlib.import_module(module.name)).values()
     if isinstance(kernel, jit.Kernel)
 }
+KERNELS |= {kernel.name: kernel for kernel in map(formulas.kernel_of, FORMULAS.values())}
 FUSABLE = r"\b(mul|add|sub)\.f(32|64)\b"
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import reprosum.torch as rt
 from reprosum.torch import _gradients
-from tests import oracle
+from tests import models, oracle
 from tests.helpers import array, assert_same_bits, hard, tensor
 from tests.launcher import launch
 
@@ -86,6 +86,35 @@ def train_with_ddp(order, is_exact):
     return weights(model)
 
 
+def train_bert(group):
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+    with rt.reproducible():
+        torch.manual_seed(0)
+        model, data = models.bert_model(layers=1), models.bert_batch(8, 6)
+        optimiser, grads = (
+            torch.optim.AdamW(model.parameters()),
+            rt.GradAccumulator(model.parameters()),
+        )
+        for step in range(2):
+            for ids in torch.arange(8).view(4, 2)[rank::ranks]:
+                with rt.samples(ids, step=step):
+                    model(**{key: x[ids] for key, x in data.items()}).loss.backward()
+                grads.add()
+            grads.all_reduce(group)
+            grads.finish(divide_by=4)
+            optimiser.step()
+            optimiser.zero_grad()
+    return rt.fingerprint(model)
+
+
+def collectives_in_the_mode(rank):
+    with rt.reproducible():
+        with pytest.raises(NotImplementedError, match="ddp_hook"):
+            dist.all_reduce(torch.ones(2))
+        dist.all_reduce(largest := torch.tensor(float(rank)), dist.ReduceOp.MAX)
+        return largest.item(), train_with_ddp(ORDERS[0], True) == train_with_ddp(ORDERS[1], True)
+
+
 def uneven_terms():
     """For each parameter: its gradients, and the ranks that have one. Rank 3 has none."""
     return [
@@ -137,6 +166,8 @@ def on_each_rank():
         found["ddp", is_exact] = {train_with_ddp(order, is_exact) for order in ORDERS}
         for ranks in range(rank + 1, RANKS + 1):
             found[is_exact, ranks] = train(groups[ranks], range(STEPS), is_exact)[0]
+    found["in the mode"] = collectives_in_the_mode(rank)
+    found["BERT"] = {train_bert(groups[ranks]) for ranks in (1, 2, 4) if rank < ranks}
     if rank < 3:
         checkpoint = train(groups[3], range(STEPS // 2), True)[1]
         if rank < 2:
@@ -185,3 +216,11 @@ def test_a_mismatch_raises_on_every_rank(found):
         shape, dtype, op, parameters = each["errors"]
         assert "(2, 3), but rank 2" in shape and "torch.int32" in dtype and "'max'" in op
         assert "but rank 2 has 1 parameters" in parameters
+
+
+def test_collectives_in_the_mode(found):
+    assert {each["in the mode"] for each in found} == {(3, True)}
+
+
+def test_bert_with_dropout_trains_to_one_hash_on_1_2_and_4_ranks(found):
+    assert len(set.union(*(each["BERT"] for each in found))) == 1

@@ -33,6 +33,12 @@ def scaled_erfc(t: mpf) -> mpf:
     return mpmath.erfc(x) * mpmath.exp(x * x)
 
 
+def scaled_tail(t: mpf) -> mpf:
+    """Q is the upper tail of the normal distribution."""
+    x = 4 * (1 + t) / (1 - t)
+    return mpmath.ncdf(-x) * mpmath.exp(x * x / 2)
+
+
 def source() -> str:
     with mpmath.workprec(1400):
         bits = int(2 / mpmath.pi * 2 ** (24 * 50))
@@ -69,6 +75,8 @@ def source() -> str:
                 16,
                 2,
             ),
+            ("ROUGH_EXP", "exp(r)", mpmath.exp, -0.35, 0.35, 10, 0),
+            ("ROUGH_TAIL", "Q(x) exp(x**2 / 2) in (x - 4) / (x + 4)", scaled_tail, -1, 0.82, 18, 0),
             ("ERF", "erf(x) / x in x**2", of_square(lambda x: mpmath.erf(x) / x), 0, 1, 15, 4),
             ("ERFC", "erfc(x) exp(x**2) in (x - 1) / (x + 2)", scaled_erfc, 0, 0.9, 25, 3),
         ):

@@ -2,10 +2,14 @@
 
 import math
 
-from reprosum._core.elementary import erfc, exp, expm1, log1p, tanh
+from reprosum._core.coefficients import LN2, LOG2_E, ROUGH_EXP, ROUGH_TAIL
+from reprosum._core.elementary import clamped, erfc, exp, expm1, log1p, tanh
+from reprosum._core.formats import power_of_two
 from reprosum._core.formula import formula
 from reprosum._core.machine import fma, portable
+from reprosum._core.pairs import as_float, nearest_integer, series
 
+_rough_exp, _rough_tail = series(ROUGH_EXP), series(ROUGH_TAIL)
 _ROOT_HALF, _NORMAL_PEAK = math.sqrt(0.5), 1 / math.sqrt(2 * math.pi)
 _TANH_SCALE, _TANH_CUBIC = 4 * _NORMAL_PEAK, 0.044715
 
@@ -50,6 +54,30 @@ def gelu(x: float) -> float:
 @formula
 def gelu_slope(grad: float, x: float) -> float:
     return grad * fma(x * _NORMAL_PEAK, exp(-0.5 * x * x)[0], 0.5 * erfc(-x * _ROOT_HALF)[0])
+
+
+@portable
+def _rough_normal(x: float) -> tuple[float, float]:
+    """Return the normal distribution function and density, to about 2**-40."""
+    size = abs(clamped(x, 37.0))
+    half_square = 0.5 * size * size
+    k = nearest_integer(half_square * LOG2_E[0])
+    bell = _rough_exp((fma(as_float(k), LN2[0], -half_square), 0.0))[0] * power_of_two(-k)
+    bell = bell if size != 37 else 0.0
+    tail = bell * _rough_tail(((size - 4) / (size + 4), 0.0))[0]
+    return tail if x < 0 else 1 - tail, bell * _NORMAL_PEAK
+
+
+@formula
+def narrow_gelu(x: float) -> float:
+    """For float32 and narrower, at a quarter of the cost."""
+    return x * _rough_normal(x)[0]
+
+
+@formula
+def narrow_gelu_slope(grad: float, x: float) -> float:
+    below, density = _rough_normal(x)
+    return grad * fma(x, density, below)
 
 
 @formula

@@ -26,7 +26,7 @@ def _evaluator(function: Callable[..., Any]) -> Evaluator:
 
     def of_pair(operands: Operands, is_narrow: bool) -> float:
         pair = function(*operands[:count])
-        return to_odd(pair) if is_narrow else pair[0]  # type: ignore[no-any-return]
+        return to_odd(pair) if is_narrow else pair[0]
 
     return portable(of_float if signature.return_annotation is float else of_pair)
 

@@ -128,8 +128,9 @@ WITH_GRADIENTS: dict[str, Check] = {
     **_each(torch, "sigmoid tanh"),
     **_each(
         nn,
-        "gelu silu mish elu celu softplus logsigmoid leaky_relu hardsigmoid hardswish softshrink glu dropout",
+        "gelu silu mish elu celu softplus logsigmoid leaky_relu hardsigmoid hardswish",
     ),
+    **_each(nn, "softshrink glu dropout"),
     **_each(nn, "softmax log_softmax", lambda f, x, y: f(x, 1)),
     **_each(
         nn, "mse_loss huber_loss smooth_l1_loss soft_margin_loss", lambda f, x, y: f(x, y.detach())
@@ -149,7 +150,7 @@ WITH_GRADIENTS: dict[str, Check] = {
     "batch_norm": lambda x, y: [
         nn.batch_norm(
             x, *(running := [x.new_zeros(6), x.new_ones(6)]), y[0, :, 0, 0], y[1, :, 0, 0], True
-        ),  # type: ignore[misc]
+        ),
         nn.batch_norm(x, *running),
     ],
     "interpolate": _interpolations,

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+from torch._functorch.autograd_function import custom_function_call
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
@@ -29,6 +31,10 @@ _ADVICE = (
     "Compute it outside the block, or write it with other ops. "
     'reproducible(unsupported="warn") would run torch\'s own, whose bits can differ.'
 )
+
+
+def _has_own_dispatch(kind: Any) -> bool:
+    return kind is not FakeTensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def _has_no_values(arguments: Any, options: Any) -> bool:
@@ -67,6 +73,11 @@ class Dispatcher(TorchDispatchMode):
         self.batches.modes_entered += 1
         self.newest: weakref.ref[Tensor] | None = None
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """torch's wrapper for that costs microseconds an op. The code is marked instead, below."""
+        return False
+
     def watch_newest(self) -> None:
         """A replaced op's result has its place in the graph only once the op has returned."""
         out, self.newest = None if self.newest is None else self.newest(), None
@@ -76,7 +87,7 @@ class Dispatcher(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.newest is not None:
             self.watch_newest()
-        if types and not all(kind in (Tensor, FakeTensor) for kind in types):
+        if types and any(map(_has_own_dispatch, types)):
             return NotImplemented  # a subclass first turns the op into ones on plain tensors
         route = route_of(op)
         if route.kind == "safe":
@@ -92,18 +103,10 @@ class Dispatcher(TorchDispatchMode):
             return op._op_dk(IMPLICIT, *args, **kwargs)
 
     def replace(self, op: Any, route: Route, arguments: Any, options: Any) -> Any:
-        was_recording = torch.is_grad_enabled()
         try:
             is_needed = route.rule.when(*arguments, **options)
             if is_needed and not _has_no_values(arguments, options):
-                keys.batches.in_force = self.batches
-                torch._C._set_grad_enabled(False)
-                out = route.rule.compute(*arguments, **options)
-                self.calls["replaced", route.name] += 1
-                first = out[0] if isinstance(out, tuple) else out
-                if was_recording and isinstance(first, Tensor):
-                    self.newest = weakref.ref(first)
-                return out
+                return self.run_rule(route, arguments, options)
         except Unsupported as reason:
             self.refuse(route, str(reason))
             return op(*arguments, **options)
@@ -113,10 +116,18 @@ class Dispatcher(TorchDispatchMode):
                     _raise_as_torch_would(op, arguments, options)
                 raise
             is_needed = False
-        finally:
-            torch._C._set_grad_enabled(was_recording)
         self.calls["replaced" if is_needed else "safe", route.name] += 1
         return op._op(*arguments, **options)
+
+    def run_rule(self, route: Route, arguments: Any, options: Any) -> Any:
+        keys.batches.in_force = self.batches
+        with torch.set_grad_enabled(False):
+            out = route.rule.compute(*arguments, **options)
+        self.calls["replaced", route.name] += 1
+        first = out[0] if isinstance(out, tuple) else out
+        if torch.is_grad_enabled() and isinstance(first, Tensor):
+            self.newest = weakref.ref(first)
+        return out
 
     def compose(self, op: Any, route: Route, arguments: Any, options: Any) -> Any:
         try:
@@ -149,6 +160,11 @@ class Dispatcher(TorchDispatchMode):
             warnings.warn(f"{message}. Running torch's own, whose bits can differ.", stacklevel=2)
 
 
+set_code_exec_strategy(
+    Dispatcher.__torch_dispatch__.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+)
+
+
 def current() -> Dispatcher | None:
     return next((x for x in _get_current_dispatch_mode_stack() if isinstance(x, Dispatcher)), None)
 
@@ -170,13 +186,14 @@ def _catch(op: Any, key_set: Any, *arguments: Any, **options: Any) -> Any:
 
 def _register() -> list[Any]:
     """Do so once and for all: changing the dispatcher's tables could crash another thread."""
-    others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-    others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)  # type: ignore[no-untyped-call]
+    others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+    custom_function_call.fallthrough(KEY)  # torch.func dispatches autograd.Function in Python
     for name in COMPOSITES:
         packet = getattr(torch.ops.aten, name)
         for op in (getattr(packet, overload) for overload in packet.overloads()):
             if has_kernel(op, IMPLICIT):
-                aten.impl(op, functools.partial(_catch, op), _KEY_NAME, with_keyset=True)  # type: ignore[no-untyped-call]
+                aten.impl(op, functools.partial(_catch, op), _KEY_NAME, with_keyset=True)
     return [others, aten]
 
 

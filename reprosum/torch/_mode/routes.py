@@ -127,11 +127,11 @@ def _reduces_floats(*arguments: Any, **options: Any) -> bool:
             return False
         is_operation = (
             isinstance(x, torch.ScriptObject) and "ReduceOp" in x._type().qualified_name()
-        )  # type: ignore[attr-defined]
+        )
         if is_operation and x.op() in (
             torch.distributed.ReduceOp.MAX.value,
             torch.distributed.ReduceOp.MIN.value,
-        ):  # type: ignore[attr-defined]
+        ):
             return False
     return has_floats(*arguments, **options)
 

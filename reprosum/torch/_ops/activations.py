@@ -8,13 +8,9 @@ from torch import Tensor
 
 from reprosum._core import activations as formulas
 from reprosum._core import arithmetic
+from reprosum._core.formula import Formula
 from reprosum.torch._ops.common import WIDE, apply, floating
 from reprosum.torch._ops.table import always, recipe, require
-
-_GELU = {
-    "none": (formulas.gelu, formulas.gelu_slope),
-    "tanh": (formulas.tanh_gelu, formulas.tanh_gelu_slope),
-}
 
 _RULES: dict[str, Any] = {
     "sigmoid_backward": lambda grad, out: apply(formulas.sigmoid_slope, grad, out),
@@ -49,15 +45,23 @@ def sigmoid(x: Tensor) -> Tensor:
     return apply(formulas.sigmoid, x, 1, dtype=floating(x))
 
 
+def _gelu_formulas(x: Tensor, approximate: str) -> tuple[Formula, Formula]:
+    require(approximate in ("none", "tanh"))
+    if approximate == "tanh":
+        return formulas.tanh_gelu, formulas.tanh_gelu_slope
+    if x.dtype == WIDE:
+        return formulas.gelu, formulas.gelu_slope
+    return formulas.narrow_gelu, formulas.narrow_gelu_slope
+
+
 @recipe("gelu")
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
-    require(approximate in _GELU)
-    return apply(_GELU[approximate][0], x)
+    return apply(_gelu_formulas(x, approximate)[0], x)
 
 
 @recipe("gelu_backward")
 def gelu_backward(grad: Tensor, x: Tensor, *, approximate: str = "none") -> Tensor:
-    return apply(_GELU[approximate][1], grad, x)
+    return apply(_gelu_formulas(x, approximate)[1], grad, x)
 
 
 @recipe("elu_backward")

@@ -79,7 +79,7 @@ def _declare(name: str, count: int, axis: Axis, copies: bool = False) -> None:
         require(len(sizes) == count == len(source_sizes) and min(*sizes, *source_sizes) > 0)
         is_aligned, *scales = (False, *options) if copies else options
         scales += [None] * (count - len(scales))
-        return [axis(*each, is_aligned) for each in zip(source_sizes, sizes, scales, strict=True)]  # type: ignore[call-arg]
+        return [axis(*each, is_aligned) for each in zip(source_sizes, sizes, scales, strict=True)]
 
     def forward(x: Tensor, sizes: list[int], *options: Any) -> Tensor:
         out, axes = x, taps(x.shape[2:], sizes, options)

@@ -42,7 +42,7 @@ def _next_key(generator: torch.Generator | None) -> tuple[int, int]:
         return bits & WORD, bits >> 32
     seed, offset = generator.initial_seed(), generator.get_offset()
     generator.set_offset(offset + 4)
-    return philox((offset, offset >> 32, 0, 0), seed, seed >> 32)[:2]  # type: ignore[no-any-return]
+    return philox((offset, offset >> 32, 0, 0), seed, seed >> 32)[:2]
 
 
 class Stream:

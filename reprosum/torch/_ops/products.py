@@ -111,5 +111,5 @@ def _are_dense_floats(*tensors: Tensor | None) -> bool:
     return is_dense and has_floats(given) and len({x.dtype for x in given}) == 1
 
 
-exact_composite("matmul", when=_are_dense_floats)(rs.matmul)
+exact_composite("matmul", when=_are_dense_floats)(lambda a, b: rs.matmul(a, b))
 exact_composite("linear", when=_are_dense_floats)(rs.linear)

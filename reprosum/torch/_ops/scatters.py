@@ -38,7 +38,7 @@ def _reached(src: Tensor, index: Tensor) -> Tensor:
     require(max(src.ndim, 1) == max(index.ndim, 1))
     return torch.atleast_1d(src)[tuple(map(slice, torch.atleast_1d(index).shape))].reshape(
         index.shape
-    )  # type: ignore
+    )
 
 
 def _products(terms: Tensor, cells: Tensor, count: int) -> Tensor:

@@ -58,7 +58,7 @@ def vector_norm(
     x: Tensor, order: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
     """It is exact for the orders 0, 2 and infinity, and for 1 if x is real."""
-    require(dtype is None or torch.promote_types(dtype, x.dtype) == dtype)
+    require(dtype is None or torch.promote_types(dtype, x.dtype).to_real() == dtype.to_real())
     if x.layout is not torch.strided:
         raise Unsupported("for sparse tensors")
     axes, dtype = axes_of(x, dim), (dtype or x.dtype).to_real()

@@ -1,0 +1,67 @@
+"""Replaced ops agree with torch on its own samples: values, gradients, strides and errors."""
+
+import pytest
+import torch
+
+from tests import op_infos
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+_COMPLEX = """
+    sum mean cumsum trace dot vdot mv mm bmm addmm addmv addr baddbmm addbmm matmul einsum add
+    sub rsub mul abs sgn scatter_add index_add index_put put index_copy gather index_select
+    repeat_interleave unfold take __getitem__ var std linalg.vector_norm
+"""
+_REAL = """
+    nansum scatter scatter_reduce.sum scatter_reduce.mean scatter_reduce.prod
+    scatter_reduce.amax index_reduce.mean _segment_reduce.lengths _segment_reduce.offsets
+    div.no_rounding_mode div.floor_rounding sqrt rsqrt pow lerp addcmul addcdiv arange linspace
+    maximum minimum fmax clamp amax max.reduction_no_dim topk sort kthvalue median exp exp2
+    expm1 log log2 log10 log1p sin cos tan sinh cosh tanh atan atan2 asin acos atanh erf erfc
+    erfinv sigmoid logit logaddexp xlogy polar linalg.cross softmax log_softmax logsumexp
+    logcumsumexp prod cumprod var_mean std_mean norm dist renorm cdist native_layer_norm
+    native_batch_norm grid_sampler_3d _upsample_bilinear2d_aa
+"""
+_LAYERS = """
+    linear bilinear embedding embedding_bag conv1d conv2d conv3d conv_transpose1d
+    conv_transpose2d conv_transpose3d unfold interpolate.nearest interpolate.nearest-exact
+    interpolate.linear interpolate.bilinear interpolate.trilinear interpolate.bicubic
+    interpolate.area grid_sample pad.reflect pad.replicate pad.replicate_negative avg_pool1d
+    avg_pool2d avg_pool3d adaptive_avg_pool2d adaptive_avg_pool3d max_pool2d max_pool3d
+    adaptive_max_pool2d adaptive_max_pool3d max_unpool2d nll_loss mse_loss l1_loss cross_entropy
+    binary_cross_entropy binary_cross_entropy_with_logits ctc_loss huber_loss smooth_l1_loss
+    soft_margin_loss kl_div layer_norm batch_norm group_norm instance_norm rms_norm gelu silu
+    mish elu celu selu softplus logsigmoid leaky_relu hardswish hardtanh softshrink glu
+"""
+NAMES = [*_COMPLEX.split(), *_REAL.split(), *(f"nn.functional.{name}" for name in _LAYERS.split())]
+_SAFE_WITHOUT_DUPLICATES = {"scatter", "index_copy"}
+# torch refuses an out= tensor that overlaps the input; we write it afterwards.
+_LAXER = {"kthvalue"}
+
+
+def is_small(sample):
+    return not isinstance(sample.input, torch.Tensor) or sample.input.numel() < 20_000
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_op(name):
+    replaced = {}
+    for dtype in (
+        torch.float64,
+        torch.float32,
+        *([torch.complex128] if name in _COMPLEX.split() else []),
+    ):
+        most = 30 if dtype == torch.float64 else 8
+        replaced |= op_infos.assert_agrees(name, dtype, most, is_small)["replaced"]
+    assert replaced or name in _SAFE_WITHOUT_DUPLICATES
+    if name not in _LAXER:
+        op_infos.assert_same_errors(name)
+
+
+def test_attention():
+    name = "nn.functional.scaled_dot_product_attention"
+    op_infos.assert_agrees(name, torch.float64, keep=lambda x: not x.kwargs.get("dropout_p"))
+
+
+def test_bincount():
+    assert op_infos.assert_agrees("bincount", torch.int64)["replaced"]

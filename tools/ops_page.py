@@ -1,0 +1,42 @@
+"""Prints docs/ops.md from the mode's table."""
+
+import collections
+import textwrap
+from collections.abc import Iterable
+
+from reprosum.torch._ops.safe import SAFE_GROUPS
+from reprosum.torch._ops.table import COMPOSITES, REPLACED
+
+_INTRODUCTION = """# The ops of the torch mode
+
+Written by `make ops-page` from the mode's table. Each name stands for all its overloads, and for
+its in-place, `out=` and `_foreach` forms. An op that torch builds from others, such as `einsum`,
+`cross_entropy` or `l1_loss`, is covered if those are. [The mode's page](torch.md#the-rules) says
+what the kinds mean, and where an exact op has a form that is a recipe.
+"""
+_HEADINGS = {
+    "exact": "Exact",
+    "recipe": "Recipes",
+    "ordered": "Ties settled",
+}
+
+
+def _listed(names: Iterable[str]) -> str:
+    return textwrap.fill(
+        ", ".join(f"`{name}`" for name in sorted(names, key=lambda x: x.lstrip("_"))), 100
+    )
+
+
+def page() -> str:
+    kinds, sections = collections.defaultdict(list), [_INTRODUCTION]
+    for name, rule in (REPLACED | COMPOSITES).items():
+        kinds[rule.kind].append(name)
+    sections += [f"## {heading}\n\n{_listed(kinds[kind])}\n" for kind, heading in _HEADINGS.items()]
+    sections.append(f"## Caught above autograd\n\n{_listed(COMPOSITES)}\n")
+    sections.append("## Safe\n\nViews, ops that neither take nor give floats, and these.\n")
+    sections += [f"**{group}.**\n{_listed(names)}\n" for group, names in SAFE_GROUPS.items()]
+    return "\n".join(sections)
+
+
+if __name__ == "__main__":
+    print(page(), end="")
