@@ -183,6 +183,7 @@ def test_compiled_code_runs_eagerly():
         assert function(ONES) == 1 and not graphs
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_function_transforms():
     with rt.reproducible():
         assert torch.func.grad(lambda w: (w * TERMS).sum())(torch.tensor(0.0)) == 1

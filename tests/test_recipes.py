@@ -130,7 +130,7 @@ def test_the_selftest_passes_covers_every_recipe_and_can_fail(capsys, monkeypatc
         if rule.kind == "recipe" and name.removesuffix("_") not in met
     }
     # These are other names of rules that were met, or only refuse.
-    assert unmet == {"norm", "_logcumsumexp", "_native_batch_norm_legit", "reciprocal", "round"}
+    assert unmet == {"_logcumsumexp", "_native_batch_norm_legit", "reciprocal", "round"}
     monkeypatch.setattr(recipes, "hashes", lambda device: {"exp": "0"})
     assert _selftest.main() == 1
     assert "these differ: exp\nFAIL" in capsys.readouterr().out

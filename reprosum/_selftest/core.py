@@ -21,7 +21,7 @@ _SIDE = 96
 def _terms(dtype: str, spread: int) -> Array:
     """Return a matrix made by exact steps alone, whose exponents are within spread of zero."""
     counters: Any = np.arange(_SIDE**2, dtype=np.int64)
-    high, low, exponent, _ = philox.philox((counters, 0, 0, 0), spread, 0)
+    high, low, exponent, _ = np.array(philox.philox((counters, 0, 0, 0), spread, 0))
     digits = np.finfo(dtype).nmant + 1
     significands = (high << 32 | low) >> (64 - digits)
     x = np.ldexp(

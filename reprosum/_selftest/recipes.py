@@ -4,6 +4,7 @@ Gradients are taken only where torch's derivative is an op of its own, so that t
 across its releases.
 """
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ from reprosum._selftest.core import HASH_DIGITS
 Check = Callable[[Tensor, Tensor], Any]
 
 _SHAPE = 4, 6, 5, 8
+_RELU_CELL = functools.partial(torch.nn.RNNCell, nonlinearity="relu")
 
 
 def _each(
@@ -46,6 +48,12 @@ def _sparse_mean(x: Tensor, y: Tensor) -> Any:
     """CUDA lacks this op, but inside the mode it has the rule."""
     with warnings.catch_warnings(action="ignore"):  # of CSR's beta state
         return torch.sparse.mm(x[0, 0].detach().relu().to_sparse_csr(), y[0, 0].T, "mean")
+
+
+def _batch_norms(x: Tensor, y: Tensor) -> list[Tensor]:
+    mean, variance = x.new_zeros(6), x.new_ones(6)
+    trained = nn.batch_norm(x, mean, variance, y[0, :, 0, 0], y[1, :, 0, 0], training=True)
+    return [trained, nn.batch_norm(x, mean, variance)]
 
 
 def _interpolations(x: Tensor, y: Tensor) -> list[Tensor]:
@@ -107,7 +115,10 @@ VALUES: dict[str, Check] = {
             for kind in (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN)
         ),
         _recurrent(torch.nn.RNN, x, nonlinearity="relu"),
-        *(_recurrent(kind, x) for kind in (torch.nn.LSTMCell, torch.nn.GRUCell, torch.nn.RNNCell)),
+        *(
+            _recurrent(kind, x)
+            for kind in (torch.nn.LSTMCell, torch.nn.GRUCell, torch.nn.RNNCell, _RELU_CELL)
+        ),
     ],
     "binary_cross_entropy_with_logits": lambda x, y: nn.binary_cross_entropy_with_logits(
         x, y.sigmoid(), pos_weight=y.abs()
@@ -143,16 +154,15 @@ WITH_GRADIENTS: dict[str, Check] = {
         nn.cross_entropy(x[0, 0], _labels(x, 5), ignore_index=2),
     ],
     "ctc_loss": lambda x, y: nn.ctc_loss(
-        x[0].log_softmax(2), _labels(x, 5, 2), [6, 5, 6, 4, 3], [2, 1, 2, 0, 2], reduction="sum"
+        x[0].log_softmax(2),
+        _labels(x, 5, 2),
+        torch.tensor([6, 5, 6, 4, 3]),
+        torch.tensor([2, 1, 2, 0, 2]),
+        reduction="sum",
     ),
     "layer_norm": lambda x, y: nn.layer_norm(x, [5, 8], y[0, 0], y[0, 1]),
     "group_norm": lambda x, y: nn.group_norm(x, 2, y[0, :, 0, 0], y[1, :, 0, 0]),
-    "batch_norm": lambda x, y: [
-        nn.batch_norm(
-            x, *(running := [x.new_zeros(6), x.new_ones(6)]), y[0, :, 0, 0], y[1, :, 0, 0], True
-        ),
-        nn.batch_norm(x, *running),
-    ],
+    "batch_norm": _batch_norms,
     "interpolate": _interpolations,
     "grid_sample": _grid_samples,
     "pooling": lambda x, y: [

@@ -24,7 +24,7 @@ from reprosum.torch._ops.table import COMPOSITES, Unsupported, has_floats
 
 # torch leaves this key free. It lies above autograd, and is on only in the threads that ask for it.
 _KEY_NAME = "TESTING_ONLY_GenericMode"
-KEY = torch._C._parse_dispatch_key(_KEY_NAME)
+KEY: Any = torch._C._parse_dispatch_key(_KEY_NAME)
 
 _ARGUMENT_ERRORS = ValueError, TypeError, IndexError, RuntimeError, ZeroDivisionError
 _ADVICE = (

@@ -45,7 +45,7 @@ def _windows(
         taken = [
             slice(part.start - p, part.stop - p) for part, p in zip(inside, padding, strict=True)
         ]
-        padded[..., *[slice(part.start, part.stop) for part in inside]] = x[..., *taken]
+        padded[:, :, *[slice(part.start, part.stop) for part in inside]] = x[:, :, *taken]
     (sample, channel, *steps), channels = padded.stride(), x.shape[1] // groups
     within, between = ([a * b for a, b in zip(steps, by, strict=True)] for by in (dilation, stride))
     shape = groups, channels, *kernel, len(x), *sizes
@@ -77,7 +77,7 @@ def _correlate_transposed(
     spacing = [d // g for d, g in zip(dilation, shared, strict=True)]
     for phase in itertools.product(*map(range, map(min, stride, out.shape[2:]))):
         part, filters, before = (
-            out[..., *map(slice, phase, [None] * len(phase), stride)],
+            out[:, :, *[slice(r, None, s) for r, s in zip(phase, stride, strict=True)]],
             weight.transpose(1, 2),
             [],
         )

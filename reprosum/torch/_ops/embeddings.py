@@ -108,8 +108,8 @@ def embedding_bag_backward(
         taps = taps._replace(weights=weights.to(WIDE) / divisor)
     if not sparse:
         return gather_sums(grad, taps, rows)
-    weights = 1 if taps.weights is None else taps.weights[:, None]
-    values = apply(arithmetic.times, grad[taps.sources], weights, 1)
+    factors = 1 if taps.weights is None else taps.weights[:, None]
+    values = apply(arithmetic.times, grad[taps.sources], factors, 1)
     return torch.sparse_coo_tensor(
         taps.cells[None], values, (rows, grad.shape[1]), check_invariants=False
     )

@@ -67,9 +67,8 @@ class Stream:
         )
         if open_batches:
             ids, salt = open_batches[-1]
-            words = np.repeat(
-                philox((ids, ids >> 32, *salt), *keys)[:2], shape[0] // max(rows, 1), 1
-            )
+            counter: Any = ids, ids >> 32, *(np.full_like(ids, word) for word in salt)
+            words = np.array(philox(counter, *keys)[:2]).repeat(shape[0] // max(rows, 1), 1)
             keys = (
                 torch.from_numpy(words)
                 .to(starts.device, WIDE)

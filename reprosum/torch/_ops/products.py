@@ -19,13 +19,13 @@ def _with_scaled_base(a: Tensor, b: Tensor, base: Tensor, beta: complex) -> Tens
     """What is not finite goes in as a bias instead, where it meets no zeros."""
     out, is_finite = torch.empty_like(base, memory_format=torch.contiguous_format), base.isfinite()
     finite, rest = base.masked_fill(~is_finite, 0), base.masked_fill(is_finite, 0)
-    rest = rest * (beta / abs(beta)) if rest.any() else None
+    specials = rest * (beta / abs(beta)) if rest.any() else None
     wide = torch.complex128 if base.is_complex() else torch.float64
     for at in range(0, base.shape[-1], _IDENTITY):
         columns = ..., slice(at, at + _IDENTITY)
         scales = torch.full(finite[columns].shape[-1:], beta, dtype=wide, device=b.device).diag()
         right = torch.cat([b[columns], scales.expand(*b.shape[:-2], -1, -1)], -2)
-        bias = None if rest is None else rest[columns]
+        bias = None if specials is None else specials[columns]
         out[columns] = matmul(torch.cat([a, finite[columns]], -1), right, bias, base.dtype, 0)
     return out
 

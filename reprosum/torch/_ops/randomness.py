@@ -121,8 +121,8 @@ def integers(x: Tensor, *bounds: Any, generator: Any = None) -> Tensor:
             if x.dtype == torch.bool
             else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
         )
-    low, high = (0, *bounds, None)[:2] if len(bounds) < 2 else bounds
-    high = last + 1 if high is None else int(high)
+    low = int(bounds[0]) if len(bounds) == 2 else 0
+    high = int(bounds[-1]) if bounds and bounds[-1] is not None else last + 1
     require(first <= low < high <= (-first if x.is_floating_point() else last) + 1)
     bits, span = _bits(Stream(x.shape, x.device, generator)), high - low
     if span != _ALL_BITS:

@@ -94,7 +94,7 @@ def _network(cell: Cell, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
                 .transpose(0, 1)
                 .flatten(0, 1)
             )
-        halves = []
+        halves: list[Tensor] = []
         for number in range(layer * directions, (layer + 1) * directions):
             parameters = _widened(flat[number * each :][:each])
             parameters[2:2] = [] if has_biases else [None, None]

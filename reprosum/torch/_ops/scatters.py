@@ -36,9 +36,7 @@ def _numbered(x: Tensor) -> Tensor:
 def _reached(src: Tensor, index: Tensor) -> Tensor:
     """Return the part of src that an index of torch.scatter's kind uses."""
     require(max(src.ndim, 1) == max(index.ndim, 1))
-    return torch.atleast_1d(src)[tuple(map(slice, torch.atleast_1d(index).shape))].reshape(
-        index.shape
-    )
+    return src[tuple(map(slice, index.shape or [1]))[: src.ndim]].reshape(index.shape)
 
 
 def _products(terms: Tensor, cells: Tensor, count: int) -> Tensor:
