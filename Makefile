@@ -2,11 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
+PYTHONS ?= python3.11 python3.13
 STACK := build/gpu-stack
 STACK_PYTHON ?= python3.12
 
 .PHONY: demo test test-gpu-stack lint format bench bench-gpu notebooks
-.PHONY: sweep test-arm coefficients ops-page
+.PHONY: sweep test-arm soak check-install coefficients ops-page
 
 $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -52,6 +53,12 @@ sweep: $(READY)
 # The stored hashes on emulated Arm. It needs Debian's qemu-user, and fetches the rest.
 test-arm:
 	PYTHON=$(PYTHON) tools/selftest_on_arm.sh build/arm
+
+soak: $(READY)
+	$(BIN)/python -m tools.soak $(ARGS)
+
+check-install:
+	tools/check_install.sh $(PYTHONS)
 
 coefficients: $(READY)
 	$(BIN)/python -m tools.coefficients > .venv/coefficients.py

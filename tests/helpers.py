@@ -1,5 +1,7 @@
 """Hard data, awkward layouts, and the comparison of bits."""
 
+import ctypes
+import mmap
 import os
 import subprocess
 import sys
@@ -148,6 +150,18 @@ def shapes(rng, most=3000):
         shape = tuple(int(side) for side in rng.choice(sides, rng.integers(1, 5)))
         if np.prod(np.maximum(shape, 1)) <= most:
             return shape
+
+
+def fenced(x, at_end):
+    """Return a copy of x that begins or ends at a page that cannot be read."""
+    size = -(-x.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), np.uint8)
+    for page in 0, mmap.PAGESIZE + size:
+        address = ctypes.c_void_p(memory.ctypes.data + page)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    copy = np.ndarray(x.shape, x.dtype, memory, mmap.PAGESIZE + (size - x.nbytes) * at_end)
+    copy[...] = x
+    return copy
 
 
 def run_python(code, *, cwd=ROOT, **environment):

@@ -1,7 +1,5 @@
 """Input as people bring it gives the bits of a clean copy."""
 
-import ctypes
-import mmap
 
 import numpy as np
 import pandas as pd
@@ -10,7 +8,7 @@ import torch
 
 import reprosum as rs
 from tests import oracle
-from tests.helpers import assert_same_bits, hard, tensor
+from tests.helpers import assert_same_bits, fenced, hard, tensor
 
 RNG = np.random.default_rng(0)
 SRC, INDEX = hard(RNG, "lognormal", (300, 9), "f8"), RNG.integers(0, 7, 300)
@@ -98,18 +96,6 @@ def test_lazy_conjugate_and_negative_bits():
     target = tensor(z[:7]).conj()
     rs.index_add_(target, 0, INDEX, conjugate)
     assert_same_bits(target, oracle.scatter(z[:7].conj(), 0, INDEX, z.conj()))
-
-
-def fenced(x, at_end):
-    """Return a copy of x that begins or ends at a page that cannot be read."""
-    size = -(-x.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), np.uint8)
-    for page in 0, mmap.PAGESIZE + size:
-        address = ctypes.c_void_p(memory.ctypes.data + page)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    copy = np.ndarray(x.shape, x.dtype, memory, mmap.PAGESIZE + (size - x.nbytes) * at_end)
-    copy[...] = x
-    return copy
 
 
 @pytest.mark.usefixtures("eager_threads", "strategy")

@@ -276,6 +276,7 @@ def test_a_number_meets_a_16_bit_tensor_in_float32():
     x = tensor(hard(np.random.default_rng(0), "normal", 999, oracle.BFLOAT16))
     with rt.reproducible():
         got = x + 0.1, x * 0.1, x / 0.3, x * torch.tensor(0.1)
+        assert_same_bits(torch.tensor(0.1, dtype=torch.float64) + x, got[0])
     wide = x.float()
     for ours, wanted in zip(
         got, (x.double() + 0.1, wide * 0.1, wide / 0.3, wide * 0.1), strict=True

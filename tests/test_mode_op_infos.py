@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import reprosum.torch as rt
 from tests import op_infos
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -21,6 +22,7 @@ _REAL = """
     erfinv sigmoid logit logaddexp xlogy polar linalg.cross softmax log_softmax logsumexp
     logcumsumexp prod cumprod var_mean std_mean norm dist renorm cdist native_layer_norm
     native_batch_norm grid_sampler_3d _upsample_bilinear2d_aa
+    histc
 """
 _LAYERS = """
     linear bilinear embedding embedding_bag conv1d conv2d conv3d conv_transpose1d
@@ -65,3 +67,21 @@ def test_attention():
 
 def test_bincount():
     assert op_infos.assert_agrees("bincount", torch.int64)["replaced"]
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_the_gradients_of_sparse_and_grouped_products(layout):
+    generator, ends = torch.Generator().manual_seed(0), torch.tensor([4, 4, 12], dtype=torch.int32)
+    a, b = (torch.randn(shape, generator=generator) for shape in ((12, 8), (3, 8, 4)))
+    for call, left, right in (
+        (torch.sparse.mm, a.relu().to_sparse(layout=layout), b[0]),
+        (lambda x, y: torch._grouped_mm(x, y, ends), a, b),
+    ):
+        found = []
+        for block in rt.reproducible, torch.enable_grad:
+            leaves = [x.detach().requires_grad_() for x in (left, right)]
+            with block():
+                out = call(*leaves)
+                grads = torch.autograd.grad(out, leaves, out.detach())
+            found.append([x.to_dense() for x in (out, *grads)])
+        torch.testing.assert_close(*found)

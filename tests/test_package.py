@@ -2,6 +2,7 @@
 
 import ast
 import doctest
+import inspect
 import re
 
 import nbclient
@@ -116,3 +117,23 @@ def test_notebook(path, monkeypatch):
     monkeypatch.setenv("NOTEBOOKS_SMALL", "1")
     nbclient.NotebookClient(notebook, timeout=600).execute()
     assert plots() == committed > 0
+
+
+def test_public_names_and_signatures():
+    """A line may be added, or gain an optional argument. None may otherwise change."""
+
+    def described(name, thing):
+        parameters = inspect.signature(thing).parameters.values()
+        plain = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+        yield f"{name}{plain}"
+        for member in sorted(vars(thing)) if inspect.isclass(thing) else ():
+            if not member.startswith("_") and callable(getattr(thing, member)):
+                yield from described(f"{name}.{member}", getattr(thing, member))
+
+    found = [
+        line
+        for module in (reprosum, rt)
+        for name in module.__all__
+        for line in described(f"{module.__name__}.{name}", getattr(module, name))
+    ]
+    assert found == (ROOT / "tests" / "stored" / "signatures.txt").read_text().splitlines()

@@ -89,6 +89,7 @@ VALUES: dict[str, Check] = {
     ),
     "pow": lambda x, y: [x.abs() ** y, 1.5**y, *(x.abs() ** n for n in (2, 3, 0.5, -0.5, -1))],
     "scatter prod": lambda x, y: x.scatter_reduce(1, _labels(x, *_SHAPE), y, "prod"),
+    "histc": lambda x, y: x.histc(9),
     "lerp": lambda x, y: [x.lerp(y, 0.1), x.lerp(y, y)],
     "complex": lambda x, y: [(z := torch.polar(x.double(), y.double())) * z.flip(0), z.sgn()],
     "conversion": lambda x, y: [x.double().half(), y.half().copy_(x.double())],

@@ -81,7 +81,8 @@ class Dispatcher(TorchDispatchMode):
     def watch_newest(self) -> None:
         """A replaced op's result has its place in the graph only once the op has returned."""
         out, self.newest = None if self.newest is None else self.newest(), None
-        if out is not None and out.grad_fn is not None:
+        # Asking a view for its grad_fn can rebuild that, which must not happen below autograd.
+        if out is not None and not out._is_view() and out.grad_fn is not None:
             out.grad_fn.register_prehook(functools.partial(_warn_if_outside, self))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

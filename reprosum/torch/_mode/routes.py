@@ -94,9 +94,12 @@ def _foreach(name: str, is_in_place: bool) -> Rule:
                 each, options = each[:3], {"value": each[3]}
             elif name == "linalg_vector_norm" and len(each) > 2:
                 each, options = each[:2], {"dtype": each[2]}
-            result = call(name, *each, **options)
-            results.append(_written(each[0], result) if is_in_place else result)
-        return None if is_in_place else results
+            results.append(call(name, *each, **options))
+        if not is_in_place:
+            return results
+        for target, result in zip(arguments[0], results, strict=True):  # only once none was refused
+            _written(target, result)
+        return None
 
     return Rule(compute, "recipe", always)
 

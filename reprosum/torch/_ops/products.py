@@ -1,5 +1,6 @@
 """Products of vectors and matrices, with everything that is added to them inside one rounding."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -103,6 +104,25 @@ def baddbmm(base: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1
 def addbmm(base: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     require(a.ndim == b.ndim == 3 and len(a) == len(b))
     return _product(a.transpose(0, 1).flatten(1), b.flatten(0, 1), 2, base, beta, alpha)
+
+
+@exact("_grouped_mm")
+def grouped_mm(
+    a: Tensor, b: Tensor, ends: Tensor | None = None, bias: Tensor | None = None, dtype: Any = None
+) -> Tensor:
+    """The ends cut a matrix that meets a batch, or the inner axis of two matrices, into groups."""
+    require(bias is None and dtype in (None, a.dtype) and (ends is None) == (a.ndim == b.ndim == 3))
+    if ends is None:
+        return bmm(a, b)
+    groups = [slice(*pair) for pair in itertools.pairwise([0, *ends.tolist()])]
+    if a.ndim == b.ndim:
+        return torch.stack([mm(a[:, group], b[group]) for group in groups])
+    if a.ndim == 3:
+        return grouped_mm(b.mT, a.mT, ends).mT.contiguous()
+    out = a.new_zeros(len(a), b.shape[-1])
+    for group, matrix in zip(groups, b, strict=True):
+        out[group] = mm(a[group], matrix)
+    return out
 
 
 def _are_dense_floats(*tensors: Tensor | None) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import reprosum as rs
 from reprosum.torch._ops.table import Unsupported, call, exact, has_floats, recipe, require
-from reprosum.torch._ops.weighted import Taps, gather_sums, scaled_parts
+from reprosum.torch._ops.weighted import TILE_TERMS, Taps, gather_sums, scaled_parts
 
 aten = torch.ops.aten
 
@@ -80,11 +80,18 @@ def product(a: Tensor, b: Tensor, alpha: complex, base: Tensor | None, beta: com
     return gather_sums(b, Taps._make(map(torch.cat, zip(*taps, strict=True))), a.shape[0])
 
 
-def _sampled_dots(cells: Tensor, sources: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """Return the dot product of left[cell] and right[source], for each entry."""
-    step = max((1 << 21) // max(left.shape[1], 1), 1)
-    pairs = zip(cells.split(step), sources.split(step), strict=True)
-    return torch.cat([rs.matmul(left[i, None], right[j, :, None]).view(-1) for i, j in pairs])
+def _sampled_dots(
+    cells: Tensor, sources: Tensor, left: Tensor, right: Tensor, *added: Tensor
+) -> Tensor:
+    """Return each entry's dot product of left[cell] and right[source], plus its added terms."""
+    step, found = max(TILE_TERMS // max(left.shape[1], 1), 1), []
+    for rows, columns, *terms in zip(
+        *(x.split(step) for x in (cells, sources, *added)), strict=True
+    ):
+        ours = torch.cat([left[rows], *terms], 1)
+        theirs = torch.cat([right[columns], right.new_ones(len(rows), len(terms))], 1)
+        found.append(rs.matmul(ours[:, None], theirs[..., None], dtype=right.dtype).view(-1))
+    return torch.cat(found)
 
 
 def _with_values(x: Tensor, values: Tensor) -> Tensor:
@@ -96,9 +103,14 @@ def _with_values(x: Tensor, values: Tensor) -> Tensor:
 @exact("sparse_sampled_addmm")
 def sampled_product(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     """This is how torch finds the gradient of a CSR factor."""
-    if x.ndim != 2 or a.ndim != 2 or beta != 0 or alpha != 1:
-        raise Unsupported("except for matrices, with beta=0 and alpha=1")
-    return _with_values(x, _sampled_dots(*_entries(x)[0], a, b.mT))  # type: ignore[call-arg]
+    if x.ndim != 2 or a.ndim != 2 or x.layout is not torch.sparse_csr:
+        raise Unsupported("except for one matrix in CSR")
+    require(x.dtype == a.dtype == b.dtype and (len(a), b.shape[1]) == x.shape)
+    (cells, sources), values = _entries(x)
+    parts = scaled_parts(a, alpha)
+    left, right = torch.cat(parts, 1), torch.cat([b] * len(parts)).mT
+    added = [] if beta == 0 else scaled_parts(values[:, None], beta)
+    return _with_values(x, _sampled_dots(cells, sources, left, right, *added))
 
 
 def _row_counts(a: Tensor, reduce: str) -> Tensor | None:

@@ -98,6 +98,17 @@ def embedding_renorm(weight: Tensor, indices: Tensor, most: float, order: float)
     return weight
 
 
+@recipe("histc")
+def histogram(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
+    if low == high and x.numel():
+        low, high = float(x.min()), float(x.max())
+    low, high = (low - 1, high + 1) if low == high else (low, high)
+    require(bins > 0 and 0 < high - low < math.inf)
+    inside = x[(x >= low) & (x <= high)]
+    places = apply(arithmetic.scaled_difference, inside, low, bins, high - low, dtype=WIDE).long()
+    return rounded(torch.bincount(places.clamp(max=bins - 1), minlength=bins), x.dtype)
+
+
 def _widened(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     return apply(arithmetic.times, converted(x, dtype), 1, 1, dtype=WIDE)
 
