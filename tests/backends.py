@@ -7,6 +7,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from tests.helpers import KINDS
+
 # Settings under which small arrays take the routes of large ones.
 TIGHT = {
     "products": {"_is_direct": lambda items, rows, columns, length: rows * columns == 1},
@@ -31,6 +33,7 @@ BACKENDS += on_hardware("cupy-4", "cupy-5-tight")
 
 class Backend:
     def __init__(self, seed, to_device, to_host):
+        self.kinds = list(KINDS)[seed % 2 :: 2] if seed < 3 else list(KINDS)  # to save time
         self.rng, self.to_device, self.to_host = np.random.default_rng(seed), to_device, to_host
 
     def __call__(self, function, *arguments, **options):

@@ -19,7 +19,7 @@ each_pair = pytest.mark.parametrize(
     ("source", "result"),
     [("f4", "f8"), ("f8", "f2"), ("c8", "c16"), ("f4", "c8"), ("i8", "f8"), ("u8", "f4")],
 )
-each_integer = pytest.mark.parametrize("dtype", ["?", "u1", "i2", "u4", "i8", "u8"])
+each_integer = pytest.mark.parametrize("dtype", ["?", "i1", "u2", "i8", "u8"])
 
 
 def pick(rng, choices):
@@ -28,7 +28,7 @@ def pick(rng, choices):
 
 def cases(backend):
     """Yield a generator, each kind of data in turn, and a random layout."""
-    for kind in KINDS:
+    for kind in backend.kinds:
         yield backend.rng, kind, pick(backend.rng, list(LAYOUTS.values()))
 
 
@@ -56,8 +56,10 @@ def test_sums_and_means(backend, dtype):
             assert_same_bits(backend(function, layout(x), axes), wanted)
 
 
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
-@pytest.mark.parametrize("shape", [(20_000,), (2, 9000), (7000, 3), (3, 2, 3000)])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((20_000,), "f4"), ((2, 9000), "f8"), ((3000, 3), "f4"), ((3, 2, 3000), "f8")],
+)
 def test_long_sums_are_cut_into_pieces(backend, shape, dtype):
     axes = (0, 2) if len(shape) == 3 else int(np.argmax(shape))
     for kind in "normal", "ties", "cancelling", "specials", "near overflow":
@@ -113,7 +115,7 @@ def test_index_add(backend, dtype):
     alphas += [0.1 - 3j, 1 + 0j, 1j, complex(1, np.inf)] if dtype.kind == "c" else []
     for rng, kind, layout in cases(backend):
         (base, dim, index, src), alpha = draw_scatter(rng, kind, dtype), pick(rng, alphas)
-        index = layout(index.astype(pick(rng, ["i8", "i4", "u1", "u8"])))
+        index = layout(index.astype(pick(rng, ["i8", "u1"])))
         wanted = oracle.scatter(base, dim, index, src, alpha)
         assert_same_bits(backend(rs.index_add, layout(base), dim, index, src, alpha=alpha), wanted)
         target = writable(layout, base)

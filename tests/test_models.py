@@ -55,15 +55,17 @@ def test_any_order_of_edges_and_any_thread_count(kind, set_threads):
 def test_resampling_padding_pooling_and_bags_at_any_thread_count(set_threads):
     torch.manual_seed(0)
     model = nn.Sequential(
-        nn.EmbeddingBag(50, 3 * 16 * 16),
-        nn.Unflatten(1, (3, 16, 16)),
+        nn.EmbeddingBag(50, 3 * 8 * 8),
+        nn.Unflatten(1, (3, 8, 8)),
         nn.Upsample(scale_factor=2.5, mode="bilinear"),
         nn.ReflectionPad2d(2),
         nn.Conv2d(3, 16, 3),
         nn.MaxPool2d(3, 2),
         nn.AdaptiveAvgPool2d(7),
+        nn.Flatten(),
+        nn.Linear(16 * 49, 9),
     )
-    x, distinct = torch.randint(50, (24, 9)), []
+    x, distinct = torch.randint(50, (200, 9)), []
     for block in rt.reproducible, contextlib.nullcontext:
         found = set()
         for threads in 1, 2, 3:

@@ -24,11 +24,11 @@ LAYERS = [
     "_autograd",
     "_dask",
     "_api",
+    "__init__",
     "torch",
     "_selftest",
     "_demo",
     "__main__",
-    "__init__",
 ]
 
 
@@ -37,7 +37,7 @@ def imported_layers(path):
         if isinstance(node, ast.ImportFrom | ast.Import):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             names = [(prefix + alias.name).split(".") for alias in node.names]
-            yield from (name[1] for name in names if name[0] == "reprosum")
+            yield from ([*name, "__init__"][1] for name in names if name[0] == "reprosum")
 
 
 def test_imports_point_down():

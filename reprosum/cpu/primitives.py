@@ -165,8 +165,9 @@ def swap_float_mode(mode: Any) -> tuple[Any, Emit]:
 
     def emit(context: Any, builder: Any, new: Any) -> Any:
         if _IS_ARM:
-            kind = ir.FunctionType(INT64, [INT64])
-            return builder.asm(kind, "mrs $0, fpcr\nmsr fpcr, $1", "=&r,r,~{memory}", [new], True)
+            held = call_llvm(builder, "llvm.aarch64.get.fpcr", INT64)
+            call_llvm(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), new)
+            return held
         if not _IS_X86:
             return new
         slot = cgutils.alloca_once(builder, INT32)
