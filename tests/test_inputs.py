@@ -1,6 +1,5 @@
 """Input as people bring it gives the bits of a clean copy."""
 
-
 import numpy as np
 import pandas as pd
 import pytest

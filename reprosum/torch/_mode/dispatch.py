@@ -20,12 +20,16 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from reprosum.torch._mode.routes import IMPLICIT, Route, has_kernel, route_of
 from reprosum.torch._ops import keys
+from reprosum.torch._ops.arithmetic import are_plain
 from reprosum.torch._ops.table import COMPOSITES, Unsupported, has_floats
 
 # torch leaves this key free. It lies above autograd, and is on only in the threads that ask for it.
 _KEY_NAME = "TESTING_ONLY_GenericMode"
 KEY: Any = torch._C._parse_dispatch_key(_KEY_NAME)
 
+# By id, since an op hashes in Python. route_of() keeps each alive.
+_routes: dict[int, Route] = {}
+_ARITHMETIC = {f"aten.{name}{suffix}" for name in ("add", "sub", "mul") for suffix in ("", "_")}
 _ARGUMENT_ERRORS = ValueError, TypeError, IndexError, RuntimeError, ZeroDivisionError
 _ADVICE = (
     "Compute it outside the block, or write it with other ops. "
@@ -90,8 +94,8 @@ class Dispatcher(TorchDispatchMode):
             self.watch_newest()
         if types and any(map(_has_own_dispatch, types)):
             return NotImplemented  # a subclass first turns the op into ones on plain tensors
-        route = route_of(op)
-        if route.kind == "safe":
+        route = _routes.get(id(op)) or _routes.setdefault(id(op), route_of(op))
+        if route.kind == "safe" or (route.name in _ARITHMETIC and not kwargs and are_plain(*args)):
             self.calls["safe", route.name] += 1
             return op._op(*args, **kwargs)
         if route.kind == "replaced":

@@ -16,11 +16,11 @@ from reprosum.torch._ops.table import Unsupported, always, exact, is_inexact, re
 _PLAIN = frozenset([torch.float32, torch.float64])
 
 
-def _are_plain(x: Any, y: Any) -> bool:
-    """Recognise the common case quickly."""
-    return getattr(x, "dtype", None) in _PLAIN and (
-        type(y) is float or getattr(y, "dtype", None) in _PLAIN
-    )
+def are_plain(x: Any, y: Any, alpha: Any = 1) -> bool:
+    """Recognise quickly the sums and products that are safe, which are most of a model's ops."""
+    if alpha != 1 or not isinstance(x, Tensor) or x.dtype not in _PLAIN:
+        return False
+    return (y.dtype in _PLAIN and not y.is_sparse) if isinstance(y, Tensor) else type(y) is float
 
 
 def _mixes_halves(x: Any, y: Any) -> bool:
@@ -52,8 +52,6 @@ def _in_float32(function: Any, x: Any, y: Any, dtype: torch.dtype, **options: An
 
 
 def _add_differs(x: Any, y: Any, alpha: Any = 1) -> bool:
-    if alpha == 1 and _are_plain(x, y) and not getattr(y, "is_sparse", False):
-        return False
     dtype = torch.result_type(x, y)
     return is_inexact(dtype) and (alpha != 1 or _is_sparse(y) or _mixes_halves(x, y))
 
@@ -85,8 +83,6 @@ def subtract_from(y: Any, x: Any, alpha: Any = 1) -> Tensor:
 
 
 def _product_differs(x: Any, y: Any) -> bool:
-    if _are_plain(x, y):
-        return False
     is_dense = not (_is_sparse(x) or _is_sparse(y))
     return is_dense and (torch.result_type(x, y).is_complex or _mixes_halves(x, y))
 
