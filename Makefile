@@ -7,7 +7,7 @@ STACK := build/gpu-stack
 STACK_PYTHON ?= python3.12
 
 .PHONY: demo test test-gpu-stack lint format bench bench-gpu notebooks
-.PHONY: sweep test-arm soak check-install coefficients ops-page
+.PHONY: sweep test-arm soak check-install coefficients chart ops-page
 
 $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -63,6 +63,9 @@ check-install:
 coefficients: $(READY)
 	$(BIN)/python -m tools.coefficients > .venv/coefficients.py
 	mv .venv/coefficients.py reprosum/_core/coefficients.py
+
+chart: $(READY)
+	$(BIN)/python -m tools.chart
 
 ops-page: $(READY)
 	$(BIN)/python -m tools.ops_page > docs/ops.md

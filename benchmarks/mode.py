@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import math
+import timeit
 from collections.abc import Callable
 
 import torch
@@ -75,9 +77,11 @@ def bert() -> None:
 def safe_ops() -> None:
     x = torch.ones(4)
     for name, call in ("neg", x.neg), ("add", functools.partial(x.add, x)):
-        plain = best_time(call)
-        with rt.reproducible():
-            inside = best_time(call)
+        plain = inside = math.inf
+        for _ in range(200):  # short turns, so that a busy moment falls on both
+            plain = min(plain, timeit.timeit(call, number=500) / 500)
+            with rt.reproducible():
+                inside = min(inside, timeit.timeit(call, number=500) / 500)
         print_row(
             f"a safe op, {name} (at most 10 µs more)",
             inside,
