@@ -4,9 +4,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import reprosum as rs
-from reprosum._engine.host import dense, ladder, products, scatters, slices, small
-from reprosum.cpu import gemm, grouping, moments, passes, prefixes, schedule, table_pass
+from reprosum._engine.host import dense, scatters, slices, small
+from reprosum.cpu import gemm, grouping, moments, passes, prefixes, table_pass
 from tests.backends import BACKENDS, open_backend
+from tests.routes import EAGER_THREADS, MULTIPLIERS, STRATEGIES
 
 # No deadline: an example may compile a kernel.
 settings.register_profile(
@@ -35,8 +36,8 @@ def backend(request):
 @pytest.fixture
 def eager_threads(monkeypatch):
     """Make arrays that the oracle can manage split into tasks as large ones do."""
-    monkeypatch.setattr(schedule, "MIN_TASK", 8)
-    monkeypatch.setattr(schedule, "MIN_PIECE", 2)
+    for patch in EAGER_THREADS:
+        monkeypatch.setattr(*patch)
 
 
 @pytest.fixture
@@ -69,33 +70,12 @@ def ran(monkeypatch):
     return counts
 
 
-_GENERAL = [(small, "is_plain", lambda *form: False)]
-_SORTED = [*_GENERAL, (table_pass, "scatter_into_tables", lambda *arguments: None)]
-STRATEGIES = {
-    "chosen": [],
-    "tables": [*_GENERAL, (dense, "NARROW", 10**9)],
-    "sorted": [*_SORTED, (dense, "FLAT_BLOCK", 64), (dense, "FEW_TERMS", 0)],
-    "sparse": [*_GENERAL, (scatters, "SPARSE_FROM", 0), (scatters, "SPARSE_RATIO", 0)],
-}
-
-
 @pytest.fixture(params=STRATEGIES)
 def strategy(request, monkeypatch):
     """Force each way of scattering in turn."""
     for patch in STRATEGIES[request.param]:
         monkeypatch.setattr(*patch)
     return request.param
-
-
-_SLICED = [(products, "_is_direct", lambda *sizes: False)]
-_BLAS = [*_SLICED, (slices, "SMALL", 0)]
-MULTIPLIERS = {
-    "direct": [(products, "_is_direct", lambda *sizes: True), (ladder, "QUICK_FROM", 10**9)],
-    "quick": [(products, "_is_direct", lambda *sizes: True), (ladder, "QUICK_FROM", 0)],
-    "small": _SLICED,
-    "blas": [*_BLAS, (gemm, "CHUNK", 4)],
-    "tiled": [*_BLAS, (slices, "TILE_WORDS", 1500), (slices, "MIN_PANEL", 16)],
-}
 
 
 @pytest.fixture(params=MULTIPLIERS)

@@ -11,10 +11,13 @@ import torch
 import reprosum as rs
 from reprosum._core import limbs
 from tests import oracle
+from tests.cases import (
+    cases,
+    draw_index,
+    pick,
+)
 from tests.gpu_emulator import emulated_gpu
 from tests.helpers import assert_same_bits, hard, run_python, tensor
-from tests.test_backends import cases, pick
-from tests.test_scatters import draw_index
 
 SHAPES = [(), (), (1,), (3,), (0,), (2, 5), (9,), (600,)]
 

@@ -8,41 +8,32 @@ import pytest
 import reprosum as rs
 from tests import oracle
 from tests.backends import on_hardware
+from tests.cases import (
+    FUNCTIONS,
+    MIXED_FACTORS,
+    OTHER_RESULTS,
+    REPROBLAS,
+    cases,
+    draw_alpha,
+    draw_element_index,
+    draw_factors,
+    draw_index,
+    draw_scatter,
+    from_hex,
+    pick,
+    some_axes,
+    stored_as,
+    writable,
+)
 from tests.helpers import KINDS, LAYOUTS, assert_same_bits, hard, shapes
-from tests.test_oracle import REPROBLAS, from_hex
-from tests.test_products import draw_factors
-from tests.test_reductions import FUNCTIONS, some_axes
-from tests.test_scatters import draw_index, draw_scatter
 
 each_dtype = pytest.mark.parametrize("dtype", oracle.FLOATS + oracle.COMPLEX, ids=str)
-each_pair = pytest.mark.parametrize(
-    ("source", "result"),
-    [("f4", "f8"), ("f8", "f2"), ("c8", "c16"), ("f4", "c8"), ("i8", "f8"), ("u8", "f4")],
-)
+each_pair = pytest.mark.parametrize(("source", "result"), OTHER_RESULTS)
 each_integer = pytest.mark.parametrize("dtype", ["?", "i1", "u2", "i8", "u8"])
-
-
-def pick(rng, choices):
-    return choices[rng.integers(len(choices))]
-
-
-def cases(backend):
-    """Yield a generator, each kind of data in turn, and a random layout."""
-    for kind in backend.kinds:
-        yield backend.rng, kind, pick(backend.rng, list(LAYOUTS.values()))
-
-
-def stored_as(dtype):
-    """Return the floats whose bits make hard integers."""
-    return "f8" if dtype in ("i8", "u8") else dtype
 
 
 def integers(x, dtype):
     return x > 1 if dtype == "?" else x.view("i8").astype(dtype)
-
-
-def writable(layout, x):
-    return x.copy() if layout is LAYOUTS["read-only"] else layout(x)
 
 
 @each_dtype
@@ -111,10 +102,8 @@ def test_every_16_bit_value(backend, dtype):
 
 @each_dtype
 def test_index_add(backend, dtype):
-    alphas = [1, 1, 1, -1, 0.1, 0, 1e-310, 1e300, np.inf, np.nan]
-    alphas += [0.1 - 3j, 1 + 0j, 1j, complex(1, np.inf)] if dtype.kind == "c" else []
     for rng, kind, layout in cases(backend):
-        (base, dim, index, src), alpha = draw_scatter(rng, kind, dtype), pick(rng, alphas)
+        (base, dim, index, src), alpha = draw_scatter(rng, kind, dtype), draw_alpha(rng, dtype)
         index = layout(index.astype(pick(rng, ["i8", "u1"])))
         wanted = oracle.scatter(base, dim, index, src, alpha)
         assert_same_bits(backend(rs.index_add, layout(base), dim, index, src, alpha=alpha), wanted)
@@ -128,9 +117,7 @@ def test_index_add(backend, dtype):
 def test_scatter_add(backend, dtype):
     for rng, kind, layout in cases(backend):
         base, dim, _, src = draw_scatter(rng, kind, dtype)
-        shape = [n if rng.random() < 0.8 else int(rng.integers(n + 1)) for n in src.shape]
-        distinct = [n if rng.random() < 0.7 else min(n, 1) for n in shape]
-        index = np.broadcast_to(layout(draw_index(rng, distinct, base.shape[dim])), shape)
+        index = draw_element_index(rng, src.shape, base.shape[dim], layout)
         wanted = oracle.scatter(base, dim, index, src)
         assert_same_bits(backend(rs.scatter_add, layout(base), dim, index, layout(src)), wanted)
         assert_same_bits(backend(rs.scatter_add_, writable(layout, base), dim, index, src), wanted)
@@ -196,17 +183,7 @@ def test_matmul_and_linear(backend, dtype):
         assert_same_bits(backend(rs.linear, a, layout(weight), bias), wanted)
 
 
-@pytest.mark.parametrize(
-    "dtypes",
-    [
-        ("f4", "f8", None),
-        ("f4", "f4", "f8"),
-        ("f8", "f8", "f2"),
-        ("c8", "f4", None),
-        ("i8", "i8", "f8"),
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("dtypes", MIXED_FACTORS, ids=str)
 def test_matmul_of_mixed_dtypes(backend, dtypes):
     left, right, result = dtypes
     for rng, kind, _ in cases(backend):

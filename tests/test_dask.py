@@ -12,10 +12,13 @@ from hypothesis import strategies as st
 
 import reprosum as rs
 from tests import oracle
+from tests.cases import (
+    FUNCTIONS,
+    draw_scatter,
+    pick,
+    some_axes,
+)
 from tests.helpers import assert_same_bits, hard, kinds, rngs, shapes
-from tests.test_backends import pick
-from tests.test_reductions import FUNCTIONS, some_axes
-from tests.test_scatters import draw_scatter
 
 few = settings(max_examples=25)
 each_dtype = pytest.mark.parametrize(

@@ -8,10 +8,14 @@ from hypothesis import strategies as st
 import reprosum as rs
 from reprosum._core import fold as core
 from tests import oracle
+from tests.cases import (
+    REPROBLAS,
+    draw_index,
+    draw_scatter,
+    from_hex,
+    some_axes,
+)
 from tests.helpers import assert_same_bits, hard, kinds, layouts, rngs, shapes, thread_counts
-from tests.test_oracle import REPROBLAS, from_hex
-from tests.test_reductions import some_axes
-from tests.test_scatters import draw_index, draw_scatter
 
 folds = st.sampled_from([2, 3, 3, 4, 7, 9, 30, 52])
 

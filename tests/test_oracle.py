@@ -1,25 +1,14 @@
 """The oracle against references that are not ours."""
 
-import json
 import math
-from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
 
 from tests import oracle
+from tests.cases import REPROBLAS, from_hex
 from tests.helpers import assert_same_bits, hard, kinds, rngs
-
-# Inputs made for this project, with what ReproBLAS 2.1.0 (Ahrens, Nguyen and Demmel) returned.
-REPROBLAS = [
-    json.loads(line)
-    for line in (Path(__file__).parent / "reproblas.jsonl").read_text().splitlines()
-]
-
-
-def from_hex(values):
-    return np.array([float.fromhex(value) for value in values])
 
 
 @given(rngs, kinds)

@@ -8,6 +8,13 @@ from hypothesis import strategies as st
 
 import reprosum as rs
 from tests import oracle
+from tests.cases import (
+    MIXED_FACTORS,
+    REPROBLAS,
+    draw_factors,
+    from_hex,
+    stored_as,
+)
 from tests.helpers import (
     assert_same_bits,
     hard,
@@ -18,22 +25,8 @@ from tests.helpers import (
     tensor,
     thread_counts,
 )
-from tests.test_oracle import REPROBLAS, from_hex
 
 forced = pytest.mark.usefixtures("eager_threads", "multiplier")
-BATCHES = [((), ()), ((), ()), ((2,), ()), ((), (3,)), ((2,), (2,)), ((2, 1), (3,)), ((0,), (1,))]
-
-
-def draw_factors(rng, kind, left, right):
-    while True:
-        rows, columns = rng.choice([0, 1, 1, 2, 3, 5, 9, 18], 2)
-        length = rng.choice([0, 1, 2, 7, 8, 9, 33, 70, 300])
-        if rows * columns * length < 2500:
-            ours, theirs = BATCHES[rng.integers(len(BATCHES))]
-            a = hard(rng, kind, (*ours, rows, length), left)
-            return a, hard(
-                rng, rng.choice([kind, "normal", "zeros"]), (*theirs, length, columns), right
-            )
 
 
 @forced
@@ -47,24 +40,12 @@ def test_matmul(dtype, rng, kind, layout, other_layout, threads):
 
 
 @forced
-@pytest.mark.parametrize(
-    "dtypes",
-    [
-        ("f4", "f8", None),
-        ("f4", "f4", "f8"),
-        ("f8", "f8", "f2"),
-        ("c8", "f4", None),
-        ("f4", "c8", None),
-        ("f4", "f4", "c8"),
-        ("i8", "i8", "f8"),
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("dtypes", MIXED_FACTORS, ids=str)
 @settings(max_examples=30)
 @given(rngs, kinds)
 def test_mixed_dtypes(dtypes, rng, kind):
     left, right, result = dtypes
-    a, b = draw_factors(rng, kind, left.replace("i", "f"), right.replace("i", "f"))
+    a, b = draw_factors(rng, kind, stored_as(left), stored_as(right))
     a, b = a.view(left), b.view(right)
     assert_same_bits(
         rs.matmul(a, b, dtype=result), oracle.matmul(a, b, result or np.result_type(a, b))

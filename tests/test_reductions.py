@@ -9,18 +9,11 @@ from hypothesis import strategies as st
 
 import reprosum as rs
 from tests import oracle
+from tests.cases import (
+    FUNCTIONS,
+    some_axes,
+)
 from tests.helpers import KINDS, assert_same_bits, hard, kinds, layouts, rngs, shapes, thread_counts
-
-FUNCTIONS = {
-    rs.sum: {},
-    rs.mean: {"mean": True},
-    rs.nansum: {"skip_nan": True},
-    rs.nanmean: {"mean": True, "skip_nan": True},
-}
-
-
-def some_axes(rng, ndim):
-    return tuple(int(axis) for axis in rng.permutation(ndim)[: rng.integers(ndim + 1)])
 
 
 @pytest.mark.usefixtures("eager_threads")

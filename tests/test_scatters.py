@@ -9,15 +9,19 @@ import reprosum as rs
 from reprosum._engine.host import indices
 from reprosum.cpu import grouping
 from tests import oracle
+from tests.cases import (
+    draw_alpha,
+    draw_element_index,
+    draw_scatter,
+    writable,
+)
 from tests.helpers import (
     KINDS,
-    LAYOUTS,
     assert_same_bits,
     hard,
     kinds,
     layouts,
     rngs,
-    shapes,
     thread_counts,
 )
 
@@ -25,38 +29,19 @@ each_dtype = pytest.mark.parametrize("dtype", oracle.FLOATS + oracle.COMPLEX, id
 forced = pytest.mark.usefixtures("eager_threads", "strategy")
 
 
-def draw_index(rng, shape, cells):
-    """Return indices that are random, sorted, or half on one hub."""
-    index, style = rng.integers(0, cells, shape), rng.integers(4)
-    if style == 0:
-        index[rng.random(shape) < 0.5] = rng.integers(cells)
-    return np.sort(index, None).reshape(shape) if style == 1 else index
-
-
-def draw_scatter(rng, kind, dtype):
-    src = hard(rng, kind, shapes(rng, 1200), dtype)
-    dim = int(rng.integers(src.ndim))
-    cells = int(rng.choice([1, 2, 5, 40]) if src.size < 100 * src.shape[dim] else 2)
-    base_kind = rng.choice([kind, "zeros", "specials"])
-    base = hard(rng, base_kind, (*src.shape[:dim], cells, *src.shape[dim + 1 :]), dtype)
-    return base, dim, draw_index(rng, src.shape[dim], cells), src
-
-
 @forced
 @each_dtype
 @given(rngs, kinds, layouts, thread_counts)
 def test_index_add(dtype, rng, kind, layout, threads):
     base, dim, index, src = draw_scatter(rng, kind, dtype)
-    alphas = [1, 1, 1, -1, 0.1, 0, 1e-310, 1e300, np.inf, np.nan]
-    alphas += [0.1 - 3j, 1 + 0j, 1j] if dtype.kind == "c" else []
-    alpha = alphas[rng.integers(len(alphas))]
+    alpha = draw_alpha(rng, dtype)
     wanted = oracle.scatter(base, dim, index, src, alpha)
     order = rng.permutation(len(index))
     rs.set_num_threads(threads)
     assert_same_bits(
         rs.index_add(layout(base), dim, layout(index), layout(src), alpha=alpha), wanted
     )
-    target = base.copy() if layout is LAYOUTS["read-only"] else layout(base)
+    target = writable(layout, base)
     assert rs.index_add_(target, dim, index[order], src.take(order, dim), alpha=alpha) is target
     assert_same_bits(target, wanted)
 
@@ -66,9 +51,7 @@ def test_index_add(dtype, rng, kind, layout, threads):
 @given(rngs, kinds, layouts, thread_counts)
 def test_scatter_add(dtype, rng, kind, layout, threads):
     base, dim, _, src = draw_scatter(rng, kind, dtype)
-    shape = [n if rng.random() < 0.8 else int(rng.integers(n + 1)) for n in src.shape]
-    distinct = [n if rng.random() < 0.7 else min(n, 1) for n in shape]
-    index = np.broadcast_to(layout(draw_index(rng, distinct, base.shape[dim])), shape)
+    index = draw_element_index(rng, src.shape, base.shape[dim], layout)
     wanted = oracle.scatter(base, dim, index, src)
     rs.set_num_threads(threads)
     assert_same_bits(rs.scatter_add(layout(base), dim - src.ndim, index, layout(src)), wanted)

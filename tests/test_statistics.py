@@ -10,6 +10,9 @@ import reprosum as rs
 from reprosum._engine.host import statistics
 from reprosum.cpu import prefixes
 from tests import oracle
+from tests.cases import (
+    some_axes,
+)
 from tests.helpers import (
     assert_same_bits,
     hard,
@@ -20,7 +23,6 @@ from tests.helpers import (
     tensor,
     thread_counts,
 )
-from tests.test_reductions import some_axes
 
 each_pair = pytest.mark.parametrize(
     ("source", "result"),
