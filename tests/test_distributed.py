@@ -1,5 +1,7 @@
 """all_reduce, ddp_hook and GradAccumulator, in four real gloo processes and groups of them."""
 
+import contextlib
+import functools
 import io
 
 import numpy as np
@@ -46,28 +48,34 @@ def weights(model):
     return b"".join(array(parameter).tobytes() for parameter in model.parameters())
 
 
+def average_gradients(model, micro_batches, backward, group, is_exact):
+    """Run backward() on this rank's share of the micro-batches, and average over them all."""
+    grads = rt.GradAccumulator(model.parameters())
+    model.zero_grad()
+    for micro_batch in micro_batches[dist.get_rank(group) :: dist.get_world_size(group)]:
+        backward(micro_batch)
+        if is_exact:
+            grads.add()
+    if is_exact:
+        grads.all_reduce(group)
+        grads.finish(divide_by=len(micro_batches))
+    for parameter in () if is_exact else model.parameters():
+        dist.all_reduce(parameter.grad, group=group)
+        parameter.grad /= len(micro_batches)
+
+
 def train(group, steps, is_exact, checkpoint=None):
     """Return the weights, and a checkpoint."""
-    model, rank, ranks = network(), dist.get_rank(group), dist.get_world_size(group)
+    model = network()
     optimiser = torch.optim.Adam(model.parameters(), 0.01)
     if checkpoint:
         for holder, state in zip(
             (model, optimiser), torch.load(io.BytesIO(checkpoint)), strict=True
         ):
             holder.load_state_dict(state)
-    grads = rt.GradAccumulator(model.parameters())
     for step in steps:
-        optimiser.zero_grad()
-        for number in range(rank, MICRO_BATCHES, ranks):
-            loss_of(model, step, number).backward()
-            if is_exact:
-                grads.add()
-        if is_exact:
-            grads.all_reduce(group)
-            grads.finish(divide_by=MICRO_BATCHES)
-        for parameter in () if is_exact else model.parameters():
-            dist.all_reduce(parameter.grad, group=group)
-            parameter.grad /= MICRO_BATCHES
+        losses = [functools.partial(loss_of, model, step, n) for n in range(MICRO_BATCHES)]
+        average_gradients(model, losses, lambda loss: loss().backward(), group, is_exact)
         optimiser.step()
     saved = io.BytesIO()
     torch.save([model.state_dict(), optimiser.state_dict()], saved)
@@ -86,24 +94,22 @@ def train_with_ddp(order, is_exact):
     return weights(model)
 
 
-def train_bert(group):
-    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
-    with rt.reproducible():
+def train_bert(group, is_exact):
+    """torch is seeded for each micro-batch, so its dropout does not depend on the rank either."""
+
+    def backward(step, ids):
+        if not is_exact:
+            torch.manual_seed(8 * step + int(ids[0]))
+        with rt.samples(ids, step=step) if is_exact else contextlib.nullcontext():
+            model(**{key: x[ids] for key, x in data.items()}).loss.backward()
+
+    with rt.reproducible() if is_exact else contextlib.nullcontext():
         torch.manual_seed(0)
         model, data = models.bert_model(layers=1), models.bert_batch(8, 6)
-        optimiser, grads = (
-            torch.optim.AdamW(model.parameters()),
-            rt.GradAccumulator(model.parameters()),
-        )
+        optimiser, ids = torch.optim.AdamW(model.parameters()), torch.arange(8).view(4, 2)
         for step in range(2):
-            for ids in torch.arange(8).view(4, 2)[rank::ranks]:
-                with rt.samples(ids, step=step):
-                    model(**{key: x[ids] for key, x in data.items()}).loss.backward()
-                grads.add()
-            grads.all_reduce(group)
-            grads.finish(divide_by=4)
+            average_gradients(model, ids, functools.partial(backward, step), group, is_exact)
             optimiser.step()
-            optimiser.zero_grad()
     return rt.fingerprint(model)
 
 
@@ -164,10 +170,10 @@ def on_each_rank():
     found["integers"] = rt.all_reduce(torch.tensor([100, rank], dtype=torch.int8))
     for is_exact in True, False:
         found["ddp", is_exact] = {train_with_ddp(order, is_exact) for order in ORDERS}
+        found["BERT", is_exact] = {train_bert(groups[n], is_exact) for n in (1, 2, 4) if rank < n}
         for ranks in range(rank + 1, RANKS + 1):
             found[is_exact, ranks] = train(groups[ranks], range(STEPS), is_exact)[0]
     found["in the mode"] = collectives_in_the_mode(rank)
-    found["BERT"] = {train_bert(groups[ranks]) for ranks in (1, 2, 4) if rank < ranks}
     if rank < 3:
         checkpoint = train(groups[3], range(STEPS // 2), True)[1]
         if rank < 2:
@@ -223,4 +229,5 @@ def test_collectives_in_the_mode(found):
 
 
 def test_bert_with_dropout_trains_to_one_hash_on_1_2_and_4_ranks(found):
-    assert len(set.union(*(each["BERT"] for each in found))) == 1
+    assert len(set.union(*(each["BERT", True] for each in found))) == 1
+    assert len(found[0]["BERT", False]) == 3
