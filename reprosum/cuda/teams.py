@@ -4,12 +4,17 @@ Every thread of the warp, or of the block for a team above 32, must make each ca
 Every member gets the result.
 """
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from numba import cuda
 
 from reprosum._core import estimate
 from reprosum._core.estimate import Estimate
 from reprosum._core.machine import bits_float, float_bits, portable
 from reprosum.cuda.primitives import load_shared, store_shared, thread_in_block
+
+Value = TypeVar("Value")
 
 WARP = 32
 _WHOLE_WARP = 0xFFFFFFFF
@@ -43,20 +48,38 @@ def exchange_estimate(value: Estimate, distance: int) -> Estimate:
     return high, low, exchange_float(value[2], distance)
 
 
-@portable
-def team_sum(value: int, team: int) -> int:
-    distance = 1
-    while distance < team:
-        value, distance = value + exchange(value, distance), 2 * distance
-    return value
+def _butterfly(step: Callable[[Value, int], Value]) -> Callable[[Value, int], Value]:
+    """Return the function of (value, team) that takes step(value, distance) for each bit."""
+    step = portable(step)
+
+    @portable
+    def over_team(value: Value, team: int) -> Value:
+        distance = 1
+        while distance < team:
+            value, distance = step(value, distance), 2 * distance
+        return value
+
+    return over_team
 
 
-@portable
-def team_max(value: int, team: int) -> int:
-    distance = 1
-    while distance < team:
-        value, distance = max(value, exchange(value, distance)), 2 * distance
-    return value
+@_butterfly
+def team_sum(value: int, distance: int) -> int:
+    return value + exchange(value, distance)
+
+
+@_butterfly
+def team_max(value: int, distance: int) -> int:
+    return max(value, exchange(value, distance))
+
+
+@_butterfly
+def team_float_sum(value: float, distance: int) -> float:
+    return value + exchange_float(value, distance)
+
+
+@_butterfly
+def team_merge(value: Estimate, distance: int) -> Estimate:
+    return estimate.merge(*value, exchange_estimate(value, distance))
 
 
 @portable
@@ -64,20 +87,3 @@ def team_flags(flags: int, team: int) -> int:
     """Return the OR of two-bit flags."""
     counts = team_sum((flags & 1) | (flags & 2) << 31, team)
     return min(counts & _WHOLE_WARP, 1) | min(counts >> 32, 1) << 1
-
-
-@portable
-def team_float_sum(value: float, team: int) -> float:
-    distance = 1
-    while distance < team:
-        value, distance = value + exchange_float(value, distance), 2 * distance
-    return value
-
-
-@portable
-def team_merge(value: Estimate, team: int) -> Estimate:
-    distance = 1
-    while distance < team:
-        value = estimate.merge(*value, exchange_estimate(value, distance))
-        distance *= 2
-    return value
