@@ -1,7 +1,5 @@
-"""The array operations that are not methods, and tiling."""
+"""The array operations that are not methods."""
 
-import itertools
-from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -44,21 +42,3 @@ def memory_of(x: DeviceArray) -> Array:
         "version": 3,
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface)).view(_Unreadable)
-
-
-def tiles(shape: Sequence[int], sizes: Sequence[int]) -> Iterator[tuple[slice, ...]]:
-    return itertools.product(
-        *(
-            [slice(at, min(at + size, whole)) for at in range(0, whole, size)]
-            for whole, size in zip(shape, sizes, strict=True)
-        )
-    )
-
-
-def halved(size: int) -> int:
-    return -(-size // 2)
-
-
-def power_of_two_within(number: int, most: int) -> int:
-    """Return the greatest power of two that is at most both, or 1."""
-    return 1 << max(min(number, most).bit_length() - 1, 0)

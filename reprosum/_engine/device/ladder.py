@@ -7,8 +7,9 @@ import numpy as np
 
 from reprosum._core.estimate import can_scale
 from reprosum._core.moments import Moment
-from reprosum._engine.device.arrays import empty, halved, power_of_two_within, tiles, zeros
+from reprosum._engine.device.arrays import empty, zeros
 from reprosum._engine.dtypes import is_integral
+from reprosum._engine.tiling import halved, power_of_two_within, tiles
 from reprosum.cuda import exact, folds, sums, walks
 from reprosum.cuda.arrays import DeviceArray
 from reprosum.cuda.gpu import Gpu

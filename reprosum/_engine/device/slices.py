@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from reprosum._core.slices import CHUNK, PLANE_NORMS, count_planes, plane_pairs
-from reprosum._engine.device.arrays import empty, halved, power_of_two_within, tiles, zeros
+from reprosum._engine.device.arrays import empty, zeros
 from reprosum._engine.device.ladder import Work
 from reprosum._engine.dtypes import is_integral
+from reprosum._engine.tiling import halved, power_of_two_within, tiles
 from reprosum.cuda import proving, slicing, walks
 from reprosum.cuda.arrays import DeviceArray
 from reprosum.cuda.layout import NOTHING, Shape, Target, View

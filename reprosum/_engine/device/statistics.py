@@ -7,10 +7,11 @@ import numpy as np
 from reprosum._core import wide
 from reprosum._core.moments import Moment
 from reprosum._engine.device import ladder
-from reprosum._engine.device.arrays import empty, tiles, zeros
+from reprosum._engine.device.arrays import empty, zeros
 from reprosum._engine.device.ladder import Work
 from reprosum._engine.device.reductions import plain_sum
 from reprosum._engine.dtypes import DType, as_3d, as_pairs
+from reprosum._engine.tiling import tiles
 from reprosum.cuda import exact, moments, prefixes, walks
 from reprosum.cuda.arrays import DeviceArray
 from reprosum.cuda.jit import Kernel

@@ -8,9 +8,10 @@ from reprosum._core import limbs
 from reprosum._core.estimate import can_scale
 from reprosum._core.fold import MAX_DEPOSITS
 from reprosum._core.formats import is_finite
-from reprosum._engine.device.arrays import halved, power_of_two_within, tiles, zeros
+from reprosum._engine.device.arrays import zeros
 from reprosum._engine.dtypes import is_integral
 from reprosum._engine.scatters import TermRange
+from reprosum._engine.tiling import halved, power_of_two_within, tiles
 from reprosum.cuda import cells, elements, table, walks
 from reprosum.cuda.arrays import DeviceArray
 from reprosum.cuda.layout import Shape

@@ -10,6 +10,7 @@ from reprosum._engine.dtypes import Array, encoding_of
 from reprosum._engine.host.indices import require_in_range
 from reprosum._engine.host.ladder import Divisors, climb, make_target, open_outputs
 from reprosum._engine.scatters import BadIndex
+from reprosum._engine.tiling import tiles_within
 from reprosum.cpu import grouping, passes, table_pass
 from reprosum.cpu.layout import Axes, Layout, Target, Terms
 from reprosum.cpu.stream import BAD_INDEX, Stream, Strides
@@ -98,15 +99,13 @@ def scatter_rows(work: Work, index: Array) -> None:
     sum_groups(work, *_group(index, cells))
 
 
-def _blocks(outers: int, height: int, lanes: int) -> Iterator[tuple[slice, slice, slice]]:
-    width = min(max(FLAT_BLOCK // height, 1), lanes)
-    depth = max(FLAT_BLOCK // (height * lanes), 1)
-    for outer in range(0, outers, depth):
-        for lane in range(0, lanes, width):
-            yield slice(outer, outer + depth), slice(None), slice(lane, lane + width)
+def _blocks(outers: int, height: int, lanes: int) -> Iterator[tuple[slice, ...]]:
+    """Cut across the first and last axes. The middle one is whole in the terms and the result."""
+    for outer, lane in tiles_within((outers, lanes), FLAT_BLOCK // height):
+        yield outer, slice(None), lane
 
 
-def _scatter_block(work: Work, index: Array, block: tuple[slice, slice, slice]) -> None:
+def _scatter_block(work: Work, index: Array, block: tuple[slice, ...]) -> None:
     """Compute some columns as one 1-D scatter."""
     index, source = index[block], work.source[block]
     outers, cells, lanes = shape = work.out[block].shape

@@ -1,6 +1,5 @@
 """The ladder of a matrix product: tiles it, and picks how many slices each tile needs."""
 
-import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,6 +9,7 @@ from reprosum._core.slices import MAX_LENGTH
 from reprosum._engine.dtypes import Array
 from reprosum._engine.host.axes import coalesce
 from reprosum._engine.host.ladder import RESOLVE_SHARE, make_target, open_outputs
+from reprosum._engine.tiling import halved, tiles
 from reprosum.cpu import pool, schedule
 from reprosum.cpu.gemm import Attempt, Block, Matrices, Product, scratch_words
 from reprosum.cpu.layout import Target, make_axes
@@ -49,34 +49,31 @@ def _tile_sizes(product: Product, block: Block, level: int) -> tuple[tuple[int, 
     items, rows, columns = map(len, block)
     panel = min(product.left.array.shape[-1], MAX_LENGTH)
     while 2 * panel > MIN_PANEL and 16 * max(rows, columns) < panel:
-        panel = -(-panel // 2)  # a small result is cheap to carry, and short panels stay in cache
+        panel = halved(panel)  # a small result is cheap to carry, and short panels stay in cache
     budget = min(GROUP_WORDS, TILE_WORDS // pool.get_threads()) if product.is_small else TILE_WORDS
     # Repacking the short side of a long, thin tile costs less than leaving the cache.
     while scratch_words(product, level, (1, rows, columns), panel) > CACHED_WORDS:
         if rows >= 8 * columns:
-            rows = -(-rows // 2)
+            rows = halved(rows)
         elif columns >= 8 * rows:
-            columns = -(-columns // 2)
+            columns = halved(columns)
         else:
             break
     while (words := scratch_words(product, level, (1, rows, columns), panel)) > budget:
         if panel > MIN_PANEL:
-            panel = -(-panel // 2)
+            panel = halved(panel)
         elif rows >= max(columns, 2):
-            rows = -(-rows // 2)
+            rows = halved(rows)
         elif columns > 1:
-            columns = -(-columns // 2)
+            columns = halved(columns)
         else:
             break
     return (min(max(budget // words, 1), items), rows, columns), panel
 
 
 def _tiles(block: Block, sizes: tuple[int, int, int]) -> Iterator[Block]:
-    cuts = (
-        [part[at : at + size] for at in range(0, len(part), size)]
-        for part, size in zip(block, sizes, strict=True)
-    )
-    return itertools.starmap(Block, itertools.product(*cuts))
+    for tile in tiles([len(part) for part in block], sizes):
+        yield Block(*(part[cut] for part, cut in zip(block, tile, strict=True)))
 
 
 def _level_for_sample(product: Product, block: Block, failed: int) -> int | None:

@@ -1,8 +1,6 @@
 """What the rules are written in. They run below autograd, and outside the mode."""
 
-import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -120,12 +118,3 @@ def as_meta(x: Tensor | None) -> Tensor | None:
 
 def each_axis(values: Sequence[int], count: int) -> list[int]:
     return list(values) * count if len(values) == 1 else list(values)
-
-
-def tiles(shape: Sequence[int], most: int) -> Iterator[tuple[slice, ...]]:
-    """Cut a shape, from its first axis on, into pieces of at most that many elements, or of one."""
-    cuts = []
-    for axis, size in enumerate(shape):
-        step = max(most // max(math.prod(shape[axis + 1 :]), 1), 1)
-        cuts.append([slice(at, at + step) for at in range(0, size, step)])
-    return itertools.product(*cuts)

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
 from reprosum._autograd.products import matmul
-from reprosum.torch._ops.common import as_meta, each_axis, require_alike, tiles, total
+from reprosum._engine.tiling import tiles_within
+from reprosum.torch._ops.common import as_meta, each_axis, require_alike, total
 from reprosum.torch._ops.table import exact, require
 
 # Windows are copied out this many elements at a time.
@@ -62,7 +63,7 @@ def _correlate(
     filters = weight.movedim(2, -1).flatten(2).mT
     added = None if bias is None else bias.view(groups, 1, -1)
     results = out.unflatten(1, (groups, -1)).movedim((1, 2), (0, -1))
-    for tile in tiles(results.shape[1:-1], TILE_ELEMENTS // max(groups * length, 1)):
+    for tile in tiles_within(results.shape[1:-1], TILE_ELEMENTS // max(groups * length, 1)):
         part = results[:, *tile]
         lines = windows[:, *tile].reshape(groups, math.prod(part.shape[1:-1]), length)
         part.copy_(matmul(lines, filters, added, out.dtype, 0).view(part.shape))
@@ -99,7 +100,7 @@ def _weight_gradient(out: Tensor, x: Tensor, grad: Tensor, geometry: Geometry) -
     results = out.unflatten(0, (groups, -1))
     windows = _windows(x, list(out.shape[2:]), list(grad.shape[2:]), geometry, False)
     grads = grad.transpose(0, 1).reshape(groups, results.shape[1], length)
-    for tile in tiles(windows.shape[: out.ndim], 2 * TILE_ELEMENTS // length):
+    for tile in tiles_within(windows.shape[: out.ndim], 2 * TILE_ELEMENTS // length):
         part = results[tile[0], :, *tile[1:]]
         lines = windows[tile].reshape(len(part), -1, length)
         part.copy_(matmul(grads[tile[0]], lines.mT, None, out.dtype, 0).view(part.shape))
