@@ -1,35 +1,25 @@
-"""Finds an overload's rule, and adapts that to the in-place, out= and _foreach spellings."""
+"""Decides, once for each overload, what the mode does with it."""
 
 import functools
-import inspect
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from reprosum.torch._ops.common import converted
+from reprosum.torch._mode.spellings import spelled
 from reprosum.torch._ops.safe import SAFE
 from reprosum.torch._ops.table import (
     COMPOSITES,
     REPLACED,
     Rule,
-    Unsupported,
     always,
-    call,
     has_floats,
-    require,
+    refusal,
 )
 
 IMPLICIT = torch._C.DispatchKey.CompositeImplicitAutograd
 
 _SAFE_NAMESPACES = "reprosum", "profiler", "prim"
 _COLLECTIVE_NAMESPACES = "c10d", "_c10d_functional", "c10d_functional"
-_FOREACH_NAMES = {
-    "norm": "linalg_vector_norm",
-    "zero": "zeros_like",
-    "clamp_min": "maximum",
-    "clamp_max": "minimum",
-}
 
 
 class Route(NamedTuple):
@@ -38,82 +28,7 @@ class Route(NamedTuple):
     rule: Rule
 
 
-def _unsupported(*_: Any, **__: Any) -> None:
-    raise Unsupported
-
-
-_NO_RULE = Rule(_unsupported, "", has_floats)
-
-
-def _written(target: Tensor, result: Tensor) -> Tensor:
-    require(torch.can_cast(result.dtype, target.dtype) and result.shape == target.shape)
-    return target.copy_(converted(result, target.dtype))
-
-
-def _in_place(rule: Rule) -> Rule:
-    def compute(x: Tensor, *arguments: Any, **options: Any) -> Tensor:
-        return _written(x, rule.compute(x, *arguments, **options))
-
-    return rule._replace(compute=compute)
-
-
-def _with_outs(rule: Rule, names: list[str]) -> Rule:
-    """Where an op takes a dtype or a device, the out tensor's is the default."""
-    accepted = inspect.signature(rule.compute).parameters
-
-    def split(options: dict[str, Any]) -> tuple[list[Tensor], dict[str, Any]]:
-        outs = [options.pop(name) for name in names]
-        for key in "dtype", "device":
-            if key in accepted and options.get(key) is None:
-                options[key] = getattr(outs[0], key)
-        return outs, options
-
-    def compute(*arguments: Any, **options: Any) -> Any:
-        outs, options = split(options)
-        results = rule.compute(*arguments, **options)
-        for out, result in zip(outs, results if len(outs) > 1 else [results], strict=True):
-            _written(out if out.shape == result.shape else out.resize_(result.shape), result)
-        return tuple(outs) if len(outs) > 1 else outs[0]
-
-    return Rule(
-        compute, rule.kind, lambda *given, **options: rule.when(*given, **split(options)[1])
-    )
-
-
-def _foreach(name: str, is_in_place: bool) -> Rule:
-    """Do the tensors one by one, so that grouping them changes nothing."""
-
-    def compute(*arguments: Any, **options: Any) -> Any:
-        count, results = max(len(x) for x in arguments if isinstance(x, list)), []
-        if name.startswith("addc") and len(arguments) > 3 and isinstance(arguments[3], Tensor):
-            arguments = *arguments[:3], arguments[3].tolist()
-        for each in zip(
-            *[x if isinstance(x, list) else [x] * count for x in arguments], strict=True
-        ):
-            if name.startswith("addc") and len(each) > 3:
-                each, options = each[:3], {"value": each[3]}
-            elif name == "linalg_vector_norm" and len(each) > 2:
-                each, options = each[:2], {"dtype": each[2]}
-            results.append(call(name, *each, **options))
-        if not is_in_place:
-            return results
-        for target, result in zip(arguments[0], results, strict=True):  # only once none was refused
-            _written(target, result)
-        return None
-
-    return Rule(compute, "recipe", always)
-
-
-def _spelled(op: Any, name: str, table: dict[str, Rule]) -> Rule | None:
-    is_in_place = name.endswith("_") and not name.endswith("__")
-    plain = name.removesuffix("_") if is_in_place else name
-    outs = [argument.name for argument in op._schema.arguments if argument.is_out]
-    if plain.startswith("_foreach_") and table is REPLACED and not outs:
-        plain = plain.removeprefix("_foreach_")
-        return _foreach(_FOREACH_NAMES.get(plain, plain), is_in_place)
-    if name in table:
-        return _with_outs(table[name], outs) if outs else table[name]
-    return _in_place(table[plain]) if plain in table else None
+_NO_RULE = Rule(refusal(), "", has_floats)
 
 
 def has_kernel(op: Any, key: Any) -> bool:
@@ -139,11 +54,10 @@ def _reduces_floats(*arguments: Any, **options: Any) -> bool:
     return has_floats(*arguments, **options)
 
 
-def _refuse_collective(*_: Any, **__: Any) -> None:
-    raise Unsupported(
-        "for floats, whose sum depends on the ranks' order: use reprosum.torch.all_reduce or, with "
-        "DistributedDataParallel, register reprosum.torch.ddp_hook"
-    )
+_refuse_collective = refusal(
+    "for floats, whose sum depends on the ranks' order: use reprosum.torch.all_reduce or, with "
+    "DistributedDataParallel, register reprosum.torch.ddp_hook"
+)
 
 
 @functools.cache
@@ -153,13 +67,13 @@ def route_of(op: Any) -> Route:
         return route("replaced", Rule(_refuse_collective, "", _reduces_floats))
     if op.namespace in (*_SAFE_NAMESPACES, *_COLLECTIVE_NAMESPACES):
         return route("safe", _NO_RULE)
-    if op.namespace == "aten" and (rule := _spelled(op, name, COMPOSITES)) is not None:
+    if op.namespace == "aten" and (rule := spelled(op, name, COMPOSITES)) is not None:
         return route("composite", rule)
     if has_kernel(op, IMPLICIT) and not has_kernel(op, "CPU"):
         return route("decomposed", _NO_RULE)
     if op.namespace != "aten":
         return route("unknown", _NO_RULE)
-    if (rule := _spelled(op, name, REPLACED)) is not None:
+    if (rule := spelled(op, name, REPLACED)) is not None:
         return route("replaced", rule)
     is_view = op.is_view or torch.Tag.inplace_view in op.tags or torch.Tag.view_copy in op.tags
     if is_view or name.removesuffix("_") in SAFE:

@@ -1,7 +1,6 @@
 """Arithmetic and conversions, for the arguments with which torch's kernels differ."""
 
 import functools
-import math
 from typing import Any
 
 import torch
@@ -11,7 +10,15 @@ import reprosum as rs
 from reprosum._core import arithmetic as formulas
 from reprosum.torch._ops import sparse
 from reprosum.torch._ops.common import HALVES, WIDE, apply, common_dtype, converted, floating
-from reprosum.torch._ops.table import Unsupported, always, exact, is_inexact, recipe, require
+from reprosum.torch._ops.table import (
+    Unsupported,
+    always,
+    exact,
+    is_inexact,
+    recipe,
+    refusal,
+    require,
+)
 
 _PLAIN = frozenset([torch.float32, torch.float64])
 
@@ -121,10 +128,6 @@ def floor_divide(x: Any, y: Any) -> Tensor:
     return divide(x, y, "floor")
 
 
-def _refuse(*_: Any, **__: Any) -> Tensor:
-    raise Unsupported("for these arguments")
-
-
 def _is_complex(x: Tensor) -> bool:
     return x.is_complex()
 
@@ -143,8 +146,8 @@ def _remainder(function: Any, x: Any, y: Any) -> Tensor:
     return _in_float32(function, x, y, torch.result_type(x, y))
 
 
-recipe("reciprocal", when=_is_complex)(_refuse)
-recipe("round", when=lambda x, decimals=0: decimals != 0)(_refuse)
+recipe("reciprocal", when=_is_complex)(refusal("for complex numbers"))
+recipe("round", when=lambda x, decimals=0: decimals != 0)(refusal("with decimals"))
 for _name in "fmod", "remainder":
     recipe(_name, when=_mixes_halves)(functools.partial(_remainder, getattr(torch, _name)))
 
@@ -186,32 +189,3 @@ def addcmul(x: Tensor, y: Tensor, z: Tensor, *, value: Any = 1) -> Tensor:
 def addcdiv(x: Tensor, y: Tensor, z: Tensor, *, value: Any = 1) -> Tensor:
     require(y.is_floating_point() or z.is_floating_point())
     return apply(formulas.add_quotient, x, y, z, value, dtype=common_dtype(x, y, z))
-
-
-def _makes_floats(*numbers: Any, dtype: torch.dtype | None = None, **_: Any) -> bool:
-    return is_inexact(dtype) or (dtype is None and any(isinstance(x, float) for x in numbers))
-
-
-@recipe("arange", when=_makes_floats)
-def arange(*numbers: Any, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
-    start, end, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
-    require(step != 0 and math.isfinite(start + end) and (end - start) * step >= 0)
-    steps = torch.arange(math.ceil((end - start) / step), device=device)
-    return apply(
-        formulas.add_multiple, start, steps, step, dtype=dtype or torch.get_default_dtype()
-    )
-
-
-@recipe("linspace", when=always)
-def linspace(
-    start: Any, end: Any, steps: int, *, dtype: Any = None, device: Any = None, **_: Any
-) -> Tensor:
-    require(steps >= 0 and not getattr(start, "ndim", 0) and not getattr(end, "ndim", 0))
-    dtype, places = dtype or torch.get_default_dtype(), torch.arange(steps, device=device)
-    if dtype.is_complex:
-        raise Unsupported("for complex numbers")
-    if dtype.is_floating_point:
-        return apply(formulas.evenly_spaced, start, end, places, steps - 1, dtype=dtype)
-    return apply(formulas.evenly_spaced, int(start), int(end), places, steps - 1, dtype=WIDE).to(
-        dtype
-    )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import reprosum as rs
-from reprosum.torch._ops import scatters
+from reprosum.torch._ops import assignment
 from reprosum.torch._ops.common import as_meta, each_axis, formatted_like
 from reprosum.torch._ops.spatial import resample, windows
 from reprosum.torch._ops.table import exact, ordered, recipe, require
@@ -84,7 +84,7 @@ def _unpool(x: Tensor, places: Tensor, sizes: list[int], *_: Any) -> Tensor:
         x.shape == places.shape and x.ndim - len(sizes) in (1, 2) and places.dtype == torch.int64
     )
     zeros, count = x.new_zeros(*x.shape[: -len(sizes)], *sizes), len(sizes)
-    out = scatters.scatter(zeros.flatten(-count), -1, places.flatten(-count), x.flatten(-count))
+    out = assignment.scatter(zeros.flatten(-count), -1, places.flatten(-count), x.flatten(-count))
     return formatted_like(out.view(zeros.shape), x)
 
 

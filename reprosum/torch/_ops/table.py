@@ -1,7 +1,7 @@
 """The table of replaced ops. Each is named as in aten, for all its overloads and spellings."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -64,6 +64,15 @@ def require(condition: Any) -> None:
     """Refuse what torch refuses. The mode then has torch raise its own error."""
     if not condition:
         raise ValueError("the arguments' dtypes, shapes or values do not suit this op")
+
+
+def refusal(reason: str = "") -> Callable[..., NoReturn]:
+    """Return a rule's function for arguments that have no recipe."""
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise Unsupported(reason)
+
+    return refuse
 
 
 def call(name: str, *arguments: Any, **options: Any) -> Any:

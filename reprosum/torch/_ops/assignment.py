@@ -1,0 +1,109 @@
+"""Assignment through indices. Of duplicates, the last wins, unless they accumulate."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import reprosum as rs
+from reprosum.torch._ops.scatters import (
+    INDEX_DTYPES,
+    numbered,
+    reached,
+    scatter_reduce,
+)
+from reprosum.torch._ops.table import exact, has_floats, ordered, require
+
+
+def _repeats(index: Tensor, dim: int = 0) -> bool:
+    return index.ndim > 0 and index.numel() > 1 and not index.sort(dim).values.diff(dim=dim).all()
+
+
+def _scatter_differs(
+    x: Tensor, dim: int, index: Tensor, src: Any, reduce: str | None = None
+) -> bool:
+    return has_floats(x) if reduce else isinstance(src, Tensor) and _repeats(index, dim)
+
+
+@exact("scatter", when=_scatter_differs)
+def scatter(x: Tensor, dim: int, index: Tensor, src: Any, reduce: str | None = None) -> Any:
+    src = src if isinstance(src, Tensor) else x.new_full((), src).expand(index.shape)
+    if reduce:
+        return scatter_reduce(
+            x, dim, index, src, {"add": "sum", "multiply": "prod"}.get(reduce, "")
+        )
+    places = torch.ones_like(index, dtype=torch.int64).cumsum(dim) - 1
+    last = torch.zeros_like(x, dtype=torch.int64).scatter_reduce_(dim, index, places, "amax")
+    return x.scatter(dim, index, reached(src, index).gather(dim, last.gather(dim, index)))
+
+
+@ordered("index_copy", when=lambda x, dim, index, source: _repeats(index))
+def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    require(source.shape[dim] == len(index))
+    distinct, slots = index.unique(return_inverse=True)
+    last = torch.zeros_like(distinct).scatter_reduce_(0, slots, numbered(index), "amax")
+    return x.index_copy(dim, distinct, source.index_select(dim, last))
+
+
+def _flat_index(x: Tensor, indices: list[Tensor | None]) -> tuple[list[int], Tensor]:
+    """Return the axes that advanced indices address, and positions in those axes as one."""
+    axes, flat, axis = list[int](), x.new_zeros((), dtype=torch.int64), 0
+    for index in indices:
+        if index is None:
+            axis += 1
+            continue
+        is_mask = index.dtype in (torch.bool, torch.uint8)
+        require(
+            index.shape == x.shape[axis : axis + index.ndim]
+            if is_mask
+            else index.dtype in INDEX_DTYPES
+        )
+        for along in index.to(x.device).nonzero().T if is_mask else [index.to(x.device)]:
+            size = x.shape[axis]
+            require(((along >= -size) & (along < size)).all())
+            flat = flat * size + torch.where(along < 0, along + size, along).long()
+            axes, axis = [*axes, axis], axis + 1
+    return axes, flat
+
+
+def _put_differs(
+    x: Tensor, indices: Any, values: Tensor, accumulate: bool = False, unsafe: bool = False
+) -> bool:
+    if accumulate:
+        return has_floats(x)
+    given = [index for index in indices if index is not None]
+    may_repeat = any(index.dtype in INDEX_DTYPES and index.numel() > 1 for index in given)
+    return may_repeat and values.numel() > 1 and _repeats(_flat_index(x, indices)[1].view(-1))
+
+
+@exact("index_put", "_index_put_impl", "_unsafe_index_put", when=_put_differs)
+def index_put(
+    x: Tensor, indices: Any, values: Tensor, accumulate: bool = False, unsafe: bool = False
+) -> Tensor:
+    require(x.dtype == values.dtype)
+    (axes, flat), out = _flat_index(x, indices), x.clone()
+    moved = out.movedim(axes, list(range(len(axes))))
+    rest, flat = moved.shape[len(axes) :], flat.contiguous()
+    # The index's axes stand where the addressed ones did if those are adjacent, and else first.
+    at = axes[0] if axes and axes[-1] - axes[0] == len(axes) - 1 else 0
+    values = values.to(x.device).expand((*rest[:at], *flat.shape, *rest[at:]))
+    values = values.movedim(list(range(at, at + flat.ndim)), list(range(flat.ndim)))
+    rows = moved.reshape(math.prod(moved.shape[: len(axes)]), *rest)
+    update = rs.index_add if accumulate else index_copy
+    moved.copy_(
+        update(rows, 0, flat.view(-1), values.reshape(flat.numel(), *rest)).view(moved.shape)
+    )
+    return out
+
+
+def _flat_put(
+    x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False
+) -> tuple[Any, ...]:
+    require(index.numel() == source.numel() and index.dtype == torch.int64)
+    return x.reshape(-1), [index.reshape(-1)], source.reshape(-1), accumulate
+
+
+@exact("put", when=lambda *arguments: _put_differs(*_flat_put(*arguments)))
+def put(x: Tensor, *rest: Any) -> Tensor:
+    return index_put(*_flat_put(x, *rest)).view(x.shape)
