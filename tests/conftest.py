@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, settings
 
 import reprosum as rs
 from reprosum._engine.host import dense, scatters, slices, small
-from reprosum.cpu import gemm, grouping, moments, passes, prefixes, table_pass
+from reprosum.cpu import blocks, grouping, moments, passes, prefixes, table_pass
 from tests.backends import BACKENDS, open_backend
 from tests.routes import EAGER_THREADS, MULTIPLIERS, STRATEGIES
 
@@ -63,7 +63,7 @@ def ran(monkeypatch):
     watch(scatters, "_update_named_cells")
     watch(dense, "_scatter_block")
     watch(small, "scatter")
-    watch(gemm.Attempt, "retry")
+    watch(blocks.Attempt, "retry_with")
     watch(slices, "_second_round")
     watch(moments, "resolve_moments")
     watch(prefixes, "resolve_prefixes")

@@ -1,6 +1,6 @@
 """Settings, as (module, name, value), that send small arrays down each of the CPU's routes."""
 
-from reprosum._engine.host import dense, ladder, products, scatters, slices, small
+from reprosum._engine.host import blocks, dense, ladder, products, scatters, slices, small
 from reprosum.cpu import gemm, schedule, table_pass
 
 EAGER_THREADS = [(schedule, "MIN_TASK", 8), (schedule, "MIN_PIECE", 2)]
@@ -15,11 +15,17 @@ STRATEGIES = {
 }
 
 _SLICED = [(products, "_is_direct", lambda *sizes: False)]
-_BLAS = [*_SLICED, (slices, "SMALL", 0)]
+_BLAS = [*_SLICED, (slices, "SMALL", 0), (slices, "RIVALS_BLAS", False)]
+_SMALL_BLOCKS = [
+    (blocks, "FUSED_LINES", 12),
+    (blocks, "FUSED_COLUMNS", 10),
+    (blocks, "MIN_SIDE", 2),
+]
 MULTIPLIERS = {
     "direct": [(products, "_is_direct", lambda *sizes: True), (ladder, "QUICK_FROM", 10**9)],
     "quick": [(products, "_is_direct", lambda *sizes: True), (ladder, "QUICK_FROM", 0)],
     "small": _SLICED,
     "blas": [*_BLAS, (gemm, "CHUNK", 4)],
-    "tiled": [*_BLAS, (slices, "TILE_WORDS", 1500), (slices, "MIN_PANEL", 16)],
+    "tiled": [*_BLAS, (blocks, "TILE_WORDS", 1500), (blocks, "MIN_PANEL", 16)],
+    "fused": [*_SLICED, (slices, "SMALL", 0), (slices, "RIVALS_BLAS", True), *_SMALL_BLOCKS],
 }

@@ -126,7 +126,7 @@ def test_every_level(multiplier, level, monkeypatch):
     [
         (sparse_integers, set()),
         (inverse, {"_second_round"}),
-        (broken_ties, {"retry", "resolve_open"}),
+        (broken_ties, {"retry_with", "resolve_open"}),
     ],
 )
 def test_the_steps_that_each_kind_of_data_needs(multiplier, dtype, trap, steps, ran):

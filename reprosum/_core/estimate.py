@@ -20,6 +20,7 @@ OPEN = -1
 NO_UNDERFLOW = power_of_two(-960)
 # More than underflow can take from the few operations of one step.
 UNDERFLOW_LOSS = power_of_two(-1022)
+_LEAST_NORMAL = power_of_two(-1022)
 _FOUR_ROUNDOFFS = power_of_two(-51)
 
 
@@ -28,7 +29,7 @@ def can_scale(alpha: complex) -> bool:
 
     Subnormals are ruled out: Python's comparisons see them as zero when the thread flushes them.
     """
-    return not isinstance(alpha, complex) and power_of_two(-1022) <= abs(alpha) <= LARGEST
+    return not isinstance(alpha, complex) and _LEAST_NORMAL <= abs(alpha) <= LARGEST
 
 
 @portable
@@ -95,6 +96,12 @@ def settle(high: float, low: float, slack: float, fmt: Format) -> tuple[int, boo
     outwards by more than their own rounding error (rung 2).
     """
     total, rest = two_sum(high, low)
+    return settle_sum(total, rest, slack, fmt)
+
+
+@portable
+def settle_sum(total: float, rest: float, slack: float, fmt: Format) -> tuple[int, bool]:
+    """Do as settle() for a rounded sum and its error."""
     total += 0.0
     if fmt.bits == 64:
         margin = 2.25 * slack + abs(rest) * _FOUR_ROUNDOFFS if slack != 0 else 0.0

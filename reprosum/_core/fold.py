@@ -69,6 +69,16 @@ def split(x: float, bin_anchor: float) -> tuple[float, float]:
 
 
 @portable
+def add_digit(total: float, x: float) -> tuple[float, float]:
+    """Add what split() puts on the grid to a total, and return that and the remainder.
+
+    The total is the bin's anchor plus under 2**11 digits, so it rounds as the anchor does.
+    """
+    added = set_last_bit(x) + total
+    return added, x - (added - total)
+
+
+@portable
 def units(on_grid: float, bin_anchor: float) -> int:
     """Return a multiple of a bin's unit, at most 2**51 of them, as an integer."""
     return float_bits(on_grid + bin_anchor) - float_bits(bin_anchor)

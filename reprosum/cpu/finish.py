@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 
 from reprosum._core import estimate
 from reprosum._core.estimate import OPEN
-from reprosum._core.formats import is_finite, special_bits, special_flags
+from reprosum._core.formats import is_finite, round_float, special_bits, special_flags
 from reprosum._core.machine import float_bits, portable
 from reprosum.cpu.elements import format_of, item_size, read, read_integer, write_bits
 from reprosum.cpu.jit import kernel
-from reprosum.cpu.layout import Share, Target
+from reprosum.cpu.layout import Result, Share, Target
 from reprosum.cpu.primitives import Floats, Words, as_floats, invoke, is_given, skip, stack_words
 
 TILE = 1024
@@ -73,6 +73,23 @@ def _divide(target: Target, first: int, count: int, tile: Floats) -> None:
         put(tile, i, estimate.divide(high, low, slack, divisors[i]))
 
 
+@portable
+def _settle(out: Result, count: int, tile: Floats) -> int:
+    size, fmt, left_open = item_size(out), format_of(out), 0
+    has_more = 1 if fmt.bits == 64 else 0
+    for i in range(0 if has_more else count):
+        has_more |= float_bits(tile[LOW + i]) | float_bits(tile[SLACK + i])
+    for i in range(0 if has_more else count):  # most sums of narrow terms are their high alone
+        write_bits(out, i * size, round_float(tile[i] + 0.0, fmt) if is_finite(tile[i]) else OPEN)
+        left_open += not is_finite(tile[i])
+    for i in range(count if has_more else 0):
+        high, low, slack = get(tile, i)
+        bits, proved = estimate.settle(high, low, slack, fmt)
+        write_bits(out, i * size, bits if proved else OPEN)
+        left_open += not proved
+    return left_open
+
+
 @kernel("result")
 def finish_tile(target: Target, first: int, count: int, tile: Floats, overflow_free: bool) -> int:
     """Write outputs first to first + count - 1, and return how many are open."""
@@ -97,13 +114,7 @@ def finish_tile(target: Target, first: int, count: int, tile: Floats, overflow_f
     if is_given(target.divisors):
         _divide(target, first, count, tile)
 
-    left_open = 0
-    for i in range(count):
-        high, low, slack = get(tile, i)
-        bits, proved = estimate.settle(high, low, slack, fmt)
-        write_bits(out, i * size, bits if proved else OPEN)
-        left_open += not proved
-
+    left_open = _settle(out, count, tile)
     if left_open and overflow_free and target.alpha == 1:
         for i in range(count):
             if not is_finite(tile[i]):

@@ -1,9 +1,11 @@
 """The K-fold binned sum, one output at a time."""
 
+from typing import Any
+
 from reprosum._core import fold
 from reprosum._core.bins import BLOCK
 from reprosum._core.machine import portable
-from reprosum.cpu.elements import format_of, item_size, read, write_bits
+from reprosum.cpu.elements import format_of, item_size, read, read_lanes, write_bits
 from reprosum.cpu.exact import write_untouched
 from reprosum.cpu.finish import TABLE_HEADER, Finisher, Tables
 from reprosum.cpu.jit import kernel
@@ -21,6 +23,7 @@ from reprosum.cpu.layout import (
     term_offset,
 )
 from reprosum.cpu.primitives import (
+    STREAM_AHEAD,
     Floats,
     Words,
     as_floats,
@@ -34,27 +37,47 @@ from reprosum.cpu.staging import STAGED_TERMS, stage_factors
 
 
 @portable
-def _add_three_bins(
-    state: Words, folds: int, k: int, block: Floats, count: int, upcoming: Source
-) -> None:
-    """Add a block's digits to bins k to k + 2, as far as there are any, and leave the rest."""
-    anchors = (
-        fold.anchor(state[0] + k),
-        fold.anchor(state[0] + k + 1),
-        fold.anchor(state[0] + k + 2),
-    )
-    first = second = third = broadcast(0.0)
-    for i in range(0, count, LANES):
-        prefetch(upcoming, 8 * i)
-        high, rest = fold.split(load(block, i), broadcast(anchors[0]))
-        middle, rest = fold.split(rest, broadcast(anchors[1]))
-        low, rest = fold.split(rest, broadcast(anchors[2]))
-        first, second, third = first + high, second + middle, third + low
-        if k + 3 < folds:
-            store(block, i, rest)
-    totals = add_lanes(first), add_lanes(second), add_lanes(third)
+def _anchors(first_bin: int) -> Any:
+    first, second = broadcast(fold.anchor(first_bin)), broadcast(fold.anchor(first_bin + 1))
+    return first, second, broadcast(fold.anchor(first_bin + 2))
+
+
+@portable
+def _add_digits(totals: Any, terms: Any) -> tuple[Any, Any]:
+    """Add to three totals that began as anchors. Return them, and what is left of the terms."""
+    first, rest = fold.add_digit(totals[0], terms)
+    second, rest = fold.add_digit(totals[1], rest)
+    third, rest = fold.add_digit(totals[2], rest)
+    return (first, second, third), rest
+
+
+@portable
+def _bank(state: Words, folds: int, k: int, totals: Any) -> None:
+    """Add three totals to bins k to k + 2, as far as there are any."""
     for step in range(min(3, folds - k)):
-        state[1 + k + step] += fold.units(totals[step], anchors[step])
+        anchor = fold.anchor(state[0] + k + step)
+        state[1 + k + step] += fold.units(add_lanes(totals[step] - broadcast(anchor)), anchor)
+
+
+@kernel("source")
+def add_run(source: Source, count: int, state: Words, folds: int) -> int:
+    """Add whole blocks of adjacent terms, for K <= 3, until one needs a higher bin.
+
+    Return how many terms were added.
+    """
+    size, done = item_size(source), 0
+    while done + BLOCK <= count and 0 < state[0] <= fold.LAST_BIN:
+        totals, largest = _anchors(state[0]), broadcast(0.0)
+        for i in range(done, done + BLOCK, LANES):
+            prefetch(source, i * size + STREAM_AHEAD)
+            terms = read_lanes(source, i * size)
+            totals, largest = _add_digits(totals, terms)[0], track_largest(largest, abs(terms))
+        if fold.top_bin(top_field(largest)) < state[0]:
+            break
+        _bank(state, folds, 0, totals)
+        fold.carry(state, folds)
+        done += BLOCK
+    return done
 
 
 @portable
@@ -75,7 +98,13 @@ def _add_block(state: Words, folds: int, block: Floats, count: int, upcoming: So
                     total += digit
                 state[1] += total
             for k in range(1 if state[0] == 0 else 0, folds, 3):
-                _add_three_bins(state, folds, k, block, count, upcoming)
+                totals = _anchors(state[0] + k)
+                for i in range(0, count, LANES):
+                    prefetch(upcoming, 8 * i)
+                    totals, rest = _add_digits(totals, load(block, i))
+                    if k + 3 < folds:
+                        store(block, i, rest)
+                _bank(state, folds, k, totals)
             return
     for i in range(count):
         fold.deposit(state, folds, block[i], True)
@@ -93,7 +122,10 @@ def _write(target: Target, output: int, state: Words) -> None:
 
 
 @kernel("result", "position")
-def sum_folds(terms: Terms, target: Target, stage: int, factors: Factors, share: Share) -> int:
+def sum_folds(
+    terms: Terms, target: Target, stage: int, factors: Factors, run: int, share: Share
+) -> int:
+    """run is the address of add_run, or 0 if it does not suit the terms."""
     own, buffer, words = (
         stack_words(fold.MAX_WORDS),
         as_floats(stack_words(BLOCK)),
@@ -109,8 +141,8 @@ def sum_folds(terms: Terms, target: Target, stage: int, factors: Factors, share:
         )
         fold.clear(state, words)
         origin = origin_of(terms.layout, outer, lane)
-        start, stop = positions_of(terms, cell, share)
-        for position in range(start, stop, STAGED_TERMS):
+        position, stop = positions_of(terms, cell, share)
+        while position < stop:
             count = invoke(
                 stage, (terms, origin, position, min(STAGED_TERMS, stop - position), buffer)
             )
@@ -123,6 +155,10 @@ def sum_folds(terms: Terms, target: Target, stage: int, factors: Factors, share:
             upcoming = origin + term_offset(terms, min(position + count, stop - 1))
             _add_block(state, target.fold, buffer, count, skip(terms.source, upcoming))
             fold.carry(state, target.fold)
+            position += STAGED_TERMS
+            if run and position + BLOCK <= stop:
+                rest = skip(terms.source, origin + term_offset(terms, position))
+                position += invoke(run, (rest, stop - position, state, target.fold))
         if share.pieces == 1:
             _write(target, output, state)
         outer, cell, lane = advance(terms.layout, outer, cell, lane + 1)

@@ -69,10 +69,10 @@ _define(set_last_bit, 1, emit_set_last_bit)
 _define(underflow_loss, 3, _emit_underflow_loss)
 
 
-def emit_broadcast(builder: Any, value: Any) -> Any:
-    vector = ir.VectorType(value.type, LANES)
+def emit_broadcast(builder: Any, value: Any, lanes: int = LANES) -> Any:
+    vector = ir.VectorType(value.type, lanes)
     first = builder.insert_element(vector(ir.Undefined), value, INT32(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(INT32, LANES)(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(INT32, lanes)(0))
 
 
 @primitive

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from reprosum._core import wide
+from reprosum._core.bins import BLOCK
 from reprosum._core.encoding import Encoding
 from reprosum._core.formats import FLOAT32
 from reprosum.cpu import pool, schedule
@@ -21,7 +22,7 @@ from reprosum.cpu.finish import (
     store_tile,
     table_words,
 )
-from reprosum.cpu.folds import finish_folds, sum_folds
+from reprosum.cpu.folds import add_run, finish_folds, sum_folds
 from reprosum.cpu.grouping import position_dtype
 from reprosum.cpu.jit import Compiled, Kernel
 from reprosum.cpu.lanes import LANES
@@ -156,8 +157,25 @@ def staging_for(terms: Terms, encodings: Encodings, factors: Factors | None) -> 
     return address, factors._replace(stage=stage[encodings.factor, position_type(terms)].address)
 
 
+def staged_kernel(
+    terms: Terms, target: Target, encodings: Encodings, factors: Factors | None
+) -> tuple[Compiled, tuple[Any, ...]]:
+    """Return the kernel of rung 3, or of a K-fold sum, and its arguments after the target."""
+    key, staging = (encodings.result, position_type(terms)), staging_for(terms, encodings, factors)
+    if not target.fold:
+        return sum_exactly[key], staging
+    along = terms.layout.along
+    is_run = (
+        terms.order is None and along.earlier is None and 8 * along.stride == encodings.source.bits
+    )
+    is_plain = factors is None and target.alpha == 1 and target.fold <= 3
+    is_long = terms.layout.positions > BLOCK
+    run = add_run[encodings.source].address if is_run and is_plain and is_long else 0
+    return sum_folds[key], (*staging, run)
+
+
 def _run_staged(
-    kernels: tuple[Kernel, Kernel],
+    finish: Kernel,
     words: int,
     terms: Terms,
     target: Target,
@@ -166,21 +184,20 @@ def _run_staged(
 ) -> None:
     def merge(tables: Tables) -> int:
         finisher = Finisher(0, words, False)
-        return kernels[1][encodings.result].run((tables, target, finisher, 0, tables.outputs))
+        return finish[encodings.result].run((tables, target, finisher, 0, tables.outputs))
 
-    kernel = kernels[0][encodings.result, position_type(terms)]
-    _run(terms, target, kernel, staging_for(terms, encodings, factors), words, merge)
+    _run(terms, target, *staged_kernel(terms, target, encodings, factors), words, merge)
 
 
 def resolve_open(
     terms: Terms, target: Target, encodings: Encodings, factors: Factors | None = None
 ) -> None:
     """Rung 3: write every output that is marked open."""
-    _run_staged((sum_exactly, finish_exactly), wide.WORDS, terms, target, encodings, factors)
+    _run_staged(finish_exactly, wide.WORDS, terms, target, encodings, factors)
 
 
 def fold_sums(
     terms: Terms, target: Target, encodings: Encodings, factors: Factors | None = None
 ) -> None:
     """Write every output's K-fold sum."""
-    _run_staged((sum_folds, finish_folds), 1 + 2 * target.fold, terms, target, encodings, factors)
+    _run_staged(finish_folds, 1 + 2 * target.fold, terms, target, encodings, factors)

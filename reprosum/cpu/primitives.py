@@ -22,6 +22,8 @@ from numba.extending import (
 
 BYTE, INT32, INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 Emit = Callable[..., Any]
+# Bytes between what a loop reads from a stream and what it prefetches.
+STREAM_AHEAD = 2048
 
 
 class Pointer(types.CPointer):

@@ -21,10 +21,18 @@ from reprosum.cpu.layout import (
     origin_of,
     part_of,
 )
-from reprosum.cpu.primitives import Floats, Words, as_floats, invoke, prefetch, skip, stack_words
+from reprosum.cpu.primitives import (
+    STREAM_AHEAD,
+    Floats,
+    Words,
+    as_floats,
+    invoke,
+    prefetch,
+    skip,
+    stack_words,
+)
 from reprosum.cpu.rows import MAX_BATCH, Pace
 
-_STREAM_AHEAD = 2048
 # How a vector of terms and its factors lie.
 _BOTH_ADJACENT, _ONE_FACTOR, _STRIDED = 0, 1, 2
 
@@ -66,8 +74,8 @@ def _join_lanes(state: Any) -> estimate.Estimate:
 @portable
 def _add_adjacent(state: Any, source: Source, factor: Factor, count: int, is_quick: bool) -> Any:
     for i in range(0, count, LANES):
-        prefetch(source, i * item_size(source) + _STREAM_AHEAD)
-        prefetch(factor, i * item_size(factor) + _STREAM_AHEAD)
+        prefetch(source, i * item_size(source) + STREAM_AHEAD)
+        prefetch(factor, i * item_size(factor) + STREAM_AHEAD)
         x, y = read_lanes(source, i * item_size(source)), read_lanes(factor, i * item_size(factor))
         state = _absorb(state, x, y, _is_short(source, factor), is_quick)
     return state

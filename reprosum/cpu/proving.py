@@ -1,16 +1,17 @@
 """Adds up the products of slices, bounds each entry, and tries the open ones again directly."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from reprosum._core import estimate, slices
 from reprosum._core.machine import portable
 from reprosum._core.slices import DROPPED, NORM, PLANE_NORMS, UNIT
+from reprosum.cpu.elements import format_of, item_size, read, write_bits
 from reprosum.cpu.exact import is_open
 from reprosum.cpu.finish import PLANE, SLACK, TILE, Finisher, get, put, store_estimates, stored
 from reprosum.cpu.jit import kernel
 from reprosum.cpu.layout import Target
 from reprosum.cpu.primitives import Floats, as_floats, invoke, is_given, skip, stack_words
-from reprosum.cpu.slicing import Lines, Planes, line_at
+from reprosum.cpu.slicing import Lines, Planes, from_line, line_at
 
 
 class Window(NamedTuple):
@@ -29,7 +30,7 @@ class Partials(NamedTuple):
     values: Floats  # (product, left line, column)
     number: int
     level: int
-    length: int  # the most terms in an entry of any one of them
+    roundings: int  # the most that a term has met in any one of them
     carried: Floats  # None, or the estimates of (left line, column) between panels
     is_first: bool
     is_last: bool
@@ -48,14 +49,18 @@ def _add_products(partials: Partials, at: int, size: int, count: int, tile: Floa
 
 
 @portable
+def _plain_slack(norms: float, units: float, rate: float) -> float:
+    return 0.0 if slices.is_exact(norms, units) else rate * norms
+
+
+@portable
 def _bound_plain(partials: Partials, left: Planes, right: Planes, count: int, tile: Floats) -> None:
     """The facts of left and right start at the lines in hand."""
     norm, unit = left.facts[NORM * left.lines], left.facts[UNIT * left.lines]
     norms, units = skip(right.facts, NORM * right.lines), skip(right.facts, UNIT * right.lines)
-    rate = slices.slack_per_norm(partials.length)
+    rate = slices.slack_per_norm(partials.roundings)
     for i in range(count):
-        size = norm * norms[i]
-        tile[SLACK + i] += 0.0 if slices.is_exact(size, unit * units[i]) else rate * size
+        tile[SLACK + i] += _plain_slack(norm * norms[i], unit * units[i], rate)
 
 
 @portable
@@ -63,7 +68,7 @@ def _bound_sliced(
     partials: Partials, left: Planes, right: Planes, count: int, tile: Floats
 ) -> None:
     """Bound the inexact products and what was dropped, and undo the scaling."""
-    rate = slices.slack_per_norm(partials.length)
+    rate = slices.slack_per_norm(partials.roundings)
     for plane in range(1, partials.level + 2):
         weight = rate * left.facts[(PLANE_NORMS + plane) * left.lines]
         norms = skip(right.facts, (PLANE_NORMS + partials.level + plane) * right.lines)
@@ -89,11 +94,6 @@ def _carry(partials: Partials, at: int, count: int, tile: Floats) -> None:
     store_estimates(carried, count, tile)
 
 
-@portable
-def _from_line(planes: Planes, line: int) -> Planes:
-    return Planes(planes.values, skip(planes.facts, line), planes.lines, planes.pitch)
-
-
 @kernel()
 def prove(
     target: Target,
@@ -115,7 +115,7 @@ def prove(
             if filled and (output != start + filled or filled + count > TILE):
                 left_open += invoke(finish, (target, start, filled, tile, False))
                 filled = 0
-            ours, theirs = _from_line(left, line), _from_line(right, item * columns + column)
+            ours, theirs = from_line(left, line), from_line(right, item * columns + column)
             entries = skip(tile, filled)
             _add_products(partials, at, left.lines * columns, count, entries)
             if partials.level:
@@ -128,6 +128,40 @@ def prove(
                 start, filled = output - filled, filled + count
         item, row = (item, row + 1) if row + 1 < window.rows else (item + 1, 0)
     return left_open + (invoke(finish, (target, start, filled, tile, False)) if filled else 0)
+
+
+@portable
+def _prove_row(
+    target: Target, first: int, sums: Floats, count: int, facts: Any, right: Planes, has_base: bool
+) -> int:
+    (norm, unit, rate), size, left_open = facts, item_size(target.out), 0
+    out, base = skip(target.out, first * size), skip(target.base, first * size)
+    norms, units = skip(right.facts, NORM * right.lines), skip(right.facts, UNIT * right.lines)
+    for i in range(count):
+        total, rest = (
+            estimate.two_sum(sums[i], read(base, i * size)) if has_base else (sums[i], 0.0)
+        )
+        slack = _plain_slack(norm * norms[i], unit * units[i], rate)
+        bits, proved = estimate.settle_sum(total, rest, slack, format_of(out))
+        write_bits(out, i * size, bits if proved else estimate.OPEN)
+        left_open += not proved
+    return left_open
+
+
+@kernel("result")
+def prove_plainly(
+    target: Target, window: Window, sums: Floats, roundings: int, left: Planes, right: Planes
+) -> int:
+    """Do as prove, in one pass, for one item's only product at level 0."""
+    left_open, rate = 0, slices.slack_per_norm(roundings)
+    for row in range(window.rows):
+        first, own = window.first + row * window.row_stride, skip(sums, row * window.columns)
+        facts = left.facts[NORM * left.lines + row], left.facts[UNIT * left.lines + row], rate
+        if is_given(target.base):
+            left_open += _prove_row(target, first, own, window.columns, facts, right, True)
+        else:
+            left_open += _prove_row(target, first, own, window.columns, facts, right, False)
+    return left_open
 
 
 @kernel("result")

@@ -29,12 +29,20 @@ from reprosum.cpu.layout import (
     positions_of,
     term_offset,
 )
-from reprosum.cpu.primitives import Floats, as_floats, invoke, is_given, prefetch, skip, stack_words
+from reprosum.cpu.primitives import (
+    STREAM_AHEAD,
+    Floats,
+    as_floats,
+    invoke,
+    is_given,
+    prefetch,
+    skip,
+    stack_words,
+)
 from reprosum.cpu.staging import GATHER_AHEAD, STAGED_TERMS
 
 # Fewer terms than this are added one by one.
 _SHORT = 24
-_STREAM_AHEAD = 2048
 
 
 @portable
@@ -43,7 +51,7 @@ def _survey(block: Source, count: int) -> tuple[int, int, float]:
     size, whole = item_size(block), count & -LANES
     largest, smallest, total = broadcast(0.0), broadcast(math.inf), broadcast(0.0)
     for i in range(0, count, LANES):
-        prefetch(block, i * size + _STREAM_AHEAD)
+        prefetch(block, i * size + STREAM_AHEAD)
         x = (
             read_lanes(block, i * size)
             if i < whole
@@ -65,7 +73,7 @@ def _sum_block(block: Source, count: int, precision: int) -> estimate.Estimate:
     size, whole = item_size(block), count & -LANES
     anchor, high, low = broadcast(bins.block_anchor(top)), broadcast(0.0), broadcast(0.0)
     for i in range(0, count, LANES):
-        prefetch(block, (count + i) * size + _STREAM_AHEAD)
+        prefetch(block, (count + i) * size + STREAM_AHEAD)
         x = (
             read_lanes(block, i * size)
             if i < whole

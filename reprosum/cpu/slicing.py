@@ -28,6 +28,7 @@ from reprosum.cpu.primitives import Floats, invoke, prefetch, skip
 # Lines packed together: enough to use each cache line of a transposed matrix whole.
 _GROUP = 16
 _STREAM_AHEAD = 1024
+_LINES_AHEAD = 4
 _STRIDES_AHEAD = 2 * LANES
 
 
@@ -57,21 +58,28 @@ def line_at(lines: Lines, item: int, row: int) -> Source:
     )
 
 
+@portable
+def from_line(planes: Planes, line: int) -> Planes:
+    return Planes(planes.values, skip(planes.facts, line), planes.lines, planes.pitch)
+
+
 @kernel("source")
 def pack(lines: Lines, item: int, first_row: int, rows: int, out: Floats, pitch: int) -> int:
     origin, length, stride = line_at(lines, item, first_row), lines.length, lines.stride
     whole = length & -LANES
     if stride == item_size(origin):
+        is_short = length * stride <= _STREAM_AHEAD
+        ahead_bytes = _LINES_AHEAD * lines.row_stride if is_short else _STREAM_AHEAD
         for row in range(rows):
             line = skip(origin, row * lines.row_stride)
             for i in range(0, whole, LANES):
-                prefetch(line, i * stride + _STREAM_AHEAD)
+                prefetch(line, i * stride + ahead_bytes)
                 store(out, row * pitch + i, read_lanes(line, i * stride))
     else:
         for i in range(0, whole, LANES):
             for ahead in range(i + _STRIDES_AHEAD, i + _STRIDES_AHEAD + LANES):
-                for row in 0, rows // 2, rows - 1:
-                    prefetch(origin, ahead * stride + row * lines.row_stride)
+                for row in range(0, rows + LANES - 1, LANES):
+                    prefetch(origin, ahead * stride + min(row, rows - 1) * lines.row_stride)
             for row in range(rows):
                 offset = row * lines.row_stride + i * stride
                 store(out, row * pitch + i, gather_lanes(origin, offset, stride, LANES))
@@ -82,14 +90,20 @@ def pack(lines: Lines, item: int, first_row: int, rows: int, out: Floats, pitch:
 
 
 @portable
-def _measure(line: Floats, length: int, facts: Floats, lines: int) -> None:
-    """Note the norm and the lowest bit of a line whose squares cannot overflow or underflow."""
+def measure(line: Floats, length: int) -> tuple[float, int]:
+    """Return a line's sum of squares, and the exponent field of its lowest bit or less."""
     squares, lowest = broadcast(0.0), broadcast(math.inf)
     for i in range(0, length, LANES):
         x = load(line, i)
         squares, lowest = multiply_add(x, x, squares), track_smallest(lowest, lowest_bits(abs(x)))
-    norm = slices.norm_bound(add_lanes(squares))
-    facts[UNIT * lines] = slices.plain_unit(bottom_field(lowest))
+    return add_lanes(squares), bottom_field(lowest)
+
+
+@portable
+def note_plain_facts(facts: Floats, lines: int, squares: float, bottom: int) -> None:
+    """This is for a line whose squares cannot overflow or underflow."""
+    norm = slices.norm_bound(squares)
+    facts[UNIT * lines] = slices.plain_unit(bottom)
     facts[NORM * lines] = facts[PLANE_NORMS * lines] = norm
     facts[DROPPED * lines] = 0.0 if norm < math.inf else norm
 
@@ -155,7 +169,7 @@ def prepare(
             if level:
                 _slice(planes, number, lines.length, level, is_right)
             else:
-                line = skip(planes.values, number * planes.pitch)
-                _measure(line, lines.length, skip(planes.facts, number), planes.lines)
+                squares, bottom = measure(skip(planes.values, number * planes.pitch), lines.length)
+                note_plain_facts(skip(planes.facts, number), planes.lines, squares, bottom)
         first += rows
     return 0

@@ -1,6 +1,4 @@
-"""The ladder of a matrix product: tiles it, and picks how many slices each tile needs."""
-
-from collections.abc import Iterator
+"""The ladder of a matrix product: picks how many slices each tile needs."""
 
 import numpy as np
 
@@ -8,21 +6,18 @@ from reprosum._core.formats import FLOAT32
 from reprosum._core.slices import MAX_LENGTH
 from reprosum._engine.dtypes import Array
 from reprosum._engine.host.axes import coalesce
+from reprosum._engine.host.blocks import attempts, shares
 from reprosum._engine.host.ladder import RESOLVE_SHARE, make_target, open_outputs
-from reprosum._engine.tiling import halved, tiles
-from reprosum.cpu import pool, schedule
-from reprosum.cpu.gemm import Attempt, Block, Matrices, Product, scratch_words
+from reprosum.cpu import pool
+from reprosum.cpu.blocks import Block, Matrices, Product
 from reprosum.cpu.layout import Target, make_axes
 from reprosum.cpu.passes import Encodings
+from reprosum.cpu.strips import RIVALS_BLAS
 
 # Matrices with no more products than this each are multiplied without BLAS.
 SMALL = 1 << 19
-# Words of scratch for a tile of large matrices, and for each thread's group of small ones.
-TILE_WORDS = 12 << 20
-GROUP_WORDS = 1 << 19
-CACHED_WORDS = 1 << 20
-# Lines longer than this are cut into panels before a tile's sides are cut.
-MIN_PANEL = 4096
+# So are those of level 0 with a side this short, whose packing and proving rival their product.
+FUSED_SIDE = 1024
 MAX_LEVEL = 6
 # Beyond this length, one slice leaves so many float64 entries open that two are quicker.
 _ONE_SLICE_LENGTH = 1280
@@ -44,38 +39,6 @@ def _first_level(encodings: Encodings, length: int) -> int:
     return 0 if encodings.stay_in_range else 1
 
 
-def _tile_sizes(product: Product, block: Block, level: int) -> tuple[tuple[int, int, int], int]:
-    """Return a tile's items, rows and columns, and the length of a panel."""
-    items, rows, columns = map(len, block)
-    panel = min(product.left.array.shape[-1], MAX_LENGTH)
-    while 2 * panel > MIN_PANEL and 16 * max(rows, columns) < panel:
-        panel = halved(panel)  # a small result is cheap to carry, and short panels stay in cache
-    budget = min(GROUP_WORDS, TILE_WORDS // pool.get_threads()) if product.is_small else TILE_WORDS
-    # Repacking the short side of a long, thin tile costs less than leaving the cache.
-    while scratch_words(product, level, (1, rows, columns), panel) > CACHED_WORDS:
-        if rows >= 8 * columns:
-            rows = halved(rows)
-        elif columns >= 8 * rows:
-            columns = halved(columns)
-        else:
-            break
-    while (words := scratch_words(product, level, (1, rows, columns), panel)) > budget:
-        if panel > MIN_PANEL:
-            panel = halved(panel)
-        elif rows >= max(columns, 2):
-            rows = halved(rows)
-        elif columns > 1:
-            columns = halved(columns)
-        else:
-            break
-    return (min(max(budget // words, 1), items), rows, columns), panel
-
-
-def _tiles(block: Block, sizes: tuple[int, int, int]) -> Iterator[Block]:
-    for tile in tiles([len(part) for part in block], sizes):
-        yield Block(*(part[cut] for part, cut in zip(block, tile, strict=True)))
-
-
 def _level_for_sample(product: Product, block: Block, failed: int) -> int | None:
     """Return the least level that settles a sample of the open entries, if one does."""
     is_open = open_outputs(block.of(product.target.out))
@@ -95,30 +58,22 @@ def _level_for_sample(product: Product, block: Block, failed: int) -> int | None
     base = product.target.base
     base = None if base is None else np.ascontiguousarray(base[item][np.ix_(rows, columns)])
     sample = Product(
-        _matrices(left), _matrices(right), make_target(out, base), product.encodings, True
+        _matrices(left), _matrices(right), make_target(out, base), product.encodings, False
     )
     whole = Block(*map(range, out.shape))
     for level in range(failed + 1, MAX_LEVEL + 1):
         if (
-            sum(attempt.left_open for attempt in _attempts(sample, whole, level))
+            sum(attempt.left_open for attempt in attempts(sample, whole, level))
             <= RESOLVE_SHARE * out.size
         ):
             return level
     return None
 
 
-def _attempts(product: Product, block: Block, level: int) -> Iterator[Attempt]:
-    """Attempt each tile in turn. Each attempt's scratch is reused by the next."""
-    sizes, panel = _tile_sizes(product, block, level)
-    scratch = np.empty(scratch_words(product, level, sizes, panel))
-    for tile in _tiles(block, sizes):
-        yield Attempt(product, tile, level, panel, scratch)
-
-
 def _first_round(product: Product, block: Block, level: int) -> tuple[int, list[tuple[Block, int]]]:
     """Return how many entries are left for rung 3, and the tiles that want a higher level."""
     left_open, hard = 0, []
-    for attempt in _attempts(product, block, level):
+    for attempt in attempts(product, block, level):
         entries = attempt.block.of(product.target.out).size
         was_retried = 0 < attempt.left_open <= RETRY_SHARE * entries
         if was_retried:
@@ -136,27 +91,30 @@ def _first_round(product: Product, block: Block, level: int) -> tuple[int, list[
 
 def _second_round(product: Product, block: Block, level: int) -> int:
     left_open = 0
-    for attempt in _attempts(product, block, level):
+    for attempt in attempts(product, block, level):
         if attempt.left_open:
             attempt.retry()
         left_open += attempt.left_open
     return left_open
 
 
-def _climb(product: Product, block: Block) -> int:
-    level = _first_level(product.encodings, product.left.array.shape[-1])
-    left_open, hard = _first_round(product, block, level)
-    return left_open + sum(_second_round(product, *tile) for tile in hard)
+def _uses_blas(rows: int, columns: int, length: int, level: int) -> bool:
+    if rows * columns * length <= SMALL:
+        return False
+    is_thin = min(rows, columns, length) <= FUSED_SIDE and length <= MAX_LENGTH
+    return not (level == 0 and is_thin and RIVALS_BLAS)
 
 
 def multiply(left: Array, right: Array, target: Target, encodings: Encodings) -> int:
     """Multiply lines by lines, (*batch, line, inner). Return how many entries are left open."""
-    items, rows, columns = target.out.shape
-    work = rows * columns * left.shape[-1]
-    product = Product(_matrices(left), _matrices(right), target, encodings, work <= SMALL)
-    tasks = min(schedule.count_tasks(items * work // 8), items) if product.is_small else 1
-    blocks = [
-        Block(range(*cut), range(rows), range(columns))
-        for cut in schedule.even_cuts(0, items, tasks)
-    ]
-    return sum(pool.run_all(lambda block: _climb(product, block), blocks))
+    whole, length = Block(*map(range, target.out.shape)), left.shape[-1]
+    level = _first_level(encodings, length)
+    uses_blas = _uses_blas(len(whole.rows), len(whole.columns), length, level)
+    product = Product(_matrices(left), _matrices(right), target, encodings, uses_blas)
+    blocks = [whole] if uses_blas else shares(whole, length)
+    rounds = pool.run_all(lambda block: _first_round(product, block, level), blocks)
+    left_open, hard = sum(n for n, _ in rounds), [tile for _, found in rounds for tile in found]
+    if len(whole.rows) * len(whole.columns) * length <= SMALL:
+        return left_open + sum(pool.run_all(lambda tile: _second_round(product, *tile), hard))
+    product = product._replace(uses_blas=True)
+    return left_open + sum(_second_round(product, *tile) for tile in hard)

@@ -13,9 +13,8 @@ from reprosum._engine.host.ladder import Divisors, make_target
 from reprosum._engine.scatters import TermRange
 from reprosum.cpu import passes, pool, schedule, totals
 from reprosum.cpu.elements import NATIVE_FLOAT64
-from reprosum.cpu.exact import sum_exactly
 from reprosum.cpu.finish import TABLE_HEADER, Finisher, Tables, finish_tile
-from reprosum.cpu.folds import finish_folds, sum_folds
+from reprosum.cpu.folds import finish_folds
 from reprosum.cpu.layout import Axes, Factors, Layout, Share, Terms
 from reprosum.cpu.passes import ESTIMATE, UNROUNDED, Encodings
 from reprosum.cpu.totals import SURVEY_BITS, Bins
@@ -131,8 +130,7 @@ def _states(x: Array, factor: Array | None, fold: int, words: int) -> Array:
     encodings = Encodings(encoding_of(x.dtype), NATIVE_FLOAT64, other)
     factors = None if factor is None else Factors(factor, _lines(factor.T).layout, 0)
     target = make_target(np.full(x.shape[1], OPEN), fold=fold)
-    kernel = (sum_folds if fold else sum_exactly)[NATIVE_FLOAT64, passes.position_type(terms)]
-    staging = passes.staging_for(terms, encodings, factors)
+    kernel, staging = passes.staged_kernel(terms, target, encodings, factors)
     starts = states if fold else states[:, TABLE_HEADER:]
     shares = [Share(0, x.shape[1], piece, 2, starts[piece]) for piece in range(2)]
     pool.run_all(kernel.run, [(terms, target, *staging, share) for share in shares])

@@ -1,0 +1,98 @@
+"""Cuts a matrix product into blocks: for the threads, and then to fit their scratch."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from reprosum._core.slices import MAX_LENGTH
+from reprosum._engine.tiling import halved, tiles
+from reprosum.cpu import fused, gemm, pool, schedule
+from reprosum.cpu.blocks import Attempt, Block, Product, words_for
+
+# Words of scratch for a tile of large matrices, and for each thread that works without BLAS.
+TILE_WORDS = 12 << 20
+GROUP_WORDS = 1 << 19
+CACHED_WORDS = 1 << 20
+# Lines longer than this are cut into panels before a tile's sides are cut.
+MIN_PANEL = 4096
+# A fused attempt keeps facts about all its lines, and its panels in cache.
+FUSED_LINES, FUSED_COLUMNS = 1 << 15, 512
+# Each cut for threads packs the other side again. It is made down to the first size so that no
+# thread is idle, and down to the second to even out the load.
+MIN_SIDE, _CHEAP_SIDE = 16, 400
+
+
+def _tile_sizes(product: Product, block: Block, level: int) -> tuple[tuple[int, int, int], int]:
+    """Return a tile's items, rows and columns, and the length of a panel."""
+
+    def words(rows: int, columns: int, panel: int) -> int:
+        return words_for(gemm.scratch_shapes(product, level, (1, rows, columns), panel))
+
+    items, rows, columns = map(len, block)
+    panel = min(product.left.array.shape[-1], MAX_LENGTH)
+    while 2 * panel > MIN_PANEL and 16 * max(rows, columns) < panel:
+        panel = halved(panel)  # a small result is cheap to carry, and short panels stay in cache
+    budget = TILE_WORDS if product.uses_blas else min(GROUP_WORDS, TILE_WORDS // pool.get_threads())
+    # Repacking the short side of a long, thin tile costs less than leaving the cache.
+    while words(rows, columns, panel) > CACHED_WORDS:
+        if rows >= 8 * columns:
+            rows = halved(rows)
+        elif columns >= 8 * rows:
+            columns = halved(columns)
+        else:
+            break
+    while (used := words(rows, columns, panel)) > budget:
+        if panel > MIN_PANEL:
+            panel = halved(panel)
+        elif rows >= max(columns, 2):
+            rows = halved(rows)
+        elif columns > 1:
+            columns = halved(columns)
+        else:
+            break
+    return (min(max(budget // used, 1), items), rows, columns), panel
+
+
+def _tiles(block: Block, sizes: Sequence[int]) -> Iterator[Block]:
+    for tile in tiles([len(part) for part in block], sizes):
+        yield Block(*(part[cut] for part, cut in zip(block, tile, strict=True)))
+
+
+def _even_size(size: int, most: int) -> int:
+    """Return the size of the fewest equal parts that have at most that many."""
+    return -(-size // -(-size // most))
+
+
+def _fused_attempts(product: Product, block: Block) -> Iterator[Attempt]:
+    items, rows, columns = map(len, block)
+    rows, columns = _even_size(rows, FUSED_LINES), _even_size(columns, FUSED_COLUMNS)
+    sizes = min(max(FUSED_LINES // (rows + columns), 1), items), rows, columns
+    scratch = np.empty(words_for(fused.scratch_shapes(sizes, product.left.array.shape[-1])))
+    for tile in _tiles(block, sizes):
+        yield fused.FusedAttempt(product, tile, scratch)
+
+
+def attempts(product: Product, block: Block, level: int) -> Iterator[Attempt]:
+    """Attempt each tile in turn. Each attempt's scratch is reused by the next."""
+    if not (level or product.uses_blas):
+        yield from _fused_attempts(product, block)
+        return
+    sizes, panel = _tile_sizes(product, block, level)
+    scratch = np.empty(words_for(gemm.scratch_shapes(product, level, sizes, panel)))
+    for tile in _tiles(block, sizes):
+        yield gemm.PackedAttempt(product, tile, level, panel, scratch)
+
+
+def shares(whole: Block, length: int) -> list[Block]:
+    """Cut a product for the threads: by items, then into blocks that are near to square."""
+    sizes = [len(part) for part in whole]
+    tasks = schedule.count_tasks(math.prod(sizes) * length // 8)
+    parts = [min(tasks, sizes[0]), 1, 1]
+    while math.prod(parts) < tasks:
+        side = max(1, 2, key=lambda axis: sizes[axis] // parts[axis])
+        least = MIN_SIDE if math.prod(parts) < pool.get_threads() else _CHEAP_SIDE
+        if sizes[side] // parts[side] < 2 * least:
+            break
+        parts[side] *= 2
+    return list(_tiles(whole, [-(-size // n) for size, n in zip(sizes, parts, strict=True)]))
