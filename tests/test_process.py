@@ -84,6 +84,65 @@ def test_the_pool_passes_on_an_error_and_goes_on():
     assert pool.run_all(abs, [-1, -2, -3]) == [1, 2, 3]
 
 
+@pytest.fixture
+def torchs_team():
+    rs.sum(torch.ones(2))
+    if pool._pool.team is None:
+        pytest.skip("torch has no OpenMP team that we can use here")
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def helper_of(**options):
+    """Return the thread that helps with two tasks, each of which waits for the other."""
+    barrier = threading.Barrier(2, timeout=60)
+    found = pool.run_all(lambda _: (barrier.wait(), threading.get_ident())[1], [0, 1], **options)
+    (helper,) = set(found) - {threading.get_ident()}
+    return (
+        "ours"
+        if helper in {t.ident for t in threading.enumerate() if t.name == "reprosum"}
+        else "torch's"
+    )
+
+
+@pytest.mark.usefixtures("torchs_team")
+def test_torchs_threads_help_only_the_main_thread_and_within_our_limit():
+    assert helper_of() == "torch's"
+    assert helper_of(may_share=False) == "ours"
+    with ThreadPoolExecutor(1) as threads:
+        assert threads.submit(helper_of).result() == "ours"
+    torch.set_num_threads(3)
+    assert helper_of() == "ours"
+
+
+@pytest.mark.usefixtures("torchs_team")
+def test_an_interrupt_gets_out_of_torchs_threads():
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        pool.run_all(interrupt, [0, 1, 2])
+    assert helper_of() == "torch's"
+
+
+@pytest.mark.parametrize("in_the_parent", ["", "import reprosum; reprosum.sum(x)"])
+def test_a_forked_child_does_not_wait_for_torchs_threads(in_the_parent):
+    code = f"""
+import os, signal, torch
+x = torch.ones(10**6)
+{in_the_parent}
+if os.fork() == 0:
+    signal.alarm(200)
+    import reprosum
+    print(int(reprosum.sum(x)), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert run_python(code, OMP_NUM_THREADS="2") == "1000000"
+
+
 def test_torchs_thread_count_is_left_alone():
     before = torch.get_num_threads()
     rs.set_num_threads(before + 3)

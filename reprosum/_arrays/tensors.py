@@ -7,6 +7,9 @@ import torch
 from numpy.typing import NDArray
 
 from reprosum._arrays import ndarrays
+from reprosum.cpu import pool
+
+pool.share_threads_with(torch._C.__file__)
 
 _NAMES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),

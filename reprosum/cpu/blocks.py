@@ -84,7 +84,9 @@ class Attempt:
         self.length = product.left.array.shape[-1]
 
     def run(self, kernel: Callable[[Any], int], tasks: list[Any]) -> int:
-        return sum(pool.run_all(kernel, tasks) if self.product.uses_blas else map(kernel, tasks))
+        if not self.product.uses_blas:
+            return sum(map(kernel, tasks))
+        return sum(pool.run_all(kernel, tasks, may_share=False))  # BLAS needs the cores next
 
     def cuts(self, lines: int, work: int) -> list[tuple[int, int]]:
         tasks = schedule.count_tasks(work) if self.product.uses_blas else 1

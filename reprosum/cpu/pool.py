@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
+from reprosum.cpu import openmp
+
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
@@ -28,6 +30,7 @@ class _Batch(Generic[Task, Result]):
         self.work = work
         self.waiting = deque(enumerate(tasks))
         self.done: SimpleQueue[tuple[int, Any, Exception | None]] = SimpleQueue()
+        self.interrupt: BaseException | None = None
 
     def drain(self) -> None:
         while True:
@@ -40,6 +43,14 @@ class _Batch(Generic[Task, Result]):
             except Exception as error:
                 self.done.put((number, None, error))
 
+    def drain_for_team(self) -> None:
+        """An interrupt cannot cross OpenMP's frames, so it is kept for the caller to raise."""
+        try:
+            self.drain()
+        except BaseException as interrupt:
+            self.waiting.clear()
+            self.interrupt = interrupt
+
 
 class _Pool:
     def __init__(self) -> None:
@@ -47,6 +58,7 @@ class _Pool:
         self.forget_workers()
 
     def forget_workers(self) -> None:
+        self.team: openmp.Team | None = None
         self.workers = 0
         self.hiring = threading.Lock()
         self.batches: SimpleQueue[_Batch[Any, Any]] = SimpleQueue()
@@ -80,15 +92,40 @@ def set_threads(count: int) -> None:
     _pool.threads = count
 
 
-def run_all(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
-    """Return work(task) for each task. The caller works too, so it never waits for a busy pool."""
-    helpers = min(_pool.threads, len(tasks)) - 1
-    if helpers <= 0:
+def share_threads_with(library: str) -> None:
+    """From now on, give work to this shared library's OpenMP threads where they suit."""
+    _pool.team = openmp.team_of(library)
+
+
+def _team_size(most: int) -> int:
+    """Return how many threads the team has, or 1 if it is not to be used.
+
+    Each other Python thread would get a team of its own, and a team of another size new threads.
+    """
+    if _pool.team is None or threading.get_ident() != threading.main_thread().ident:
+        return 1
+    size = _pool.team.size()
+    return size if size <= most else 1
+
+
+def run_all(
+    work: Callable[[Task], Result], tasks: Sequence[Task], may_share: bool = True
+) -> list[Result]:
+    """Return work(task) for each task. The caller works too, so it never waits for a busy pool.
+
+    Without may_share, no thread is left spinning afterwards.
+    """
+    threads = min(_pool.threads, len(tasks))
+    if threads <= 1:
         return [work(task) for task in tasks]
-    batch = _Batch(work, tasks)
+    batch, shared = _Batch(work, tasks), _team_size(threads) if may_share else 1
     results: list[Any] = [None] * len(tasks)
     try:
-        _pool.ask(batch, helpers)
+        _pool.ask(batch, threads - shared)
+        if _pool.team and shared > 1:
+            _pool.team.run(batch.drain_for_team)
+            if batch.interrupt is not None:
+                raise batch.interrupt
         batch.drain()
         for _ in tasks:
             number, results[number], error = batch.done.get()
