@@ -41,6 +41,16 @@ def test_sum(dtype, rng, kind, fold, layout, threads):
     assert_same_bits(rs.sum(layout(x), axes, fold=fold), oracle.reduce(x, axes, fold=fold))
 
 
+@pytest.mark.parametrize("kind", ["bin edges", "lognormal", "specials", "subnormal", "zeros"])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_long_run_whose_top_bin_stays_or_keeps_rising(kind, dtype):
+    x = hard(np.random.default_rng(0), kind, 9001, dtype)
+    for fold in 2, 3:
+        wanted = oracle.reduce(x, fold=fold)
+        for order in np.argsort(abs(x)), np.argsort(-abs(x)), slice(None):
+            assert_same_bits(rs.sum(x[order], fold=fold), wanted)
+
+
 def test_nansum():
     x = np.array([np.nan, 1e30, 1.0, -1e30, 3e10])
     assert_same_bits(rs.nansum(x, fold=2), oracle.reduce(x[1:], fold=2))

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import reprosum as rs
 from reprosum._core import bins, moments, products, slices
 from reprosum._engine.host import slices as tiling
+from reprosum.cpu import panels, strips
 from tests import oracle
 from tests.helpers import assert_same_bits, hard, kinds, rngs
 from tests.test_core import assert_encloses
@@ -119,7 +120,7 @@ def test_every_level(multiplier, level, monkeypatch):
         assert_same_bits(rs.matmul(a, b), oracle.matmul(a, b, "f8"))
 
 
-@pytest.mark.parametrize("multiplier", ["small", "blas"], indirect=True)
+@pytest.mark.parametrize("multiplier", ["small", "blas", "fused"], indirect=True)
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize(
     ("trap", "steps"),
@@ -151,10 +152,35 @@ def test_a_blas_with_nearly_the_worst_error_that_the_bound_allows(
         calls.append(out.copy())
 
     monkeypatch.setattr(np, "matmul", worst)
+    monkeypatch.setattr(tiling, "RIVALS_BLAS", False)
     assert_same_bits(rs.matmul(a, b), wanted)
     assert len(calls) == 1 + 2 * exact_products
     if dtype == "f4":
         assert (calls[0].astype(dtype) != wanted).any(), "the error must be enough to matter"
+
+
+@pytest.mark.parametrize("stretches", [1, 100])
+def test_our_own_product_nearly_reaches_its_bound(stretches):
+    """Every term of the first stretch, and then every stretch's sum, vanishes beside the first."""
+    line = np.zeros(stretches * strips.DEPTH)
+    line[: strips.DEPTH] = line[:: strips.DEPTH] = 2.0**-26.5 * 0.999
+    line[0], out, scratch = 1, np.empty(1), np.empty(strips.DEPTH * strips.WIDTH)
+    arguments = line, line, out, 1, 1, 1, len(line), len(line), scratch
+    slack = slices.slack_per_norm(panels.multiply_planes[()].run(arguments))
+    error = oracle.exact_dot(line.tolist(), line.tolist()) - Fraction(out[0])
+    assert 0.98 * 2 * slack < error <= 2 * slack
+
+
+@pytest.mark.parametrize("multiplier", ["fused"], indirect=True)
+@pytest.mark.parametrize("layout", [np.copy, np.asfortranarray])
+def test_terms_that_vanish_in_every_stretch_of_a_long_line(multiplier, layout):
+    """As in absorbed(), but the bound needs the later stretches' norms, or their roundings."""
+    rng, depth = np.random.default_rng(0), strips.DEPTH
+    a, b = np.zeros((2, 16, 3 * depth + 9), "f4")
+    a[:, depth:-2], b[:, depth:-2] = 2.0**-27, 2.0**-26 * 0.99
+    a[:, depth], b[:, depth], a[:, -2], b[:, -2] = 1, 1, -1, 1
+    a[:, -1], b[:, -1] = rng.uniform(1, 2, 16), np.ldexp(1.3, rng.integers(-26, -14, 16))
+    assert_same_bits(rs.matmul(layout(a), layout(b.T)), oracle.matmul(a, b.T, "f4"))
 
 
 def test_underflow_is_allowed_for_when_it_is_not_looked_for():

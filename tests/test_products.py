@@ -1,5 +1,8 @@
 """dot, matmul and linear against the oracle, through every way of multiplying."""
 
+import itertools
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import reprosum as rs
+from reprosum._engine.host import slices
+from reprosum.cpu import fused, strips
 from tests import oracle
 from tests.cases import (
     MIXED_FACTORS,
@@ -132,6 +137,35 @@ def test_a_row_is_the_same_alone_or_in_any_batch(dtype):
     assert_same_bits(np.stack([rs.matmul(row, b) for row in a]), whole)
     assert_same_bits(rs.matmul(a.reshape(60, 5, -1), np.stack([b] * 60)).reshape(300, -1), whole)
     assert not np.array_equal(np.stack([row @ b for row in a]), a @ b)
+
+
+def check_our_own_product():
+    """Cross the edges of strips, panels, stretches, blocks and tiles, against the direct kernel."""
+    rng = np.random.default_rng(0)
+    for rows, length, columns in (fused.TILE_ROWS + 7, 9, 45), (101, 2 * strips.DEPTH + 3, 27):
+        a, b = hard(rng, "normal", (rows, length), "f4"), hard(rng, "ties", (length, columns), "f4")
+        wanted = np.stack([rs.matmul(row, b) for row in a])
+        for left, right in itertools.product("CF", repeat=2):
+            with mock.patch.object(slices, "RIVALS_BLAS", True):
+                assert_same_bits(rs.matmul(a.copy(left), b.copy(right)), wanted)
+
+
+def test_our_own_product():
+    rs.set_num_threads(1)
+    check_our_own_product()
+
+
+def test_the_wider_strips_of_avx_512(tmp_path):
+    """LLVM splits their vectors to suit this CPU."""
+    code = """
+from unittest import mock
+with mock.patch("numba.core.codegen.get_host_cpu_features", lambda: "+avx512f"):
+    from reprosum.cpu import strips
+from tests.test_products import check_our_own_product
+check_our_own_product()
+print(strips.WIDTH)
+"""
+    assert run_python(code, NUMBA_CACHE_DIR=str(tmp_path)) == "16"
 
 
 def test_another_blas_kernel_gives_the_same_bits():

@@ -70,8 +70,6 @@ def _multiply_tile(
     theirs, buffer = from_line(right.planes, item * columns), Rows(ours.values, ours.pitch)
     _start_measuring(ours, rows)
     _start_measuring(theirs, columns)
-    for i in range(rows * columns):
-        sums[i] = 0.0
     for start in range(0, length, DEPTH):
         depth = min(DEPTH, length - start)
         lines = _stretch_of(right.lines, start, depth)
@@ -86,7 +84,8 @@ def _multiply_tile(
             count = min(BLOCK_ROWS, rows - row)
             invoke(left.packer, (lines, item, top + row, count, buffer.first, buffer.pitch))
             _measure_more(buffer, count, depth, from_line(ours, row))
-            add_block(skip(sums, row * columns), buffer, theirs.values, count, columns, depth)
+            block = skip(sums, row * columns)
+            add_block(block, buffer, theirs.values, count, columns, depth, start == 0)
     _stop_measuring(ours, rows)
     _stop_measuring(theirs, columns)
 

@@ -75,13 +75,11 @@ def multiply_planes(
     """Multiply one plane of each side's lines. Return the most roundings that a term has met."""
     for item in range(items):
         entries = skip(out, item * rows * columns)
-        for i in range(rows * columns):
-            entries[i] = 0.0
         for start in range(0, length, DEPTH):
             depth = min(DEPTH, length - start)
             for column in range(0, padded(columns), LANES):
                 theirs = Rows(skip(right, (item * columns + column) * pitch + start), pitch)
                 transpose(theirs, columns - column, panels, column, depth)
             ours = Rows(skip(left, item * rows * pitch + start), pitch)
-            add_block(entries, ours, panels, rows, columns, depth)
+            add_block(entries, ours, panels, rows, columns, depth, start == 0)
     return roundings(length)

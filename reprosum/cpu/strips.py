@@ -12,13 +12,12 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 
 from reprosum._core.machine import emit_llvm, portable
-from reprosum.cpu.lanes import LANES, broadcast, emit_broadcast, store
+from reprosum.cpu.lanes import LANES, emit_broadcast
 from reprosum.cpu.primitives import (
     INT64,
     Emit,
     Floats,
     as_floats,
-    byte_offset,
     prefetch,
     primitive,
     skip,
@@ -45,16 +44,18 @@ class Rows(NamedTuple):
 
 @primitive
 def _add_strip(sums: Any, lines: Any, panel: Any, sizes: Any) -> tuple[Any, Emit]:
-    """Add lines @ panel to _ROWS x WIDTH sums. sizes is (lines, depth); the last line repeats."""
+    """Add lines @ panel to _ROWS x WIDTH sums, or if it is the first, store it.
+
+    sizes is (lines, depth, is_first). Past that many lines, the last is repeated.
+    """
     vector = ir.VectorType(ir.DoubleType(), WIDTH)
 
     def emit(context: Any, builder: Any, *values: Any) -> None:
         def at(floats: Any, number: Any, pitch: Any) -> Any:
-            return byte_offset(
-                builder, builder.gep(floats, [builder.mul(number, pitch)]), INT64(0), vector
-            )
+            start = builder.gep(floats, [builder.mul(number, pitch)])
+            return builder.bitcast(start, vector.as_pointer())
 
-        (out, out_pitch), (left, pitch), (count, depth) = (
+        (out, out_pitch), (left, pitch), (count, depth, is_first) = (
             cgutils.unpack_tuple(builder, values[i]) for i in (0, 1, 3)
         )
         rows = [left]
@@ -67,17 +68,21 @@ def _add_strip(sums: Any, lines: Any, panel: Any, sizes: Any) -> tuple[Any, Emit
             for row, total in zip(rows, totals, strict=True):
                 x = emit_broadcast(builder, builder.load(builder.gep(row, [loop.index])), WIDTH)
                 builder.store(emit_llvm("fmuladd")(builder, x, y, builder.load(total)), total)
-        for row, total in enumerate(totals):
-            place = at(out, INT64(row), out_pitch)
-            added = builder.fadd(builder.load(place, align=8), builder.load(total))
-            builder.store(added, place, align=8)
+        places = [at(out, INT64(row), out_pitch) for row in range(_ROWS)]
+        with builder.if_then(builder.not_(is_first)):
+            for place, total in zip(places, totals, strict=True):
+                builder.store(
+                    builder.fadd(builder.load(place, align=8), builder.load(total)), total
+                )
+        for place, total in zip(places, totals, strict=True):
+            builder.store(builder.load(total), place, align=8)
 
     return types.none, emit
 
 
 @portable
 def add_block(
-    out: Floats, lines: Rows, panels: Floats, rows: int, columns: int, depth: int
+    out: Floats, lines: Rows, panels: Floats, rows: int, columns: int, depth: int, is_first: bool
 ) -> None:
     """Add the product of some lines and of panels, both this deep, to contiguous entries."""
     edge = as_floats(stack_words(_ROWS * WIDTH))
@@ -86,16 +91,15 @@ def add_block(
         for row in range(0, rows, _ROWS):
             height, corner = min(_ROWS, rows - row), skip(out, row * columns + column)
             is_whole = height == _ROWS and width == WIDTH
-            for i in range(0, 0 if is_whole else _ROWS * WIDTH, LANES):
-                store(edge, i, broadcast(0.0))
-            for i in range(height):
+            for i in range(_ROWS):
                 prefetch(corner, 8 * (i * columns + WIDTH - 1))
             sums = Rows(corner, columns) if is_whole else Rows(edge, WIDTH)
             strip = Rows(skip(lines.first, row * lines.pitch), lines.pitch)
-            _add_strip(sums, strip, panel, (height, depth))
+            _add_strip(sums, strip, panel, (height, depth, is_first or not is_whole))
             for i in range(0 if is_whole else height):
                 for j in range(width):
-                    corner[i * columns + j] += edge[i * WIDTH + j]
+                    at = i * columns + j
+                    corner[at] = edge[i * WIDTH + j] + (0.0 if is_first else corner[at])
 
 
 @portable

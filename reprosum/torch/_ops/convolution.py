@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from reprosum.torch._ops.table import exact, require
 
 # Windows are copied out this many elements at a time.
 TILE_ELEMENTS = 1 << 23
+
+Tile = tuple[slice, ...]
 
 
 class Geometry(NamedTuple):
@@ -53,6 +56,17 @@ def _windows(
     return padded.as_strided(shape, (channel * channels, channel, *within, sample, *between))
 
 
+def _contiguous(windows: Tensor, tiles: Iterable[Tile]) -> Iterator[tuple[Tile, Tensor]]:
+    """Yield each tile and its elements. Copies share a buffer: new pages cost more than they do."""
+    buffer = None
+    for tile in tiles:  # none is larger than the first
+        part = windows[tile]
+        if not part.is_contiguous():
+            buffer = part.new_empty(part.numel()) if buffer is None else buffer
+            part = buffer[: part.numel()].view(part.shape).copy_(part)
+        yield tile, part
+
+
 def _correlate(
     out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
 ) -> None:
@@ -63,9 +77,10 @@ def _correlate(
     filters = weight.movedim(2, -1).flatten(2).mT
     added = None if bias is None else bias.view(groups, 1, -1)
     results = out.unflatten(1, (groups, -1)).movedim((1, 2), (0, -1))
-    for tile in tiles_within(results.shape[1:-1], TILE_ELEMENTS // max(groups * length, 1)):
-        part = results[:, *tile]
-        lines = windows[:, *tile].reshape(groups, math.prod(part.shape[1:-1]), length)
+    tiles = tiles_within(results.shape[1:-1], TILE_ELEMENTS // max(groups * length, 1))
+    for tile, copy in _contiguous(windows, [(slice(None), *tile) for tile in tiles]):
+        part = results[tile]
+        lines = copy.view(groups, math.prod(part.shape[1:-1]), length)
         part.copy_(matmul(lines, filters, added, out.dtype, 0).view(part.shape))
 
 
@@ -100,9 +115,10 @@ def _weight_gradient(out: Tensor, x: Tensor, grad: Tensor, geometry: Geometry) -
     results = out.unflatten(0, (groups, -1))
     windows = _windows(x, list(out.shape[2:]), list(grad.shape[2:]), geometry, False)
     grads = grad.transpose(0, 1).reshape(groups, results.shape[1], length)
-    for tile in tiles_within(windows.shape[: out.ndim], 2 * TILE_ELEMENTS // length):
+    tiles = tiles_within(windows.shape[: out.ndim], 2 * TILE_ELEMENTS // length)
+    for tile, copy in _contiguous(windows, tiles):
         part = results[tile[0], :, *tile[1:]]
-        lines = windows[tile].reshape(len(part), -1, length)
+        lines = copy.view(len(part), -1, length)
         part.copy_(matmul(grads[tile[0]], lines.mT, None, out.dtype, 0).view(part.shape))
 
 
