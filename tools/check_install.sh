@@ -28,7 +28,7 @@ for python in "$@"; do
     # torch takes gigabytes, so each Python installs it once, and lends it to the new environments.
     "$python" -m venv --clear lender
     install lender "$(grep '^torch==' source/requirements-dev.txt)"
-    for url in "file://$wheel" "file://$(echo "$work"/dist/*.tar.gz)" "git+file://$repository"; do
+    for url in "file://$wheel" "file://$(echo "$work"/dist/*.tar.gz)" "git+file://localhost$repository"; do
         "$python" -m venv --clear user
         install user "reprosum @ $url"
         demo_beside np.add.at

@@ -1,0 +1,134 @@
+"""Runs the cases in batches: on the CPU, there with bounds checking, and on the GPU emulator."""
+
+import contextlib
+import faulthandler
+import functools
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+import reprosum as rs
+from reprosum._engine.host import ladder
+from reprosum.cpu import finish
+from reprosum.cpu.elements import NATIVE_FLOAT64
+from tests import routes
+from tests.backends import open_backend
+from tests.cases import pick, writable
+from tests.helpers import KINDS, LAYOUTS, ROOT, assert_same_bits, fenced
+from tools.soak import calls, fences
+
+BATCH = 500
+# The oracle's time grows with the terms, so most cases are small.
+_SIZES = [12] * 10 + [40] * 16 + [200] * 5 + [2500]
+_CHECKING = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(ROOT / "build" / "soak")}
+_SPAWN = multiprocessing.get_context("spawn")
+
+
+def run_case(seed: int, number: int, backend: Any, fence: Callable[[Any], Any] | None) -> None:
+    rng = np.random.default_rng([seed, number])
+    family, kind = pick(rng, calls.FAMILIES), pick(rng, list(KINDS))
+    function, arguments, wanted = family(calls.Draw(rng, kind, pick(rng, _SIZES)))
+    placed = list(arguments)
+    for at, x in enumerate(arguments):
+        if isinstance(x, np.ndarray) and x.size and (fence or x.flags.writeable):
+            layout = pick(rng, list(LAYOUTS.values()))
+            placed[at] = fence(x) if fence else writable(layout, x) if at == 0 else layout(x)
+    rs.set_num_threads(pick(rng, [1, 1, 2, 3, 7]))
+    try:
+        assert_same_bits(backend(function, *placed), wanted)
+    except Exception as error:
+        raise AssertionError(f"case {number} of seed {seed}: {family.__name__}, {kind}") from error
+
+
+def on_cpu(seed: int, fence: Callable[[Any], Any] | None = None) -> None:
+    """Each batch takes one way of scattering and one of multiplying, or leaves the choice open."""
+    rng = np.random.default_rng(seed)
+    choices = [[], routes.EAGER_THREADS], routes.STRATEGIES.values()
+    choices += ([[], *routes.MULTIPLIERS.values()],)
+    with contextlib.ExitStack() as stack:
+        for patch in [patch for each in choices for patch in pick(rng, list(each))]:
+            stack.enter_context(mock.patch.object(*patch))
+        backend = stack.enter_context(open_backend("cpu"))
+        for number in range(BATCH):
+            run_case(seed, number, backend, fence)
+
+
+def with_bounds_checking(seed: int) -> None:
+    fences.at_end = seed % 3 != 0
+    on_cpu(seed, functools.partial(fenced, at_end=fences.at_end))
+
+
+def on_emulator(seed: int) -> None:
+    with open_backend(f"emulator-{1 + seed % 3}" + "-tight" * (seed % 2)) as backend:
+        for number in range(BATCH):
+            run_case(seed, number, backend, None)
+
+
+def _start_worker(is_checked: bool) -> None:
+    faulthandler.enable()
+    if is_checked:
+        fences.install()
+
+
+def _run_batches(run: Callable[[int], None], seeds: range) -> None:
+    is_checked = run is with_bounds_checking
+    with (
+        mock.patch.dict(os.environ, _CHECKING if is_checked else {}, OMP_NUM_THREADS="1"),
+        ProcessPoolExecutor(None, _SPAWN, _start_worker, (is_checked,)) as pool,
+    ):
+        try:
+            for done, _ in enumerate(pool.map(run, seeds), 1):
+                print(f"{done} of {len(seeds)} batches", end="\r", file=sys.stderr)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _overrun(on_stack: bool) -> None:
+    """Tell a kernel that a buffer is longer than it is."""
+    fences.install()
+    tile, out = np.zeros(4 * finish.PLANE), ladder.np.empty(2 * finish.TILE if on_stack else 8)
+    target = ladder.make_target(out, np.ones(2 * finish.TILE))
+    count = finish.TILE + 1 if on_stack else len(out) + 1
+    finish.finish_tile[NATIVE_FLOAT64].run((target, 0, count, tile, False))
+
+
+def _require_fences() -> None:
+    for on_stack in False, True:
+        child = _SPAWN.Process(target=_overrun, args=(on_stack,))
+        with mock.patch.dict(os.environ, _CHECKING):
+            child.start()
+        child.join()
+        assert child.exitcode in (-signal.SIGSEGV, -signal.SIGBUS), "an overrun went unnoticed"
+
+
+def beyond_32_bits() -> None:
+    """The last element, whose position needs over 31 bits, decides a tie in float32."""
+    x = np.ones(2**31 + 2**23, np.float16)
+    x[-1] = 129.5
+    assert_same_bits(rs.sum(x, dtype="f4"), np.float32(len(x) + 256))
+    assert_same_bits(rs.sum(x, dtype="f8", fold=3), np.float64(len(x) + 128.5))
+    assert_same_bits(rs.dot(x, x, dtype="f8"), np.float64(len(x) - 1 + 129.5**2))
+    halves = np.array([len(x) // 2, len(x) // 2 + 128.5])
+    assert_same_bits(rs.sum(x.reshape(-1, 2), 0, dtype="f8"), halves)
+    assert_same_bits(rs.segment_csr(x, [0, len(x) // 2, len(x)], dtype="f8"), halves)
+    index = np.zeros(len(x), np.uint8)
+    index[1::2] = 1
+    assert_same_bits(rs.scatter(x, index, dtype="f8"), halves)
+
+
+def main(cases: int = 1_000_000, first_seed: int = 0) -> None:
+    _require_fences()
+    for run, percent in (with_bounds_checking, 10), (on_emulator, 2), (on_cpu, 88):
+        seeds = range(first_seed, first_seed - -cases * percent // (100 * BATCH))
+        _run_batches(run, seeds)
+        print(f"{len(seeds) * BATCH:,} cases right {run.__name__.replace('_', ' ')}", flush=True)
+        first_seed = seeds.stop
+    beyond_32_bits()
+    print("one array of over 2**31 elements right")
