@@ -14,7 +14,6 @@ Array = NDArray[Any]
 AnyArray = Any  # an Array, or its counterpart in device memory
 DType = np.dtype[Any]
 
-RAW_BFLOAT16 = np.dtype("V2")
 _FORMATS = {2: FLOAT16, 4: FLOAT32, 8: FLOAT64}
 
 

@@ -118,6 +118,18 @@ def matmul(draw: Draw) -> Call:
     return partial(rs.matmul, dtype=result), (a, b), wanted
 
 
+def large_matmul(draw: Draw) -> Call:
+    """Cross the edges of the kernels' tiles. The oracle has time only for a grid of entries."""
+    rows, columns, length = (pick(draw.rng, [5, 9, 27, 101, 260, 530]) for _ in range(3))
+    if rows * columns * length > 300 * draw.most:
+        return matmul(draw)
+    dtype = draw.dtype(is_real=True)
+    a, b = draw.terms(dtype, (rows, length)), draw.terms(dtype, (length, columns))
+    grid = tuple(slice(None, None, -(size // 3 + 1)) for size in (rows, columns))
+    wanted = oracle.matmul(a[grid[0]], b[:, grid[1]], dtype)
+    return lambda *factors: rs.matmul(*factors)[grid], (a, b), wanted
+
+
 def linear(draw: Draw) -> Call:
     dtype = draw.dtype()
     x, b = cases.draw_factors(draw.rng, draw.kind, dtype, dtype, 3 * draw.most)
@@ -144,6 +156,6 @@ def accumulator(draw: Draw) -> Call:
 
 
 FAMILIES = [
-    *[reduction, index_add, scatter_add, scatter, matmul] * 2,
-    *[cumsum, moment, bincount, fold, dot, linear, accumulator],
+    *[reduction, index_add, scatter_add, scatter] * 2,
+    *[cumsum, moment, bincount, fold, dot, matmul, large_matmul, linear, accumulator],
 ]

@@ -125,7 +125,7 @@ def beyond_32_bits() -> None:
 
 def main(cases: int = 1_000_000, first_seed: int = 0) -> None:
     _require_fences()
-    for run, percent in (with_bounds_checking, 10), (on_emulator, 2), (on_cpu, 88):
+    for run, percent in (with_bounds_checking, 10), (on_emulator, 4), (on_cpu, 86):
         seeds = range(first_seed, first_seed - -cases * percent // (100 * BATCH))
         _run_batches(run, seeds)
         print(f"{len(seeds) * BATCH:,} cases right {run.__name__.replace('_', ' ')}", flush=True)
