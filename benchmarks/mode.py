@@ -41,10 +41,8 @@ def _race(name: str, call: Call, target: float) -> None:
 
 
 def convolution() -> None:
-    layer, x = (
-        torch.nn.Conv2d(64, 64, 3, padding=1),
-        torch.randn(32, 64, 56, 56, requires_grad=True),
-    )
+    layer = torch.nn.Conv2d(64, 64, 3, padding=1)
+    x = torch.randn(32, 64, 56, 56, requires_grad=True)
     upstream = torch.randn(x.shape)
     name = "3x3 convolution of (32, 64, 56, 56), forward and backward"
     _race(name, lambda: torch.autograd.grad(layer(x), [x, *layer.parameters()], upstream), 8)

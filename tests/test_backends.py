@@ -245,10 +245,8 @@ def test_bincount(backend):
     for rng, kind, layout in cases(backend):
         x, minlength = rng.integers(0, 30, rng.integers(300)), pick(rng, [0, 3, 100, 70_000])
         assert_same_bits(backend(rs.bincount, x, None, minlength), np.bincount(x, None, minlength))
-        weights, zeros = (
-            hard(rng, kind, len(x), "f4"),
-            np.zeros(len(np.bincount(x, None, minlength))),
-        )
+        weights = hard(rng, kind, len(x), "f4")
+        zeros = np.zeros(len(np.bincount(x, None, minlength)))
         wanted = oracle.scatter(zeros, 0, x, weights)
         assert_same_bits(backend(rs.bincount, layout(x), weights, minlength), wanted)
     assert backend(rs.bincount, np.array([True, False, True])).tolist() == [1, 2]

@@ -137,10 +137,8 @@ def test_every_16_bit_input(name, dtype):
     ],
 )
 def test_special_values_are_torchs(name):
-    x, function = (
-        torch.tensor(SPECIALS, dtype=torch.float64),
-        getattr(torch, "pow" if name == "power" else name),
-    )
+    x = torch.tensor(SPECIALS, dtype=torch.float64)
+    function = getattr(torch, "pow" if name == "power" else name)
     operands = (x[:, None], x) if name in ("power", "atan2") else (x,)
     wanted = function(*operands)
     with rt.reproducible():

@@ -167,11 +167,9 @@ def test_add_with_alpha_does_not_round_twice():
 @given(rngs, st.sampled_from(["cancelling", "ties"]))
 def test_convolution(axes, transposed, rng, kind):
     groups, kernel = int(rng.integers(1, 3)), rng.integers(1, 4 if axes < 3 else 3, axes)
-    stride, dilation, padding = (
-        rng.integers(1, 4, axes),
-        rng.integers(1, 3, axes),
-        rng.integers(0, 2, axes),
-    )
+    stride = rng.integers(1, 4, axes)
+    dilation = rng.integers(1, 3, axes)
+    padding = rng.integers(0, 2, axes)
     options = (
         stride.tolist(),
         padding.tolist(),

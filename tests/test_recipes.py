@@ -58,10 +58,8 @@ def test_at_most_torchs_error_plus_one_ulp_of_the_largest(name, dtype):
     errors = torch.zeros(2, 2)
     for _ in range(8):
         given = [(torch.randn(shape) * 2).to(dtype) for shape in ((6, 5, 16), (6, 5, 16), 1000)]
-        true, theirs = (
-            with_gradient(ACCURATE[name], *(x.double() for x in given)),
-            with_gradient(ACCURATE[name], *given),
-        )
+        true = with_gradient(ACCURATE[name], *(x.double() for x in given))
+        theirs = with_gradient(ACCURATE[name], *given)
         with rt.reproducible():
             ours = with_gradient(ACCURATE[name], *given)
         for number, wanted in enumerate(true):

@@ -19,11 +19,9 @@ kind_of, named_dtype, promote = on_numpy.kind_of, on_numpy.named_dtype, on_numpy
 dtype_of, real_dtype = on_numpy.dtype_of, on_numpy.real_dtype
 integer_sum_dtype, bincount_dtype = on_numpy.integer_sum_dtype, on_numpy.bincount_dtype
 reduce, matmul, moment = reductions.reduce, products.matmul, statistics.moment
-dtype_named, engine_dtype, from_view = (
-    on_numpy.dtype_named,
-    on_numpy.engine_dtype,
-    DeviceArray.export,
-)
+dtype_named = on_numpy.dtype_named
+engine_dtype = on_numpy.engine_dtype
+from_view = DeviceArray.export
 
 
 def view_of(x: DeviceArray, name: str) -> DeviceArray:

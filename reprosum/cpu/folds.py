@@ -126,11 +126,9 @@ def sum_folds(
     terms: Terms, target: Target, stage: int, factors: Factors, run: int, share: Share
 ) -> int:
     """run is the address of add_run, or 0 if it does not suit the terms."""
-    own, buffer, words = (
-        stack_words(fold.MAX_WORDS),
-        as_floats(stack_words(BLOCK)),
-        1 + 2 * target.fold,
-    )
+    own = stack_words(fold.MAX_WORDS)
+    buffer = as_floats(stack_words(BLOCK))
+    words = 1 + 2 * target.fold
     others = as_floats(stack_words(BLOCK))
     outer, cell, lane = locate(terms.layout, share.first)
     for output in range(share.first, share.last):

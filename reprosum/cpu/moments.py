@@ -45,11 +45,9 @@ def _finish(
 
 @kernel("result", "position")
 def _resolve(terms: Terms, target: Target, stage: int, moment: Moment, share: Share) -> int:
-    squares, total, spread = (
-        stack_words(wide.WORDS),
-        stack_words(wide.WORDS),
-        stack_words(wide.WORDS),
-    )
+    squares = stack_words(wide.WORDS)
+    total = stack_words(wide.WORDS)
+    spread = stack_words(wide.WORDS)
     buffer, fmt = as_floats(stack_words(2 * BLOCK)), format_of(target.out)
     for output in range(share.first, share.last):
         if not is_open(target.out, output):

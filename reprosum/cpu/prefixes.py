@@ -117,11 +117,9 @@ def _scan_rows(terms: Terms, target: Target, finisher: Finisher, part: _Part) ->
 @kernel("result", "position")
 def _resolve(terms: Terms, target: Target, stage: int, first_line: int, last_line: int) -> int:
     layout, size, fmt = terms.layout, item_size(target.out), format_of(target.out)
-    state, copy, buffer = (
-        stack_words(wide.WORDS),
-        stack_words(wide.WORDS),
-        as_floats(stack_words(BLOCK)),
-    )
+    state = stack_words(wide.WORDS)
+    copy = stack_words(wide.WORDS)
+    buffer = as_floats(stack_words(BLOCK))
     for line in range(first_line, last_line):
         outer, lane = divmod(line, layout.lanes)
         first, rows = outer * layout.positions * layout.lanes + lane, layout.positions

@@ -118,10 +118,8 @@ def multiply_runs(
     for first in range(share.first, share.last, TILE):
         count = min(TILE, share.last - first)
         for i in range(count):
-            origin, other = (
-                origin_of(terms.layout, outer, lane),
-                origin_of(factors.layout, outer, lane),
-            )
+            origin = origin_of(terms.layout, outer, lane)
+            other = origin_of(factors.layout, outer, lane)
             position, total = start, (0.0, 0.0, 0.0)
             while position < stop:
                 run = min(stop - position, along.size - position % along.size)

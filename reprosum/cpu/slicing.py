@@ -144,10 +144,8 @@ def _slice(planes: Planes, number: int, length: int, level: int, is_right: bool)
             on_grid, remainder = bins.split(load(line, rest * size + i), anchor)
             store(line, plane * size + i, on_grid)
             store(line, next_rest * size + i, remainder)
-            taken, left = (
-                multiply_add(on_grid, on_grid, taken),
-                multiply_add(remainder, remainder, left),
-            )
+            taken = multiply_add(on_grid, on_grid, taken)
+            left = multiply_add(remainder, remainder, left)
         rest, norm = next_rest, slices.norm_bound(add_lanes(left))
         norms[plane * planes.lines] = slices.norm_bound(add_lanes(taken))
         norms[rest * planes.lines] = norm

@@ -99,11 +99,9 @@ def _clear(table: Words, outputs: int, method: Method) -> None:
 def fill_table(stream: Stream, part: Part, method: Method) -> int:
     """Return 0, or BAD_INDEX."""
     terms, copied = as_floats(stack_words(_BATCH)), stack_words(_BATCH)
-    slab, strides, index_strides = (
-        stream.cells * stream.lanes,
-        stream.source_strides,
-        stream.index_strides,
-    )
+    slab = stream.cells * stream.lanes
+    strides = stream.source_strides
+    index_strides = stream.index_strides
     _clear(part.table, part.outers * slab, method)
     for number in range(part.outers):
         outer = part.first_outer + number

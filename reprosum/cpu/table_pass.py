@@ -41,11 +41,9 @@ def _kernels(
     encodings: Encodings, index: Encoding, folds: int, is_adjacent: bool
 ) -> tuple[Method, Finisher, Compiled, Compiled]:
     if folds:
-        finisher, add, finish = (
-            Finisher(0, 1 + folds, False),
-            add_folds,
-            finish_folds[encodings.result],
-        )
+        finisher = Finisher(0, 1 + folds, False)
+        add = add_folds
+        finish = finish_folds[encodings.result]
     else:
         finisher, add, finish = make_finisher(encodings), add_estimates, finish_tables[()]
     key, fill = (encodings.source, index), fill_table[()]

@@ -26,11 +26,9 @@ def _compute(scatter: Scatter, base: Array | None, out: Array, groups: Any = Non
     if base is not None:
         base = np.ascontiguousarray(base, out.dtype)
     if out.dtype.kind == "c":
-        source, out, base = (
-            as_pairs(source),
-            as_pairs(out),
-            None if base is None else as_pairs(base),
-        )
+        source = as_pairs(source)
+        out = as_pairs(out)
+        base = None if base is None else as_pairs(base)
         if index.ndim > 1:
             index = np.broadcast_to(index[..., None], source.shape)
     out = as_3d(out, dim)

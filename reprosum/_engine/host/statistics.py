@@ -48,15 +48,11 @@ def reduce_moment(x: Array, axes: tuple[int, ...], dtype: DType, moment: Moment)
         return np.concatenate(halves, kept.index(longest))
     parts = [x.real, x.imag] if moment.parts == 2 else [x]
     plan, source = plan_axes(x.shape, x.strides, axes, True), encoding_of(parts[0].dtype)
-    out, (squares, sums) = (
-        np.empty(plan.shape, dtype),
-        np.empty((2, len(parts), *plan.shape), ESTIMATE),
-    )
+    out = np.empty(plan.shape, dtype)
+    squares, sums = np.empty((2, len(parts), *plan.shape), ESTIMATE)
     for number, terms in enumerate(map(plan.terms, parts)):
-        factors, encodings = (
-            Factors(terms.source, plan.layout, 0),
-            Encodings(source, UNROUNDED, source),
-        )
+        factors = Factors(terms.source, plan.layout, 0)
+        encodings = Encodings(source, UNROUNDED, source)
         passes.estimate_sums(terms, make_target(squares[number, ...]), encodings, factors)
         if moment.terms:
             passes.estimate_sums(terms, make_target(sums[number, ...]), encodings)

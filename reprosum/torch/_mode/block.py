@@ -17,11 +17,9 @@ class _FastPath:
     """Turns off the transformer layers' fused inference, in threads that are in the mode."""
 
     def __init__(self) -> None:
-        self.lock, self.blocks, self.original = (
-            threading.Lock(),
-            0,
-            torch.backends.mha.get_fastpath_enabled,
-        )
+        self.lock = threading.Lock()
+        self.blocks = 0
+        self.original = torch.backends.mha.get_fastpath_enabled
 
     def is_enabled(self) -> bool:
         return dispatch.current() is None and self.original()

@@ -92,11 +92,9 @@ def _correlate_transposed(
     shared = [math.gcd(s, d) for s, d in zip(stride, dilation, strict=True)]
     spacing = [d // g for d, g in zip(dilation, shared, strict=True)]
     for phase in itertools.product(*map(range, map(min, stride, out.shape[2:]))):
-        part, filters, before = (
-            out[:, :, *[slice(r, None, s) for r, s in zip(phase, stride, strict=True)]],
-            weight.transpose(1, 2),
-            [],
-        )
+        part = out[:, :, *[slice(r, None, s) for r, s in zip(phase, stride, strict=True)]]
+        filters = weight.transpose(1, 2)
+        before = []
         for axis, (r, s, p, d) in enumerate(zip(phase, stride, padding, dilation, strict=True)):
             taps = [k for k in reversed(range(weight.shape[3 + axis])) if (r + p - k * d) % s == 0]
             filters = filters.index_select(
@@ -179,17 +177,13 @@ def convolution_backward(
     groups: int,
     wanted: list[bool],
 ) -> tuple[Tensor | None, ...]:
-    geometry, to_x, to_weight, to_bias = (
-        _geometry(x, groups, stride, padding, dilation),
-        None,
-        None,
-        None,
-    )
+    geometry = _geometry(x, groups, stride, padding, dilation)
+    to_x = None
+    to_weight = None
+    to_bias = None
     if wanted[0]:
-        to_x, compute = (
-            _new(x.shape, x, weight).zero_(),
-            _correlate if transposed else _correlate_transposed,
-        )
+        to_x = _new(x.shape, x, weight).zero_()
+        compute = _correlate if transposed else _correlate_transposed
         if x.numel() and grad.numel():
             compute(to_x, grad, weight.unflatten(0, (groups, -1)), None, geometry)
     if wanted[1]:

@@ -34,10 +34,8 @@ def _bags_of(indices: Tensor, offsets: Tensor) -> Tensor:
 def _maxima(weight: Tensor, taps: Taps, bags: int) -> tuple[Tensor, Tensor]:
     """Return each bag's maximum, and the row of its first term that has it. An empty bag has 0."""
     terms, shape = weight[taps.sources], (bags, weight.shape[1])
-    index, places = (
-        taps.cells[:, None].expand(terms.shape),
-        torch.arange(len(terms), device=terms.device),
-    )
+    index = taps.cells[:, None].expand(terms.shape)
+    places = torch.arange(len(terms), device=terms.device)
     out = choose(
         torch.scatter_reduce, terms.new_zeros(shape), 0, index, terms, "amax", include_self=False
     )
@@ -126,9 +124,7 @@ def scales_backward(
     padding: int = -1,
 ) -> Any:
     cells = _bags_of(indices, offsets)
-    kept, out = (
-        (indices != padding) & (cells >= 0) & (cells < len(grad)),
-        grad.new_zeros(len(indices)),
-    )
+    kept = (indices != padding) & (cells >= 0) & (cells < len(grad))
+    out = grad.new_zeros(len(indices))
     out[kept] = rs.matmul(grad[cells[kept], None], weight[indices[kept], :, None]).view(-1)
     return out

@@ -122,12 +122,10 @@ def grid_sample(x: Tensor, grid: Tensor, mode: int, *options: Any) -> Tensor:
 def grid_sample_backward(
     grad: Tensor, x: Tensor, grid: Tensor, *options: Any
 ) -> tuple[Tensor | None, ...]:
-    found, grads, rows, to_x = (
-        _neighbours(x, grid, *options[:-1]),
-        _as_rows(grad),
-        _as_rows(x),
-        None,
-    )
+    found = _neighbours(x, grid, *options[:-1])
+    grads = _as_rows(grad)
+    rows = _as_rows(x)
+    to_x = None
     if options[-1][0]:
         to_x = _from_rows(
             gather_sums(grads, _taps(found).reversed(), len(rows)), len(x), x.shape[2:]
@@ -148,10 +146,8 @@ def without_cudnn(x: Tensor, grid: Tensor, *options: Any) -> Any:
 def affine_grid(theta: Tensor, shape: list[int], is_aligned: bool) -> Any:
     lines = []
     for size in shape[2:]:
-        end, places = (
-            1 if is_aligned and size > 1 else 1 - 1 / size,
-            torch.arange(size, device=theta.device),
-        )
+        end = 1 if is_aligned and size > 1 else 1 - 1 / size
+        places = torch.arange(size, device=theta.device)
         lines.append(apply(arithmetic.evenly_spaced, -end, end, places, size - 1, dtype=WIDE))
     axes = torch.meshgrid(*lines, indexing="ij")
     points = torch.stack([*axes[::-1], torch.ones_like(axes[0])], -1).flatten(0, -2)

@@ -60,10 +60,8 @@ def _gradients(
     unit = apply(
         layers.normalise, x, _mean(x, axes) if mean is None else mean, inverse, 1, 0, dtype=WIDE
     )
-    shared, dtype = (
-        [axis for axis, size in enumerate(shape) if size == 1],
-        (x if weight is None else weight).dtype,
-    )
+    shared = [axis for axis, size in enumerate(shape) if size == 1]
+    dtype = (x if weight is None else weight).dtype
     found: list[Maybe] = [None] * 3
     if wanted[0]:
         scaled = apply(arithmetic.times, grad, _shaped(weight, shape, 1), 1, dtype=WIDE)
@@ -141,10 +139,8 @@ def batch_norm_backward(
 ) -> Any:
     (axes, shape), fixed = _by_channel(x), None
     if not is_training:
-        inverse, fixed = (
-            apply(layers.inverse_deviation, running_variance, epsilon, dtype=WIDE),
-            running_mean.view(shape),
-        )
+        inverse = apply(layers.inverse_deviation, running_variance, epsilon, dtype=WIDE)
+        fixed = running_mean.view(shape)
     to_x, *others = _gradients(grad, x, axes, inverse.view(shape), weight, shape, wanted, fixed)
     return to_x if to_x is None else formatted_like(to_x, x), *others
 

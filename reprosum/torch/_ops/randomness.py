@@ -64,11 +64,9 @@ def normal(
 ) -> Tensor:
     given = [x for x in (mean, scale) if isinstance(x, Tensor)]
     if given:
-        size, dtype, device = (
-            torch.broadcast_shapes(*(x.shape for x in given)),
-            given[0].dtype,
-            given[0].device,
-        )
+        size = torch.broadcast_shapes(*(x.shape for x in given))
+        dtype = given[0].dtype
+        device = given[0].device
     return _normal(torch.empty(size, dtype=dtype, device=device), mean, scale, generator=generator)
 
 

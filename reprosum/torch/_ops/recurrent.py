@@ -44,10 +44,8 @@ def _widened(tensors: Any) -> list[Any]:
 def _one_step(cell: Cell, x: Tensor, hidden: Any, *parameters: Tensor | None) -> Any:
     state, (weight, recurrent, *biases) = _widened(hidden), _widened([*parameters, None, None])
     require(x.ndim == 2 and all(len(each) == len(x) for each in state))
-    given, recalled = (
-        linear(at_least_float32(x), weight, biases[0]),
-        linear(state[0], recurrent, biases[1]),
-    )
+    given = linear(at_least_float32(x), weight, biases[0])
+    recalled = linear(state[0], recurrent, biases[1])
     state = [each.to(x.dtype) for each in cell(given, recalled, state)]
     return tuple(state) if len(state) > 1 else state[0]
 
@@ -79,11 +77,9 @@ def _network(cell: Cell, x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     steps = x.transpose(0, 1) if is_batch_first else x
     sizes = arguments[0].tolist() if is_packed else [steps.shape[1]] * len(steps)
     require(sizes)
-    out, states, finals = (
-        at_least_float32(x if is_packed else steps.flatten(0, 1)),
-        _widened(hidden),
-        [],
-    )
+    out = at_least_float32(x if is_packed else steps.flatten(0, 1))
+    states = _widened(hidden)
+    finals = []
     each = len(flat) // (layers * directions)
     for layer in range(layers):
         if layer and is_packed:

@@ -111,10 +111,8 @@ def segment_reduce(
         offsets.long().reshape(outers, bounds).contiguous(), places, right=True
     )
     cells = (cells + torch.arange(outers, device=data.device)[:, None] * (bounds + 1)).view(-1)
-    terms, empty = (
-        data.flatten(0, axis),
-        {"mean": math.nan, "prod": 1, "max": -math.inf, "min": math.inf},
-    )
+    terms = data.flatten(0, axis)
+    empty = {"mean": math.nan, "prod": 1, "max": -math.inf, "min": math.inf}
     start = empty.get(reduce, 0) if initial is None else initial
     base = data.new_full((outers * (bounds + 1), *terms.shape[1:]), start)
     if reduce == "mean":

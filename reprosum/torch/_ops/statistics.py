@@ -16,10 +16,8 @@ from reprosum.torch._ops.table import Unsupported, call, exact, recipe, require
 
 
 def _variance(x: Tensor, dim: Any, correction: Any, keepdim: bool, dtype: torch.dtype) -> Any:
-    count, ddof = (
-        math.prod(x.shape[axis] for axis in axes_of(x, dim)),
-        1 if correction is None else correction,
-    )
+    count = math.prod(x.shape[axis] for axis in axes_of(x, dim))
+    ddof = 1 if correction is None else correction
     if ddof < count and ddof * 2**DDOF_BITS % 1 == 0:
         return rs.var(x, dim, ddof=ddof, dtype=dtype, keepdim=keepdim)
     plain = rs.var(x, dim, ddof=0, dtype=WIDE, keepdim=keepdim)
