@@ -155,6 +155,8 @@ def _lines(x, axes):
 
 def reduce(x, axes=None, dtype=None, mean=False, skip_nan=False, fold=None):
     dtype = x.dtype if dtype is None else dtype
+    if np.dtype(dtype).kind == "c" and x.dtype.kind != "c":
+        return reduce(x, axes, part_dtype(dtype), mean, skip_nan, fold).astype(dtype)
     (shape, lines), values = _lines(x, axes), []
     for row in lines:
         terms = [t for t in row if t == t or not skip_nan]

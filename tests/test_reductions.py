@@ -144,6 +144,7 @@ def test_zero_dimensions(axis):
 
 def test_real_terms_in_a_complex_result():
     assert_same_bits(rs.sum([1e16, 1, -1e16], dtype="c8"), np.complex64(1))
+    assert_same_bits(rs.mean([], dtype="c8"), np.complex64(complex(np.nan, 0)))
 
 
 def test_more_than_2_to_the_31_terms():

@@ -5,4 +5,4 @@ import sys
 from tools.soak.runs import main
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    sys.exit(main(*map(int, sys.argv[1:])))

@@ -31,7 +31,8 @@ _CHECKING = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(ROOT / "build" / "
 _SPAWN = multiprocessing.get_context("spawn")
 
 
-def run_case(seed: int, number: int, backend: Any, fence: Callable[[Any], Any] | None) -> None:
+def run_case(seed: int, number: int, backend: Any, fence: Callable[[Any], Any] | None) -> bool:
+    """Say whether the result was right, and if not, print why."""
     rng = np.random.default_rng([seed, number])
     family, kind = pick(rng, calls.FAMILIES), pick(rng, list(KINDS))
     function, arguments, wanted = family(calls.Draw(rng, kind, pick(rng, _SIZES)))
@@ -44,10 +45,12 @@ def run_case(seed: int, number: int, backend: Any, fence: Callable[[Any], Any] |
     try:
         assert_same_bits(backend(function, *placed), wanted)
     except Exception as error:
-        raise AssertionError(f"case {number} of seed {seed}: {family.__name__}, {kind}") from error
+        print(f"case {number} of seed {seed}, {family.__name__} of {kind}: {error!r}", flush=True)
+        return False
+    return True
 
 
-def on_cpu(seed: int, fence: Callable[[Any], Any] | None = None) -> None:
+def on_cpu(seed: int, fence: Callable[[Any], Any] | None = None) -> int:
     """Each batch takes one way of scattering and one of multiplying, or leaves the choice open."""
     rng = np.random.default_rng(seed)
     choices = [[], routes.EAGER_THREADS], routes.STRATEGIES.values()
@@ -56,19 +59,17 @@ def on_cpu(seed: int, fence: Callable[[Any], Any] | None = None) -> None:
         for patch in [patch for each in choices for patch in pick(rng, list(each))]:
             stack.enter_context(mock.patch.object(*patch))
         backend = stack.enter_context(open_backend("cpu"))
-        for number in range(BATCH):
-            run_case(seed, number, backend, fence)
+        return sum(run_case(seed, number, backend, fence) for number in range(BATCH))
 
 
-def with_bounds_checking(seed: int) -> None:
+def with_bounds_checking(seed: int) -> int:
     fences.at_end = seed % 3 != 0
-    on_cpu(seed, functools.partial(fenced, at_end=fences.at_end))
+    return on_cpu(seed, functools.partial(fenced, at_end=fences.at_end))
 
 
-def on_emulator(seed: int) -> None:
+def on_emulator(seed: int) -> int:
     with open_backend(f"emulator-{1 + seed % 3}" + "-tight" * (seed % 2)) as backend:
-        for number in range(BATCH):
-            run_case(seed, number, backend, None)
+        return sum(run_case(seed, number, backend, None) for number in range(BATCH))
 
 
 def _start_worker(is_checked: bool) -> None:
@@ -77,17 +78,21 @@ def _start_worker(is_checked: bool) -> None:
         fences.install()
 
 
-def _run_batches(run: Callable[[int], None], seeds: range) -> None:
+def _run_batches(run: Callable[[int], int], seeds: range) -> int:
+    """Return how many cases were right."""
+    right = 0
     is_checked = run is with_bounds_checking
     with (
         mock.patch.dict(os.environ, _CHECKING if is_checked else {}, OMP_NUM_THREADS="1"),
         ProcessPoolExecutor(None, _SPAWN, _start_worker, (is_checked,)) as pool,
     ):
         try:
-            for done, _ in enumerate(pool.map(run, seeds), 1):
+            for done, count in enumerate(pool.map(run, seeds), 1):
+                right += count
                 print(f"{done} of {len(seeds)} batches", end="\r", file=sys.stderr)
         finally:
             pool.shutdown(cancel_futures=True)
+    return right
 
 
 def _overrun(on_stack: bool) -> None:
@@ -123,12 +128,14 @@ def beyond_32_bits() -> None:
     assert_same_bits(rs.scatter(x, index, dtype="f8"), halves)
 
 
-def main(cases: int = 1_000_000, first_seed: int = 0) -> None:
+def main(cases: int = 1_000_000, first_seed: int = 0) -> int:
     _require_fences()
+    wrong = 0
     for run, percent in (with_bounds_checking, 10), (on_emulator, 4), (on_cpu, 86):
         seeds = range(first_seed, first_seed - -cases * percent // (100 * BATCH))
-        _run_batches(run, seeds)
-        print(f"{len(seeds) * BATCH:,} cases right {run.__name__.replace('_', ' ')}", flush=True)
-        first_seed = seeds.stop
+        right, count = _run_batches(run, seeds), len(seeds) * BATCH
+        print(f"{right:,} of {count:,} cases right {run.__name__.replace('_', ' ')}", flush=True)
+        first_seed, wrong = seeds.stop, wrong + count - right
     beyond_32_bits()
     print("one array of over 2**31 elements right")
+    return 1 if wrong else 0
