@@ -111,6 +111,14 @@ def test_traps(trap, dtype):
     assert_same_bits(rs.matmul(a, b), oracle.matmul(a, b, dtype))
 
 
+@pytest.mark.usefixtures("multiplier")
+@pytest.mark.parametrize("scale", [2.0**-538, 2.0**-600])
+def test_a_product_that_underflows_to_minus_zero_is_not_taken_for_an_empty_sum(scale):
+    x, weight = np.random.default_rng(0).standard_normal((2, 8, 9)) * scale
+    for bias in np.arange(8.0) % 2, np.arange(8) * 5e-324:
+        assert_same_bits(rs.linear(x, weight, bias), oracle.matmul(x, weight.T, "f8", bias))
+
+
 @pytest.mark.parametrize("multiplier", ["blas"], indirect=True)
 @pytest.mark.parametrize("level", range(1, tiling.MAX_LEVEL + 1))
 def test_every_level(multiplier, level, monkeypatch):

@@ -93,7 +93,10 @@ def is_exact(norms: float, units: float) -> bool:
 
 @portable
 def unscale(high: float, low: float, slack: float, factor: float) -> Estimate:
-    """Multiply a scaled entry by a power of two, which may itself have underflowed to zero."""
-    new_high, new_low, new_slack = high * factor, low * factor, slack * factor
+    """Multiply a scaled entry by a power of two, which may itself have underflowed to zero.
+
+    high never becomes -0.0, which would mean that the sum had no terms.
+    """
+    new_high, new_low, new_slack = high * factor + 0.0, low * factor, slack * factor
     lost = underflow_loss(high, 1.0, new_high) + underflow_loss(low, 1.0, new_low)
     return new_high, new_low, new_slack + lost + underflow_loss(slack, 1.0, new_slack)

@@ -39,8 +39,8 @@ class Partials(NamedTuple):
 @portable
 def _add_products(partials: Partials, at: int, size: int, count: int, tile: Floats) -> None:
     values = skip(partials.values, at)
-    for i in range(count):
-        put(tile, i, (values[i] if partials.number else 0.0, 0.0, 0.0))
+    for i in range(count):  # BLAS may give -0.0, which is NO_TERMS
+        put(tile, i, (values[i] + 0.0 if partials.number else 0.0, 0.0, 0.0))
     for number in range(1, partials.number):
         values = skip(partials.values, number * size + at)
         for i in range(count):
