@@ -9,9 +9,11 @@ STACK_PYTHON ?= python3.12
 .PHONY: demo test test-gpu-stack lint format bench bench-gpu notebooks
 .PHONY: sweep test-arm soak check-install coefficients chart ops-page
 
+# pip would byte-compile on one core. As it does, we pass over files for other Pythons.
 $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@
 

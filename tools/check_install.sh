@@ -6,7 +6,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 export NUMBA_CACHE_DIR="$work/kernels"
-unset PYTHONPATH
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 
 install() { "$1/bin/pip" install --quiet --no-compile "${@:2}"; }
 site_of() { "$1/bin/python" -c 'import site; print(site.getsitepackages()[0])'; }
