@@ -26,6 +26,6 @@ MULTIPLIERS = {
     "quick": [(products, "_is_direct", lambda *sizes: True), (ladder, "QUICK_FROM", 0)],
     "small": _SLICED,
     "blas": [*_BLAS, (gemm, "CHUNK", 4)],
-    "tiled": [*_BLAS, (blocks, "TILE_WORDS", 1500), (blocks, "MIN_PANEL", 16)],
+    "tiled": [*_BLAS, (blocks, "TILE_WORDS", 1500), (blocks, "MIN_SPAN", 16)],
     "fused": [*_SLICED, (slices, "SMALL", 0), (slices, "RIVALS_BLAS", True), *_SMALL_BLOCKS],
 }

@@ -23,35 +23,35 @@ def _count_chunks(product: Product, level: int, rows: int, columns: int, length:
     return max(min(length // CHUNK, length * (rows + columns) // (rows * columns)), 1)
 
 
-def scratch_shapes(product: Product, level: int, sizes: tuple[int, int, int], panel: int) -> Shapes:
+def scratch_shapes(product: Product, level: int, sizes: tuple[int, int, int], span: int) -> Shapes:
     """Return the shapes of each side's planes and facts, the products, carried sums and panels."""
     (items, rows, columns), shapes = sizes, Shapes()
     for lines, is_right in (rows, False), (columns, True):
         planes = count_planes(level, is_right)
-        shapes += [(planes, items, lines, pitch_of(panel)), (PLANE_NORMS + planes, items, lines)]
-    products = len(plane_pairs(level)) * _count_chunks(product, level, rows, columns, panel)
-    shapes += [(products, *sizes), (3 * (panel < product.left.array.shape[-1]), *sizes)]
-    return [*shapes, (0 if product.uses_blas else min(panel, DEPTH), padded(columns))]
+        shapes += [(planes, items, lines, pitch_of(span)), (PLANE_NORMS + planes, items, lines)]
+    products = len(plane_pairs(level)) * _count_chunks(product, level, rows, columns, span)
+    shapes += [(products, *sizes), (3 * (span < product.left.array.shape[-1]), *sizes)]
+    return [*shapes, (0 if product.uses_blas else min(span, DEPTH), padded(columns))]
 
 
 class PackedAttempt(Attempt):
     def __init__(
-        self, product: Product, block: Block, level: int, panel: int, scratch: Array
+        self, product: Product, block: Block, level: int, span: int, scratch: Array
     ) -> None:
         super().__init__(product, block)
         self.level = level
         sizes = len(block.items), len(block.rows), len(block.columns)
-        arrays = carve(scratch, scratch_shapes(product, level, sizes, panel))
+        arrays = carve(scratch, scratch_shapes(product, level, sizes, span))
         *operands, self.products, carried, self.panels = arrays
         self.left, self.right = (
             Planes(values, facts, facts[0].size, values.shape[-1])
             for values, facts in (operands[:2], operands[2:])
         )
-        self.is_packed = panel >= self.length
+        self.is_packed = span >= self.length
         finish = finish_tile[product.encodings.result].address
         has_nan: list[Any] = [False, False]
-        for start in range(0, self.length, panel):
-            stop = min(start + panel, self.length)
+        for start in range(0, self.length, span):
+            stop = min(start + span, self.length)
             self._prepare(slice(start, stop))
             number, roundings = self._multiply(stop - start)
             between = None if self.is_packed else carried

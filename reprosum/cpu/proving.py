@@ -25,13 +25,13 @@ class Window(NamedTuple):
 
 
 class Partials(NamedTuple):
-    """The float64 products for one panel of the inner dimension."""
+    """The float64 products for one span of the inner dimension."""
 
     values: Floats  # (product, left line, column)
     number: int
     level: int
     roundings: int  # the most that a term has met in any one of them
-    carried: Floats  # None, or the estimates of (left line, column) between panels
+    carried: Floats  # None, or the estimates of (left line, column) between spans
     is_first: bool
     is_last: bool
 

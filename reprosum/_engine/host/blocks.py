@@ -14,8 +14,8 @@ from reprosum.cpu.blocks import Attempt, Block, Product, words_for
 TILE_WORDS = 12 << 20
 GROUP_WORDS = 1 << 19
 CACHED_WORDS = 1 << 20
-# Lines longer than this are cut into panels before a tile's sides are cut.
-MIN_PANEL = 4096
+# Lines longer than this are cut into spans before a tile's sides are cut.
+MIN_SPAN = 4096
 # A fused attempt keeps facts about all its lines, and its panels in cache.
 FUSED_LINES, FUSED_COLUMNS = 1 << 15, 512
 # Each cut for threads packs the other side again. It is made down to the first size so that no
@@ -24,34 +24,34 @@ MIN_SIDE, _CHEAP_SIDE = 16, 400
 
 
 def _tile_sizes(product: Product, block: Block, level: int) -> tuple[tuple[int, int, int], int]:
-    """Return a tile's items, rows and columns, and the length of a panel."""
+    """Return a tile's items, rows and columns, and the length of a span."""
 
-    def words(rows: int, columns: int, panel: int) -> int:
-        return words_for(gemm.scratch_shapes(product, level, (1, rows, columns), panel))
+    def words(rows: int, columns: int, span: int) -> int:
+        return words_for(gemm.scratch_shapes(product, level, (1, rows, columns), span))
 
     items, rows, columns = map(len, block)
-    panel = min(product.left.array.shape[-1], MAX_LENGTH)
-    while 2 * panel > MIN_PANEL and 16 * max(rows, columns) < panel:
-        panel = halved(panel)  # a small result is cheap to carry, and short panels stay in cache
+    span = min(product.left.array.shape[-1], MAX_LENGTH)
+    while 2 * span > MIN_SPAN and 16 * max(rows, columns) < span:
+        span = halved(span)  # a small result is cheap to carry, and short spans stay in cache
     budget = TILE_WORDS if product.uses_blas else min(GROUP_WORDS, TILE_WORDS // pool.get_threads())
     # Repacking the short side of a long, thin tile costs less than leaving the cache.
-    while words(rows, columns, panel) > CACHED_WORDS:
+    while words(rows, columns, span) > CACHED_WORDS:
         if rows >= 8 * columns:
             rows = halved(rows)
         elif columns >= 8 * rows:
             columns = halved(columns)
         else:
             break
-    while (used := words(rows, columns, panel)) > budget:
-        if panel > MIN_PANEL:
-            panel = halved(panel)
+    while (used := words(rows, columns, span)) > budget:
+        if span > MIN_SPAN:
+            span = halved(span)
         elif rows >= max(columns, 2):
             rows = halved(rows)
         elif columns > 1:
             columns = halved(columns)
         else:
             break
-    return (min(max(budget // used, 1), items), rows, columns), panel
+    return (min(max(budget // used, 1), items), rows, columns), span
 
 
 def _tiles(block: Block, sizes: Sequence[int]) -> Iterator[Block]:
@@ -78,10 +78,10 @@ def attempts(product: Product, block: Block, level: int) -> Iterator[Attempt]:
     if not (level or product.uses_blas):
         yield from _fused_attempts(product, block)
         return
-    sizes, panel = _tile_sizes(product, block, level)
-    scratch = np.empty(words_for(gemm.scratch_shapes(product, level, sizes, panel)))
+    sizes, span = _tile_sizes(product, block, level)
+    scratch = np.empty(words_for(gemm.scratch_shapes(product, level, sizes, span)))
     for tile in _tiles(block, sizes):
-        yield gemm.PackedAttempt(product, tile, level, panel, scratch)
+        yield gemm.PackedAttempt(product, tile, level, span, scratch)
 
 
 def shares(whole: Block, length: int) -> list[Block]:

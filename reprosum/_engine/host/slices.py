@@ -1,5 +1,7 @@
 """The ladder of a matrix product: picks how many slices each tile needs."""
 
+import math
+
 import numpy as np
 
 from reprosum._core.formats import FLOAT32
@@ -98,23 +100,21 @@ def _second_round(product: Product, block: Block, level: int) -> int:
     return left_open
 
 
-def _uses_blas(rows: int, columns: int, length: int, level: int) -> bool:
-    if rows * columns * length <= SMALL:
-        return False
-    is_thin = min(rows, columns, length) <= FUSED_SIDE and length <= MAX_LENGTH
-    return not (level == 0 and is_thin and RIVALS_BLAS)
+def _suits_fusing(rows: int, columns: int, length: int) -> bool:
+    return RIVALS_BLAS and min(rows, columns, length) <= FUSED_SIDE and length <= MAX_LENGTH
 
 
 def multiply(left: Array, right: Array, target: Target, encodings: Encodings) -> int:
     """Multiply lines by lines, (*batch, line, inner). Return how many entries are left open."""
     whole, length = Block(*map(range, target.out.shape)), left.shape[-1]
-    level = _first_level(encodings, length)
-    uses_blas = _uses_blas(len(whole.rows), len(whole.columns), length, level)
+    level, sides = _first_level(encodings, length), (len(whole.rows), len(whole.columns), length)
+    is_small = math.prod(sides) <= SMALL
+    uses_blas = not (is_small or (level == 0 and _suits_fusing(*sides)))
     product = Product(_matrices(left), _matrices(right), target, encodings, uses_blas)
     blocks = [whole] if uses_blas else shares(whole, length)
     rounds = pool.run_all(lambda block: _first_round(product, block, level), blocks)
     left_open, hard = sum(n for n, _ in rounds), [tile for _, found in rounds for tile in found]
-    if len(whole.rows) * len(whole.columns) * length <= SMALL:
+    if is_small:
         return left_open + sum(pool.run_all(lambda tile: _second_round(product, *tile), hard))
     product = product._replace(uses_blas=True)
     return left_open + sum(_second_round(product, *tile) for tile in hard)
