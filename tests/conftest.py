@@ -64,7 +64,7 @@ def ran(monkeypatch):
     watch(dense, "_scatter_block")
     watch(small, "scatter")
     watch(blocks.Attempt, "retry_with")
-    watch(slices, "_second_round")
+    watch(slices, "_redo")
     watch(moments, "resolve_moments")
     watch(prefixes, "resolve_prefixes")
     return counts

@@ -134,7 +134,7 @@ def test_every_level(multiplier, level, monkeypatch):
     ("trap", "steps"),
     [
         (sparse_integers, set()),
-        (inverse, {"_second_round"}),
+        (inverse, {"_redo"}),
         (broken_ties, {"retry_with", "resolve_open"}),
     ],
 )
@@ -142,6 +142,19 @@ def test_the_steps_that_each_kind_of_data_needs(multiplier, dtype, trap, steps, 
     a, b = build(trap, dtype)
     rs.matmul(a, b)
     assert steps <= set(+ran) if steps else not +ran
+
+
+def test_a_sample_is_tried_under_the_bound_that_its_tile_will_have(ran):
+    a = np.random.default_rng(0).standard_normal((1000, 1000))
+    rs.matmul(a[:100], np.linalg.inv(a)[:, :100])
+    assert ran["_redo"] == 1
+
+
+def test_a_tile_climbs_further_when_its_sample_misled(monkeypatch, ran):
+    monkeypatch.setattr(tiling, "_level_for_sample", lambda product, block, failed: failed + 1)
+    a, b = build(inverse, "f8")
+    assert_same_bits(rs.matmul(a, b), oracle.matmul(a, b, "f8"))
+    assert ran["_redo"] > 1
 
 
 @pytest.mark.parametrize(("dtype", "exact_products"), [("f4", 0), ("f8", 1)])

@@ -41,6 +41,10 @@ def _first_level(encodings: Encodings, length: int) -> int:
     return 0 if encodings.stay_in_range else 1
 
 
+def _is_small(product: Product) -> bool:
+    return math.prod(product.target.out.shape[1:]) * product.left.array.shape[-1] <= SMALL
+
+
 def _level_for_sample(product: Product, block: Block, failed: int) -> int | None:
     """Return the least level that settles a sample of the open entries, if one does."""
     is_open = open_outputs(block.of(product.target.out))
@@ -59,20 +63,19 @@ def _level_for_sample(product: Product, block: Block, failed: int) -> int | None
     out = np.empty((1, len(rows), len(columns)), product.target.out.dtype)
     base = product.target.base
     base = None if base is None else np.ascontiguousarray(base[item][np.ix_(rows, columns)])
+    uses_blas = not _is_small(product)  # as the tile will: our own kernel has a tighter bound
     sample = Product(
-        _matrices(left), _matrices(right), make_target(out, base), product.encodings, False
+        _matrices(left), _matrices(right), make_target(out, base), product.encodings, uses_blas
     )
     whole = Block(*map(range, out.shape))
     for level in range(failed + 1, MAX_LEVEL + 1):
-        if (
-            sum(attempt.left_open for attempt in attempts(sample, whole, level))
-            <= RESOLVE_SHARE * out.size
-        ):
+        left_open = sum(attempt.left_open for attempt in attempts(sample, whole, level))
+        if left_open <= RESOLVE_SHARE * out.size:
             return level
     return None
 
 
-def _first_round(product: Product, block: Block, level: int) -> tuple[int, list[tuple[Block, int]]]:
+def _try_level(product: Product, block: Block, level: int) -> tuple[int, list[tuple[Block, int]]]:
     """Return how many entries are left for rung 3, and the tiles that want a higher level."""
     left_open, hard = 0, []
     for attempt in attempts(product, block, level):
@@ -91,13 +94,10 @@ def _first_round(product: Product, block: Block, level: int) -> tuple[int, list[
     return left_open, hard
 
 
-def _second_round(product: Product, block: Block, level: int) -> int:
-    left_open = 0
-    for attempt in attempts(product, block, level):
-        if attempt.left_open:
-            attempt.retry()
-        left_open += attempt.left_open
-    return left_open
+def _redo(product: Product, block: Block, level: int) -> int:
+    """A sample can mislead, so the parts of a tile may climb further."""
+    left_open, hard = _try_level(product, block, level)
+    return left_open + sum(_redo(product, *tile) for tile in hard)
 
 
 def _suits_fusing(rows: int, columns: int, length: int) -> bool:
@@ -107,14 +107,14 @@ def _suits_fusing(rows: int, columns: int, length: int) -> bool:
 def multiply(left: Array, right: Array, target: Target, encodings: Encodings) -> int:
     """Multiply lines by lines, (*batch, line, inner). Return how many entries are left open."""
     whole, length = Block(*map(range, target.out.shape)), left.shape[-1]
-    level, sides = _first_level(encodings, length), (len(whole.rows), len(whole.columns), length)
-    is_small = math.prod(sides) <= SMALL
-    uses_blas = not (is_small or (level == 0 and _suits_fusing(*sides)))
-    product = Product(_matrices(left), _matrices(right), target, encodings, uses_blas)
-    blocks = [whole] if uses_blas else shares(whole, length)
-    rounds = pool.run_all(lambda block: _first_round(product, block, level), blocks)
-    left_open, hard = sum(n for n, _ in rounds), [tile for _, found in rounds for tile in found]
+    level = _first_level(encodings, length)
+    product = Product(_matrices(left), _matrices(right), target, encodings, False)
+    is_small, with_blas = _is_small(product), product._replace(uses_blas=True)
+    if is_small or (level == 0 and _suits_fusing(len(whole.rows), len(whole.columns), length)):
+        tried = pool.run_all(lambda block: _try_level(product, block, level), shares(whole, length))
+    else:
+        tried = [_try_level(with_blas, whole, level)]
+    left_open, hard = sum(n for n, _ in tried), [tile for _, found in tried for tile in found]
     if is_small:
-        return left_open + sum(pool.run_all(lambda tile: _second_round(product, *tile), hard))
-    product = product._replace(uses_blas=True)
-    return left_open + sum(_second_round(product, *tile) for tile in hard)
+        return left_open + sum(pool.run_all(lambda tile: _redo(product, *tile), hard))
+    return left_open + sum(_redo(with_blas, *tile) for tile in hard)
