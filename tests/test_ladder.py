@@ -93,3 +93,36 @@ def test_plain_sums_are_trusted_only_while_they_are_exact(dtype, count):
     assert_same_bits(rs.sum(x[:, :12], 0), wanted[:12])
     for start in range(0, len(gaps) - 8, 8):  # narrow rows go in the longest batches
         assert_same_bits(rs.sum(x[:, start : start + 8], 0), wanted[start : start + 8])
+
+
+@pytest.mark.parametrize("dtype", ["f4", oracle.ml_dtypes.bfloat16])
+@pytest.mark.parametrize("small", [2.0**-60, 2.0**-130])
+def test_the_extremes_of_a_block_are_found_wherever_they_lie(dtype, small):
+    """In each place: one small term among large ones that cancel, and two large among small."""
+    places = np.eye(75, dtype=bool)
+    large = np.stack([np.insert(np.resize([1.0, -1], 74), at, small) for at in range(75)])
+    few = np.where(places, 1, np.where(np.roll(places, 1, 1), -1, small))
+    for x in large.astype(dtype), few.astype(dtype):
+        assert_same_bits(rs.sum(x, 1), oracle.reduce(x, 1))
+
+
+@pytest.mark.parametrize("length", [70, 1024])
+def test_a_block_keeps_the_last_grid_only_if_it_suits(length, ran):
+    """Rows rise and fall by every step. In each, large terms cancel and leave a full small one."""
+    rng = np.random.default_rng(0)
+    scales = 2.0 ** np.array([[-200, 0, step] for step in range(-45, 45)]).reshape(-1, 1)
+    x = rng.uniform(1.9, 2, (len(scales), length))
+    x[:, 3::2] = -rng.permuted(x[:, 2::2], axis=1)
+    x[:, :2] *= [2.0**-25, 0]
+    x *= scales
+    assert_same_bits(rs.sum(x, 1), x[:, 0].copy())
+    assert not ran["resolve_open"]
+
+
+def test_the_slack_of_a_block_is_that_of_the_grid_it_used():
+    """The second block's remainders lose a bit on the first's grid, but not on its own."""
+    x = np.zeros((3, 1024))
+    x[:, :2] = [[8, -8], [1, -1], [1, -1]]
+    x[1:, 2:] = np.array([[1], [-1]]) * (2.0**-33 + 0.875 * 2.0**-40)
+    x[1, 2] += 2.0**-85
+    assert rs.sum(x) == 2.0**-85

@@ -150,11 +150,15 @@ def test_a_sample_is_tried_under_the_bound_that_its_tile_will_have(ran):
     assert ran["_redo"] == 1
 
 
-def test_a_tile_climbs_further_when_its_sample_misled(monkeypatch, ran):
-    monkeypatch.setattr(tiling, "_level_for_sample", lambda product, block, failed: failed + 1)
+@pytest.mark.parametrize("multiplier", ["small", "blas"], indirect=True)
+def test_a_tile_climbs_further_when_its_sample_misled(multiplier, monkeypatch, ran):
+    too_low, sample = [1], tiling._level_for_sample
+    monkeypatch.setattr(
+        tiling, "_level_for_sample", lambda *tile: too_low.pop() if too_low else sample(*tile)
+    )
     a, b = build(inverse, "f8")
     assert_same_bits(rs.matmul(a, b), oracle.matmul(a, b, "f8"))
-    assert ran["_redo"] > 1
+    assert ran["_redo"] == 2
 
 
 @pytest.mark.parametrize(("dtype", "exact_products"), [("f4", 0), ("f8", 1)])

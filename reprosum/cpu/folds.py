@@ -7,9 +7,10 @@ from reprosum._core.bins import BLOCK
 from reprosum._core.machine import portable
 from reprosum.cpu.elements import format_of, item_size, read, read_lanes, write_bits
 from reprosum.cpu.exact import write_untouched
+from reprosum.cpu.extremes import top_field, track_largest
 from reprosum.cpu.finish import TABLE_HEADER, Finisher, Tables
 from reprosum.cpu.jit import kernel
-from reprosum.cpu.lanes import LANES, add_lanes, broadcast, load, store, top_field, track_largest
+from reprosum.cpu.lanes import LANES, add_lanes, broadcast, load, store
 from reprosum.cpu.layout import (
     Factors,
     Share,

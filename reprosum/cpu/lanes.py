@@ -25,7 +25,6 @@ from reprosum.cpu.primitives import INT32, INT64, Emit, byte_offset, call_llvm, 
 LANES = 8
 VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 BIT_PATTERNS = ir.VectorType(INT64, LANES)
-_HALVES = ir.VectorType(INT32, 2 * LANES)
 
 
 class LanesType(types.Type):
@@ -196,50 +195,3 @@ def lowest_bits(magnitudes: Any) -> tuple[Any, Emit]:
         return builder.fsub(x, builder.bitcast(cleared, VECTOR))
 
     return lanes_type, emit
-
-
-# Extremes are tracked on the upper 32 bits of each lane, which hold the exponent: unlike the
-# floating-point instructions that keeps NaN, and unlike the 64-bit ones every CPU has it.
-# The lower halves are tracked on their own, so a tracker is a bound and not a value it met.
-
-
-def _emit_extreme(builder: Any, name: str, a: Any, b: Any) -> Any:
-    halves = [builder.bitcast(x, _HALVES) for x in (a, b)]
-    extreme = call_llvm(builder, f"llvm.{name}.v{2 * LANES}i32", _HALVES, *halves)
-    return builder.bitcast(extreme, VECTOR)
-
-
-def _emit_field(builder: Any, name: str, x: Any) -> Any:
-    fields = builder.lshr(builder.bitcast(x, BIT_PATTERNS), BIT_PATTERNS(52))
-    fields = builder.trunc(fields, ir.VectorType(INT32, LANES))
-    field = call_llvm(builder, f"llvm.vector.reduce.{name}.v{LANES}i32", INT32, fields)
-    return builder.zext(field, INT64)
-
-
-@primitive
-def track_largest(largest: Any, magnitudes: Any) -> tuple[Any, Emit]:
-    """Update a tracker that started as zeros."""
-    return lanes_type, lambda context, builder, a, b: _emit_extreme(builder, "umax", a, b)
-
-
-@primitive
-def track_smallest(smallest: Any, magnitudes: Any) -> tuple[Any, Emit]:
-    """Update a tracker that started as infinities. Zeros wrap round, and so are left out."""
-
-    def emit(context: Any, builder: Any, a: Any, b: Any) -> Any:
-        below = builder.sub(builder.bitcast(b, BIT_PATTERNS), BIT_PATTERNS(1))
-        return _emit_extreme(builder, "umin", a, below)
-
-    return lanes_type, emit
-
-
-@primitive
-def top_field(largest: Any) -> tuple[Any, Emit]:
-    """Return the greatest exponent field tracked."""
-    return types.int64, lambda context, builder, x: _emit_field(builder, "umax", x)
-
-
-@primitive
-def bottom_field(smallest: Any) -> tuple[Any, Emit]:
-    """Return the least exponent field of the non-zero values tracked, or one less."""
-    return types.int64, lambda context, builder, x: _emit_field(builder, "umin", x)

@@ -3,8 +3,9 @@
 from reprosum._core.machine import multiply_add, portable
 from reprosum._core.slices import NORM, UNIT
 from reprosum.cpu.elements import as_encoded, gather_lanes, item_size, read_lanes
+from reprosum.cpu.extremes import track_smallest
 from reprosum.cpu.jit import kernel
-from reprosum.cpu.lanes import LANES, broadcast, load, lowest_bits, store, track_smallest
+from reprosum.cpu.lanes import LANES, broadcast, load, lowest_bits, store
 from reprosum.cpu.primitives import Floats, prefetch, skip
 from reprosum.cpu.slicing import Lines, Planes, line_at
 from reprosum.cpu.strips import DEPTH, WIDTH, Rows, add_block, roundings

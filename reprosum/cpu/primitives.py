@@ -22,8 +22,8 @@ from numba.extending import (
 
 BYTE, INT32, INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 Emit = Callable[..., Any]
-# Bytes between what a loop reads from a stream and what it prefetches.
-STREAM_AHEAD = 2048
+# Bytes between what a loop reads and what it prefetches, over all its streams.
+STREAM_AHEAD = 4096
 
 
 class Pointer(types.CPointer):

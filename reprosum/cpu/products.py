@@ -74,8 +74,8 @@ def _join_lanes(state: Any) -> estimate.Estimate:
 @portable
 def _add_adjacent(state: Any, source: Source, factor: Factor, count: int, is_quick: bool) -> Any:
     for i in range(0, count, LANES):
-        prefetch(source, i * item_size(source) + STREAM_AHEAD)
-        prefetch(factor, i * item_size(factor) + STREAM_AHEAD)
+        prefetch(source, i * item_size(source) + STREAM_AHEAD // 2)
+        prefetch(factor, i * item_size(factor) + STREAM_AHEAD // 2)
         x, y = read_lanes(source, i * item_size(source)), read_lanes(factor, i * item_size(factor))
         state = _absorb(state, x, y, _is_short(source, factor), is_quick)
     return state

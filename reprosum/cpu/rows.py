@@ -7,17 +7,10 @@ from reprosum._core import estimate
 from reprosum._core.formats import power_of_two
 from reprosum._core.machine import portable
 from reprosum.cpu.elements import format_of, gather_lanes, item_size, read_lanes
+from reprosum.cpu.extremes import track_largest, track_smallest
 from reprosum.cpu.finish import LOW, NO_TERMS, PLANE, SLACK, TILE, Finisher, deliver, put
 from reprosum.cpu.jit import kernel
-from reprosum.cpu.lanes import (
-    LANES,
-    broadcast,
-    load,
-    store,
-    track_largest,
-    track_smallest,
-    where_below,
-)
+from reprosum.cpu.lanes import LANES, broadcast, load, store, where_below
 from reprosum.cpu.layout import (
     Share,
     Source,

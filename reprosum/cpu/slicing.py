@@ -8,20 +8,9 @@ from reprosum._core.formats import power_of_two
 from reprosum._core.machine import multiply_add, portable
 from reprosum._core.slices import DROPPED, NORM, PLANE_NORMS, UNIT
 from reprosum.cpu.elements import gather_lanes, item_size, read_lanes
+from reprosum.cpu.extremes import bottom_field, top_field, track_largest, track_smallest
 from reprosum.cpu.jit import kernel
-from reprosum.cpu.lanes import (
-    LANES,
-    add_lanes,
-    bottom_field,
-    broadcast,
-    load,
-    lowest_bits,
-    store,
-    top_field,
-    track_largest,
-    track_smallest,
-    where_below,
-)
+from reprosum.cpu.lanes import LANES, add_lanes, broadcast, load, lowest_bits, store, where_below
 from reprosum.cpu.layout import Axes, Source, offset_of
 from reprosum.cpu.primitives import Floats, invoke, prefetch, skip
 

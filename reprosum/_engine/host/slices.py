@@ -1,7 +1,5 @@
 """The ladder of a matrix product: picks how many slices each tile needs."""
 
-import math
-
 import numpy as np
 
 from reprosum._core.formats import FLOAT32
@@ -42,7 +40,8 @@ def _first_level(encodings: Encodings, length: int) -> int:
 
 
 def _is_small(product: Product) -> bool:
-    return math.prod(product.target.out.shape[1:]) * product.left.array.shape[-1] <= SMALL
+    _, rows, columns = product.target.out.shape
+    return int(rows * columns * product.left.array.shape[-1]) <= SMALL
 
 
 def _level_for_sample(product: Product, block: Block, failed: int) -> int | None:
