@@ -126,3 +126,15 @@ def test_the_slack_of_a_block_is_that_of_the_grid_it_used():
     x[1:, 2:] = np.array([[1], [-1]]) * (2.0**-33 + 0.875 * 2.0**-40)
     x[1, 2] += 2.0**-85
     assert rs.sum(x) == 2.0**-85
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_rung_3_takes_long_runs_of_full_terms_at_any_exponent(sign, ran):
+    """Each row overflows and cancels, around 600 terms that fill one bucket as far as it goes."""
+    exponents = np.r_[-1074:-1000, -40:40, 980:1014]
+    x = np.repeat(np.ldexp(sign * (2 - 2.0**-52), exponents)[:, None], 604, axis=1)
+    x[:, :4] = np.finfo("f8").max * np.array([1, 1, -1, -1])
+    assert_same_bits(rs.sum(x, 1), 600 * x[:, -1])
+    assert ran["resolve_open"]
+    x[::2, 300] = -np.inf
+    assert_same_bits(rs.sum(x, 1), np.where(np.isinf(x[:, 300]), -np.inf, 600 * x[:, -1]))

@@ -31,15 +31,27 @@ State = Any  # anything that indexes int64 words: a pointer, an array or a list
 
 
 @portable
-def _deposit(state: State, x: float, scale: int) -> None:
-    """Add x * 2**scale, changing three limbs by less than 2**32 each."""
+def align(x: float, scale: int) -> tuple[int, int, int]:
+    """Return the lowest limb of x * 2**scale, its digit there, and the rest: at most 2**52."""
     significand, exponent = decompose(x)
     position = exponent + scale - LOWEST
-    limb, shift = position >> 5, position & 31
-    upper = significand >> (32 - shift)
-    state[limb] += (significand << shift) & _DIGIT
-    state[limb + 1] += upper & _DIGIT
-    state[limb + 2] += upper >> 32
+    shift = position & 31
+    return position >> 5, (significand << shift) & _DIGIT, significand >> (32 - shift)
+
+
+@portable
+def add_word(state: State, limb: int, word: int) -> None:
+    """Add any int64 at a limb. Counts as a deposit."""
+    state[limb] += word & _DIGIT
+    state[limb + 1] += word >> 32
+
+
+@portable
+def _deposit(state: State, x: float, scale: int) -> None:
+    """Add x * 2**scale, changing three limbs by less than 2**32 each."""
+    limb, digit, rest = align(x, scale)
+    state[limb] += digit
+    add_word(state, limb + 1, rest)
 
 
 @portable

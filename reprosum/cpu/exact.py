@@ -3,7 +3,7 @@
 from reprosum._core import wide
 from reprosum._core.bins import BLOCK
 from reprosum._core.estimate import OPEN
-from reprosum._core.formats import NOT_A_NUMBER, special_bits
+from reprosum._core.formats import NOT_A_NUMBER, is_finite, special_bits
 from reprosum._core.machine import portable
 from reprosum.cpu.elements import format_of, item_size, read, read_integer, write_bits
 from reprosum.cpu.finish import Finisher, Tables
@@ -23,12 +23,41 @@ from reprosum.cpu.staging import STAGED_TERMS, stage_factors
 
 # A term makes up to eight deposits, and a state may be merged before its next carry.
 _TERMS_BETWEEN_CARRIES = wide.DEPOSITS_BETWEEN_CARRIES // 32
+# The lowest limbs that a float64 can have, and enough terms to repay clearing and emptying those.
+_FIRST_LIMB = (-1074 - wide.LOWEST) >> 5
+_BUCKETS = ((1023 - wide.LOWEST) >> 5) - _FIRST_LIMB + 1
+_BUCKETS_FROM = 128
 
 
 @portable
 def is_open(out: Result, output: int) -> bool:
     unused = 64 - 8 * item_size(out)
     return read_integer(out, output * item_size(out)) << unused >> unused == OPEN  # type: ignore
+
+
+@portable
+def _add_by_buckets(state: Words, terms: Floats, count: int) -> bool:
+    """Add up to BLOCK terms, unless one is not finite. No bucket can pass 2**62.
+
+    The first loop vectorises, and leaves the second one addition of a pair for each term.
+    """
+    places, pairs, buckets = stack_words(BLOCK), stack_words(2 * BLOCK), stack_words(2 * _BUCKETS)
+    all_finite = True
+    for i in range(count):
+        limb, pairs[2 * i], pairs[2 * i + 1] = wide.align(terms[i], 0)
+        places[i] = 2 * (limb - _FIRST_LIMB)
+        all_finite &= is_finite(terms[i])
+    if not all_finite:
+        return False
+    for i in range(2 * _BUCKETS):
+        buckets[i] = 0
+    for i in range(count):
+        bucket = skip(buckets, places[i])
+        bucket[0], bucket[1] = bucket[0] + pairs[2 * i], bucket[1] + pairs[2 * i + 1]
+    for i in range(_BUCKETS):
+        wide.add_word(state, _FIRST_LIMB + i, buckets[2 * i])
+        wide.add_word(state, _FIRST_LIMB + i + 1, buckets[2 * i + 1])
+    return True
 
 
 @portable
@@ -53,18 +82,17 @@ def add_terms(
         count = min(STAGED_TERMS, stop - position)
         staged = invoke(stage, (terms, origin, position, count, buffer))
         if factors.stage:  # a long integer is staged in two parts
-            for other in range(
-                0, stage_factors(terms, factors, output, position, count, others), count
-            ):
+            staged_factors = stage_factors(terms, factors, output, position, count, others)
+            for other in range(0, staged_factors, count):
                 for part in range(0, staged, count):
                     for i in range(count):
                         wide.add_product(state, buffer[part + i], others[other + i])
-        elif alpha == 1:
-            for i in range(staged):
-                wide.add(state, buffer[i])
-        else:
+        elif alpha != 1:
             for i in range(staged):
                 wide.add_product(state, buffer[i], alpha)
+        elif staged < _BUCKETS_FROM or not _add_by_buckets(state, buffer, staged):
+            for i in range(staged):
+                wide.add(state, buffer[i])
         if state[wide.FLAGS] == NOT_A_NUMBER:
             break
         if (position - start + STAGED_TERMS) % _TERMS_BETWEEN_CARRIES == 0:

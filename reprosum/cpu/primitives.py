@@ -108,7 +108,10 @@ def as_floats(pointer: Any) -> tuple[Any, Emit]:
 
 @primitive
 def stack_words(count: Any) -> tuple[Any, Emit]:
-    """Return uninitialised words on the stack. count is a constant; call it outside loops."""
+    """Return uninitialised words on the stack. count is a constant.
+
+    They last until the calling function returns, so call it outside that function's loops.
+    """
 
     def emit(context: Any, builder: Any, n: Any) -> Any:
         words = builder.alloca(INT64, n)
