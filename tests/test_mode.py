@@ -74,6 +74,10 @@ def test_a_composite_takes_one_route_for_any_layout_and_batch(block):
     x, padding = randn(4, 7, 16), torch.arange(7).expand(4, 7) > 4
     calls = [
         layer.linear1,
+        # Whatever its BLAS, torch rounds this once or twice, according to the layout.
+        lambda y: functional.linear(
+            y.bfloat16(), *(p.bfloat16() for p in layer.linear1.parameters())
+        ),
         lambda y: attention(y, y, y)[0],
         lambda y: encoder(y, src_key_padding_mask=padding[: len(y)]),
     ]

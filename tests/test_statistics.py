@@ -107,10 +107,12 @@ def test_a_norm_that_is_a_tie_or_just_beyond_one(dtype):
 
 def test_the_ordinary_routines_depend_on_order_and_ours_do_not():
     rng = np.random.default_rng(0)
-    x = hard(rng, "normal", 3000, "f4")
+    # Beside the 1, a square is under half an ulp: it is lost if it comes later.
+    x = np.float32([1, *rng.uniform(0.8, 1, 3000) * 2**-12])
     orders = [rng.permutation(x) for _ in range(30)]
     for theirs, ours in (np.var, rs.var), (np.linalg.norm, rs.norm), (np.cumsum, rs.cumsum):
-        assert len({theirs(order).flat[-1] for order in orders}) > 1
+        # With an axis, NumPy's norm does not use BLAS, which adds in float64 on some CPUs.
+        assert len({theirs(order, axis=0).flat[-1] for order in orders}) > 1
         assert len({ours(order).flat[-1] for order in orders}) == 1
 
 
