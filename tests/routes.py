@@ -20,6 +20,8 @@ _SMALL_BLOCKS = [
     (blocks, "FUSED_LINES", 12),
     (blocks, "FUSED_COLUMNS", 10),
     (blocks, "MIN_SIDE", 2),
+    (blocks, "THREAD_WORDS", 5000),
+    (blocks, "MIN_SPAN", 32),
 ]
 MULTIPLIERS = {
     "direct": [(products, "_is_direct", lambda *sizes: True), (ladder, "QUICK_FROM", 10**9)],
@@ -27,5 +29,5 @@ MULTIPLIERS = {
     "small": _SLICED,
     "blas": [*_BLAS, (gemm, "CHUNK", 4)],
     "tiled": [*_BLAS, (blocks, "TILE_WORDS", 1500), (blocks, "MIN_SPAN", 16)],
-    "fused": [*_SLICED, (slices, "SMALL", 0), (slices, "RIVALS_BLAS", True), *_SMALL_BLOCKS],
+    "own": [*_SLICED, (slices, "SMALL", 0), (slices, "RIVALS_BLAS", True), *_SMALL_BLOCKS],
 }

@@ -78,7 +78,9 @@ def test_an_update_in_place_costs_what_its_terms_do(make, shape, ran):
     ("rows", "length", "columns", "dtype"),
     [(4000, 64, 4000, "f8"), (16, 2_000_000, 16, "f2"), (3000, 3000, 200, "f8")],
 )
-def test_matmul_scratch(rows, length, columns, dtype):
+@pytest.mark.parametrize("threads", [4, 7])
+def test_matmul_scratch(rows, length, columns, dtype, threads):
+    rs.set_num_threads(threads)
     rng = np.random.default_rng(0)
     a, b = hard(rng, "normal", (rows, length), dtype), hard(rng, "normal", (length, columns), dtype)
     out, allocated = peak(lambda: rs.matmul(a, b))

@@ -119,7 +119,7 @@ def test_a_product_that_underflows_to_minus_zero_is_not_taken_for_an_empty_sum(s
         assert_same_bits(rs.linear(x, weight, bias), oracle.matmul(x, weight.T, "f8", bias))
 
 
-@pytest.mark.parametrize("multiplier", ["blas"], indirect=True)
+@pytest.mark.parametrize("multiplier", ["small", "blas"], indirect=True)
 @pytest.mark.parametrize("level", range(1, tiling.MAX_LEVEL + 1))
 def test_every_level(multiplier, level, monkeypatch):
     monkeypatch.setattr(tiling, "_first_level", lambda *arguments: level)
@@ -128,7 +128,7 @@ def test_every_level(multiplier, level, monkeypatch):
         assert_same_bits(rs.matmul(a, b), oracle.matmul(a, b, "f8"))
 
 
-@pytest.mark.parametrize("multiplier", ["small", "blas", "fused"], indirect=True)
+@pytest.mark.parametrize("multiplier", ["small", "blas", "own"], indirect=True)
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize(
     ("trap", "steps"),
@@ -144,7 +144,8 @@ def test_the_steps_that_each_kind_of_data_needs(multiplier, dtype, trap, steps, 
     assert steps <= set(+ran) if steps else not +ran
 
 
-def test_a_sample_is_tried_under_the_bound_that_its_tile_will_have(ran):
+def test_a_sample_is_tried_under_the_bound_that_its_tile_will_have(monkeypatch, ran):
+    monkeypatch.setattr(tiling, "RIVALS_BLAS", False)
     a = np.random.default_rng(0).standard_normal((1000, 1000))
     rs.matmul(a[:100], np.linalg.inv(a)[:, :100])
     assert ran["_redo"] == 1
@@ -196,7 +197,7 @@ def test_our_own_product_nearly_reaches_its_bound(stretches):
     assert 0.98 * 2 * slack < error <= 2 * slack
 
 
-@pytest.mark.parametrize("multiplier", ["fused"], indirect=True)
+@pytest.mark.parametrize("multiplier", ["own"], indirect=True)
 @pytest.mark.parametrize("layout", [np.copy, np.asfortranarray])
 def test_terms_that_vanish_in_every_stretch_of_a_long_line(multiplier, layout):
     """As in absorbed(), but the bound needs the later stretches' norms, or their roundings."""

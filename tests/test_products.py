@@ -139,11 +139,13 @@ def test_a_row_is_the_same_alone_or_in_any_batch(dtype):
     assert not np.array_equal(np.stack([row @ b for row in a]), a @ b)
 
 
-def check_our_own_product():
+def check_our_own_product(*dtypes):
     """Cross the edges of strips, panels, stretches, blocks and tiles, against the direct kernel."""
     rng = np.random.default_rng(0)
-    for rows, length, columns in (fused.TILE_ROWS + 7, 9, 45), (101, 2 * strips.DEPTH + 3, 27):
-        a, b = hard(rng, "normal", (rows, length), "f4"), hard(rng, "ties", (length, columns), "f4")
+    shapes = (fused.TILE_ROWS + 7, 9, 45), (101, 2 * strips.DEPTH + 3, 27), (13, 140, 48)
+    for (rows, length, columns), dtype in itertools.product(shapes, dtypes):
+        a = hard(rng, "normal", (rows, length), dtype)
+        b = hard(rng, "ties", (length, columns), dtype)
         wanted = np.stack([rs.matmul(row, b) for row in a])
         for left, right in itertools.product("CF", repeat=2):
             with mock.patch.object(slices, "RIVALS_BLAS", True):
@@ -152,7 +154,18 @@ def check_our_own_product():
 
 def test_our_own_product():
     rs.set_num_threads(1)
-    check_our_own_product()
+    check_our_own_product("f4", "f8")
+
+
+def test_blas_takes_over_when_threads_leave_too_little_scratch_to_slice(monkeypatch):
+    a, b = hard(np.random.default_rng(0), "normal", (2, 120, 120), "f8")
+    wanted = np.stack([rs.matmul(row, b) for row in a])
+    monkeypatch.setattr(slices, "RIVALS_BLAS", True)
+    for threads, needs_blas in (6, False), (7, True):
+        rs.set_num_threads(threads)
+        with mock.patch.object(np, "matmul", wraps=np.matmul) as blas:
+            assert_same_bits(rs.matmul(a, b), wanted)
+        assert blas.called == needs_blas
 
 
 def test_the_wider_strips_of_avx_512(tmp_path):
@@ -162,7 +175,7 @@ from unittest import mock
 with mock.patch("numba.core.codegen.get_host_cpu_features", lambda: "+avx512f"):
     from reprosum.cpu import strips
 from tests.test_products import check_our_own_product
-check_our_own_product()
+check_our_own_product("f4")
 print(strips.WIDTH)
 """
     assert run_python(code, NUMBA_CACHE_DIR=str(tmp_path)) == "16"
@@ -171,6 +184,7 @@ print(strips.WIDTH)
 def test_another_blas_kernel_gives_the_same_bits():
     code = """
 import hashlib, numpy as np, reprosum as rs
+rs._engine.host.slices.RIVALS_BLAS = False
 a, b = np.random.default_rng(0).standard_normal((2, 300, 300))
 for multiply in np.matmul, rs.matmul:
     both = [multiply(a.astype(d), b.astype(d)).tobytes() for d in ("f4", "f8")]

@@ -10,9 +10,10 @@ from reprosum._engine.tiling import halved, tiles
 from reprosum.cpu import fused, gemm, pool, schedule
 from reprosum.cpu.blocks import Attempt, Block, Product, words_for
 
-# Words of scratch for a tile of large matrices, and for each thread that works without BLAS.
+# Words of scratch in all. A thread that works without BLAS may take the second number for a tile
+# of one matrix, and the third for a group of them.
 TILE_WORDS = 12 << 20
-GROUP_WORDS = 1 << 19
+THREAD_WORDS, GROUP_WORDS = 1 << 22, 1 << 19
 CACHED_WORDS = 1 << 20
 # Lines longer than this are cut into spans before a tile's sides are cut.
 MIN_SPAN = 4096
@@ -21,6 +22,11 @@ FUSED_LINES, FUSED_COLUMNS = 1 << 15, 512
 # Each cut for threads packs the other side again. It is made down to the first size so that no
 # thread is idle, and down to the second to even out the load.
 MIN_SIDE, _CHEAP_SIDE = 16, 400
+
+
+def has_room_to_slice() -> bool:
+    """In smaller tiles, slicing each line again would cost more than our kernel saves."""
+    return TILE_WORDS // pool.get_threads() >= THREAD_WORDS // 2
 
 
 def _tile_sizes(product: Product, block: Block, level: int) -> tuple[tuple[int, int, int], int]:
@@ -33,7 +39,10 @@ def _tile_sizes(product: Product, block: Block, level: int) -> tuple[tuple[int, 
     span = min(product.left.array.shape[-1], MAX_LENGTH)
     while 2 * span > MIN_SPAN and 16 * max(rows, columns) < span:
         span = halved(span)  # a small result is cheap to carry, and short spans stay in cache
-    budget = TILE_WORDS if product.uses_blas else min(GROUP_WORDS, TILE_WORDS // pool.get_threads())
+    budget = group = TILE_WORDS
+    if not product.uses_blas:
+        budget = min(THREAD_WORDS, TILE_WORDS // pool.get_threads())
+        group = min(GROUP_WORDS, budget)
     # Repacking the short side of a long, thin tile costs less than leaving the cache.
     while words(rows, columns, span) > CACHED_WORDS:
         if rows >= 8 * columns:
@@ -51,7 +60,7 @@ def _tile_sizes(product: Product, block: Block, level: int) -> tuple[tuple[int, 
             columns = halved(columns)
         else:
             break
-    return (min(max(budget // used, 1), items), rows, columns), span
+    return (min(max(group // used, 1), items), rows, columns), span
 
 
 def _tiles(block: Block, sizes: Sequence[int]) -> Iterator[Block]:

@@ -1,29 +1,33 @@
 """The ladder of a matrix product: picks how many slices each tile needs."""
 
+import math
+from functools import partial
+
 import numpy as np
 
 from reprosum._core.formats import FLOAT32
-from reprosum._core.slices import MAX_LENGTH
+from reprosum._core.slices import MAX_LENGTH, plane_pairs
 from reprosum._engine.dtypes import Array
 from reprosum._engine.host.axes import coalesce
-from reprosum._engine.host.blocks import attempts, shares
+from reprosum._engine.host.blocks import attempts, has_room_to_slice, shares
 from reprosum._engine.host.ladder import RESOLVE_SHARE, make_target, open_outputs
 from reprosum.cpu import pool
 from reprosum.cpu.blocks import Block, Matrices, Product
 from reprosum.cpu.layout import Target, make_axes
 from reprosum.cpu.passes import Encodings
-from reprosum.cpu.strips import RIVALS_BLAS
+from reprosum.cpu.strips import RIVALS_BLAS, roundings
 
-# Matrices with no more products than this each are multiplied without BLAS.
+# Matrices with no more products than this each are multiplied without BLAS on any CPU.
 SMALL = 1 << 19
-# So are those of level 0 with a side this short, whose packing and proving rival their product.
-FUSED_SIDE = 1024
 MAX_LEVEL = 6
-# Beyond this length, one slice leaves so many float64 entries open that two are quicker.
-_ONE_SLICE_LENGTH = 1280
+# The share of float64 entries that one slice leaves open grows as the length times a term's
+# roundings. Beyond this, two slices are quicker.
+_ONE_SLICE_DOUBT = 1280**2
 # An entry costs about 8 times as much in a direct estimate as in a float64 product. Above this
 # share of open entries, a few more products are cheaper.
 RETRY_SHARE = 0.35
+# On rung 3 it costs about this many times as much.
+_RESOLVE_COST = 500
 _SAMPLE_LINES = 16
 
 
@@ -33,19 +37,23 @@ def _matrices(lines: Array) -> Matrices:
     )
 
 
-def _first_level(encodings: Encodings, length: int) -> int:
-    if encodings.result.precision > FLOAT32.precision:
-        return 1 if length <= _ONE_SLICE_LENGTH else 2
-    return 0 if encodings.stay_in_range else 1
+def _first_level(product: Product) -> int:
+    if product.encodings.result.precision > FLOAT32.precision:
+        length = product.left.array.shape[-1]
+        doubt = length * (length if product.uses_blas else roundings(length))
+        return 1 if doubt <= _ONE_SLICE_DOUBT else 2
+    return 0 if product.encodings.stay_in_range else 1
 
 
-def _is_small(product: Product) -> bool:
-    _, rows, columns = product.target.out.shape
-    return int(rows * columns * product.left.array.shape[-1]) <= SMALL
+def _needs_blas(product: Product, is_sliced: bool) -> bool:
+    sides = *product.target.out.shape[1:], product.left.array.shape[-1]
+    if math.prod(sides) <= SMALL:
+        return False
+    return not RIVALS_BLAS or sides[-1] > MAX_LENGTH or (is_sliced and not has_room_to_slice())
 
 
 def _level_for_sample(product: Product, block: Block, failed: int) -> int | None:
-    """Return the least level that settles a sample of the open entries, if one does."""
+    """Return the cheapest level that settles a sample of the open entries, if one does."""
     is_open = open_outputs(block.of(product.target.out))
     item = int(is_open.sum(axis=(1, 2)).argmax())
     rows, columns = (
@@ -62,16 +70,21 @@ def _level_for_sample(product: Product, block: Block, failed: int) -> int | None
     out = np.empty((1, len(rows), len(columns)), product.target.out.dtype)
     base = product.target.base
     base = None if base is None else np.ascontiguousarray(base[item][np.ix_(rows, columns)])
-    uses_blas = not _is_small(product)  # as the tile will: our own kernel has a tighter bound
+    uses_blas = _needs_blas(product, True)  # as the tile will: our own kernel has a tighter bound
     sample = Product(
         _matrices(left), _matrices(right), make_target(out, base), product.encodings, uses_blas
     )
     whole = Block(*map(range, out.shape))
+    best, least_cost = None, math.inf
     for level in range(failed + 1, MAX_LEVEL + 1):
-        left_open = sum(attempt.left_open for attempt in attempts(sample, whole, level))
-        if left_open <= RESOLVE_SHARE * out.size:
-            return level
-    return None
+        products = len(plane_pairs(level))
+        if products >= least_cost:
+            break
+        share = sum(attempt.left_open for attempt in attempts(sample, whole, level)) / out.size
+        cost = products + _RESOLVE_COST * share
+        if share <= RESOLVE_SHARE and cost < least_cost:
+            best, least_cost = level, cost
+    return best
 
 
 def _try_level(product: Product, block: Block, level: int) -> tuple[int, list[tuple[Block, int]]]:
@@ -99,21 +112,16 @@ def _redo(product: Product, block: Block, level: int) -> int:
     return left_open + sum(_redo(product, *tile) for tile in hard)
 
 
-def _suits_fusing(rows: int, columns: int, length: int) -> bool:
-    return RIVALS_BLAS and min(rows, columns, length) <= FUSED_SIDE and length <= MAX_LENGTH
-
-
 def multiply(left: Array, right: Array, target: Target, encodings: Encodings) -> int:
     """Multiply lines by lines, (*batch, line, inner). Return how many entries are left open."""
-    whole, length = Block(*map(range, target.out.shape)), left.shape[-1]
-    level = _first_level(encodings, length)
-    product = Product(_matrices(left), _matrices(right), target, encodings, False)
-    is_small, with_blas = _is_small(product), product._replace(uses_blas=True)
-    if is_small or (level == 0 and _suits_fusing(len(whole.rows), len(whole.columns), length)):
-        tried = pool.run_all(lambda block: _try_level(product, block, level), shares(whole, length))
+    own = Product(_matrices(left), _matrices(right), target, encodings, False)
+    whole, with_blas = Block(*map(range, target.out.shape)), own._replace(uses_blas=True)
+    level = _first_level(own)
+    if _needs_blas(own, level > 0):
+        tried = [_try_level(with_blas, whole, _first_level(with_blas))]
     else:
-        tried = [_try_level(with_blas, whole, level)]
+        tried = pool.run_all(partial(_try_level, own, level=level), shares(whole, left.shape[-1]))
     left_open, hard = sum(n for n, _ in tried), [tile for _, found in tried for tile in found]
-    if is_small:
-        return left_open + sum(pool.run_all(lambda tile: _redo(product, *tile), hard))
-    return left_open + sum(_redo(with_blas, *tile) for tile in hard)
+    if _needs_blas(own, True):
+        return left_open + sum(_redo(with_blas, *tile) for tile in hard)
+    return left_open + sum(pool.run_all(lambda tile: _redo(own, *tile), hard))
