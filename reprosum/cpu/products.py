@@ -60,24 +60,48 @@ def _absorb(state: Any, x: Any, y: Any, is_short: bool, is_quick: bool) -> Any:
 
 
 @portable
+def _join(state: Any, other: Any) -> Any:
+    high, error = estimate.two_sum(state[0], other[0])
+    partial = state[1] + other[1]
+    low = partial + error
+    return high, low, state[2] + other[2] + abs(partial) + abs(low)
+
+
+@portable
 def _join_lanes(state: Any) -> estimate.Estimate:
-    high, low, drift = state
     for _ in range(3):  # each round halves the eight lanes
-        (high, other), lows, drifts = unzip(high), unzip(low), unzip(drift)
-        high, error = estimate.two_sum(high, other)
-        partial = lows[0] + lows[1]
-        low = partial + error
-        drift = drifts[0] + drifts[1] + abs(partial) + abs(low)
+        highs, lows, drifts = unzip(state[0]), unzip(state[1]), unzip(state[2])
+        state = _join((highs[0], lows[0], drifts[0]), (highs[1], lows[1], drifts[1]))
+    high, low, drift = state
     return lane_of(high, 0), lane_of(low, 0), products.slack_of(lane_of(drift, 0))
 
 
 @portable
+def _absorb_at(state: Any, source: Source, factor: Factor, i: int, is_quick: bool) -> Any:
+    x, y = read_lanes(source, i * item_size(source)), read_lanes(factor, i * item_size(factor))
+    return _absorb(state, x, y, _is_short(source, factor), is_quick)
+
+
+@portable
+def _prefetch_at(source: Source, factor: Factor, i: int) -> None:
+    prefetch(source, i * item_size(source) + STREAM_AHEAD)
+    prefetch(factor, i * item_size(factor) + STREAM_AHEAD)
+
+
+@portable
 def _add_adjacent(state: Any, source: Source, factor: Factor, count: int, is_quick: bool) -> Any:
-    for i in range(0, count, LANES):
-        prefetch(source, i * item_size(source) + STREAM_AHEAD // 2)
-        prefetch(factor, i * item_size(factor) + STREAM_AHEAD // 2)
-        x, y = read_lanes(source, i * item_size(source)), read_lanes(factor, i * item_size(factor))
-        state = _absorb(state, x, y, _is_short(source, factor), is_quick)
+    """state has no terms yet. The quickest form would wait on its one addition, so it runs two."""
+    paired = 0
+    if is_quick and _is_short(source, factor):
+        other, paired = state, count & -2 * LANES
+        for i in range(0, paired, 2 * LANES):
+            _prefetch_at(source, factor, i)
+            state = _absorb_at(state, source, factor, i, True)
+            other = _absorb_at(other, source, factor, i + LANES, True)
+        state = _join(state, other)
+    for i in range(paired, count, LANES):
+        _prefetch_at(source, factor, i)
+        state = _absorb_at(state, source, factor, i, is_quick)
     return state
 
 
