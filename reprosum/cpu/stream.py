@@ -8,7 +8,7 @@ from reprosum.cpu.elements import read, read_integer
 from reprosum.cpu.finish import NO_TERMS, TABLE_HEADER, Finisher, Tables
 from reprosum.cpu.jit import kernel
 from reprosum.cpu.layout import Index, Source, Target
-from reprosum.cpu.primitives import Floats, Words, as_floats, invoke, skip, stack_words
+from reprosum.cpu.primitives import Floats, Words, as_floats, invoke, prefetch, skip, stack_words
 
 BAD_INDEX = -1
 # Terms between one that is added and the one whose slot is prefetched.
@@ -73,7 +73,7 @@ def copy_batch(
     row, lane = divmod(first, lanes)
     source = skip(stream.source, outer * strides.outer + row * strides.row)
     indices = skip(stream.indices, outer * index_strides.outer + row * index_strides.row)
-    faults = 0
+    faults, rows_ahead = 0, _BATCH // lanes + 1  # the next batch loads while this one is added
     for i in range(count):
         cell = read_integer(indices, lane * index_strides.lane)
         faults |= cell | (stream.cells - 1 - cell)
@@ -81,6 +81,8 @@ def copy_batch(
         lane += 1
         if lane == lanes:
             source, indices, lane = skip(source, strides.row), skip(indices, index_strides.row), 0
+            prefetch(source, rows_ahead * strides.row)
+            prefetch(indices, rows_ahead * index_strides.row)
     return faults
 
 
