@@ -22,7 +22,7 @@ from numba.extending import (
 
 BYTE, INT32, INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 Emit = Callable[..., Any]
-# Bytes between what a loop reads and what it prefetches, over all its streams.
+# Bytes between what a loop reads from a stream and what it prefetches.
 STREAM_AHEAD = 4096
 
 
