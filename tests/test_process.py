@@ -106,3 +106,9 @@ x, index = hard(rng, "whole range", (3000, 9), "f2"), rng.integers(0, 9, 3000)
 print(rs.scatter(x, index, reduce="mean").tobytes().hex(), rs.mean(x).tobytes().hex())
 """
     assert run_python(code, NUMBA_CPU_NAME="generic") == run_python(code)
+
+
+def test_the_kernels_target_is_llvms_and_not_the_hosts():
+    """x64 Python on an Arm laptop is told that the machine is ARM64."""
+    code = "import platform; platform.machine = lambda: {!r}; " + SUM
+    assert [run_python(code.format(name))[:3] for name in ("ARM64", "AMD64")] == ["1.0"] * 2

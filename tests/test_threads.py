@@ -147,3 +147,24 @@ def test_torchs_thread_count_is_left_alone():
     rs.set_num_threads(before + 3)
     rs.sum(SRC)
     assert torch.get_num_threads() == before
+
+
+_INTERRUPTED_LOOP = """
+import os, random, signal, sys, threading, time, torch, reprosum as rs
+a, caught = torch.ones(300, 300), 0
+rs.matmul(a, a)
+sys.unraisablehook = lambda _: os._exit(3)
+for _ in range(60):
+    try:
+        threading.Timer(random.uniform(0.002, 0.01), os.kill, (os.getpid(), signal.SIGINT)).start()
+        for _ in range(20_000):
+            rs.matmul(a, a)
+    except KeyboardInterrupt:
+        caught += 1
+print(caught, int(rs.matmul(a, a).min()))
+"""
+
+
+def test_ctrl_c_is_never_swallowed():
+    handler = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    assert run_python(handler + _INTERRUPTED_LOOP, OMP_NUM_THREADS="2") == "60 300"

@@ -53,6 +53,7 @@ class Accumulator:
         fold: K from 2 to 52 for the K-fold binned sum, whose size does not depend on the data.
 
     It records no gradients, and is not for several threads at once. After an error it is unchanged.
+    If Ctrl-C stops it part way through an addition, every later use raises RuntimeError.
 
     >>> first = reprosum.Accumulator().add([1e16, 1.0])
     >>> second = reprosum.Accumulator.from_bytes(reprosum.Accumulator().add(-1e16).to_bytes())
@@ -85,6 +86,7 @@ class Accumulator:
 
     def _current(self) -> Sums:
         """Return the sums, whose next work is queued on the caller's stream."""
+        self._sums.change.require_finished()
         if not isinstance(self._sums.like, np.ndarray):
             self._sums.use_gpu(_view(self._like, "like")[1].gpu)
         return self._sums

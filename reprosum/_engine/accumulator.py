@@ -12,11 +12,32 @@ from reprosum._engine.scatters import BadIndex
 from reprosum._engine.totals import MAX_DIVISOR, no_terms
 
 
+class Change:
+    """Brackets each change of some sums, and remembers one that was stopped part way."""
+
+    def __init__(self) -> None:
+        self.is_unfinished = False
+
+    def require_finished(self) -> None:
+        if self.is_unfinished:
+            raise RuntimeError(
+                "this accumulator was interrupted while it was adding, so it holds only some of "
+                "those terms; start a new one, or open one that you stored"
+            )
+
+    def __enter__(self) -> None:
+        self.require_finished()
+        self.is_unfinished = True
+
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        self.is_unfinished = kind is not None
+
+
 class Sums:
     """parts has the totals of the real parts and, for complex sums, those of the imaginary ones."""
 
     def __init__(self, shape: tuple[int, ...], parts: list[Any]) -> None:
-        self.shape, self.parts = shape, parts
+        self.shape, self.parts, self.change = shape, parts, Change()
 
     @classmethod
     def of_nothing(
@@ -40,8 +61,11 @@ class Sums:
 
     def _add(self, x: AnyArray, lanes: int, index: AnyArray | None) -> None:
         values = [x.real, x.imag] if x.dtype.kind == "c" else [x]
-        for part, terms in zip(self.parts, [y.reshape(-1, lanes) for y in values], strict=False):
-            part.add(terms, index)
+        pairs = zip(self.parts, values, strict=False)
+        additions = [part.ready_to_add(terms.reshape(-1, lanes), index) for part, terms in pairs]
+        with self.change:
+            for add in additions:
+                add()
 
     def add(self, x: AnyArray) -> None:
         """x's shape ends with ours."""
@@ -60,8 +84,12 @@ class Sums:
 
     def merge(self, other: "Sums") -> None:
         """The other is on our device, and only its first axis may be shorter."""
-        for part, others in zip(self.parts, other.parts, strict=True):
-            part.merge(others)
+        pairs = list(zip(self.parts, other.parts, strict=True))
+        for part, others in pairs:
+            part.make_room_for(others)
+        with self.change:
+            for part, others in pairs:
+                part.merge(others)
 
     def copy_to(self, like: AnyArray) -> "Sums":
         return Sums(self.shape, [part.copy_to(like) for part in self.parts])
@@ -96,7 +124,7 @@ class BufferedSums:
         terms = np.ascontiguousarray(x).reshape(-1)
         refused = host.add_while_exact(self.buffer, terms)
         if refused is not None:
-            self.sums.parts[0].add(terms[refused, None], refused)
+            self.sums.parts[0].ready_to_add(terms[refused, None], refused)()
 
     def flushed(self) -> Sums:
         if self.buffer is not None:

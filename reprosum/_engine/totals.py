@@ -3,6 +3,8 @@
 Terms are (row, lane). With an index, each row goes to a slot of that many adjacent cells.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Self
 
 import numpy as np
@@ -60,8 +62,8 @@ class ExactTotals:
                 self.words = self.words[:-1].copy()
         self.load = 1
 
-    def add(self, x: AnyArray, index: AnyArray | None = None) -> None:
-        """x is not empty. Raises BadIndex, before any change."""
+    def ready_to_add(self, x: AnyArray, index: AnyArray | None) -> Callable[[], None]:
+        """Check terms, of which there are some, and make room. Return what then adds them."""
         backend = backend_of(x)
         x = backend.condense(x) if index is None else x
         is_float = not is_integral(x.dtype)
@@ -71,16 +73,19 @@ class ExactTotals:
             bits = limbs.bit_range(found.top, found.bottom, encoding_of(x.dtype).precision)
             if found.bottom > found.top:  # nothing but zeros, infinities and NaN
                 if not found.has_specials:
-                    return
+                    return lambda: None
                 bits = (0, 0) if len(self.words) else (0, 1)
         self.cover(*limbs.bins_between(*bits), found.has_specials)
+        return functools.partial(self._add, x, index, found.hubs)
+
+    def _add(self, x: AnyArray, index: AnyArray | None, hubs: AnyArray | None) -> None:
         step = max(limbs.MAX_LOAD // 4, 1)  # a long integer has two digits a bin
         for start in range(0, len(x), step):
             rows = x[start : start + step]
             if self.load + 2 * len(rows) > limbs.MAX_LOAD:
                 self.carry()
             entries = None if index is None else index[start : start + step]
-            backend.add_terms(self.words, self.first, self.flags, rows, entries, found.hubs)
+            backend_of(x).add_terms(self.words, self.first, self.flags, rows, entries, hubs)
             self.load += 2 * len(rows)
 
     def add_products(self, x: Array, y: Array) -> None:
@@ -94,12 +99,15 @@ class ExactTotals:
         first = wide.LOWEST // limbs.WIDTH + skipped
         self.merge(ExactTotals(np.array(words[skipped:], WORD)[:, None], first, np.array([flags])))
 
+    def make_room_for(self, other: Self) -> None:
+        self.cover(other.first, other.first + len(other.words), other.flags is not None)
+
     def merge(self, other: Self) -> None:
         """Add sums on the same device to as many of the first cells."""
         backend = backend_of(self.words)
         if self.load + other.load > limbs.MAX_LOAD:
             self.carry()
-        self.cover(other.first, other.first + len(other.words), other.flags is not None)
+        self.make_room_for(other)
         if len(other.words):
             window = self.words[other.first - self.first :][: len(other.words), : other.cells]
             backend.merge_words(window, other.words, False)
@@ -152,21 +160,23 @@ class FoldTotals:
             raise OverflowError("a K-fold sum holds at most 2**73 terms; an exact one has no limit")
         self.terms += terms
 
-    def add(self, x: AnyArray, index: AnyArray | None = None) -> None:
-        """x is not empty. Raises BadIndex, before any change."""
+    def ready_to_add(self, x: AnyArray, index: AnyArray | None) -> Callable[[], None]:
+        """Check terms, of which there are some. Return what then adds them."""
         backend = backend_of(x)
         found = backend.survey_terms(None, index, self.cells // x.shape[1])
         self.count(len(x))
-        backend.add_folds(self.words, x, index, found.hubs)
+        return functools.partial(backend.add_folds, self.words, x, index, found.hubs)
 
     def add_products(self, x: Array, y: Array) -> None:
         """Add the dot product of two NumPy vectors to the only cell."""
         self.count(len(x))
         host.add_folds(self.words, x[:, None], None, None, y[:, None])
 
-    def merge(self, other: Self) -> None:
-        """Add sums on the same device to as many of the first cells."""
+    def make_room_for(self, other: Self) -> None:
         self.count(other.terms)
+
+    def merge(self, other: Self) -> None:
+        """Add sums on the same device, which have been counted, to as many of the first cells."""
         others = other.words.copy() if other is self else other.words
         backend_of(others).merge_folds(self.words[: other.cells], others)
 

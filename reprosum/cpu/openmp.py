@@ -21,13 +21,21 @@ def _is_surely_not_a_fork() -> bool:
 class Team:
     def __init__(self, library: ctypes.CDLL) -> None:
         self.size: Callable[[], int] = library.omp_get_max_threads
-        self._parallel = library.GOMP_parallel
-        self._parallel.argtypes = _Function, ctypes.py_object, ctypes.c_uint, ctypes.c_uint
-        self._parallel.restype = None
+        self._start, self._wait = library.GOMP_parallel_start, library.GOMP_parallel_end
+        self._start.argtypes = _Function, ctypes.py_object, ctypes.c_uint
+        self._start.restype = self._wait.restype = None
 
     def run(self, function: Callable[[], None]) -> None:
-        """Call a function that raises nothing on each thread, this one included, and wait."""
-        self._parallel(_call, function, 0, 0)
+        """Call a function on each thread, and wait. It may raise on this thread alone.
+
+        This thread must not run inside a callback, where ctypes would swallow a Ctrl-C. Python
+        looks for signals only after a call, so none can part the start from the wait.
+        """
+        try:
+            self._start(_call, function, 0)
+            function()
+        finally:
+            self._wait()
 
 
 def team_of(path: str) -> Team | None:

@@ -27,29 +27,24 @@ class _Batch(Generic[Task, Result]):
     """Tasks that the caller and any idle worker take one by one."""
 
     def __init__(self, work: Callable[[Task], Result], tasks: Sequence[Task]) -> None:
-        self.work = work
+        self.work, self.caller = work, threading.get_ident()
         self.waiting = deque(enumerate(tasks))
-        self.done: SimpleQueue[tuple[int, Any, Exception | None]] = SimpleQueue()
-        self.interrupt: BaseException | None = None
+        self.done: SimpleQueue[tuple[int, Any, BaseException | None]] = SimpleQueue()
 
     def drain(self) -> None:
-        while True:
-            try:
-                number, task = self.waiting.popleft()
-            except IndexError:
-                return
-            try:
-                self.done.put((number, self.work(task), None))
-            except Exception as error:
-                self.done.put((number, None, error))
-
-    def drain_for_team(self) -> None:
-        """An interrupt cannot cross OpenMP's frames, so it is kept for the caller to raise."""
+        """Work until no task waits. A failure, or a Ctrl-C, cancels those that do."""
         try:
-            self.drain()
-        except BaseException as interrupt:
+            while True:
+                try:
+                    number, task = self.waiting.popleft()
+                except IndexError:
+                    return
+                self.done.put((number, self.work(task), None))
+        except BaseException as error:
             self.waiting.clear()
-            self.interrupt = interrupt
+            self.done.put((0, None, error))
+            if threading.get_ident() == self.caller:
+                raise
 
 
 class _Pool:
@@ -123,9 +118,7 @@ def run_all(
     try:
         _pool.ask(batch, threads - shared)
         if _pool.team and shared > 1:
-            _pool.team.run(batch.drain_for_team)
-            if batch.interrupt is not None:
-                raise batch.interrupt
+            _pool.team.run(batch.drain)
         batch.drain()
         for _ in tasks:
             number, results[number], error = batch.done.get()

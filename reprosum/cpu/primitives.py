@@ -4,11 +4,10 @@ Kernels take arrays as bare pointers: a call then costs well under a microsecond
 compilation serves every shape, stride and alignment.
 """
 
-import platform
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import (
@@ -158,8 +157,9 @@ def invoke(address: Any, arguments: Any) -> tuple[Any, Emit]:
     return types.int64, emit
 
 
-_MACHINE = platform.machine().lower()
-_IS_X86, _IS_ARM = _MACHINE in ("x86_64", "amd64"), _MACHINE in ("aarch64", "arm64")
+# The target that Numba compiles for. Under emulation the operating system may name another.
+_TARGET = binding.get_process_triple().partition("-")[0]
+_IS_X86, _IS_ARM = _TARGET == "x86_64", _TARGET in ("aarch64", "arm64")
 # Round to nearest, keep subnormals, trap nothing: MXCSR on x86, FPCR on Arm.
 IEEE_MODE = 0x1F80 if _IS_X86 else 0
 

@@ -12,7 +12,7 @@ from reprosum._api import arguments, on_torch
 from reprosum._arrays import tensors
 from reprosum._core import limbs
 from reprosum._core.formats import MINUS_INFINITY, PLUS_INFINITY
-from reprosum._engine.accumulator import BufferedSums, Sums
+from reprosum._engine.accumulator import BufferedSums, Change, Sums
 from reprosum._engine.totals import ExactTotals
 from reprosum.torch._collectives import require_agreement
 
@@ -89,6 +89,7 @@ class GradAccumulator:
             raise ValueError("parameters is empty; a generator of them can be used only once")
         self._parameters = list({id(parameter): parameter for parameter in given}.values())
         self._sums: dict[int, BufferedSums] = {}
+        self._change = Change()
 
     def _sums_of(self, number: int, like: Any = None) -> BufferedSums:
         parameter = self._parameters[number]
@@ -110,10 +111,11 @@ class GradAccumulator:
                 held = self._sums[number].sums if number in self._sums else None
                 if held and (held.shape, type(held.like)) != (parameter.shape, type(views[number])):
                     raise ValueError(f"parameters[{number}] changed its shape or device in a step")
-        for number in list(views):
-            view = views.pop(number)
-            self._sums_of(number, view).add(view)
-            self._parameters[number].grad = None
+        with self._change:
+            for number in list(views):
+                view = views.pop(number)
+                self._sums_of(number, view).add(view)
+                self._parameters[number].grad = None
 
     def all_reduce(self, group: Any = None) -> None:
         """Give every rank of a process group the sums of all of them, still unrounded.
@@ -127,6 +129,10 @@ class GradAccumulator:
         digest = hashlib.sha256(layout).hexdigest()[:16]
         statement = f"{len(self._parameters)} parameters, whose shapes and dtypes hash to {digest}"
         require_agreement(statement, None, device, group)
+        with self._change:
+            self._merge(device, ranks, group)
+
+    def _merge(self, device: torch.device, ranks: int, group: Any) -> None:
         needs = [[[_NO_BIN] * 4] * 2 for _ in self._parameters]
         for number in self._sums:
             for part, totals in enumerate(self._sums_of(number).flushed().parts):
@@ -144,17 +150,16 @@ class GradAccumulator:
 
         A parameter that never had a gradient gets None, so that optimisers pass it over.
         """
-        divisor, grads = arguments.divisor(divide_by), {}
-        for number in self._sums:
-            parameter = self._parameters[number]
-            dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
-            grad = tensors.from_view(
-                self._sums_of(number).result(tensors.NUMPY_DTYPES[dtype], divisor)
-            )
-            is_alike = grad.stride() == parameter.stride()  # fused optimisers need that
-            grads[number] = (
-                grad if is_alike else torch.empty_like(parameter, dtype=dtype).copy_(grad)
-            )
+        divisor = arguments.divisor(divide_by)
+        with self._change:
+            grads = {number: self._gradient(number, divisor) for number in self._sums}
         for number, parameter in enumerate(self._parameters):
             parameter.grad = grads.get(number)
         self._sums = {}
+
+    def _gradient(self, number: int, divisor: int) -> Tensor:
+        parameter = self._parameters[number]
+        dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
+        grad = tensors.from_view(self._sums_of(number).result(tensors.NUMPY_DTYPES[dtype], divisor))
+        is_alike = grad.stride() == parameter.stride()  # fused optimisers need that
+        return grad if is_alike else torch.empty_like(parameter, dtype=dtype).copy_(grad)
