@@ -1,19 +1,30 @@
-"""python -m reprosum demo | selftest"""
+"""python -m reprosum run | diff | selftest | demo"""
 
 import argparse
 import sys
 
-from reprosum import _demo, _selftest
+from reprosum import _demo, _run, _selftest
+from reprosum._traces import diff
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m reprosum")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("demo", help="scatter a million messages in several orders, and compare")
+    run = commands.add_parser("run", help="run a script with the torch mode on")
+    _run.add_arguments(run)
+    compare = commands.add_parser("diff", help="find the first op at which two traces part")
+    compare.add_argument("traces", metavar="TRACE", nargs=2)
     commands.add_parser("selftest", help="check that this machine gives the stored bits")
-    if parser.parse_args().command == "selftest":
+    commands.add_parser("demo", help="scatter a million messages in several orders, and compare")
+    given = parser.parse_args()
+    if given.command == "diff":
+        return diff.main(*given.traces)
+    if given.command == "selftest":
         return _selftest.main()
-    _demo.run()
+    if given.command == "run":
+        _run.main(run, given)
+    else:
+        _demo.run()
     return 0
 
 

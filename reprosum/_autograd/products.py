@@ -1,9 +1,11 @@
 """reprosum::matmul, which serves dot and linear too. Its gradients are matmuls."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from reprosum._arrays.tensors import NUMPY_DTYPES, from_view, view_of
 from reprosum._autograd.reductions import for_input, reduce
@@ -79,4 +81,7 @@ matmul: Op = register(
     _matmul,
     _fake_matmul,
     Derivatives(_save, _backward, _tangent),
+)
+register_flop_formula(torch.ops.reprosum.matmul)(
+    lambda a, *_, out_shape, **__: 2 * a[-1] * math.prod(out_shape)
 )

@@ -12,6 +12,9 @@ _library = torch.library.Library("reprosum", "DEF")
 _EXCLUDED_INSIDE_A_MODE = torch._C.DispatchKey.PythonTLSSnapshot
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
+# Each says whether the dispatcher has someone watching this thread, whom a call must not go round.
+watchers: list[Callable[[], bool]] = []
+
 
 class Derivatives(NamedTuple):
     """An op's rules. Its tensors come first among its arguments, and the rest are in ctx.rest."""
@@ -37,6 +40,7 @@ def is_eager(*tensors: Tensor | None) -> bool:
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._is_tracing()
         or _is_transformed()
+        or (watchers and any(is_watching() for is_watching in watchers))
     ):
         return False
     for tensor in tensors:

@@ -5,14 +5,19 @@ from reprosum.torch._fan_out import fan_out
 from reprosum.torch._fingerprint import fingerprint
 from reprosum.torch._gradients import GradAccumulator
 from reprosum.torch._mode.block import reproducible
+from reprosum.torch._mode.process import disable, enable
 from reprosum.torch._samples import samples
+from reprosum.torch._trace.block import trace
 
 __all__ = [
     "GradAccumulator",
     "all_reduce",
     "ddp_hook",
+    "disable",
+    "enable",
     "fan_out",
     "fingerprint",
     "reproducible",
     "samples",
+    "trace",
 ]

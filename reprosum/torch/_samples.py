@@ -38,16 +38,11 @@ def samples(ids: Any, *, step: int, seed: int = 0) -> Iterator[None]:
         raise ValueError(f"ids must be 1-D, but has shape {numbers.shape}")
     text = f"{arguments.integer(seed, 'seed')},{arguments.integer(step, 'step')}"
     generator_seed, *salt = struct.unpack_from("<3I", hashlib.sha256(text.encode()).digest())
-    own, state = keys.batches.own, torch.default_generator.get_state()
+    own, batch = keys.batches.own, keys.Batch(numbers.astype(np.int64), (salt[0], salt[1]))
     modes_before = None if dispatch.current() else own.modes_entered
-    torch.default_generator.manual_seed(generator_seed)
-    own.open.append(keys.Batch(numbers.astype(np.int64), (salt[0], salt[1])))
-    try:
+    with keys.shared_generator.seeded_for(batch, generator_seed):
         yield
-    finally:
-        own.open.pop()
-        torch.default_generator.set_state(state)
-    if modes_before == own.modes_entered:
+    if modes_before == own.modes_entered and not dispatch.current():
         warnings.warn(
             "samples() was used without reproducible(), so no row had its own values", stacklevel=3
         )

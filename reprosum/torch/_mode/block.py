@@ -1,55 +1,86 @@
 """reproducible."""
 
 import collections
-import contextlib
+import functools
+import inspect
 import threading
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypeVar
 
-import torch
+from torch.utils._contextlib import context_decorator
 
-from reprosum.torch._mode import dispatch
+from reprosum.torch._dispatch_keys import ABOVE_AUTOGRAD
+from reprosum.torch._mode import threads
+from reprosum.torch._mode.dispatch import Block, Dispatcher, Policy, on_this_thread
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _KINDS = "replaced", "safe", "unsupported"
 
 
-class _FastPath:
-    """Turns off the transformer layers' fused inference, in threads that are in the mode."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.blocks = 0
-        self.original = torch.backends.mha.get_fastpath_enabled
-
-    def is_enabled(self) -> bool:
-        return dispatch.current() is None and self.original()
-
-    @contextlib.contextmanager
-    def turned_off(self) -> Iterator[None]:
-        with self.lock:
-            self.blocks += 1
-            torch.backends.mha.get_fastpath_enabled = self.is_enabled
-        try:
-            yield
-        finally:
-            with self.lock:
-                self.blocks -= 1
-                if not self.blocks:
-                    torch.backends.mha.get_fastpath_enabled = self.original
+def _policy(unsupported: Any, allow: Any) -> Policy:
+    if not isinstance(unsupported, str) or unsupported not in ("raise", "warn"):
+        raise ValueError(f'unsupported must be "raise" or "warn", but is {unsupported!r}')
+    if not isinstance(allow, Iterable):
+        raise TypeError(f"allow has type {type(allow).__name__}, but must be a list of op names")
+    names = [allow] if isinstance(allow, str) else list(allow)
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f'allow holds {name!r}, but an op\'s name is text, as in "aten.lgamma"')
+        if name.count(".") != 1:
+            raise ValueError(
+                f'allow holds {name!r}, but ops are named as in report(), such as "aten.lgamma"'
+            )
+    return Policy(unsupported, frozenset(names), set())
 
 
-_fast_path = _FastPath()
+class Session:
+    """One policy, the blocks in which it is in force, and the count of their ops."""
+
+    def __init__(self, unsupported: str, allow: Iterable[str]) -> None:
+        self._policy = _policy(unsupported, allow)
+        self._blocks: dict[Block, Dispatcher] = {}
+        self._calls: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._starts: dict[Dispatcher, collections.Counter[tuple[str, str]]] = {}
+        self._lock = threading.RLock()
+
+    def _open(self, mode: Dispatcher) -> Block:
+        with self._lock:
+            block = Block(self._policy)
+            self._blocks[block] = mode
+            self._starts.setdefault(mode, mode.calls.copy())
+            return block
+
+    def _close(self, block: Block) -> Dispatcher:
+        with self._lock:
+            mode = self._blocks.pop(block)
+            mode.blocks.open.remove(block)
+            if mode not in self._blocks.values():
+                self._calls += mode.calls.copy() - self._starts.pop(mode)
+            return mode
+
+    def report(self) -> dict[str, dict[str, int]]:
+        """Return how often each op has been met, under "replaced", "safe" and "unsupported"."""
+        with self._lock:
+            calls = self._calls.copy()
+            for mode, start in self._starts.items():
+                calls += mode.calls.copy() - start
+        counts = sorted(calls.items())
+        return {kind: {name: n for (of, name), n in counts if of == kind} for kind in _KINDS}
 
 
-class reproducible:
+class reproducible(Session):
     """Inside this block, torch gives the same bits for any order, thread count and machine.
 
     Each op is replaced by an exact form or a fixed recipe, or is safe as it stands, or is
-    unsupported. Run the backward pass inside the block too. Other threads are not affected.
+    unsupported. Run the backward pass inside the block too. Other threads are not affected; for
+    those, see `enable`. It also decorates a function, a generator or a coroutine.
 
     Args:
         unsupported: "raise" for a NotImplementedError that names such an op, or "warn" to warn
             once for each and run torch's own.
+        allow: Names of unsupported ops, as in `report()`, that torch runs with no warning. Their
+            bits can differ.
 
     >>> with rt.reproducible() as mode:
     ...     total = torch.tensor([1e8, 1.0, -1e8]).sum()
@@ -57,36 +88,40 @@ class reproducible:
     (tensor(1.), {'aten.sum': 1})
     """
 
-    def __init__(self, unsupported: str = "raise") -> None:
-        if not isinstance(unsupported, str) or unsupported not in ("raise", "warn"):
-            raise ValueError(f'unsupported must be "raise" or "warn", but is {unsupported!r}')
-        self._warns, self._warned = unsupported == "warn", set[str]()
-        self._calls: collections.Counter[tuple[str, str]] = collections.Counter()
-        self._open: list[tuple[contextlib.ExitStack, dispatch.Dispatcher, Any]] = []
+    def __init__(self, unsupported: str = "raise", *, allow: Iterable[str] = ()) -> None:
+        super().__init__(unsupported, allow)
 
     def __enter__(self) -> Self:
-        with contextlib.ExitStack() as stack:
-            mode = dispatch.current()
-            if mode is None:
-                stack.enter_context(_fast_path.turned_off())
-                stack.enter_context(torch._C._IncludeDispatchKeyGuard(dispatch.KEY))
-                mode = stack.enter_context(dispatch.Dispatcher())
-                stack.callback(mode.watch_newest)
-            stack.callback(vars(mode).update, warns=mode.warns, warned=mode.warned)
-            mode.warns, mode.warned = self._warns, self._warned
-            self._open.append((stack.pop_all(), mode, mode.calls.copy()))
+        mode = threads.join()
+        mode.blocks.enter(self._open(mode))
         return self
 
-    def __exit__(self, *_: Any) -> None:
-        stack, mode, before = self._open.pop()
-        stack.close()
-        if not self._open:
-            self._calls += mode.calls - before
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        here = on_this_thread()
+        with self._lock:
+            # The task's own block if it can be told: a generator may end on another task or thread.
+            nearer = [] if here is None else [*here.blocks.open, *here.blocks.of_this_task()]
+            mode = self._close([x for x in (*self._blocks, *nearer) if x in self._blocks][-1])
+        was_dropped = mode is here and not ABOVE_AUTOGRAD.is_on()
+        threads.leave_if_idle(mode)
+        if was_dropped and kind is None:
+            raise RuntimeError(
+                "part of this reproducible() block ran plain torch: an inference_mode that began "
+                "before it ended inside it, perhaps in another task. Enter reproducible() first."
+            )
 
-    def report(self) -> dict[str, dict[str, int]]:
-        """Return how often each op has been met, under "replaced", "safe" and "unsupported"."""
-        calls = self._calls.copy()
-        for _, mode, before in self._open[:1]:
-            calls += mode.calls - before
-        counts = sorted(calls.items())
-        return {kind: {name: n for (of, name), n in counts if of == kind} for kind in _KINDS}
+    def __call__(self, function: Function) -> Function:
+        if inspect.isasyncgenfunction(function):
+            raise TypeError(
+                f"{function.__name__} is an asynchronous generator, which reproducible() cannot "
+                "decorate; write `with reproducible():` inside it"
+            )
+        if not inspect.iscoroutinefunction(function):
+            return context_decorator(lambda: self, function)  # type: ignore[no-any-return]
+
+        @functools.wraps(function)
+        async def awaited(*arguments: Any, **options: Any) -> Any:
+            with self:
+                return await function(*arguments, **options)
+
+        return awaited  # type: ignore[return-value]

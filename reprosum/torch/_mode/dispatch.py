@@ -1,15 +1,17 @@
-"""The dispatch mode that sees ops below autograd, and the key that catches composites above it."""
+"""The dispatch mode, which sees each op below autograd."""
 
 import collections
+import dataclasses
 import functools
 import warnings
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
-from torch._functorch.autograd_function import custom_function_call
+from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
@@ -18,23 +20,37 @@ from torch.utils._python_dispatch import (
 )
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from reprosum.torch._mode.routes import IMPLICIT, Route, has_kernel, route_of
+from reprosum.torch._dispatch_keys import ABOVE_AUTOGRAD, IMPLICIT
+from reprosum.torch._mode.routes import Route, route_of
 from reprosum.torch._ops import keys
 from reprosum.torch._ops.arithmetic import are_plain
-from reprosum.torch._ops.table import COMPOSITES, Unsupported, has_floats
-
-# torch leaves this key free. It lies above autograd, and is on only in the threads that ask for it.
-_KEY_NAME = "TESTING_ONLY_GenericMode"
-KEY: Any = torch._C._parse_dispatch_key(_KEY_NAME)
+from reprosum.torch._ops.duplicates import with_duplicates_added
+from reprosum.torch._ops.table import Unsupported, has_floats
+from reprosum.torch._scopes import Scopes
 
 # By id, since an op hashes in Python. route_of() keeps each alive.
 _routes: dict[int, Route] = {}
+# While a trace is open, this holds what runs each op for it: (op, run, arguments, options).
+observers: list[Callable[..., Any]] = []
 _ARITHMETIC = {f"aten.{name}{suffix}" for name in ("add", "sub", "mul") for suffix in ("", "_")}
 _ARGUMENT_ERRORS = ValueError, TypeError, IndexError, RuntimeError, ZeroDivisionError
 _ADVICE = (
-    "Compute it outside the block, or write it with other ops. "
-    'reproducible(unsupported="warn") would run torch\'s own, whose bits can differ.'
+    "Write it with other ops to keep the guarantee. With allow=[{!r}], or "
+    'unsupported="warn", torch runs its own, whose bits can differ.'
 )
+
+
+class Policy(NamedTuple):
+    """What to do with an unsupported op."""
+
+    unsupported: str
+    allowed: frozenset[str]
+    warned: set[str]
+
+
+@dataclasses.dataclass(eq=False)
+class Block:
+    policy: Policy
 
 
 def _has_own_dispatch(kind: Any) -> bool:
@@ -53,8 +69,12 @@ def _has_no_values(arguments: Any, options: Any) -> bool:
 
 def _raise_as_torch_would(op: Any, arguments: Any, options: Any) -> None:
     """Copies on the CPU keep a target unchanged, and a GPU's context alive."""
-    without_key = torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(KEY))
-    with without_key, _disable_current_modes(), torch.no_grad(), torch.random.fork_rng([]):
+    with (
+        ABOVE_AUTOGRAD.skipped(),
+        _disable_current_modes(),
+        torch.no_grad(),
+        torch.random.fork_rng([]),
+    ):
         given = tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), (arguments, options))
         op(*given[0], **given[1])
 
@@ -67,12 +87,14 @@ def _warn_if_outside(mode: "Dispatcher", _: Any) -> None:
 
 
 class Dispatcher(TorchDispatchMode):
-    """One serves all the blocks that are nested in a thread, and autograd's threads with it."""
+    """One serves all the blocks that are open in a thread, and autograd's threads with it."""
+
+    supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.calls: collections.Counter[tuple[str, str]] = collections.Counter()
-        self.warns, self.warned = False, set[str]()
+        self.blocks = Scopes[Block]()
         self.has_warned_of_backward, self.batches = False, keys.batches.own
         self.batches.modes_entered += 1
         self.newest: weakref.ref[Tensor] | None = None
@@ -94,7 +116,16 @@ class Dispatcher(TorchDispatchMode):
             self.watch_newest()
         if types and any(map(_has_own_dispatch, types)):
             return NotImplemented  # a subclass first turns the op into ones on plain tensors
+        if not self.blocks.open:  # the process was disabled from another thread
+            return op(*args, **kwargs)
         route = _routes.get(id(op)) or _routes.setdefault(id(op), route_of(op))
+        if observers and route.kind not in ("composite", "decomposed"):
+            return observers[0](op, lambda *a, **k: self.follow(op, route, a, k), args, kwargs)
+        return self.follow(op, route, args, kwargs)
+
+    def follow(self, op: Any, route: Route, args: Any, kwargs: Any) -> Any:
+        if route.adds_duplicates and getattr(args[0], "is_sparse", False):
+            args = with_duplicates_added(route.name, args, kwargs)
         if route.kind == "safe" or (route.name in _ARITHMETIC and not kwargs and are_plain(*args)):
             self.calls["safe", route.name] += 1
             return op._op(*args, **kwargs)
@@ -102,10 +133,16 @@ class Dispatcher(TorchDispatchMode):
             return self.replace(op, route, args, kwargs)
         if route.kind == "unknown":
             return self.run_unknown(op, route, args, kwargs)
-        with self:  # inference mode leaves these whole
-            if route.kind == "composite" and route.rule.when(*args, **kwargs):
-                return self.compose(op, route, args, kwargs)
-            return op._op_dk(IMPLICIT, *args, **kwargs)
+        torch._C._push_on_torch_dispatch_stack(self)  # inference mode leaves composites whole
+        try:
+            return self.decompose(op, route, args, kwargs)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+
+    def decompose(self, op: Any, route: Route, arguments: Any, options: Any) -> Any:
+        if route.kind == "composite" and route.rule.when(*arguments, **options):
+            return self.compose(op, route, arguments, options)
+        return op._op_dk(IMPLICIT, *arguments, **options)
 
     def replace(self, op: Any, route: Route, arguments: Any, options: Any) -> Any:
         try:
@@ -145,7 +182,8 @@ class Dispatcher(TorchDispatchMode):
 
     def run_unknown(self, op: Any, route: Route, arguments: Any, options: Any) -> Any:
         """An op that has no rule is safe if it neither takes nor gives floats."""
-        takes_floats = has_floats(*arguments, **options) and not _has_no_values(arguments, options)
+        takes_floats = isinstance(op, HigherOrderOperator) or has_floats(*arguments, **options)
+        takes_floats = takes_floats and not _has_no_values(arguments, options)
         if takes_floats:
             self.refuse(route, "")
         out = op(*arguments, **options)
@@ -158,11 +196,14 @@ class Dispatcher(TorchDispatchMode):
     def refuse(self, route: Route, reason: str) -> None:
         self.calls["unsupported", route.name] += 1
         message = f"{route.name} has no reproducible form {reason}".strip()
-        if not self.warns:
-            raise NotImplementedError(f"{message}. {_ADVICE}") from None
-        if route.name not in self.warned:
-            self.warned.add(route.name)
-            warnings.warn(f"{message}. Running torch's own, whose bits can differ.", stacklevel=2)
+        # Autograd's threads, and tasks that entered no block, follow the thread's newest.
+        policy = (self.blocks.of_this_task() or self.blocks.open)[-1].policy
+        if route.name in policy.allowed or route.name in policy.warned:
+            return
+        if policy.unsupported == "raise":
+            raise NotImplementedError(f"{message}. {_ADVICE.format(route.name)}") from None
+        policy.warned.add(route.name)
+        warnings.warn(f"{message}. Running torch's own, whose bits can differ.", stacklevel=2)
 
 
 set_code_exec_strategy(
@@ -170,36 +211,11 @@ set_code_exec_strategy(
 )
 
 
-def current() -> Dispatcher | None:
+def on_this_thread() -> Dispatcher | None:
     return next((x for x in _get_current_dispatch_mode_stack() if isinstance(x, Dispatcher)), None)
 
 
-def _is_autocast_next(op: Any, key_set: Any) -> bool:
-    """Autocast converts the arguments and calls the op afresh, so we shall see it again."""
-    for key in torch._C.DispatchKey.AutocastCPU, torch._C.DispatchKey.AutocastCUDA:
-        if key_set.has(key) and has_kernel(op, key):
-            return True
-    return False
-
-
-def _catch(op: Any, key_set: Any, *arguments: Any, **options: Any) -> Any:
-    mode, route = current(), route_of(op)
-    if mode is None or _is_autocast_next(op, key_set) or not route.rule.when(*arguments, **options):
-        return op.redispatch(key_set.remove(KEY), *arguments, **options)
-    return mode.compose(op, route, arguments, options)
-
-
-def _register() -> list[Any]:
-    """Do so once and for all: changing the dispatcher's tables could crash another thread."""
-    others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
-    custom_function_call.fallthrough(KEY)  # torch.func dispatches autograd.Function in Python
-    for name in COMPOSITES:
-        packet = getattr(torch.ops.aten, name)
-        for op in (getattr(packet, overload) for overload in packet.overloads()):
-            if has_kernel(op, IMPLICIT):
-                aten.impl(op, functools.partial(_catch, op), _KEY_NAME, with_keyset=True)
-    return [others, aten]
-
-
-_libraries = _register()
+def current() -> Dispatcher | None:
+    """Return the dispatcher if the caller is in the mode."""
+    mode = on_this_thread()
+    return mode if mode is not None and mode.blocks.open else None

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from reprosum.torch._dispatch_keys import IMPLICIT, has_kernel
 from reprosum.torch._mode.spellings import spelled
+from reprosum.torch._ops.duplicates import KEEP_DUPLICATES, SELECTIONS
 from reprosum.torch._ops.safe import SAFE
 from reprosum.torch._ops.table import (
     COMPOSITES,
@@ -16,8 +18,6 @@ from reprosum.torch._ops.table import (
     refusal,
 )
 
-IMPLICIT = torch._C.DispatchKey.CompositeImplicitAutograd
-
 _SAFE_NAMESPACES = "reprosum", "profiler", "prim"
 _COLLECTIVE_NAMESPACES = "c10d", "_c10d_functional", "c10d_functional"
 
@@ -26,16 +26,10 @@ class Route(NamedTuple):
     name: str
     kind: str  # "safe", "replaced", "composite", "decomposed" or "unknown"
     rule: Rule
+    adds_duplicates: bool = False  # whether torch may coalesce a sparse argument, in its own order
 
 
 _NO_RULE = Rule(refusal(), "", has_floats)
-
-
-def has_kernel(op: Any, key: Any) -> bool:
-    return bool(
-        torch._C._dispatch_has_kernel(op.name())
-        and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
-    )
 
 
 def _reduces_floats(*arguments: Any, **options: Any) -> bool:
@@ -62,6 +56,17 @@ _refuse_collective = refusal(
 
 @functools.cache
 def route_of(op: Any) -> Route:
+    if isinstance(op, torch._ops.HigherOrderOperator):
+        return Route(f"higher_order.{op.name()}", "unknown", _NO_RULE)
+    route = _route_of(op)
+    if op.namespace != "aten" or route.kind not in ("safe", "replaced"):
+        return route
+    name = op.overloadpacket.__name__.removesuffix("_")
+    may_add = has_kernel(op, "SparseCPU") and not (op.is_view or name in KEEP_DUPLICATES)
+    return route._replace(adds_duplicates=may_add or name in SELECTIONS)
+
+
+def _route_of(op: Any) -> Route:
     name, route = op.overloadpacket.__name__, functools.partial(Route, str(op.overloadpacket))
     if op.namespace in _COLLECTIVE_NAMESPACES and "reduce" in name:
         return route("replaced", Rule(_refuse_collective, "", _reduces_floats))

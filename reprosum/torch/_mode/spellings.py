@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from reprosum.torch._ops.common import converted
+from reprosum.torch._ops.duplicates import to_dense
 from reprosum.torch._ops.table import REPLACED, Rule, always, call, require
 
 _FOREACH_NAMES = {
@@ -19,6 +20,8 @@ _FOREACH_NAMES = {
 
 def _written(target: Tensor, result: Tensor) -> Tensor:
     require(torch.can_cast(result.dtype, target.dtype) and result.shape == target.shape)
+    if target.layout is torch.strided and result.layout is not torch.strided:
+        result = to_dense(result)
     return target.copy_(converted(result, target.dtype))
 
 

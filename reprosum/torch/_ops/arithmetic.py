@@ -8,7 +8,7 @@ from torch import Tensor
 
 import reprosum as rs
 from reprosum._core import arithmetic as formulas
-from reprosum.torch._ops import sparse
+from reprosum.torch._ops import duplicates, sparse
 from reprosum.torch._ops.common import HALVES, WIDE, apply, common_dtype, converted, floating
 from reprosum.torch._ops.table import (
     Unsupported,
@@ -27,7 +27,11 @@ def are_plain(x: Any, y: Any, alpha: Any = 1) -> bool:
     """Recognise quickly the sums and products that are safe, which are most of a model's ops."""
     if alpha != 1 or not isinstance(x, Tensor) or x.dtype not in _PLAIN:
         return False
-    return (y.dtype in _PLAIN and not y.is_sparse) if isinstance(y, Tensor) else type(y) is float
+    if not isinstance(y, Tensor):
+        return type(y) is float
+    if y.layout is torch.strided:
+        return y.dtype in _PLAIN
+    return y.dtype in _PLAIN and not (y.is_sparse or duplicates.may_have_duplicates(y))
 
 
 def _mixes_halves(x: Any, y: Any) -> bool:
@@ -90,12 +94,15 @@ def subtract_from(y: Any, x: Any, alpha: Any = 1) -> Tensor:
 
 
 def _product_differs(x: Any, y: Any) -> bool:
-    is_dense = not (_is_sparse(x) or _is_sparse(y))
-    return is_dense and (torch.result_type(x, y).is_complex or _mixes_halves(x, y))
+    if _is_sparse(x) or _is_sparse(y):
+        return duplicates.may_have_duplicates(y)
+    return torch.result_type(x, y).is_complex or _mixes_halves(x, y)
 
 
 @recipe("mul", when=_product_differs)
 def multiply(x: Any, y: Any) -> Tensor:
+    if _is_sparse(y):
+        return duplicates.multiply(x, y)
     dtype = torch.result_type(x, y)
     if not dtype.is_complex:
         return _in_float32(torch.mul, x, y, dtype)
@@ -134,6 +141,8 @@ def _is_complex(x: Tensor) -> bool:
 
 @exact("abs", when=_is_complex)
 def modulus(x: Tensor) -> Tensor:
+    if _is_sparse(x):
+        raise Unsupported("for sparse complex tensors")
     return torch.empty_like(x.real).copy_(rs.norm(x[..., None], dim=-1))
 
 

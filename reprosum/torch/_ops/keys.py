@@ -1,9 +1,12 @@
 """Where a random op's values come from: one key an op, and within samples(), one a row."""
 
+import contextlib
+import dataclasses
 import math
+import os
 import threading
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,18 +16,20 @@ from torch import Tensor
 from reprosum._core.formula import Formula
 from reprosum._core.philox import WORD, philox
 from reprosum.torch._ops.common import WIDE, apply
+from reprosum.torch._scopes import Scopes
 
 
-class Batch(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class Batch:
     ids: NDArray[np.int64]
     salt: tuple[int, int]  # two words of the seed and step; torch's generator keeps only 32 bits
 
 
-class Batches:
+class Batches(Scopes[Batch]):
     """The samples() blocks that a thread is in, which autograd's threads must see too."""
 
     def __init__(self) -> None:
-        self.open: list[Batch] = []
+        super().__init__()
         self.modes_entered = 0
 
 
@@ -32,14 +37,52 @@ class _PerThread(threading.local):
     def __init__(self) -> None:
         self.own = self.in_force = Batches()  # the second is that of the mode whose rule is running
 
+    def innermost(self, of: Batches) -> Batch | None:
+        return next(reversed(of.of_this_task() if of is self.own else of.open), None)
 
-batches = _PerThread()
+
+class _SharedGenerator:
+    """torch has one CPU generator. Blocks that overlap, in threads or tasks, take turns with it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.holder: Batch | None = None  # None stands for all code outside samples()
+        self.waiting: dict[Batch | None, Tensor] = {}
+
+    def hand_to(self, batch: Batch | None) -> None:
+        if batch is not self.holder:
+            self.waiting[self.holder] = torch.default_generator.get_state()
+            self.holder = batch
+            if batch in self.waiting:
+                torch.default_generator.set_state(self.waiting.pop(batch))
+
+    @contextlib.contextmanager
+    def seeded_for(self, batch: Batch, seed: int) -> Iterator[None]:
+        own = batches.own
+        with self.lock:
+            self.hand_to(batch)
+            torch.default_generator.manual_seed(seed)
+        own.enter(batch)
+        try:
+            yield
+        finally:
+            own.open.remove(batch)
+            with self.lock:
+                self.hand_to(batches.innermost(own))
+                del self.waiting[batch]
 
 
-def _next_key(generator: torch.Generator | None) -> tuple[int, int]:
+batches, shared_generator = _PerThread(), _SharedGenerator()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: setattr(shared_generator, "lock", threading.RLock()))
+
+
+def _next_key(generator: torch.Generator | None, batch: Batch | None) -> tuple[int, int]:
     if generator is None or generator.device.type == "cpu":
-        bits = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
-        return bits & WORD, bits >> 32
+        with shared_generator.lock:
+            shared_generator.hand_to(batch)
+            key = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)
+        return int(key) & WORD, int(key) >> 32
     seed, offset = generator.initial_seed(), generator.get_offset()
     generator.set_offset(offset + 4)
     return philox((offset, offset >> 32, 0, 0), seed, seed >> 32)[:2]
@@ -51,22 +94,23 @@ class Stream:
     def __init__(
         self, shape: Sequence[int], device: Any, generator: Any, has_rows: bool = True
     ) -> None:
-        open_batches = batches.in_force.open if has_rows and shape else []
-        rows = len(open_batches[-1].ids) if open_batches else 1
-        if open_batches and (shape[0] % rows if rows else shape[0]):
+        innermost = batches.innermost(batches.in_force)
+        batch = innermost if has_rows and shape else None
+        rows = len(batch.ids) if batch else 1
+        if batch and (shape[0] % rows if rows else shape[0]):
             raise ValueError(
                 f"a random op has shape {tuple(shape)}, but inside samples() its leading dimension "
                 f"must be a multiple of len(ids), which is {rows}"
             )
-        keys: Any = _next_key(generator)
+        keys: Any = _next_key(generator, innermost)
         width, row_size = shape[-1] if shape else 1, max(math.prod(shape) // max(rows, 1), 1)
         places = torch.arange(width, device=device).view(tuple(shape[-1:]))
         starts = (
             torch.arange(math.prod(shape[:-1]), device=device).view((*shape[:-1], 1)[: len(shape)])
             * width
         )
-        if open_batches:
-            ids, salt = open_batches[-1]
+        if batch:
+            ids, salt = batch.ids, batch.salt
             counter: Any = ids, ids >> 32, *(np.full_like(ids, word) for word in salt)
             words = np.array(philox(counter, *keys)[:2]).repeat(shape[0] // max(rows, 1), 1)
             keys = (

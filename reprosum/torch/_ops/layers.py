@@ -81,6 +81,7 @@ def bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None = None) -
 def distances(x: Tensor, y: Tensor, order: float = 2.0, compute_mode: Any = None) -> Any:
     require_alike(x, y)
     require(min(x.ndim, y.ndim) >= 2 and x.shape[-1] == y.shape[-1] and order >= 0)
-    return torch.linalg.vector_norm(
-        x[..., None, :] - y[..., None, :, :], order if x.shape[-1] else 2, -1
-    )
+    differences = x[..., None, :] - y[..., None, :, :]
+    if order == 0:  # the norm has no gradient there, but cdist's is zeros
+        return differences.masked_fill(differences == 0, 0).masked_fill(differences != 0, 1).sum(-1)
+    return torch.linalg.vector_norm(differences, order if x.shape[-1] else 2, -1)

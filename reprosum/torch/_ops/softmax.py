@@ -48,7 +48,8 @@ def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tenso
 @recipe("_softmax_backward_data")
 def softmax_backward(grad: Tensor, out: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     mean = total(apply(arithmetic.times, grad, out, 1, dtype=WIDE), axes_of(out, dim), WIDE)
-    return apply(arithmetic.scaled_difference, grad, mean, out, 1, dtype=dtype).contiguous()
+    slope = apply(arithmetic.scaled_difference, grad, mean, out, 1, dtype=out.dtype)
+    return slope.to(dtype).contiguous()  # CUDA fuses a widening cast, which the CPU undoes after
 
 
 @recipe("_log_softmax")
@@ -61,7 +62,7 @@ def log_softmax(x: Tensor, dim: int, widens: bool) -> Tensor:
 @recipe("_log_softmax_backward_data")
 def log_softmax_backward(grad: Tensor, out: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     sums = total(grad, axes_of(out, dim), WIDE)
-    return apply(layers.log_softmax_slope, grad, out, sums, dtype=dtype).contiguous()
+    return apply(layers.log_softmax_slope, grad, out, sums, dtype=out.dtype).to(dtype).contiguous()
 
 
 @recipe("logsumexp", when=always)

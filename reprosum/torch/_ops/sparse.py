@@ -1,4 +1,4 @@
-"""Sparse tensors: their products with dense ones, and the sums of their duplicate entries."""
+"""Sparse tensors: their sums, and their products with dense ones."""
 
 import math
 from typing import Any
@@ -7,59 +7,24 @@ import torch
 from torch import Tensor
 
 import reprosum as rs
-from reprosum.torch._ops.table import Unsupported, call, exact, has_floats, recipe, require
+from reprosum.torch._ops.duplicates import entries, positions
+from reprosum.torch._ops.table import Unsupported, call, exact, recipe, require
 from reprosum.torch._ops.weighted import TILE_TERMS, Taps, gather_sums, scaled_parts
-
-aten = torch.ops.aten
-
-
-def _entries(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the coordinates (axis, entry) and the values, duplicates and all."""
-    x = x if x.is_sparse else x.to_sparse()
-    return x._indices(), x._values()
-
-
-def _positions(coordinates: Tensor, shape: Any) -> Tensor:
-    flat = coordinates.new_zeros(coordinates.shape[1])
-    for along, size in zip(coordinates, shape, strict=False):
-        flat = flat * size + along
-    return flat
-
-
-def _has_duplicates(x: Tensor, *_: Any, **__: Any) -> bool:
-    return x.is_sparse and not x.is_coalesced() and has_floats(x)
-
-
-@exact("_coalesce", when=_has_duplicates)
-def coalesce(x: Tensor) -> Tensor:
-    coordinates, values = _entries(x)
-    distinct, slots = _positions(coordinates, x.shape).unique(return_inverse=True)
-    kept = coordinates.new_empty(len(coordinates), len(distinct)).index_copy_(1, slots, coordinates)
-    sums = rs.scatter(values, slots, dim_size=len(distinct))
-    return torch.sparse_coo_tensor(kept, sums, x.shape, is_coalesced=True, check_invariants=False)
-
-
-def _after_coalescing(name: str) -> Any:
-    return lambda x, *rest, **options: getattr(aten, name)(coalesce(x), *rest, **options)
-
-
-for _name in "_to_dense", "_to_sparse", "_to_sparse_csr", "_to_sparse_csc":
-    exact(_name, when=_has_duplicates)(_after_coalescing(_name))
 
 
 def add(x: Tensor, y: Tensor, alpha: complex) -> Tensor:
     """y is sparse. A sparse result holds the entries of both, still apart."""
-    coordinates, values = _entries(y)
+    coordinates, values = entries(y)
     require(x.shape == y.shape)
     if x.is_sparse:
-        (ours, own), values = _entries(x), values if alpha == 1 else call("mul", values, alpha)
-        entries = torch.cat([ours, coordinates], 1), torch.cat([own, values])
-        return torch.sparse_coo_tensor(*entries, x.shape, check_invariants=False)
+        (ours, own), values = entries(x), values if alpha == 1 else call("mul", values, alpha)
+        joined = torch.cat([ours, coordinates], 1), torch.cat([own, values])
+        return torch.sparse_coo_tensor(*joined, x.shape, check_invariants=False)
     if x.layout is not torch.strided:
         raise Unsupported(f"for two tensors in layout {x.layout}")
     rows = x.reshape(math.prod(x.shape[: len(coordinates)]), *values.shape[1:])
-    positions = _positions(coordinates, x.shape)
-    return rs.index_add(rows, 0, positions, values.to(x.dtype), alpha=alpha).view(x.shape)  # type: ignore[no-any-return]
+    cells = positions(coordinates, x.shape)
+    return rs.index_add(rows, 0, cells, values.to(x.dtype), alpha=alpha).view(x.shape)  # type: ignore[no-any-return]
 
 
 def product(a: Tensor, b: Tensor, alpha: complex, base: Tensor | None, beta: complex) -> Tensor:
@@ -69,7 +34,7 @@ def product(a: Tensor, b: Tensor, alpha: complex, base: Tensor | None, beta: com
         raise Unsupported("unless one matrix alone is sparse")
     if a.layout is torch.strided:
         return product(b.mT, a.mT, alpha, None if base is None else base.mT, beta).mT.contiguous()
-    (cells, sources), values = _entries(a)
+    (cells, sources), values = entries(a)
     parts = scaled_parts(values, alpha)
     taps = [Taps(cells, sources, part) for part in parts]
     if base is not None:
@@ -106,7 +71,7 @@ def sampled_product(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: An
     if x.ndim != 2 or a.ndim != 2 or x.layout is not torch.sparse_csr:
         raise Unsupported("except for one matrix in CSR")
     require(x.dtype == a.dtype == b.dtype and (len(a), b.shape[1]) == x.shape)
-    (cells, sources), values = _entries(x)
+    (cells, sources), values = entries(x)
     parts = scaled_parts(a, alpha)
     left, right = torch.cat(parts, 1), torch.cat([b] * len(parts)).mT
     added = [] if beta == 0 else scaled_parts(values[:, None], beta)
@@ -134,7 +99,7 @@ def reduced_product(a: Tensor, b: Tensor, reduce: str) -> tuple[Tensor, Tensor]:
 def reduced_product_backward(
     a: Tensor, grad: Tensor, b: Tensor, reduce: str, chosen: Tensor, wanted: list[bool]
 ) -> tuple[Tensor | None, Tensor | None]:
-    counts, ((cells, sources), values) = _row_counts(a, reduce), _entries(a)
+    counts, ((cells, sources), values) = _row_counts(a, reduce), entries(a)
     grad = grad if counts is None else grad / counts
     to_a = _with_values(a, _sampled_dots(cells, sources, grad, b)) if wanted[0] else None
     return to_a, gather_sums(grad, Taps(sources, cells, values), len(b)) if wanted[1] else None

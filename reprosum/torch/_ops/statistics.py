@@ -1,4 +1,4 @@
-"""Variances, vector norms, and products along an axis."""
+"""Variances, vector norms, and running products."""
 
 import math
 from collections.abc import Callable
@@ -109,20 +109,6 @@ def histogram(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Te
 
 def _widened(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     return apply(arithmetic.times, converted(x, dtype), 1, 1, dtype=WIDE)
-
-
-@recipe("prod", when=gives_floats)
-def product(
-    x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None
-) -> Tensor:
-    """Multiply neighbours in float64, and then their products."""
-    axes, wide = axes_of(x, dim), _widened(x, dtype)
-    wide = wide.movedim(axes[0], 0) if dim is not None and axes else wide.reshape(-1)
-    while len(wide) != 1:
-        wide = torch.cat([wide, wide.new_ones(len(wide) % 2 if len(wide) else 2, *wide.shape[1:])])
-        wide = wide[::2] * wide[1::2]
-    out = rounded(wide[0], dtype or x.dtype).contiguous()
-    return out.unsqueeze(axes[0]) if keepdim and axes else out
 
 
 def _scan(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int, dtype: Any) -> Tensor:

@@ -25,6 +25,8 @@ class Rule(NamedTuple):
 REPLACED: dict[str, Rule] = {}
 # Caught above autograd, since torch would pick their route by layout, batch size or device.
 COMPOSITES: dict[str, Rule] = {}
+# Caught there too, since torch's derivative would follow the order of the terms.
+DERIVATIVES: dict[str, Rule] = {}
 
 
 def is_inexact(dtype: torch.dtype | None) -> bool:
@@ -58,6 +60,7 @@ def _declarer(table: dict[str, Rule], kind: str) -> Callable[..., Callable[[Func
 
 exact, recipe, ordered = (_declarer(REPLACED, kind) for kind in ("exact", "recipe", "ordered"))
 exact_composite, composite = _declarer(COMPOSITES, "exact"), _declarer(COMPOSITES, "recipe")
+derivative = _declarer(DERIVATIVES, "recipe")
 
 
 def require(condition: Any) -> None:

@@ -1,0 +1,114 @@
+"""A trace's lines. docs/traces.md defines the format, which must stay readable."""
+
+import json
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+FORMAT, VERSION = "reprosum trace", 1
+_HEADER_BYTES, _END = 1 << 16, {"end": True}
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class NotATrace(Exception):
+    """Its message names the file and says why."""
+
+
+class Record(NamedTuple):
+    """One op. Each input and output is [name, dtype and shape, hash], the hash empty if unread."""
+
+    op: str
+    is_random: bool
+    node: str  # the autograd node that ran it, if it is part of a backward pass
+    module: str
+    line: str
+    settings: str  # the hash of the arguments that are not tensors
+    inputs: list[Any]
+    outputs: list[Any]
+
+
+def opening(*fields: Any) -> str:
+    """Return a list's first fields as text, to be kept: encoding is much of a small op's cost."""
+    return f"{_encode(fields)[:-1]},"
+
+
+class Writer:
+    """Each line is one unbuffered write, so that a crash loses none and a fork repeats none."""
+
+    def __init__(self, path: str | os.PathLike[str], **about: Any) -> None:
+        self._file = open(os.fspath(path), "wb", buffering=0)  # noqa: SIM115
+        self._lock = threading.Lock()
+        self._write(_encode({"format": FORMAT, "version": VERSION, **about}))
+        _writers.add(self)
+
+    def _write(self, line: str) -> None:
+        rest = f"{line}\n".encode()
+        with self._lock:
+            while rest and not self._file.closed:
+                rest = rest[self._file.write(rest) :]
+
+    def add(self, thread: int, head: str, settings: str, inputs: str, outputs: str) -> None:
+        """head is the opening of a Record. The inputs and outputs are JSON, joined by commas."""
+        self._write(f'[{thread},{head[1:]}"{settings}",[{inputs}],[{outputs}]]')
+
+    def close(self) -> None:
+        try:
+            self._write(_encode(_END))
+        finally:
+            with self._lock:
+                self._file.close()
+
+    def abandon(self) -> None:
+        self._lock = threading.Lock()
+        self._file.close()
+
+
+_writers: weakref.WeakSet[Writer] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: [writer.abandon() for writer in _writers])
+
+
+def _parsed(line: bytes) -> Any:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _is_record(fields: Any) -> bool:
+    kinds = [int, str, bool, str, str, str, str, list, list]
+    if not isinstance(fields, list) or list(map(type, fields)) != kinds:
+        return False
+    return all(isinstance(x, list) and len(x) == 3 for x in (*fields[-2], *fields[-1]))
+
+
+class Reader:
+    """Holds one line at a time."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self.is_whole = path, False
+        try:
+            with open(path, "rb") as file:
+                header = _parsed(file.readline(_HEADER_BYTES))
+        except OSError as error:
+            raise NotATrace(f"{path} cannot be read: {error.strerror}") from None
+        if not isinstance(header, dict) or header.get("format") != FORMAT:
+            raise NotATrace(f"{path} is not a trace: it does not start with a trace's header")
+        if header.get("version") != VERSION:
+            raise NotATrace(
+                f"{path} has format version {header.get('version')}, but this release reads only "
+                f"version {VERSION}: it needs a newer reprosum"
+            )
+        self.about: dict[str, Any] = header
+
+    def records(self) -> Iterator[tuple[int, Record]]:
+        """Yield each op with its thread, up to the end or the first line that is cut or damaged."""
+        with open(self.path, "rb") as file:
+            file.readline()
+            for fields in map(_parsed, file):
+                if not _is_record(fields):
+                    self.is_whole = fields == _END
+                    return
+                yield fields[0], Record(*fields[1:])

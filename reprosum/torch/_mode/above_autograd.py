@@ -1,0 +1,81 @@
+"""Catches ops before torch picks their route or derivative, and gives autocast the CPU's lists."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reprosum.torch._dispatch_keys import ABOVE_AUTOGRAD, IMPLICIT, has_kernel, overloads
+from reprosum.torch._mode.dispatch import current
+from reprosum.torch._mode.routes import route_of
+from reprosum.torch._ops.table import COMPOSITES, DERIVATIVES
+
+_CPU_AUTOCAST, _CUDA_AUTOCAST = torch._C.DispatchKey.AutocastCPU, torch._C.DispatchKey.AutocastCUDA
+# On the CPU's list alone, but left as they are: these promote their own arguments, or are refused.
+_NEED_NO_CAST = "cat", "stack", "_addmm_activation", "mkldnn_rnn_layer"
+_NEED_NO_CAST += ("_native_multi_head_attention",)
+# What the CPU casts to 16 bits though CUDA does so only further down, and what it promotes.
+_CONVOLUTIONS, _PROMOTED = ("conv1d", "conv2d", "conv3d"), "index_copy"
+_BANNED_ON_CUDA = "binary_cross_entropy"
+
+
+def _is_cast_differently(op: Any) -> bool:
+    name = op.overloadpacket.__name__
+    is_on_one_list = has_kernel(op, _CPU_AUTOCAST) != has_kernel(op, _CUDA_AUTOCAST)
+    return (is_on_one_list and name not in _NEED_NO_CAST) or name == _BANNED_ON_CUDA
+
+
+def _as_the_cpu_casts(op: Any, arguments: Any, options: Any) -> Any:
+    """Run an op of the CPU's list on CUDA tensors. Autocast leaves float64 alone."""
+    name, narrow = op.overloadpacket.__name__, torch.get_autocast_dtype("cuda")
+
+    def is_cast(x: Any) -> bool:
+        return (
+            isinstance(x, Tensor)
+            and x.is_cuda
+            and x.is_floating_point()
+            and x.dtype != torch.double
+        )
+
+    stays_narrow = name == _PROMOTED and all(x.dtype == narrow for x in filter(is_cast, arguments))
+    dtype = narrow if stays_narrow or name in _CONVOLUTIONS else torch.float32
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_CUDA_AUTOCAST)):
+        return op(*[x.to(dtype) if is_cast(x) else x for x in arguments], **options)
+
+
+def _catch(op: Any, has_rule: bool, differs: bool, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    mode, keys = current(), keys.remove(ABOVE_AUTOGRAD.key)
+    if mode is None:
+        return op.redispatch(keys, *args, **kwargs)
+    if differs and keys.has(_CUDA_AUTOCAST):
+        if has_kernel(op, _CPU_AUTOCAST):
+            return _as_the_cpu_casts(op, args, kwargs)
+        keys = keys.remove(_CUDA_AUTOCAST)
+    # Autocast converts the arguments and calls the op afresh, so we shall see it again.
+    if has_rule and not any(
+        keys.has(key) and has_kernel(op, key) for key in (_CPU_AUTOCAST, _CUDA_AUTOCAST)
+    ):
+        route, derivative = route_of(op), DERIVATIVES.get(op.overloadpacket.__name__)
+        if derivative is None and route.rule.when(*args, **kwargs):
+            return mode.compose(op, route, args, kwargs)
+        if derivative is not None and derivative.when(*args, **kwargs):
+            return derivative.compute(*args, **kwargs)
+    return op.redispatch(keys, *args, **kwargs)
+
+
+def _register() -> None:
+    ruled = {op for name in COMPOSITES for op in overloads(name) if has_kernel(op, IMPLICIT)}
+    ruled |= {op for name in DERIVATIVES for op in overloads(name) if not op._schema.is_mutable}
+    listed = {
+        name.removeprefix("aten::").partition(".")[0]
+        for key in (_CPU_AUTOCAST, _CUDA_AUTOCAST)
+        for name in torch._C._dispatch_get_registrations_for_dispatch_key(key.name)
+        if name.startswith("aten::")
+    }
+    differing = {op for name in listed for op in overloads(name) if _is_cast_differently(op)}
+    for op in ruled | differing:
+        ABOVE_AUTOGRAD.catch(op, functools.partial(_catch, op, op in ruled, op in differing))
+
+
+_register()

@@ -1,0 +1,115 @@
+"""Choices that torch makes in Python, by device or out of the dispatcher's sight.
+
+Each is wrapped while any thread is in the mode, and stays torch's own for the threads that are not.
+"""
+
+import contextlib
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.optim.swa_utils
+from torch._decomp import decompositions
+from torch.optim import optimizer
+from torch.utils import _python_dispatch
+
+from reprosum.torch._mode.dispatch import current
+from reprosum.torch._mode.routes import route_of
+
+# Scripted functions whose cached plan of execution was made in the mode.
+_unoptimised: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _run_script(original: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
+    """TorchScript's optimiser fuses ops into kernels below the mode, and has its own gradients."""
+    if function not in _unoptimised:
+        _forget_plan(function)
+        _unoptimised.add(function)
+    with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+        return original(function, *arguments, **options)
+
+
+def _forget_plan(function: Any) -> None:
+    with contextlib.suppress(RuntimeError):  # the legacy executor keeps its plans apart already
+        function._debug_flush_compilation_cache()
+
+
+def _decompose(_: Any, op: Any, /, *arguments: Any, **options: Any) -> Any:
+    """Another mode, such as FlopCounterMode, must not swap our recipe for its pieces."""
+    mode, route = current(), route_of(op)
+    if mode is None or route.kind not in ("composite", "decomposed"):
+        return NotImplemented
+    return mode.decompose(op, route, arguments, options)
+
+
+def _interpolate(_: Any, x: torch.Tensor, *options: Any) -> Any:
+    name = {3: "linear1d", 4: "bilinear2d", 5: "trilinear3d"}[x.ndim]
+    return getattr(torch.ops.aten, f"upsample_{name}").vec(x, *options)
+
+
+# (owner, name, what runs in the mode). That gets the original, and then its arguments.
+_OVERRIDES: list[tuple[Any, str, Callable[..., Any]]] = [
+    # The transformer layers' fused inference.
+    (torch.backends.mha, "get_fastpath_enabled", lambda _: False),
+    # With foreach left alone, optimisers and weight averaging take other formulas on a GPU.
+    (optimizer, "_get_foreach_kernels_supported_devices", lambda _: []),
+    (torch.optim.swa_utils, "_get_foreach_kernels_supported_devices", lambda _: []),
+    # So does interpolate, under torch.use_deterministic_algorithms.
+    (decompositions, "_upsample_linear_vec", _interpolate),
+    (torch.ScriptFunction, "__call__", _run_script),
+    (torch.ScriptMethod, "__call__", _run_script),
+    (torch._ops.OpOverload, "decompose", _decompose),
+]
+# torch.compile runs eagerly while these are set. torch itself saves and restores them block by
+# block, which goes wrong when threads overlap.
+_FLAGS = (
+    "_is_in_torch_dispatch_mode",
+    "_is_in_non_infra_torch_dispatch_mode",
+    "_is_in_any_mode_without_ignore_compile_internals",
+)
+
+
+def _wrapped(original: Any, replacement: Callable[..., Any]) -> Any:
+    @functools.wraps(original)
+    def either(*arguments: Any, **options: Any) -> Any:
+        if current() is None:
+            return original(*arguments, **options)
+        return replacement(original, *arguments, **options)
+
+    return either
+
+
+class _Installed:
+    def __init__(self) -> None:
+        self.lock, self.users = threading.Lock(), 0
+        self.originals: list[tuple[Any, str, Any]] = []
+
+    def acquire(self) -> None:
+        with self.lock:
+            self.users += 1
+            if self.users > 1:
+                return
+            changes = [(_python_dispatch, flag, True) for flag in _FLAGS]
+            changes += [(x, name, _wrapped(getattr(x, name), f)) for x, name, f in _OVERRIDES]
+            self.originals = [(owner, name, vars(owner)[name]) for owner, name, _ in changes]
+            for change in changes:
+                setattr(*change)
+
+    def release(self) -> None:
+        with self.lock:
+            self.users -= 1
+            if self.users:
+                return
+            for original in self.originals:
+                setattr(*original)
+            while _unoptimised:
+                _forget_plan(_unoptimised.pop())
+
+
+installed = _Installed()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: setattr(installed, "lock", threading.Lock()))

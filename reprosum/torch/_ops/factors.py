@@ -1,0 +1,149 @@
+"""prod and its derivatives, which must not follow the order of the factors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reprosum._core import arithmetic
+from reprosum.torch._dispatch_keys import ABOVE_AUTOGRAD
+from reprosum.torch._ops.common import WIDE, apply, axes_of, converted, rounded
+from reprosum.torch._ops.reductions import gives_floats
+from reprosum.torch._ops.table import derivative, recipe
+
+# A float64 in [0.5, 1), or zero or not finite, and the power of two that scales it. Products of
+# these round as float64 does, but no order of factors can overflow them.
+Scaled = tuple[Tensor, Tensor]
+
+
+def _scaled(x: Tensor) -> Scaled:
+    fractions, exponents = torch.frexp(x)
+    return fractions, exponents.long().masked_fill(~x.isfinite(), 0)
+
+
+def _times(a: Scaled, b: Scaled) -> Scaled:
+    fractions, exponents = _scaled(a[0] * b[0])
+    return fractions, exponents + a[1] + b[1]
+
+
+def _unscaled(x: Scaled) -> Tensor:
+    """Only the last of three steps can round, unless the result is zero."""
+    out, exponents = x[0], x[1].clamp(-1100, 1100)
+    third = exponents // 3
+    for step in third, third, exponents - 2 * third:
+        out = out * ((step + 1023) << 52).view(WIDE)
+    return out
+
+
+def _in_pairs(x: Tensor, times: Any, scale: Any) -> Any:
+    """Multiply neighbours along the first axis, and then their products."""
+    size = 1 << max(len(x) - 1, 0).bit_length()
+    parts = scale(torch.cat([x, x.new_ones(size - len(x), *x.shape[1:])]))
+    while len(parts[0]) > 1:
+        parts = times(*(tuple(part[start::2] for part in parts) for start in range(2)))
+    return tuple(part[0] for part in parts)
+
+
+def _lines(x: Tensor, dim: int | None) -> Tensor:
+    """Put each product's factors along the first axis."""
+    return x.reshape(-1) if dim is None else torch.atleast_1d(x).movedim(dim, 0)
+
+
+@recipe("prod", when=gives_floats)
+def product(
+    x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None
+) -> Tensor:
+    """Narrow factors are sorted first. float64 ones keep their order, as their bits are frozen."""
+    axes, x = axes_of(x, dim), converted(x, dtype)
+    wide = _lines(apply(arithmetic.times, x, 1, 1, dtype=WIDE), dim)
+    if x.dtype == WIDE:
+        (out,) = _in_pairs(wide, lambda a, b: (a[0] * b[0],), lambda y: (y,))
+    else:
+        out = _unscaled(_in_pairs(wide.sort(0).values, _times, _scaled))
+    out = rounded(out, x.dtype).contiguous()
+    return out.unsqueeze(axes[0]) if keepdim and axes else out
+
+
+def _products_before(x: Tensor) -> Scaled:
+    """Combine each place with the one 1, 2, 4... places before it."""
+    parts, step = _scaled(torch.cat([torch.ones_like(x[:1]), x[:-1]])), 1
+    while step < len(x):
+        later = _times((parts[0][:-step], parts[1][:-step]), (parts[0][step:], parts[1][step:]))
+        parts = torch.cat([parts[0][:step], later[0]]), torch.cat([parts[1][:step], later[1]])
+        step *= 2
+    return parts
+
+
+class _Others(torch.autograd.Function):
+    """Along the first axis, the product of all the other factors."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor) -> Tensor:
+        wide = x.to(WIDE)
+        sizes, order = wide.abs().sort(dim=0, stable=True)
+        after = _products_before(sizes.flip(0))
+        others = _unscaled(_times(_products_before(sizes), (after[0].flip(0), after[1].flip(0))))
+        # Equal factors all take the first one's, since their order among themselves is arbitrary.
+        places = torch.ones_like(order).cumsum(0) - 1
+        firsts = places.masked_fill(sizes == sizes.roll(1, 0), 0).cummax(0).values
+        others = others.gather(0, firsts).gather(0, order.argsort(0))
+        is_negative = wide.signbit().sum(0) % 2 != wide.signbit()
+        return torch.where(is_negative, -others, others).to(x.dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.save_for_backward(*inputs)
+        ctx.save_for_forward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        """The Hessian is symmetric, and holds the products without two factors."""
+        (x,) = ctx.saved_tensors
+        is_same = torch.eye(len(x), dtype=torch.bool, device=x.device)[
+            (..., *[None] * (x.ndim - 1))
+        ]
+        hessian = _others(torch.where(is_same, 1, x[:, None])).masked_fill(is_same, 0)
+        return (hessian * grad[:, None]).sum(0)
+
+    jvp = backward
+
+
+_others: Any = _Others.apply
+
+
+class _Product(torch.autograd.Function):
+    """Along the first axis, which is not empty."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor) -> Tensor:
+        with ABOVE_AUTOGRAD.skipped():
+            return x.prod(0)
+
+    setup_context = staticmethod(_Others.setup_context)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad * _others(*ctx.saved_tensors)  # type: ignore[no-any-return]
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor) -> Tensor:
+        return (tangent * _others(*ctx.saved_tensors)).sum(0)  # type: ignore[no-any-return]
+
+
+def _is_differentiated(x: Tensor, *_: Any, dtype: torch.dtype | None = None, **__: Any) -> bool:
+    has_tangents = torch.autograd.forward_ad._current_level >= 0
+    is_real = x.is_floating_point() and (dtype or x.dtype).is_floating_point
+    is_wanted = has_tangents or (x.requires_grad and torch.is_grad_enabled())
+    return is_wanted and is_real and x.layout is torch.strided and x.numel() > 0
+
+
+@derivative("prod", when=_is_differentiated)
+def differentiable_product(
+    x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None
+) -> Any:
+    out = _Product.apply(_lines(x.to(dtype or x.dtype), dim))  # type: ignore[no-untyped-call]
+    return out.unsqueeze(dim) if keepdim and x.ndim else out

@@ -1,0 +1,1 @@
+"""How trace() sees each op, hashes its tensors and finds its place."""
