@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import tempfile
 import timeit
 from collections.abc import Callable
 
@@ -20,6 +21,7 @@ BUILDERS = {
     "GCN": functools.partial(models.graph, **_GRAPH, dropout=0.0),
     "GAT": functools.partial(models.graph, "GAT", **_GRAPH, heads=4),
     "BERT": functools.partial(models.bert, 16, 128, width=256, layers=4, vocabulary=30522),
+    "small BERT": models.bert,
 }
 
 
@@ -72,6 +74,19 @@ def bert() -> None:
     print(f"| Its peak memory | {ours:.0f} MB | torch {theirs:.0f} MB | {ours / theirs:.2f} | 2 |")
 
 
+def traces() -> None:
+    """The peer is the same step, untraced."""
+    for name in "BERT", "small BERT":
+        step = training_step(name)
+        for label, block in ("in the mode", rt.reproducible), ("in torch", contextlib.nullcontext):
+            with tempfile.TemporaryDirectory() as folder, block():
+                step()
+                untraced = best_time(step, 2)
+                with rt.trace(f"{folder}/trace"):
+                    traced = best_time(step, 2)
+            print_row(f"{name} step {label}, traced", traced, "untraced", untraced, 2)
+
+
 def safe_ops() -> None:
     x = torch.ones(4)
     for name, call in ("neg", x.neg), ("add", functools.partial(x.add, x)):
@@ -95,4 +110,5 @@ RUNS = {
     "convolution": convolution,
     "BERT": bert,
     "safe op": safe_ops,
+    "trace": traces,
 }

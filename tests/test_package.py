@@ -16,6 +16,7 @@ import reprosum.torch as rt
 from tests.helpers import ROOT, run_python
 
 LAYERS = [
+    "_traces",
     "_core",
     "cpu",
     "cuda",
@@ -28,6 +29,7 @@ LAYERS = [
     "torch",
     "_selftest",
     "_demo",
+    "_run",
     "__main__",
 ]
 
@@ -126,7 +128,7 @@ def test_public_names_and_signatures():
         parameters = inspect.signature(thing).parameters.values()
         plain = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
         yield f"{name}{plain}"
-        for member in sorted(vars(thing)) if inspect.isclass(thing) else ():
+        for member in dir(thing) if inspect.isclass(thing) else ():
             if not member.startswith("_") and callable(getattr(thing, member)):
                 yield from described(f"{name}.{member}", getattr(thing, member))
 

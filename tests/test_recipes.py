@@ -155,3 +155,25 @@ def test_fingerprint():
     assert rt.fingerprint(torch.ones(0, 3)) != rt.fingerprint(torch.ones(3, 0))
     with pytest.raises(TypeError, match="holds a str"):
         rt.fingerprint("weights.pt")
+
+
+def test_fingerprint_of_plain_values_an_optimiser_and_all_buffers():
+    values = [1, 1.0, True, None, "1", "", -0.0, 0.0, 1j, b"1", 2**70, ["a", "b"], "ab", {"x", "y"}]
+    assert len({rt.fingerprint([value]) for value in values}) == len(values)
+    assert (
+        rt.fingerprint([2.5, "é"])
+        == hashlib.sha256("float[20]0x1.4000000000000p+1str[2]é".encode()).hexdigest()
+    )
+    layer = nn.Linear(2, 2)
+    optimiser, hashes = torch.optim.AdamW(layer.parameters()), set()
+    layer(torch.ones(2)).sum().backward()
+    for change in list, optimiser.step, lambda: optimiser.param_groups[0].update(lr=0.5):
+        change()
+        hashes.add(rt.fingerprint(optimiser.state_dict()))
+    assert len(hashes) == 3 and rt.fingerprint(optimiser) in hashes
+    before = rt.fingerprint(layer)
+    assert rt.fingerprint(layer, all_buffers=True) == before
+    layer.register_buffer("table", torch.ones(1), persistent=False)
+    assert rt.fingerprint(layer) == before != rt.fingerprint({"m": layer}, all_buffers=True)
+    with pytest.raises(TypeError, match="holds a object"):
+        rt.fingerprint([object()])

@@ -5,13 +5,13 @@ import textwrap
 from collections.abc import Iterable
 
 from reprosum.torch._ops.safe import SAFE_GROUPS
-from reprosum.torch._ops.table import COMPOSITES, REPLACED
+from reprosum.torch._ops.table import COMPOSITES, DERIVATIVES, REPLACED
 
 _INTRODUCTION = """# The ops of the torch mode
 
 Written by `make ops-page` from the mode's table. Each name stands for all its overloads, and for
-its in-place, `out=` and `_foreach` forms. An op that torch builds from others, such as `einsum`,
-`cross_entropy` or `l1_loss`, is covered if those are. [The mode's page](torch.md#the-rules) says
+its in-place, `out=` and `_foreach` forms. An op that torch builds from others, such as `outer`,
+`cross_entropy` or `l1_loss`, is covered if those are. [The recipes' page](recipes.md) says
 what the kinds mean, and where an exact op has a form that is a recipe.
 """
 _HEADINGS = {
@@ -32,7 +32,7 @@ def page() -> str:
     for name, rule in (REPLACED | COMPOSITES).items():
         kinds[rule.kind].append(name)
     sections += [f"## {heading}\n\n{_listed(kinds[kind])}\n" for kind, heading in _HEADINGS.items()]
-    sections.append(f"## Caught above autograd\n\n{_listed(COMPOSITES)}\n")
+    sections.append(f"## Caught above autograd\n\n{_listed(COMPOSITES | DERIVATIVES)}\n")
     sections.append("## Safe\n\nViews, ops that neither take nor give floats, and these.\n")
     sections += [f"**{group}.**\n{_listed(names)}\n" for group, names in SAFE_GROUPS.items()]
     return "\n".join(sections)

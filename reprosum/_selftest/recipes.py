@@ -1,6 +1,6 @@
 """The checks of reproducible(): every recipe, in a wide, an ordinary and a narrow dtype.
 
-Gradients are taken only where torch's derivative is an op of its own, so that the hashes hold
+Gradients are taken only where the derivative is ours, or an op of its own, so that the hashes hold
 across its releases.
 """
 
@@ -48,6 +48,16 @@ def _sparse_mean(x: Tensor, y: Tensor) -> Any:
     """CUDA lacks this op, but inside the mode it has the rule."""
     with warnings.catch_warnings(action="ignore"):  # of CSR's beta state
         return torch.sparse.mm(x[0, 0].detach().relu().to_sparse_csr(), y[0, 0].T, "mean")
+
+
+def _chains(x: Tensor, y: Tensor) -> list[Tensor]:
+    factors = [x[0, 0], y[0, 0].T, y[0, 1, :, :1]]
+    return [
+        torch.ops.aten.einsum("ij,jk,kl->il", factors, path=[1, 2, 0, 1]),
+        torch.linalg.multi_dot(factors),
+        torch.ops.aten.chain_matmul(factors),
+        torch.tensordot(x.mT, y.mT, 4),
+    ]
 
 
 def _batch_norms(x: Tensor, y: Tensor) -> list[Tensor]:
@@ -135,6 +145,7 @@ VALUES: dict[str, Check] = {
         x[0, 0].abs().multinomial(4, replaces) for replaces in (False, True)
     ],
     "samples": _sampled,
+    "chains": _chains,
 }
 WITH_GRADIENTS: dict[str, Check] = {
     **_each(torch, "sigmoid tanh"),
@@ -174,6 +185,10 @@ WITH_GRADIENTS: dict[str, Check] = {
         _labels(x, 4, 3), x[0, :, 0], scale_grad_by_freq=True
     ),
     "sparse mean": _sparse_mean,
+    "prod's gradient": lambda x, y: [x.prod(3), x.round().prod(1), x[0, 0].prod()],
+    "segment prod": lambda x, y: torch.segment_reduce(
+        x.round(), "prod", lengths=torch.tensor([1, 3], device=x.device)
+    ),
 }
 
 

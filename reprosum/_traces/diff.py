@@ -64,7 +64,7 @@ def _report(traces: list[Reader], count: int, a: Record | None, b: Record | None
     shorter, longer = traces if a is None else traces[::-1]
     ends = "ends" if shorter.is_whole else "is cut short"
     return [
-        f"The traces agree for {count} ops. There {shorter.path} {ends}, and {longer.path} goes on:",
+        f"They agree for {count} ops. There {shorter.path} {ends}, and {longer.path} goes on:",
         *_where(a or b),  # type: ignore[arg-type]
     ]
 

@@ -66,8 +66,15 @@ class Writer:
 
 
 _writers: weakref.WeakSet[Writer] = weakref.WeakSet()
+
+
+def _abandon_all() -> None:
+    for writer in _writers:
+        writer.abandon()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: [writer.abandon() for writer in _writers])
+    os.register_at_fork(after_in_child=_abandon_all)
 
 
 def _parsed(line: bytes) -> Any:

@@ -15,7 +15,8 @@ class SpareKey:
     """
 
     def __init__(self, name: str) -> None:
-        self.name, self.key = name, torch._C._parse_dispatch_key(name)
+        self.name = name
+        self.key: Any = torch._C._parse_dispatch_key(name)
         self.as_set: Any = torch._C.DispatchKeySet(self.key)
         self._libraries = {"_": torch.library.Library("_", "IMPL")}
         self._libraries["_"].fallback(torch.library.fallthrough_kernel, name)

@@ -55,7 +55,7 @@ def _pieces(given: Any, all_buffers: bool) -> Iterator[Any]:
     elif given is None or isinstance(given, str | bytes | numbers.Complex):
         yield _text_of(given)
     elif isinstance(given, set | frozenset):  # whose order changes from run to run
-        for item in sorted(given, key=fingerprint):
+        for item in sorted(given, key=lambda each: fingerprint([each])):
             yield from _pieces(item, all_buffers)
     elif isinstance(given, Iterable):
         for item in given.values() if isinstance(given, Mapping) else given:
@@ -86,11 +86,13 @@ def fingerprint(module_or_tensors: Any, *, all_buffers: bool = False) -> str:
     and None count too, so an optimiser's `state_dict()` will do. A mapping's keys do not count.
 
     Args:
-        all_buffers: Add the buffers that a module's `state_dict` leaves out, such as a rotary table.
+        all_buffers: Add the buffers that a module's `state_dict` leaves out, like rotary tables.
 
     >>> rt.fingerprint(torch.ones(2, 3).T) == rt.fingerprint([torch.ones(3, 2)])
     True
     """
+    if isinstance(module_or_tensors, str):
+        raise TypeError("module_or_tensors holds a str and nothing else; if it is a path, load it")
     digest = hashlib.sha256()
     for piece in _pieces(module_or_tensors, all_buffers):
         digest.update(piece)

@@ -22,6 +22,7 @@ from tests import routes
 from tests.backends import open_backend
 from tests.cases import pick, writable
 from tests.helpers import KINDS, LAYOUTS, ROOT, assert_same_bits, fenced
+from tests.sweep import runs as sweeps
 from tools.soak import calls, fences
 
 BATCH = 500
@@ -128,6 +129,18 @@ def beyond_32_bits() -> None:
     assert_same_bits(rs.scatter(x, index, dtype="f8"), halves)
 
 
+def sweep_the_mode() -> int:
+    """Return how many faults all of torch's samples show. Each process takes a share of the ops."""
+    with ProcessPoolExecutor(None, _SPAWN) as pool:
+        elsewhere = pool.submit(sweeps.on_another_cpu, None)
+        parts = list(pool.map(sweeps.sweep, [[name] for name in sweeps.NAMES]))
+        compared, faults, _ = elsewhere.result()
+    faults += [fault for part in parts for fault in part.faults]
+    compared += sum(sum(part.comparisons.values()) for part in parts)
+    print(*faults, f"{len(faults)} faults in {compared:,} comparisons of the mode's ops", sep="\n")
+    return len(faults)
+
+
 def main(cases: int = 1_000_000, first_seed: int = 0) -> int:
     _require_fences()
     wrong = 0
@@ -138,4 +151,4 @@ def main(cases: int = 1_000_000, first_seed: int = 0) -> int:
         first_seed, wrong = seeds.stop, wrong + count - right
     beyond_32_bits()
     print("one array of over 2**31 elements right")
-    return 1 if wrong else 0
+    return 1 if wrong + sweep_the_mode() else 0

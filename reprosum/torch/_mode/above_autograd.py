@@ -13,8 +13,13 @@ from reprosum.torch._ops.table import COMPOSITES, DERIVATIVES
 
 _CPU_AUTOCAST, _CUDA_AUTOCAST = torch._C.DispatchKey.AutocastCPU, torch._C.DispatchKey.AutocastCUDA
 # On the CPU's list alone, but left as they are: these promote their own arguments, or are refused.
-_NEED_NO_CAST = "cat", "stack", "_addmm_activation", "mkldnn_rnn_layer"
-_NEED_NO_CAST += ("_native_multi_head_attention",)
+_NEED_NO_CAST = (
+    "cat",
+    "stack",
+    "_addmm_activation",
+    "mkldnn_rnn_layer",
+    "_native_multi_head_attention",
+)
 # What the CPU casts to 16 bits though CUDA does so only further down, and what it promotes.
 _CONVOLUTIONS, _PROMOTED = ("conv1d", "conv2d", "conv3d"), "index_copy"
 _BANNED_ON_CUDA = "binary_cross_entropy"
@@ -48,8 +53,8 @@ def _catch(op: Any, has_rule: bool, differs: bool, keys: Any, *args: Any, **kwar
     mode, keys = current(), keys.remove(ABOVE_AUTOGRAD.key)
     if mode is None:
         return op.redispatch(keys, *args, **kwargs)
-    if differs and keys.has(_CUDA_AUTOCAST):
-        if has_kernel(op, _CPU_AUTOCAST):
+    if differs and torch.is_autocast_enabled("cuda"):
+        if has_kernel(op, _CPU_AUTOCAST) and any(getattr(x, "is_cuda", False) for x in args):
             return _as_the_cpu_casts(op, args, kwargs)
         keys = keys.remove(_CUDA_AUTOCAST)
     # Autocast converts the arguments and calls the op afresh, so we shall see it again.

@@ -51,6 +51,10 @@ def _interpolate(_: Any, x: torch.Tensor, *options: Any) -> Any:
     return getattr(torch.ops.aten, f"upsample_{name}").vec(x, *options)
 
 
+def _max_pool(_: Any, *arguments: Any) -> Any:
+    return torch.ops.aten.max_pool3d_with_indices(*arguments)
+
+
 # (owner, name, what runs in the mode). That gets the original, and then its arguments.
 _OVERRIDES: list[tuple[Any, str, Callable[..., Any]]] = [
     # The transformer layers' fused inference.
@@ -58,8 +62,10 @@ _OVERRIDES: list[tuple[Any, str, Callable[..., Any]]] = [
     # With foreach left alone, optimisers and weight averaging take other formulas on a GPU.
     (optimizer, "_get_foreach_kernels_supported_devices", lambda _: []),
     (torch.optim.swa_utils, "_get_foreach_kernels_supported_devices", lambda _: []),
-    # So does interpolate, under torch.use_deterministic_algorithms.
+    # So do these, under torch.use_deterministic_algorithms.
     (decompositions, "_upsample_linear_vec", _interpolate),
+    (decompositions, "_replication_pad", lambda _, x, pad: torch._C._nn.pad(x, pad, "replicate")),
+    (decompositions, "max_pool3d_with_indices", _max_pool),
     (torch.ScriptFunction, "__call__", _run_script),
     (torch.ScriptMethod, "__call__", _run_script),
     (torch._ops.OpOverload, "decompose", _decompose),
@@ -93,8 +99,9 @@ class _Installed:
             self.users += 1
             if self.users > 1:
                 return
+            present = [each for each in _OVERRIDES if hasattr(*each[:2])]  # by torch's release
             changes = [(_python_dispatch, flag, True) for flag in _FLAGS]
-            changes += [(x, name, _wrapped(getattr(x, name), f)) for x, name, f in _OVERRIDES]
+            changes += [(x, name, _wrapped(getattr(x, name), f)) for x, name, f in present]
             self.originals = [(owner, name, vars(owner)[name]) for owner, name, _ in changes]
             for change in changes:
                 setattr(*change)

@@ -51,4 +51,5 @@ def _rounds_products(a: Tensor, b: Tensor, of_a: list[int], of_b: list[int]) -> 
 
 @composite("tensordot", when=_rounds_products)
 def tensordot(a: Tensor, b: Tensor, of_a: list[int], of_b: list[int]) -> Any:
-    return torch.tensordot(*(x.contiguous() for x in _arranged(a, b, of_a, of_b)), len(of_a))
+    a, b = _arranged(a, b, of_a, of_b)
+    return torch.tensordot(a.contiguous(), b.contiguous(), len(of_a))

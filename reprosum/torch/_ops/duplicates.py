@@ -12,7 +12,7 @@ from reprosum.torch._ops.table import exact, has_floats
 # Any other may add them inside.
 KEEP_DUPLICATES = frozenset(
     """add addmm any bmm cat clone _coalesce _coalesced copy copy_sparse_to_sparse dense_dim empty
-    empty_like index_select is_coalesced is_pinned mm mul mv narrow_copy neg _nnz _pin_memory
+    empty_like index_select is_coalesced is_pinned mm mv narrow_copy neg _nnz _pin_memory
     resize_as_sparse _sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors
     sparse_dim sparse_resize sparse_resize_and_clear sub sum _to_dense _to_sparse _to_sparse_csc
     _to_sparse_csr zero""".split()  # noqa: SIM905
@@ -77,11 +77,18 @@ def to_dense(x: Tensor) -> Tensor:
     return (coalesce(x) if may_have_duplicates(x) else x).to_dense()
 
 
+def _is_broadcast(x: Tensor, factor: Any) -> bool:
+    """torch coalesces a factor to which it adds axes."""
+    return isinstance(factor, Tensor) and factor.layout is torch.strided and factor.ndim > x.ndim
+
+
 def _adds_inside(name: str, x: Tensor, rest: Any, options: Any) -> bool:
     if name in SELECTIONS:
         return x.sparse_dim() == 1 and (rest[0] if rest else 0) % x.ndim == 0
     if name == "sparse_mask":
         return may_have_duplicates(rest[0])
+    if name == "mul":
+        return _is_broadcast(x, rest[0])
     if name in ("div", "div_"):
         return options.get("rounding_mode") is not None
     return name == "floor_divide_" or not name.endswith("_")  # torch refuses the others in place
@@ -102,9 +109,11 @@ def with_duplicates_added(name: str, arguments: Any, options: Any) -> Any:
     return arguments[0].copy_(x) if name.endswith("_") else x, *rest
 
 
-def multiply(x: Any, y: Any) -> Tensor:
-    """Of two factors with duplicates, torch adds up the one with more entries, in float64."""
-    if not (may_have_duplicates(x) and may_have_duplicates(y) and x.is_sparse and y.is_sparse):
+def multiply(x: Any, y: Any) -> Any:
+    """y has duplicates. If x has too, torch adds up the one with more entries, in float64."""
+    if y.is_sparse and _is_broadcast(y, x):
+        return torch.mul(x, _merged(y, True))
+    if not (may_have_duplicates(x) and x.is_sparse and y.is_sparse):
         return torch.mul(x, y)
     dtype = torch.result_type(x, y)
     wide = [z.to(torch.promote_types(dtype, torch.float64)) for z in (x, y)]

@@ -98,7 +98,7 @@ class _Others(torch.autograd.Function):
         ctx.save_for_forward(*inputs)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: Any, grad: Tensor) -> Any:
         """The Hessian is symmetric, and holds the products without two factors."""
         (x,) = ctx.saved_tensors
         is_same = torch.eye(len(x), dtype=torch.bool, device=x.device)[

@@ -82,6 +82,7 @@ def distances(x: Tensor, y: Tensor, order: float = 2.0, compute_mode: Any = None
     require_alike(x, y)
     require(min(x.ndim, y.ndim) >= 2 and x.shape[-1] == y.shape[-1] and order >= 0)
     differences = x[..., None, :] - y[..., None, :, :]
-    if order == 0:  # the norm has no gradient there, but cdist's is zeros
-        return differences.masked_fill(differences == 0, 0).masked_fill(differences != 0, 1).sum(-1)
+    if order == 0:  # that norm has no gradient, but cdist has zeros, as these sums of nothing do
+        zeros = x[..., :0].sum(-1)[..., :, None] + y[..., :0].sum(-1)[..., None, :]
+        return (differences != 0).sum(-1, dtype=x.dtype) + zeros
     return torch.linalg.vector_norm(differences, order if x.shape[-1] else 2, -1)

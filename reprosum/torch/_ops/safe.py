@@ -1,4 +1,7 @@
-"""Ops whose result is uniquely defined. So are views, and ops on integers that have no rule."""
+"""Ops whose result is uniquely defined. So are views, and ops on integers that have no rule.
+
+A name may stand here only if tests/sweep runs it.
+"""
 
 _GROUPS = {
     "Creation": """empty empty_like empty_strided empty_permuted new_empty new_empty_strided zeros
@@ -15,8 +18,7 @@ _GROUPS = {
         masked_scatter masked_scatter_backward index_fill where nonzero nonzero_static threshold
         threshold_backward hardtanh_backward hardshrink hardshrink_backward softshrink_backward
         nan_to_num _unique _unique2 unique_consecutive unique_dim unique_dim_consecutive
-        max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
-        _segment_reduce_backward""",
+        max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d""",
     "Comparison": """eq ne lt le gt ge equal allclose isnan isinf isposinf isneginf isin signbit all
         any count_nonzero argmax argmin cummax cummin searchsorted bucketize logical_and logical_or
         logical_not logical_xor is_same_size _has_same_storage_numel is_set_to is_pinned
@@ -25,9 +27,9 @@ _GROUPS = {
         _prelu_kernel _prelu_kernel_backward _amp_update_scale
         _amp_foreach_non_finite_check_and_unscale""",
     "Sparse structure": """_sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors
-        sparse_compressed_tensor _sparse_compressed_tensor_with_dims _nnz sparse_dim dense_dim
-        is_coalesced _coalesced sparse_mask sparse_resize sparse_resize_and_clear
-        copy_sparse_to_sparse resize_as_sparse""",
+        sparse_coo_tensor sparse_compressed_tensor _sparse_compressed_tensor_with_dims _nnz
+        sparse_dim dense_dim is_coalesced _coalesced sparse_mask sparse_resize
+        sparse_resize_and_clear copy_sparse_to_sparse resize_as_sparse""",
 }
 SAFE_GROUPS = {group: names.split() for group, names in _GROUPS.items()}
 SAFE = {name for names in SAFE_GROUPS.values() for name in names}

@@ -1,5 +1,6 @@
 """Scatters that reduce the terms of each cell."""
 
+import functools
 import math
 from typing import Any
 
@@ -10,7 +11,7 @@ import reprosum as rs
 from reprosum._autograd import scatters
 from reprosum.torch._ops.common import rounded
 from reprosum.torch._ops.ordering import choose
-from reprosum.torch._ops.table import Unsupported, exact, require
+from reprosum.torch._ops.table import Unsupported, exact, recipe, require
 
 aten = torch.ops.aten
 
@@ -122,3 +123,21 @@ def segment_reduce(
         out = index_reduce(base, 0, cells, terms, reduce)
     out = out.view(*data.shape[:axis], bounds + 1, *terms.shape[1:])
     return out.narrow(axis, 1, bounds - 1).contiguous()
+
+
+@recipe("_segment_reduce_backward", when=lambda grad, out, data, reduce, **_: reduce == "prod")
+def segment_product_backward(
+    grad: Tensor, out: Tensor, data: Tensor, reduce: str, *, initial: Any = None, **segments: Any
+) -> Tensor:
+    """torch divides the product by each factor, but for a zero it multiplies the rest in order.
+
+    There it is given their signs alone, and then scaled by the product of their sizes.
+    """
+    backward = functools.partial(aten._segment_reduce_backward, reduce=reduce, **segments)
+    is_special, initial = (data == 0) | data.isnan(), 1 if initial is None else initial
+    sizes = segment_reduce(
+        data.abs().masked_fill(is_special, 1), reduce, initial=abs(initial), unsafe=True, **segments
+    )
+    units = torch.where(is_special, data, data.sign())
+    signed = backward(grad * sizes, out, units, initial=math.copysign(1, initial))
+    return torch.where(is_special, signed, backward(grad, out, data, initial=initial))

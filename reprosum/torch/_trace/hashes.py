@@ -19,7 +19,7 @@ from reprosum.torch._fingerprint import canonical_bits
 # Part of the format. A piece stays in the cache between the search for NaN and the hashing.
 _PIECE_BYTES = 1 << 18
 _TASK_BYTES = 4 * _PIECE_BYTES
-# All addresses from 1. A slice of this costs a tenth of a NumPy view, and leaves a tensor resizable.
+# All addresses from 1. A slice costs far less than a NumPy view, and leaves a tensor resizable.
 _MEMORY = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1)).cast("B")
 # The key sets of dense CPU tensors whose memory holds their values as they are.
 with torch._C._DisableTorchDispatch(), torch.inference_mode(False):

@@ -19,11 +19,28 @@ _SLOT = "reprosum.trace"
 _UNTRACED_NAMESPACES = "prim", "profiler", "c10d", "_c10d_functional", "c10d_functional"
 # A DataLoader makes these calls in the order in which its workers finish.
 _UNTRACED = "set_", "_pin_memory", "is_pinned", "record_stream", "_unsafe_view"
-_ALLOCATIONS = "empty", "empty_like", "empty_strided", "empty_permuted", "new_empty"
-_ALLOCATIONS += ("new_empty_strided",)
+_ALLOCATIONS = (
+    "empty",
+    "empty_like",
+    "empty_strided",
+    "empty_permuted",
+    "new_empty",
+    "new_empty_strided",
+)
 # These read only the shape of their first argument, as do new_* and *_like.
-_OVERWRITES = "copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_"
-_OVERWRITES += "exponential_", "log_normal_", "cauchy_", "geometric_"
+_OVERWRITES = (
+    "copy_",
+    "fill_",
+    "zero_",
+    "normal_",
+    "uniform_",
+    "bernoulli_",
+    "random_",
+    "exponential_",
+    "log_normal_",
+    "cauchy_",
+    "geometric_",
+)
 # Scratch that a forward op leaves partly unwritten: its number among the outputs, and its name
 # among the backward op's arguments.
 _SCRATCH_OUTPUTS = {
@@ -37,8 +54,19 @@ _SCRATCH_OUTPUTS = {
     "_scaled_dot_product_efficient_attention": (1, 2, 3),
     "_scaled_dot_product_cudnn_attention": (6, 7, 8),
 }
-_SCRATCH_INPUTS = "workspace", "reserve", "reserveSpace", "weight_buf", "log_alpha", "offset2bag"
-_SCRATCH_INPUTS += "bag_size", "maximum_indices", "philox_seed", "philox_offset", "logsumexp"
+_SCRATCH_INPUTS = (
+    "workspace",
+    "reserve",
+    "reserveSpace",
+    "weight_buf",
+    "log_alpha",
+    "offset2bag",
+    "bag_size",
+    "maximum_indices",
+    "philox_seed",
+    "philox_offset",
+    "logsumexp",
+)
 _SETTINGS = bool, int, float, complex, str, torch.dtype
 
 
@@ -51,7 +79,7 @@ class Watcher:
 
 
 def watcher() -> Watcher | None:
-    return torch._C._get_obj_in_tls(_SLOT) if torch._C._is_key_in_tls(_SLOT) else None  # type: ignore[no-any-return]
+    return torch._C._get_obj_in_tls(_SLOT) if torch._C._is_key_in_tls(_SLOT) else None
 
 
 def watch(writer: Writer, thread: int) -> None:
@@ -140,7 +168,7 @@ def _cleared(out: Tensor) -> Tensor:
     """What new memory last held would be hashed once the tensor is partly filled."""
     if type(out) is Tensor and out.layout is torch.strided and not out.is_meta:
         with torch._C._DisableTorchDispatch():
-            out.untyped_storage().fill_(0)
+            out.untyped_storage().fill_(0)  # type: ignore[attr-defined]
     return out
 
 

@@ -1,0 +1,1 @@
+"""Looks for results of the mode that depend on what they should not, in torch's own samples."""

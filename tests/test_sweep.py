@@ -1,0 +1,31 @@
+"""A seeded slice of the sweep. `make soak` runs all of it."""
+
+import contextlib
+
+from reprosum.torch._ops.safe import SAFE
+from tests.sweep import checks, runs
+from tests.sweep.extras import EXTRAS
+
+# They move no value, and torch has them only with a GPU.
+NEED_A_GPU = {"_pin_memory", "record_stream"}
+
+
+def test_nothing_changes_a_bit_and_every_safe_op_is_covered():
+    found = runs.sweep(runs.NAMES, most=2)
+    assert found.faults == []
+    assert all(found.comparisons[check.__name__] > 100 for check in checks.CHECKS)
+    assert found.ran >= set(EXTRAS)
+    covered = {name.removeprefix("aten.").removesuffix("_") for name in found.safe}
+    assert SAFE - covered == NEED_A_GPU
+
+
+def test_the_checks_find_plain_torchs_differences():
+    names = ["sum", "abs", "multi_dot", "whole tensordot"]
+    faults = "\n".join(runs.sweep(names, 4, contextlib.nullcontext).faults)
+    for kind in "other strides", "permuted", "alone", "duplicates":
+        assert kind in faults
+
+
+def test_another_cpu():
+    compared, ours, torchs = runs.on_another_cpu(most=1)
+    assert compared > 900 and ours == [] and len(torchs) > 10
