@@ -1,6 +1,6 @@
 """Two dispatch keys that torch has no kernels on. Each is on only in threads that ask for it."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._ops import _HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS, _higher_order_ops
@@ -16,7 +16,7 @@ class SpareKey:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.key: Any = torch._C._parse_dispatch_key(name)
+        self.key = cast(Any, torch._C._parse_dispatch_key(name))
         self.as_set: Any = torch._C.DispatchKeySet(self.key)
         self._libraries = {"_": torch.library.Library("_", "IMPL")}
         self._libraries["_"].fallback(torch.library.fallthrough_kernel, name)

@@ -102,7 +102,7 @@ def _product_differs(x: Any, y: Any) -> bool:
 @recipe("mul", when=_product_differs)
 def multiply(x: Any, y: Any) -> Tensor:
     if _is_sparse(y):
-        return duplicates.multiply(x, y)
+        return duplicates.multiply(x, y)  # type: ignore[no-any-return]
     dtype = torch.result_type(x, y)
     if not dtype.is_complex:
         return _in_float32(torch.mul, x, y, dtype)

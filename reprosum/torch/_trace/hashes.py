@@ -39,15 +39,17 @@ def _nan_search(dtype: torch.dtype) -> tuple[Any, ...] | None:
     if whole is None or is_integral(whole):
         return None
     real = part_dtype(whole) if whole.kind == "c" else whole
-    fmt, has_nan = encoding_of(real).format, nans.has_nan[np.dtype(f"i{real.itemsize}")].run
-    return real, has_nan, (1 << fmt.bits - 1) - 1, infinity_bits(fmt)
+    fmt = encoding_of(real).format
+    sign = 1 << fmt.bits - 1
+    patterns = np.array([sign, sign - 1 - infinity_bits(fmt)], f"u{real.itemsize}")
+    return real, nans.has_nan[()].run, *patterns.repeat(64 // fmt.bits).view(np.int64).tolist()
 
 
 def _of_piece(address: int, size: int, search: Any) -> bytes:
     data = _MEMORY[address - 1 : address - 1 + size]
     if search is not None:
-        real, has_nan, magnitude, infinity = search
-        if has_nan((address, size // real.itemsize, magnitude, infinity)):
+        real, has_nan, signs, headroom = search
+        if has_nan((address, address, size, signs, headroom)):
             data = canonical_bits(np.frombuffer(data, real)).data
     return xxhash.xxh3_64_digest(data)
 
