@@ -6,7 +6,7 @@ PYTHONS ?= python3.11 python3.13
 STACK := build/gpu-stack
 STACK_PYTHON ?= python3.12
 
-.PHONY: demo test test-gpu-stack lint format bench bench-gpu notebooks
+.PHONY: demo test test-quick test-gpu-stack lint format bench bench-gpu notebooks
 .PHONY: sweep test-arm soak check-install coefficients chart ops-page
 
 # pip would byte-compile on one core. As it does, we pass over files for other Pythons.
@@ -23,11 +23,15 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
+# All but the emulator, other processes and the long sweeps.
+test-quick: $(READY)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow" $(ARGS)
+
 # The versions on today's GPU machines, which need no GPU to compile and emulate.
 test-gpu-stack:
 	$(STACK_PYTHON) -m venv $(STACK)
 	$(STACK)/bin/pip install --quiet -r requirements-gpu-stack.txt
-	NUMBA_CACHE_DIR=$(STACK)/cache $(STACK)/bin/python -m pytest -q tests/test_cuda.py tests/test_gpu_emulator.py
+	NUMBA_CACHE_DIR=$(STACK)/cache $(STACK)/bin/python -m pytest -q tests/cuda
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -45,7 +49,7 @@ bench: $(READY)
 # .venv has no CUDA torch, so this runs in the machine's own Python. docs/cuda.md lists its needs.
 bench-gpu:
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'there is no GPU')"
-	$(PYTHON) -m pytest -q -m gpu tests/test_backends.py tests/test_cuda_torch.py
+	$(PYTHON) -m pytest -q -m gpu tests/api/test_backends.py tests/libraries/test_cuda_torch.py
 	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 # Every float32 input of the correctly rounded functions. It takes about ten minutes.
@@ -64,7 +68,7 @@ check-install:
 
 coefficients: $(READY)
 	$(BIN)/python -m tools.coefficients > .venv/coefficients.py
-	mv .venv/coefficients.py reprosum/_core/coefficients.py
+	mv .venv/coefficients.py reprosum/_core/elementwise/coefficients.py
 
 chart: $(READY)
 	$(BIN)/python -m tools.chart

@@ -6,7 +6,7 @@ import sys
 import torch
 
 import reprosum as rs
-from benchmarks import distributed, harness, mode, products, scatters, startup, sums
+from benchmarks import distributed, harness, mode, products, scatters, startup, strategies, sums
 
 
 def main(pattern: str = "") -> None:
@@ -20,7 +20,7 @@ def main(pattern: str = "") -> None:
     ]
     for case in cases:
         harness.run(case)
-    for name, run in (distributed.RUNS | mode.RUNS).items():
+    for name, run in (distributed.RUNS | mode.RUNS | strategies.RUNS).items():
         if re.search(pattern, name):
             run()
     print(f"\n{harness.met.count(False)} of {len(harness.met)} rows missed their target")

@@ -10,7 +10,7 @@ import numpy as np
 
 from reprosum._api.scatters import scatter_add
 from reprosum._api.threads import get_num_threads
-from reprosum._engine.dtypes import Array
+from reprosum._jobs.dtypes import Array
 
 MESSAGES, NODES, ORDERS = 1_000_000, 10_000, 8
 

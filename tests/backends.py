@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes.util
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -11,13 +12,15 @@ from tests.helpers import KINDS
 
 # Settings under which small arrays take the routes of large ones.
 TIGHT = {
-    "products": {"_is_direct": lambda items, rows, columns, length: rows * columns == 1},
-    "slices": {"CHUNK": 16, "CHECKED_FROM": 0, "SCRATCH_ALLOWANCE": 1 << 14},
-    "scatters": {"SPARSE_FROM": 0},
-    "tables": {"TABLE_ALLOWANCE": 1 << 14, "HUB_WORDS": 16, "MAX_DEPOSITS": 20},
-    "indices": {"HUBS_FROM": 0},
-    "ladder": {"MIN_RUN": 2, "LONG_AXIS": 4},
-    "statistics": {"MAX_STATES": 200, "MAX_OUTPUTS": 300},
+    "matmul.strategy": {
+        "DIRECT": SimpleNamespace(admit=lambda items, rows, columns, _: rows * columns == 1)
+    },
+    "matmul.levels": {"CHUNK": 16, "CHECKED_FROM": 0, "SCRATCH_ALLOWANCE": 1 << 14},
+    "scatter.strategy": {"SPARSE_FROM": 0},
+    "scatter.table_pass": {"TABLE_ALLOWANCE": 1 << 14, "HUB_WORDS": 16, "MAX_DEPOSITS": 20},
+    "scatter.indices": {"HUBS_FROM": 0},
+    "sums.ladder": {"MIN_RUN": 2, "LONG_AXIS": 4},
+    "statistics.strategy": {"MAX_STATES": 200, "MAX_OUTPUTS": 300},
 }
 
 
@@ -77,5 +80,5 @@ def open_backend(name):
             )
             moves = gpu.to_device, gpu.to_host
         for module, changes in TIGHT.items() if "tight" in options else ():
-            stack.enter_context(mock.patch.multiple(f"reprosum._engine.device.{module}", **changes))
+            stack.enter_context(mock.patch.multiple(f"reprosum.cuda.{module}", **changes))
         yield Backend(int(options[0]), *moves)

@@ -5,8 +5,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import reprosum as rs
-from reprosum._engine.host import dense, scatters, slices, small
-from reprosum.cpu import blocks, grouping, moments, passes, prefixes, table_pass
+from reprosum.cpu.matmul import attempt, levels
+from reprosum.cpu.scatter import dense, grouping, small, table_pass
+from reprosum.cpu.scatter import strategy as scatters
+from reprosum.cpu.statistics import moments, prefixes
+from reprosum.cpu.sums import passes
 from tests.backends import BACKENDS, open_backend
 from tests.routes import EAGER_THREADS, MULTIPLIERS, STRATEGIES
 
@@ -68,10 +71,10 @@ def ran(monkeypatch):
     watch(table_pass, "scatter_into_tables")
     watch(grouping, "group_rows")
     watch(scatters, "_update_named_cells")
-    watch(dense, "_scatter_block")
+    watch(dense, "_scatter_flattened")
     watch(small, "scatter")
-    watch(blocks.Attempt, "retry_with")
-    watch(slices, "_redo")
+    watch(attempt.Attempt, "retry_with")
+    watch(levels, "_redo")
     watch(moments, "resolve_moments")
     watch(prefixes, "resolve_prefixes")
     return counts

@@ -11,6 +11,9 @@ with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     from torch.testing._internal.common_methods_invocations import op_db
 
+# Each set of samples would otherwise search the whole stack for a unittest, which takes seconds.
+torch.testing._internal.common_utils.extract_test_fn = lambda: None
+
 OPS = {op.full_name: op for op in op_db}
 TOLERANCES = {
     torch.int64: 1e-6,

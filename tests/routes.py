@@ -1,7 +1,12 @@
 """Settings, as (module, name, value), that send small arrays down each of the CPU's routes."""
 
-from reprosum._engine.host import blocks, dense, ladder, products, scatters, slices, small
-from reprosum.cpu import gemm, schedule, table_pass
+from reprosum._jobs.tiling import DirectLimits
+from reprosum.cpu.common import schedule
+from reprosum.cpu.matmul import levels, regions, sliced
+from reprosum.cpu.matmul import strategy as products
+from reprosum.cpu.scatter import dense, small, table_pass
+from reprosum.cpu.scatter import strategy as scatters
+from reprosum.cpu.sums import ladder
 
 EAGER_THREADS = [(schedule, "MIN_TASK", 8), (schedule, "MIN_PIECE", 2)]
 
@@ -10,24 +15,25 @@ _SORTED = [*_GENERAL, (table_pass, "scatter_into_tables", lambda *arguments: Non
 STRATEGIES = {
     "chosen": [],
     "tables": [*_GENERAL, (dense, "NARROW", 10**9)],
-    "sorted": [*_SORTED, (dense, "FLAT_BLOCK", 64), (dense, "FEW_TERMS", 0)],
+    "sorted": [*_SORTED, (dense, "FLAT_TERMS", 64), (dense, "FEW_TERMS", 0)],
     "sparse": [*_GENERAL, (scatters, "SPARSE_FROM", 0), (scatters, "SPARSE_RATIO", 0)],
 }
 
-_SLICED = [(products, "_is_direct", lambda *sizes: False)]
-_BLAS = [*_SLICED, (slices, "SMALL", 0), (slices, "RIVALS_BLAS", False)]
+_DIRECT = products, "DIRECT", products.DIRECT._replace(products=2**62)
+_SLICED = [(products, "DIRECT", DirectLimits(0, 0, 0))]
+_BLAS = [*_SLICED, (levels, "SMALL", 0), (levels, "RIVALS_BLAS", False)]
 _SMALL_BLOCKS = [
-    (blocks, "FUSED_LINES", 12),
-    (blocks, "FUSED_COLUMNS", 10),
-    (blocks, "MIN_SIDE", 2),
-    (blocks, "THREAD_WORDS", 5000),
-    (blocks, "MIN_SPAN", 32),
+    (regions, "FUSED_LINES", 12),
+    (regions, "FUSED_COLUMNS", 10),
+    (regions, "MIN_SIDE", 2),
+    (regions, "THREAD_WORDS", 5000),
+    (regions, "MIN_SPAN", 32),
 ]
 MULTIPLIERS = {
-    "direct": [(products, "_is_direct", lambda *sizes: True), (ladder, "QUICK_FROM", 10**9)],
-    "quick": [(products, "_is_direct", lambda *sizes: True), (ladder, "QUICK_FROM", 0)],
+    "direct": [_DIRECT, (ladder, "QUICK_FROM", 10**9)],
+    "quick": [_DIRECT, (ladder, "QUICK_FROM", 0)],
     "small": _SLICED,
-    "blas": [*_BLAS, (gemm, "CHUNK", 4)],
-    "tiled": [*_BLAS, (blocks, "TILE_WORDS", 1500), (blocks, "MIN_SPAN", 16)],
-    "own": [*_SLICED, (slices, "SMALL", 0), (slices, "RIVALS_BLAS", True), *_SMALL_BLOCKS],
+    "blas": [*_BLAS, (sliced, "CHUNK", 4)],
+    "tiled": [*_BLAS, (regions, "TILE_WORDS", 1500), (regions, "MIN_SPAN", 16)],
+    "own": [*_SLICED, (levels, "SMALL", 0), (levels, "RIVALS_BLAS", True), *_SMALL_BLOCKS],
 }

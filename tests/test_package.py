@@ -18,12 +18,11 @@ from tests.helpers import ROOT, run_python
 LAYERS = [
     "_traces",
     "_core",
+    "_jobs",
     "cpu",
     "cuda",
-    "_arrays",
     "_engine",
-    "_autograd",
-    "_dask",
+    "_libraries",
     "_api",
     "__init__",
     "torch",
@@ -56,7 +55,7 @@ def test_imports_point_down():
 def test_numpy_input_loads_neither_torch_nor_more_kernels_than_it_needs():
     code = """
 import gc, sys, reprosum
-from reprosum.cpu.jit import Kernel
+from reprosum.cpu.runtime.jit import Kernel
 reprosum.sum([1.0])
 print([name for name in ("torch", "numba.cuda", "ml_dtypes") if name in sys.modules])
 print(sorted(k.function.__name__ for k in gc.get_objects() if isinstance(k, Kernel) and k))

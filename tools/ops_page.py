@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterable
 
 from reprosum.torch._ops.safe import SAFE_GROUPS
-from reprosum.torch._ops.table import COMPOSITES, DERIVATIVES, REPLACED
+from reprosum.torch._ops.table import COMPOSITES, DERIVATIVES, REPLACED, Kind
 
 _INTRODUCTION = """# The ops of the torch mode
 
@@ -15,9 +15,9 @@ its in-place, `out=` and `_foreach` forms. An op that torch builds from others, 
 what the kinds mean, and where an exact op has a form that is a recipe.
 """
 _HEADINGS = {
-    "exact": "Exact",
-    "recipe": "Recipes",
-    "ordered": "Ties settled",
+    Kind.EXACT: "Exact",
+    Kind.RECIPE: "Recipes",
+    Kind.ORDERED: "Ties settled",
 }
 
 

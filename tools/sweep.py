@@ -12,8 +12,8 @@ import mpmath
 import numpy as np
 import torch
 
-from reprosum._core import functions
-from reprosum._engine import host
+from reprosum._core.elementwise import functions
+from reprosum.cpu import backend as cpu
 from tests import oracle
 
 NAMES = "exp", "log", "tanh", "erf"
@@ -47,7 +47,7 @@ def sweep(name: str) -> tuple[int, list[tuple[float, float]]]:
     wrong, hard, ours = 0, [], np.empty(_CHUNK, np.float32)
     for start in range(0, 1 << 32, _CHUNK):
         x = (np.arange(_CHUNK, dtype=np.uint32) + np.uint32(start)).view(np.float32)
-        host.evaluate(getattr(functions, name), ours, [x])
+        cpu.evaluate(getattr(functions, name), ours, [x])
         reference = getattr(torch, name)(torch.from_numpy(x).double())
         below, above = ((reference * (1 + side * _DOUBT)).float().numpy() for side in (-1, 1))
         suspects = (ours.view(np.int32) != below.view(np.int32)) | (below != above)

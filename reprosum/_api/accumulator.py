@@ -1,6 +1,5 @@
 """Accumulator."""
 
-import importlib
 import numbers
 from collections.abc import Sequence
 from typing import Any, Self
@@ -8,11 +7,12 @@ from typing import Any, Self
 import numpy as np
 
 from reprosum._api import arguments
-from reprosum._api.libraries import is_tensor, library_of
-from reprosum._arrays import ndarrays
 from reprosum._engine import serial
 from reprosum._engine.accumulator import Sums
 from reprosum._engine.backends import backend_of
+from reprosum._libraries import ndarrays
+from reprosum._libraries.choice import is_tensor, library_named, library_of
+from reprosum._libraries.protocol import Library
 
 
 def _dtype_name(dtype: Any) -> str:
@@ -33,7 +33,7 @@ def _shape(shape: Any) -> tuple[int, ...]:
     return sizes
 
 
-def _view(x: Any, name: str) -> tuple[Any, Any]:
+def _view(x: Any, name: str) -> tuple[Library, Any]:
     """Return an operand's library, and the operand as the engine sees it."""
     library = library_of(x)
     return library, library.view_of(library.operand(x, name), name)
@@ -97,7 +97,7 @@ class Accumulator:
 
     @property
     def dtype(self) -> Any:
-        return self._library.dtype_named(self._dtype)
+        return self._library.named_dtype(self._dtype)
 
     @property
     def fold(self) -> int | None:
@@ -200,8 +200,8 @@ class Accumulator:
         self._sums = sums if isinstance(view, np.ndarray) else sums.copy_to(view)
 
     def __getstate__(self) -> tuple[bytes, str, str]:
-        return self.to_bytes(), self._library.NAME, self._library.device_of(self._like)
+        return self.to_bytes(), self._library.name, self._library.device_of(self._like)
 
     def __setstate__(self, state: tuple[bytes, str, str]) -> None:
         data, library, device = state
-        self._open(data, importlib.import_module(f"reprosum._api.on_{library}").empty_on(device))
+        self._open(data, library_named(library).empty_on(device))

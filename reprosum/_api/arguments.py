@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from reprosum._core.fold import MAX_FOLD, MIN_FOLD
+from reprosum._core.summation.fold import MAX_FOLD, MIN_FOLD
+from reprosum._jobs.kinds import Reduce
+from reprosum._libraries.protocol import Library
 
 Axis = int | Sequence[int] | None
 
@@ -52,10 +54,10 @@ def axes(value: Any, ndim: int, name: str, none_means_all: bool) -> tuple[int, .
     return tuple(chosen) if ndim else ()
 
 
-def is_mean(reduce: Any) -> bool:
-    if not isinstance(reduce, str) or reduce not in ("sum", "mean"):
-        raise ValueError(f'reduce must be "sum" or "mean", but is {reduce!r}')
-    return reduce == "mean"
+def reduce(name: Any) -> Reduce:
+    if not isinstance(name, str) or name not in ("sum", "mean"):
+        raise ValueError(f'reduce must be "sum" or "mean", but is {name!r}')
+    return Reduce.MEAN if name == "mean" else Reduce.SUM
 
 
 def either(name: str, value: Any, synonym: str, other: Any) -> tuple[str, Any]:
@@ -68,22 +70,22 @@ def either(name: str, value: Any, synonym: str, other: Any) -> tuple[str, Any]:
 
 
 def reduction(
-    library: Any, x: Any, axis: Axis, dim: Axis, keep: bool
+    library: Library, x: Any, axis: Axis, dim: Axis, keep: bool
 ) -> tuple[tuple[int, ...], Any]:
     """Return the axes to reduce, and the result's shape if it keeps them."""
     name, axis = either("axis", axis, "dim", dim)
-    chosen = axes(axis, x.ndim, name, library.NO_AXES_MEANS_ALL)
+    chosen = axes(axis, x.ndim, name, library.no_axes_means_all)
     return chosen, [1 if i in chosen else n for i, n in enumerate(x.shape)] if keep else None
 
 
-def result_dtype(library: Any, own: Any, what: str, dtype: Any, is_floating: bool) -> Any:
+def result_dtype(library: Library, own: Any, what: str, dtype: Any, is_floating: bool) -> Any:
     """Return the dtype asked for, if it can hold the result, or else the terms' own.
 
     is_floating says that the result is not an integer even if the terms are.
     """
     kind = library.kind_of(own)
     if dtype is None:
-        return library.INTEGER_MEAN if is_floating and kind in "biu" else own
+        return library.integer_mean if is_floating and kind in "biu" else own
     result = library.named_dtype(dtype)
     allowed = "c" if kind == "c" else "fc" if kind == "f" or is_floating else "biufc"
     if library.kind_of(result) not in allowed:
@@ -91,7 +93,7 @@ def result_dtype(library: Any, own: Any, what: str, dtype: Any, is_floating: boo
     return result
 
 
-def sum_dtype(library: Any, x: Any, dtype: Any) -> Any:
+def sum_dtype(library: Library, x: Any, dtype: Any) -> Any:
     """Do as result_dtype for a sum, which widens small integers."""
     if dtype is None and library.kind_of(x.dtype) in "biu":
         return library.integer_sum_dtype(x)
@@ -114,11 +116,11 @@ def bins(value: Any) -> int:
     return int(value)
 
 
-def fold(value: Any, library: Any, x: Any, result: Any, mean: bool) -> int:
+def fold(value: Any, library: Library, x: Any, result: Any, kind: Reduce = Reduce.SUM) -> int:
     """Do as bins(), for a call that must be a real floating sum."""
     if not bins(value):
         return 0
-    if mean:
+    if kind == Reduce.MEAN:
         raise ValueError(f"fold is {value}, but a mean is always exact")
     for dtype in x.dtype, result:
         if library.kind_of(dtype) != "f":

@@ -3,10 +3,11 @@
 from typing import Any
 
 from reprosum._api import arguments
-from reprosum._api.libraries import library_of_all
+from reprosum._libraries.choice import library_of_all
+from reprosum._libraries.protocol import Library
 
 
-def _promoted(library: Any, operands: list[Any]) -> tuple[list[Any], Any]:
+def _promoted(library: Library, operands: list[Any]) -> tuple[list[Any], Any]:
     """Return the operands and their common dtype, to which integers beside floats are converted."""
     common = library.dtype_of(operands[0])
     for x in operands[1:]:
@@ -34,14 +35,14 @@ def _misfit(given: dict[str, Any], reason: str) -> ValueError:
 
 
 def _multiply(
-    library: Any, given: dict[str, Any], b_is_transposed: bool, dtype: Any, fold: Any
+    library: Library, given: dict[str, Any], b_is_transposed: bool, dtype: Any, fold: Any
 ) -> Any:
     """given holds the two factors, and perhaps a bias, by name."""
     library.require_one_device(given)
     (a, b, *bias), common = _promoted(library, list(given.values()))
     result = arguments.result_dtype(library, common, "the product", dtype, False)
     for x in given.values():
-        bins = arguments.fold(fold, library, x, result, False)
+        bins = arguments.fold(fold, library, x, result)
     if a.ndim == 0 or b.ndim == 0:
         raise _misfit(given, "a factor needs at least one dimension")
     left = a[None] if a.ndim == 1 else a

@@ -4,21 +4,20 @@ from typing import Any
 
 from reprosum._api import arguments
 from reprosum._api.arguments import Axis
-from reprosum._api.libraries import lazy_library_of
+from reprosum._jobs.kinds import MEANS, Reduce
+from reprosum._libraries.choice import lazy_library_of
 
 
-def _reduce(
-    x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, fold: Any, mean: bool, skip_nan: bool
-) -> Any:
+def _reduce(x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, fold: Any, kind: Reduce) -> Any:
     library = lazy_library_of(x)
     x = library.operand(x, "x")
     axes, shape = arguments.reduction(library, x, axis, dim, keep)
-    if mean:
+    if kind in MEANS:
         result = arguments.result_dtype(library, library.dtype_of(x), "the mean of x", dtype, True)
     else:
         result = arguments.sum_dtype(library, x, dtype)
-    bins = arguments.fold(fold, library, x, result, mean)
-    return library.shaped(library.reduce(x, axes, result, mean, skip_nan, bins), shape)
+    bins = arguments.fold(fold, library, x, result, kind)
+    return library.shaped(library.reduce(x, axes, result, kind, bins), shape)
 
 
 def sum(
@@ -44,7 +43,7 @@ def sum(
     >>> float(reprosum.sum([1e16, 99, -5e15, -5e15]))
     99.0
     """
-    return _reduce(x, axis, dim, keepdims or keepdim, dtype, fold, False, False)
+    return _reduce(x, axis, dim, keepdims or keepdim, dtype, fold, Reduce.SUM)
 
 
 def nansum(
@@ -62,7 +61,7 @@ def nansum(
     >>> float(reprosum.nansum([1.0, float("nan"), 2.0]))
     3.0
     """
-    return _reduce(x, axis, dim, keepdims or keepdim, dtype, fold, False, True)
+    return _reduce(x, axis, dim, keepdims or keepdim, dtype, fold, Reduce.NANSUM)
 
 
 def mean(
@@ -82,7 +81,7 @@ def mean(
     >>> float(reprosum.mean([1e308, 1e308]))
     1e+308
     """
-    return _reduce(x, axis, dim, keepdims or keepdim, dtype, None, True, False)
+    return _reduce(x, axis, dim, keepdims or keepdim, dtype, None, Reduce.MEAN)
 
 
 def nanmean(
@@ -99,4 +98,4 @@ def nanmean(
     >>> float(reprosum.nanmean([1.0, float("nan"), 2.0]))
     1.5
     """
-    return _reduce(x, axis, dim, keepdims or keepdim, dtype, None, True, True)
+    return _reduce(x, axis, dim, keepdims or keepdim, dtype, None, Reduce.NANMEAN)

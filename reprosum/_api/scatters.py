@@ -3,9 +3,11 @@
 from typing import Any
 
 from reprosum._api import arguments
-from reprosum._api.libraries import is_tensor, lazy_library_of, library_of
-from reprosum._arrays.ndarrays import is_cupy
-from reprosum._engine.forms import Form
+from reprosum._jobs.kinds import Call, Reduce
+from reprosum._jobs.scatter import Scatter
+from reprosum._libraries.choice import is_tensor, lazy_library_of, library_of
+from reprosum._libraries.ndarrays import is_cupy
+from reprosum._libraries.protocol import Library
 
 
 def _at_least_1d(x: Any) -> Any:
@@ -55,9 +57,9 @@ def _check_index_add(input: Any, dim: int, index: Any, source: Any) -> None:
 
 
 def _add(
-    name: str, in_place: bool, input: Any, dim: Any, index: Any, src: Any, alpha: Any, fold: Any
+    call: Call, in_place: bool, input: Any, dim: Any, index: Any, src: Any, alpha: Any, fold: Any
 ) -> Any:
-    library, src_name = library_of(input), "src" if name == "scatter_add" else "source"
+    library, src_name = library_of(input), "src" if call == Call.SCATTER_ADD else "source"
     if is_tensor(src) and not is_tensor(input):
         raise TypeError(
             f"input has type {type(input).__name__}, but beside a tensor it must be one"
@@ -68,16 +70,16 @@ def _add(
     dim, dtype = arguments.one_axis(dim, given.ndim, "dim", "input"), library.dtype_of(base)
     if library.dtype_of(src) != dtype:
         raise TypeError(f"input has dtype {base.dtype}, but {src_name} has dtype {src.dtype}")
-    if name == "scatter_add":
+    if call == Call.SCATTER_ADD:
         _check_scatter_add(base, dim, index, src)
     else:
         _check_index_add(base, dim, index, src)
         alpha = arguments.alpha(alpha, library.kind_of(dtype))
-    form = Form(name, dim, None, alpha, False, arguments.fold(fold, library, src, dtype, False))
+    job = Scatter(call, dim, None, alpha, Reduce.SUM, arguments.fold(fold, library, src, dtype))
     if in_place:
-        library.update(base, src, index, form, src_name)
+        library.update(job, base, src, index)
         return input
-    out = library.scatter(base, src, index, dtype, form)
+    out = library.scatter(job, base, src, index, dtype)
     return out if given.ndim else out.reshape(())
 
 
@@ -98,12 +100,12 @@ def scatter_add(input: Any, dim: int, index: Any, src: Any, *, fold: int | None 
     >>> reprosum.scatter_add(np.zeros(2), 0, [0, 0, 0], np.array([1e16, 1, -1e16]))
     array([1., 0.])
     """
-    return _add("scatter_add", False, input, dim, index, src, 1, fold)
+    return _add(Call.SCATTER_ADD, False, input, dim, index, src, 1, fold)
 
 
 def scatter_add_(input: Any, dim: int, index: Any, src: Any, *, fold: int | None = None) -> Any:
     """Do `scatter_add` in place, and return `input`. After an error it is unchanged."""
-    return _add("scatter_add", True, input, dim, index, src, 1, fold)
+    return _add(Call.SCATTER_ADD, True, input, dim, index, src, 1, fold)
 
 
 def index_add(
@@ -125,14 +127,14 @@ def index_add(
     array([[1., 1.],
            [2., 2.]])
     """
-    return _add("index_add", False, input, dim, index, source, alpha, fold)
+    return _add(Call.INDEX_ADD, False, input, dim, index, source, alpha, fold)
 
 
 def index_add_(
     input: Any, dim: int, index: Any, source: Any, *, alpha: complex = 1, fold: int | None = None
 ) -> Any:
     """Do `index_add` in place, and return `input`. After an error it is unchanged."""
-    return _add("index_add", True, input, dim, index, source, alpha, fold)
+    return _add(Call.INDEX_ADD, True, input, dim, index, source, alpha, fold)
 
 
 def _axis_of_src(dim: Any, axis: Any, ndim: int) -> int:
@@ -140,6 +142,11 @@ def _axis_of_src(dim: Any, axis: Any, ndim: int) -> int:
         "dim", None if axis is not None and dim == 0 else dim, "axis", axis
     )
     return arguments.one_axis(dim, ndim, name, "src")
+
+
+def _result_dtype(library: Library, src: Any, dtype: Any, kind: Reduce) -> Any:
+    what = "the mean of src" if kind == Reduce.MEAN else "the sum of src"
+    return arguments.result_dtype(library, library.dtype_of(src), what, dtype, kind == Reduce.MEAN)
 
 
 def scatter(
@@ -167,17 +174,17 @@ def scatter(
     >>> reprosum.scatter([1.0, 2.0, 4.0], [2, 0, 2], reduce="mean")
     array([2. , 0. , 2.5])
     """
-    library, mean = lazy_library_of(src, index), arguments.is_mean(reduce)
+    library, kind = lazy_library_of(src, index), arguments.reduce(reduce)
     src = library.operand(src, "src")
     dim, src = _axis_of_src(dim, axis, src.ndim), _at_least_1d(src)
     index = _at_least_1d(library.index(index, "index", src))
     _require_entry_a_row(index, "index", src, "src", dim)
     size = None if dim_size is None else arguments.size(dim_size, "dim_size")
-    result = arguments.result_dtype(
-        library, library.dtype_of(src), f"the {reduce} of src", dtype, mean
+    result = _result_dtype(library, src, dtype, kind)
+    job = Scatter(
+        Call.SCATTER, dim, size, 1, kind, arguments.fold(fold, library, src, result, kind)
     )
-    form = Form("scatter", dim, size, 1, mean, arguments.fold(fold, library, src, result, mean))
-    return library.scatter(None, src, index, result, form)
+    return library.scatter(job, None, src, index, result)
 
 
 def segment_csr(
@@ -191,23 +198,21 @@ def segment_csr(
 ) -> Any:
     """Return the exact sum or mean of each run `indptr[i]:indptr[i + 1]` of `src` along `dim`.
 
-    The offsets never decrease and lie within `src`, but need not span it. An empty segment is
+    The offsets never decrease and lie within `src`, but need not cover it. An empty segment is
     zero. The other arguments are those of `scatter`.
 
     >>> reprosum.segment_csr([1.0, 2.0, 4.0, 8.0], [0, 2, 2, 3])
     array([3., 0., 4.])
     """
-    library, mean = library_of(src), arguments.is_mean(reduce)
+    library, kind = library_of(src), arguments.reduce(reduce)
     src = library.operand(src, "src")
     dim, src = _axis_of_src(dim, axis, src.ndim), _at_least_1d(src)
     indptr = library.index(indptr, "indptr", src)
     _require_1d(indptr, "indptr")
     if indptr.shape[0] == 0:
         raise ValueError("indptr is empty, but needs one more entry than there are segments")
-    result = arguments.result_dtype(
-        library, library.dtype_of(src), f"the {reduce} of src", dtype, mean
-    )
-    return library.scatter(None, src, indptr, result, Form("segment_csr", dim, None, 1, mean, 0))
+    result = _result_dtype(library, src, dtype, kind)
+    return library.scatter(Scatter(Call.SEGMENT_CSR, dim, None, 1, kind), None, src, indptr, result)
 
 
 def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
@@ -229,5 +234,5 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
     _require_entry_a_row(x, "x", weights, "weights", 0)
     if library.kind_of(weights.dtype) == "c":
         raise TypeError(f"weights must be real, but has dtype {weights.dtype}")
-    form = Form("bincount", 0, minlength, 1, False, 0)
-    return library.scatter(None, weights, x, library.bincount_dtype(weights), form)
+    job = Scatter(Call.BINCOUNT, 0, minlength)
+    return library.scatter(job, None, weights, x, library.bincount_dtype(weights))

@@ -5,8 +5,9 @@ from typing import Any
 
 from reprosum._api import arguments
 from reprosum._api.arguments import Axis
-from reprosum._api.libraries import library_of
 from reprosum._engine.statistics import DDOF_BITS
+from reprosum._jobs.kinds import Reduce
+from reprosum._libraries.choice import library_of
 
 _MAX_DDOF = 2**44
 
@@ -24,16 +25,18 @@ def cumsum(x: Any, axis: int | None = None, *, dtype: Any = None, dim: int | Non
     along = 0 if axis is None else arguments.one_axis(axis, x.ndim, name, "x")
     result = arguments.sum_dtype(library, x, dtype)
     out = library.cumsum(x.reshape(-1) if axis is None or x.ndim == 0 else x, along, result)
-    return out.reshape(()) if x.ndim == 0 and axis is not None and library.SCANS_KEEP_0D else out
+    return out.reshape(()) if x.ndim == 0 and axis is not None and library.scans_keep_0d else out
 
 
-def _moment(x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, ddof: float | None) -> Any:
+def _moment(
+    x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, kind: Reduce, ddof: float
+) -> Any:
     library = library_of(x)
     x = library.operand(x, "x")
     axes, shape = arguments.reduction(library, x, axis, dim, keep)
     real = library.real_dtype(library.dtype_of(x))
     result = arguments.result_dtype(library, real, "the statistic of x", dtype, True)
-    return library.shaped(library.moment(x, axes, result, ddof), shape)
+    return library.shaped(library.moment(x, axes, result, kind, ddof), shape)
 
 
 def var(
@@ -62,12 +65,12 @@ def var(
     """
     name, ddof = arguments.either("ddof", ddof, "correction", correction)
     if ddof is None:
-        ddof = library_of(x).DEFAULT_DDOF
+        ddof = library_of(x).default_ddof
     if not isinstance(ddof, (int, float, numbers.Real)):
         raise TypeError(f"{name} must be a real number, but is {ddof!r}")
     if not (abs(float(ddof)) <= _MAX_DDOF and float(ddof) * 2**DDOF_BITS % 1 == 0):
         raise ValueError(f"{name} must be a multiple of 1/256 of at most 2**44, but is {ddof}")
-    return _moment(x, axis, dim, keepdims or keepdim, dtype, float(ddof))
+    return _moment(x, axis, dim, keepdims or keepdim, dtype, Reduce.VARIANCE, float(ddof))
 
 
 def norm(
@@ -86,4 +89,4 @@ def norm(
     >>> float(reprosum.norm([3e200, 4e200]))
     4.9999999999999995e+200
     """
-    return _moment(x, axis, dim, keepdims or keepdim, dtype, None)
+    return _moment(x, axis, dim, keepdims or keepdim, dtype, Reduce.NORM, 0.0)

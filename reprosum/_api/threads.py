@@ -1,7 +1,7 @@
 """set_num_threads and get_num_threads."""
 
 from reprosum._api import arguments
-from reprosum.cpu import pool
+from reprosum.cpu.runtime import pool
 
 
 def set_num_threads(n: int) -> None:

@@ -1,11 +1,18 @@
 """How an array's elements are stored, and the instructions that widen them to float64."""
 
+import enum
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 
 from reprosum._core.formats import BFLOAT16, FLOAT16, Format
 from reprosum._core.machine import shaped
+
+
+class NanRule(enum.IntEnum):
+    KEEP = 0
+    SKIP = 1  # read NaN as 0
+    COUNT = 2  # read NaN as 0, and all else as 1
 
 
 class Encoding(NamedTuple):
@@ -15,7 +22,7 @@ class Encoding(NamedTuple):
     bits: int
     precision: int  # significant bits, at most 53
     swapped: bool = False  # in the other byte order
-    nan: str = "keep"  # "skip" reads NaN as 0; "count" reads NaN as 0 and all else as 1
+    nan: NanRule = NanRule.KEEP
     partner: int = 0  # -1 or 1: that neighbour, a complex number's other part, counts for `nan`
 
     @property

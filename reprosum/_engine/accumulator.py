@@ -1,15 +1,17 @@
 """Unrounded sums of any shape, real or complex."""
 
+import functools
 import math
 from typing import Any, Self
 
 import numpy as np
 
-from reprosum._engine import forms, host, reductions
+from reprosum._engine import reductions, scatters
 from reprosum._engine.backends import backend_of, from_parts
-from reprosum._engine.dtypes import AnyArray, Array, DType, part_dtype
-from reprosum._engine.scatters import BadIndex
 from reprosum._engine.totals import MAX_DIVISOR, no_terms
+from reprosum._jobs.dtypes import AnyArray, Array, DType, part_dtype
+from reprosum._jobs.scatter import BadIndex
+from reprosum.cpu import backend as cpu
 
 
 class Change:
@@ -37,7 +39,12 @@ class Sums:
     """parts has the totals of the real parts and, for complex sums, those of the imaginary ones."""
 
     def __init__(self, shape: tuple[int, ...], parts: list[Any]) -> None:
-        self.shape, self.parts, self.change = shape, parts, Change()
+        self.shape, self.parts = shape, parts
+
+    @functools.cached_property
+    def change(self) -> Change:
+        """It is made on first use, since older pickles of a GradAccumulator lack it."""
+        return Change()
 
     @classmethod
     def of_nothing(
@@ -59,10 +66,10 @@ class Sums:
                 if array is not None:
                     array.gpu = gpu
 
-    def _add(self, x: AnyArray, lanes: int, index: AnyArray | None) -> None:
+    def _add(self, x: AnyArray, columns: int, index: AnyArray | None) -> None:
         values = [x.real, x.imag] if x.dtype.kind == "c" else [x]
         pairs = zip(self.parts, values, strict=False)
-        additions = [part.ready_to_add(terms.reshape(-1, lanes), index) for part, terms in pairs]
+        additions = [part.ready_to_add(terms.reshape(-1, columns), index) for part, terms in pairs]
         with self.change:
             for add in additions:
                 add()
@@ -80,7 +87,7 @@ class Sums:
             elif index.size:
                 backend_of(index).survey_terms(None, index, self.shape[0])
         except BadIndex:
-            forms.raise_index_error(name, index, self.shape[0], limit)
+            scatters.raise_index_error(name, index, self.shape[0], limit)
 
     def merge(self, other: "Sums") -> None:
         """The other is on our device, and only its first axis may be shorter."""
@@ -122,7 +129,7 @@ class BufferedSums:
         if self.buffer is None:
             self.buffer = np.zeros(x.size)
         terms = np.ascontiguousarray(x).reshape(-1)
-        refused = host.add_while_exact(self.buffer, terms)
+        refused = cpu.add_while_exact(self.buffer, terms)
         if refused is not None:
             self.sums.parts[0].ready_to_add(terms[refused, None], refused)()
 

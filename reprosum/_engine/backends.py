@@ -1,19 +1,24 @@
-"""Chooses between `host` and `device`, two packages with the same functions on real arrays."""
+"""Finds the back end that holds an array."""
 
 from typing import Any
 
 import numpy as np
 
-from reprosum._engine import host
-from reprosum._engine.dtypes import AnyArray, DType
+from reprosum._jobs.backend import Backend
+from reprosum._jobs.dtypes import AnyArray, Array, DType
+from reprosum.cpu import backend as cpu
+
+_CPU: Backend[Array] = cpu
 
 
-def backend_of(x: Any) -> Any:
+def backend_of(x: AnyArray) -> Backend[Any]:
     if isinstance(x, np.ndarray):
-        return host
-    from reprosum._engine import device  # loads numba-cuda
+        return _CPU
+    from reprosum.cuda import backend as cuda  # loads numba-cuda
+    from reprosum.cuda.common.arrays import DeviceArray
 
-    return device
+    checked: Backend[DeviceArray] = cuda
+    return checked
 
 
 def from_parts(dtype: DType, real: AnyArray, imag: AnyArray | None) -> AnyArray:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from reprosum._engine.backends import backend_of
-from reprosum._engine.dtypes import AnyArray, Array
+from reprosum._jobs.dtypes import AnyArray, Array
 
 
 def _overlaps_itself(x: Array) -> bool:

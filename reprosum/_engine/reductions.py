@@ -4,8 +4,10 @@ import math
 
 import numpy as np
 
+from reprosum._core.encoding import NanRule
 from reprosum._engine.backends import backend_of, from_parts
-from reprosum._engine.dtypes import AnyArray, DType, as_pairs, encoding_of, is_integral, part_dtype
+from reprosum._jobs.dtypes import AnyArray, DType, as_pairs, encoding_of, is_integral, part_dtype
+from reprosum._jobs.kinds import MEANS, SKIP_NAN, Reduce
 
 _FLOAT64 = np.dtype(np.float64)
 
@@ -14,10 +16,12 @@ def _reduce_part(
     x: AnyArray, partner: int, axes: tuple[int, ...], dtype: DType, mean: bool, fold: int
 ) -> AnyArray:
     """Reduce a real array, or one part of a complex one, without its NaN."""
-    source = encoding_of(x.dtype)._replace(nan="skip", partner=partner)
+    source = encoding_of(x.dtype)._replace(nan=NanRule.SKIP, partner=partner)
     backend, counts = backend_of(x), None
     if mean:
-        counts = backend.reduce_real(x, source._replace(nan="count"), axes, _FLOAT64, None, 1.0, 0)
+        counts = backend.reduce_real(
+            x, source._replace(nan=NanRule.COUNT), axes, _FLOAT64, None, 1.0, 0
+        )
     return backend.reduce_real(x, source, axes, dtype, counts, 1.0, fold)
 
 
@@ -25,8 +29,7 @@ def reduce(
     x: AnyArray,
     axes: tuple[int, ...],
     dtype: DType,
-    mean: bool = False,
-    skip_nan: bool = False,
+    kind: Reduce = Reduce.SUM,
     fold: int = 0,
     divisor: AnyArray | None = None,
     alpha: complex = 1.0,
@@ -34,13 +37,13 @@ def reduce(
     """Return alpha * sum / divisor over the axes, which the result does not keep.
 
     divisor is one number, or has the result's dimensions and broadcasts to it; a mean supplies
-    its own. With skip_nan there is neither a divisor nor an alpha.
+    its own. A sum that skips NaN has neither a divisor nor an alpha.
     """
-    backend = backend_of(x)
+    backend, mean, skip_nan = backend_of(x), kind in MEANS, kind in SKIP_NAN
     if is_integral(dtype):
         return backend.reduce_integers(x, axes, dtype)
     if dtype.kind == "c" and x.dtype.kind != "c":
-        real = reduce(x, axes, part_dtype(dtype), mean, skip_nan, fold, divisor, alpha)
+        real = reduce(x, axes, part_dtype(dtype), kind, fold, divisor, alpha)
         return from_parts(dtype, real, None)
     if skip_nan and x.dtype.kind == "c":
         real = _reduce_part(x.real, 1, axes, part_dtype(dtype), mean, fold)

@@ -1,57 +1,90 @@
-"""What a back end is told of a scatter."""
+"""Sizes a scatter, trims its operands to what the index uses, and reports a bad index."""
 
 import math
-from typing import NamedTuple
+from typing import NoReturn
 
-from reprosum._engine.dtypes import AnyArray
+import numpy as np
 
-
-class BadIndex(Exception):
-    """Some index is out of range. Whoever knows the arguments' names reports which."""
-
-
-class BadOffsets(Exception):
-    """Its argument is the position of an offset that is below the one before it."""
+from reprosum._engine.backends import backend_of
+from reprosum._jobs.dtypes import AnyArray, DType
+from reprosum._jobs.kinds import Call
+from reprosum._jobs.scatter import BadIndex, BadOffsets, Scatter, without_repeats
 
 
-class Scatter(NamedTuple):
-    """Terms and where they go."""
-
-    source: AnyArray
-    dim: int
-    indices: AnyArray  # 1-D, with an entry for each row along dim, or of source's shape
-    alpha: complex = 1
-    mean: bool = False
-    fold: int = 0
-
-
-class TermRange(NamedTuple):
-    top: int  # the greatest exponent field of a finite term that is not zero
-    bottom: int  # the least; above top if there is none
-    has_specials: bool
-    hubs: AnyArray | None  # for a GPU: the hub of each slot, or -1
-    is_fragile: bool = False  # whether the base has a -0.0 or a NaN
-
-
-def without_repeats(index: AnyArray) -> AnyArray:
-    """Cut each expanded axis down to one entry."""
-    return index[tuple(slice(None if stride else 1) for stride in index.strides)]
-
-
-def by_elements(source: AnyArray, dim: int, index: AnyArray, fold: int) -> Scatter:
-    """Describe torch's scatter_add, whose index may be smaller than source, or expanded."""
+def _trimmed(job: Scatter, source: AnyArray, index: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """scatter_add's index may be smaller than its source, or be a 1-D one expanded."""
+    if job.call != Call.SCATTER_ADD:
+        return source, index
     if index.size == 0:
-        return Scatter(source[(slice(0),) * source.ndim].reshape(0), 0, index.reshape(0))
+        return source[(slice(0),) * source.ndim].reshape((0,) * (job.dim + 1)), index.reshape(0)
     if index.shape != source.shape:
         source = source[tuple(map(slice, index.shape))]
-    if index.ndim > 1:
-        distinct = without_repeats(index).shape
-        if math.prod(distinct) == distinct[dim]:
-            index = index[tuple(slice(None) if axis == dim else 0 for axis in range(index.ndim))]
-    return Scatter(source, dim, index, 1, False, fold)
+    if index.ndim > 1 and math.prod(distinct := without_repeats(index).shape) == distinct[job.dim]:
+        index = index[tuple(slice(None) if axis == job.dim else 0 for axis in range(index.ndim))]
+    return source, index
 
 
-def covered(target: AnyArray, scatter: Scatter) -> AnyArray:
-    """Return the part of the target that the terms can reach."""
-    sizes = scatter.source.shape
-    return target[tuple(slice(None if axis == scatter.dim else n) for axis, n in enumerate(sizes))]
+def _cells(job: Scatter, index: AnyArray) -> int:
+    if job.size is not None and job.call != Call.BINCOUNT:
+        return job.size
+    return max(backend_of(index).cells_needed(index), job.size or 0)
+
+
+def raise_index_error(name: str, index: AnyArray, cells: int, limit: str) -> NoReturn:
+    """Report the first entry that is out of range. limit says where `cells` comes from."""
+    backend, index = backend_of(index), without_repeats(index)
+    where = tuple(map(int, np.unravel_index(backend.first_outside(index, cells), index.shape)))
+    value = backend.read_entry(index, where)
+    reason = "an index cannot be negative" if value < 0 else limit
+    raise IndexError(f"{name}[{', '.join(map(str, where))}] is {value}, but {reason}") from None
+
+
+def _report(job: Scatter, index: AnyArray, cells: int) -> NoReturn:
+    limit = f"dimension {job.dim} of input has size {cells}"
+    if job.call == Call.SCATTER:
+        limit = f"dim_size is {cells}"
+    raise_index_error("x" if job.call == Call.BINCOUNT else "index", index, cells, limit)
+
+
+def _segment(job: Scatter, source: AnyArray, indptr: AnyArray, dtype: DType) -> AnyArray:
+    backend, rows = backend_of(source), source.shape[job.dim]
+    try:
+        return backend.segment(job, source, indptr, dtype)
+    except BadOffsets as error:
+        (at,) = error.args
+        entry, before = (backend.read_entry(indptr, (i,)) for i in (at, at - 1))
+        raise ValueError(
+            f"indptr must not decrease, but indptr[{at}] is {entry} after {before}"
+        ) from None
+    except BadIndex:
+        limit = f"dimension {job.dim} of src has size {rows}"
+        raise_index_error("indptr", indptr, rows + 1, limit)
+
+
+def scatter(
+    job: Scatter, base: AnyArray | None, source: AnyArray, index: AnyArray, dtype: DType
+) -> AnyArray:
+    if job.call == Call.SEGMENT_CSR:
+        return _segment(job, source, index, dtype)
+    cells = _cells(job, index) if base is None else base.shape[job.dim]
+    try:
+        return backend_of(source).scatter(job, base, *_trimmed(job, source, index), cells, dtype)
+    except BadIndex:
+        _report(job, index, cells)
+
+
+def update(job: Scatter, target: AnyArray, source: AnyArray, index: AnyArray) -> None:
+    try:
+        backend_of(target).update(job, target, *_trimmed(job, source, index))
+    except BadIndex:
+        _report(job, index, target.shape[job.dim])
+
+
+def count(index: AnyArray, minlength: int) -> AnyArray:
+    """Return bincount without weights."""
+    job = Scatter(Call.BINCOUNT, 0, minlength)
+    cells = _cells(job, index)
+    try:
+        return backend_of(index).count(index, cells)
+    except BadIndex:
+        _report(job, index, cells)

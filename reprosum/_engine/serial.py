@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from reprosum._core import fold as folds
-from reprosum._core import limbs
 from reprosum._core.formats import NOT_A_NUMBER
+from reprosum._core.summation import fold as folds
+from reprosum._core.summation import limbs
 from reprosum._engine.accumulator import Sums
-from reprosum._engine.dtypes import Array
 from reprosum._engine.totals import MAX_CARRY, TERMS_A_CARRY, ExactTotals, FoldTotals
+from reprosum._jobs.dtypes import Array
 
 MAGIC, VERSION = b"reprosum", 1
 # A dtype's number is its place here.

@@ -2,10 +2,11 @@
 
 import math
 
-from reprosum._core.moments import Moment
+from reprosum._core.summation.moments import Moment
 from reprosum._engine import reductions
 from reprosum._engine.backends import backend_of, from_parts
-from reprosum._engine.dtypes import AnyArray, DType, as_3d, as_pairs, is_integral, part_dtype
+from reprosum._jobs.dtypes import AnyArray, DType, as_3d, as_pairs, is_integral, part_dtype
+from reprosum._jobs.kinds import Reduce
 
 # ddof is a multiple of 2**-DDOF_BITS.
 DDOF_BITS = 8
@@ -23,17 +24,19 @@ def cumsum(x: AnyArray, axis: int, dtype: DType) -> AnyArray:
     return out
 
 
-def moment(x: AnyArray, axes: tuple[int, ...], dtype: DType, ddof: float | None) -> AnyArray:
-    """Return the variance over the axes, or the norm if there is no ddof."""
+def moment(x: AnyArray, axes: tuple[int, ...], dtype: DType, kind: Reduce, ddof: float) -> AnyArray:
+    """Return the variance or the norm over the axes."""
     if dtype.kind == "c":
-        return from_parts(dtype, moment(x, axes, part_dtype(dtype), ddof), None)
+        return from_parts(dtype, moment(x, axes, part_dtype(dtype), kind, ddof), None)
     backend, count = backend_of(x), math.prod([x.shape[axis] for axis in axes])
-    if x.size == 0 or (ddof is not None and count <= ddof):
+    if x.size == 0 or (kind == Reduce.VARIANCE and count <= ddof):
         kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
         no_terms = backend.empty(x, (0, *kept), dtype)  # their sum is 0, and their mean NaN
-        return reductions.reduce(no_terms, (0,), dtype, mean=ddof is not None)
+        return reductions.reduce(
+            no_terms, (0,), dtype, Reduce.SUM if kind == Reduce.NORM else Reduce.MEAN
+        )
     parts = 2 if x.dtype.kind == "c" else 1
-    if ddof is None:
+    if kind == Reduce.NORM:
         return backend.reduce_moment(x, axes, dtype, Moment(parts, x.itemsize // 2, 0, 1, 0))
     shift = 0 if ddof == int(ddof) else DDOF_BITS
     divisor = (count << shift) - int(ddof * 2**shift)

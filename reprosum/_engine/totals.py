@@ -1,6 +1,6 @@
 """The unrounded sums of a flat array of real cells, on either back end.
 
-Terms are (row, lane). With an index, each row goes to a slot of that many adjacent cells.
+Terms are (row, column). With an index, each row goes to a slot of that many adjacent cells.
 """
 
 import functools
@@ -9,12 +9,12 @@ from typing import Self
 
 import numpy as np
 
-from reprosum._core import fold as folds
-from reprosum._core import limbs, wide
 from reprosum._core.formats import special_bits
-from reprosum._engine import host
+from reprosum._core.summation import fold as folds
+from reprosum._core.summation import limbs, wide
 from reprosum._engine.backends import backend_of
-from reprosum._engine.dtypes import AnyArray, Array, DType, encoding_of, is_integral
+from reprosum._jobs.dtypes import AnyArray, Array, DType, encoding_of, is_integral
+from reprosum.cpu import backend as cpu
 
 WORD = np.dtype(np.int64)
 # A K-fold carry is an int64 in units of 2**50, and a term adds at most 2**39 units.
@@ -90,7 +90,7 @@ class ExactTotals:
 
     def add_products(self, x: Array, y: Array) -> None:
         """Add the dot product of two NumPy vectors to the only cell."""
-        total, flags = host.exact_dot(x, y)
+        total, flags = cpu.exact_dot(x, y)
         words = []
         while total:
             kept, total = limbs.carry(total)
@@ -170,7 +170,7 @@ class FoldTotals:
     def add_products(self, x: Array, y: Array) -> None:
         """Add the dot product of two NumPy vectors to the only cell."""
         self.count(len(x))
-        host.add_folds(self.words, x[:, None], None, None, y[:, None])
+        cpu.add_folds(self.words, x[:, None], None, None, y[:, None])
 
     def make_room_for(self, other: Self) -> None:
         self.count(other.terms)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 import reprosum as rs
-from reprosum._core import functions, philox
-from reprosum._core.formula import Formula
-from reprosum._engine import host
-from reprosum._engine.dtypes import Array
+from reprosum._core.elementwise import functions, philox
+from reprosum._core.elementwise.formula import Formula
+from reprosum._jobs.dtypes import Array
+from reprosum.cpu import backend as cpu
 
 HASH_DIGITS = 16
 
@@ -34,7 +34,7 @@ def _terms(dtype: str, spread: int) -> Array:
 def _formula(formula: Formula) -> Callable[[Array], Array]:
     def evaluate(x: Array) -> Array:
         out, count = np.empty_like(x), len(inspect.signature(formula.function).parameters)
-        host.evaluate(formula, out, [x, x.T][:count])
+        cpu.evaluate(formula, out, [x, x.T][:count])
         return out
 
     return evaluate
@@ -42,7 +42,7 @@ def _formula(formula: Formula) -> Callable[[Array], Array]:
 
 def _normal(x: Array) -> Array:
     out = np.empty(x.size, x.dtype)
-    host.evaluate(philox.normal, out, [np.arange(x.size), 2.0**32 - 9, 1.0, 2.0, 0.0, 1.0])
+    cpu.evaluate(philox.normal, out, [np.arange(x.size), 2.0**32 - 9, 1.0, 2.0, 0.0, 1.0])
     return out
 
 

@@ -118,7 +118,7 @@ VALUES: dict[str, Check] = {
         x, y, y, dropout_p=0.1, is_causal=True
     ),
     "rms_norm": lambda x, y: nn.rms_norm(x, [8], y[0, 0, 0]),
-    "weight_norm": lambda x, y: torch._weight_norm(x, y[:, :1, :1, :1]),
+    "weight_norm": lambda x, y: torch.ops.aten._weight_norm(x, y[:, :1, :1, :1]),
     "bilinear": lambda x, y: nn.bilinear(x[..., :5], y, x[0], y[0, :, 0, 0]),
     "recurrent": lambda x, y: [
         *(

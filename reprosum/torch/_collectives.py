@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.distributed import GradBucket  # type: ignore[attr-defined]
 
 import reprosum
-from reprosum._api import on_torch
-from reprosum._arrays import tensors
 from reprosum._engine.backends import backend_of
+from reprosum._libraries.torch import tensors
+from reprosum._libraries.torch.adapter import LIBRARY
 
 # What a rank says of its arguments, in this many bytes. Shapes have at most 64 sizes.
 _STATEMENT_BYTES = 512
@@ -46,7 +46,7 @@ def _reduce_flat(flat: Tensor, mean: bool, group: Any) -> None:
         return
     shards = flat.tensor_split(ranks)
     own, sizes = shards[rank], [shard.nbytes for shard in shards]
-    like = on_torch.view_of(flat, "tensor")  # on the CPU, NumPy's memory is the quicker to fill
+    like = LIBRARY.view_of(flat, "tensor")  # on the CPU, NumPy's memory is the quicker to fill
     received = tensors.from_view(backend_of(like).empty(like, (ranks * len(own),), like.dtype))
     dist.all_to_all_single(_bytes(received), _bytes(flat), [own.nbytes] * ranks, sizes, group)
     function = reprosum.mean if mean else reprosum.sum

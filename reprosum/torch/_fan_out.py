@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from reprosum._api import arguments
-from reprosum._arrays import tensors
-from reprosum._autograd import reductions
+from reprosum._jobs.kinds import Reduce
+from reprosum._libraries.torch import reductions, tensors
 
 
 class _FanOut(torch.autograd.Function):
@@ -25,7 +25,7 @@ class _FanOut(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         terms = torch.stack([grad.to_dense().to(ctx.home) for grad in grads])
-        return reductions.reduce(terms, None, (0,), terms.dtype, False, False, 0), *[
+        return reductions.reduce(terms, None, (0,), terms.dtype, Reduce.SUM, 0), *[
             None
         ] * ctx.copies
 

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reprosum._arrays import ndarrays, tensors
 from reprosum._core.formats import NOT_A_NUMBER, infinity_bits, special_bits
-from reprosum._engine.dtypes import Array, encoding_of, is_integral, part_dtype
-from reprosum.torch._ops.duplicates import to_dense
+from reprosum._jobs.dtypes import Array, encoding_of, is_integral, part_dtype
+from reprosum._libraries import ndarrays
+from reprosum._libraries.torch import tensors
+from reprosum.torch._sparse import to_dense
 
 
 def _state(module: torch.nn.Module, all_buffers: bool) -> list[Tensor]:

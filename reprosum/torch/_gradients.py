@@ -8,12 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from reprosum._api import arguments, on_torch
-from reprosum._arrays import tensors
-from reprosum._core import limbs
+from reprosum._api import arguments
 from reprosum._core.formats import MINUS_INFINITY, PLUS_INFINITY
+from reprosum._core.summation import limbs
 from reprosum._engine.accumulator import BufferedSums, Change, Sums
 from reprosum._engine.totals import ExactTotals
+from reprosum._libraries.torch import tensors
+from reprosum._libraries.torch.adapter import LIBRARY
 from reprosum.torch._collectives import require_agreement
 
 # Smaller tensors of bins are joined, to about this many words a collective.
@@ -91,9 +92,12 @@ class GradAccumulator:
         self._sums: dict[int, BufferedSums] = {}
         self._change = Change()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_change": Change(), **state})  # older pickles lack it
+
     def _sums_of(self, number: int, like: Any = None) -> BufferedSums:
         parameter = self._parameters[number]
-        like = on_torch.view_of(parameter, f"parameters[{number}]") if like is None else like
+        like = LIBRARY.view_of(parameter, f"parameters[{number}]") if like is None else like
         if number not in self._sums:
             sums = Sums.of_nothing(like, tuple(parameter.shape), parameter.is_complex(), 0)
             self._sums[number] = BufferedSums(sums)
@@ -107,7 +111,7 @@ class GradAccumulator:
         for number, parameter in enumerate(self._parameters):
             if parameter.grad is not None:
                 name = f"the gradient of parameters[{number}]"
-                views[number] = on_torch.view_of(tensors.operand(parameter.grad, name), name)
+                views[number] = LIBRARY.view_of(tensors.operand(parameter.grad, name), name)
                 held = self._sums[number].sums if number in self._sums else None
                 if held and (held.shape, type(held.like)) != (parameter.shape, type(views[number])):
                     raise ValueError(f"parameters[{number}] changed its shape or device in a step")

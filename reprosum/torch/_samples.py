@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from reprosum._api import arguments
-from reprosum._arrays import ndarrays
+from reprosum._libraries import ndarrays
 from reprosum.torch._mode import dispatch
 from reprosum.torch._ops import keys
 

@@ -16,7 +16,7 @@ from unittest import mock
 
 import numpy as np
 
-from reprosum.cuda import driver, jit
+from reprosum.cuda.runtime import driver, jit
 from tests.gpu_emulator import cupy_stand_in
 from tests.gpu_emulator.kernels import KernelFault
 from tests.gpu_emulator.machine import Driver, Machine

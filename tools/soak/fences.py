@@ -17,8 +17,8 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from reprosum.cpu import primitives
-from reprosum.cpu.primitives import INT64, Emit, Pointer, call_llvm, primitive
+from reprosum.cpu.runtime import primitives
+from reprosum.cpu.runtime.primitives import INT64, Emit, Pointer, call_llvm, primitive
 from tests.helpers import fenced
 
 at_end = True  # whether the fence comes after an array, or before it

@@ -15,9 +15,9 @@ from unittest import mock
 import numpy as np
 
 import reprosum as rs
-from reprosum._engine.host import ladder
-from reprosum.cpu import finish
-from reprosum.cpu.elements import NATIVE_FLOAT64
+from reprosum.cpu.common import finish
+from reprosum.cpu.runtime.elements import NATIVE_FLOAT64
+from reprosum.cpu.sums import ladder
 from tests import routes
 from tests.backends import open_backend
 from tests.cases import pick, writable

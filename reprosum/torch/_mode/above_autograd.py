@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reprosum._libraries.torch import compat
 from reprosum.torch._dispatch_keys import ABOVE_AUTOGRAD, IMPLICIT, has_kernel, overloads
 from reprosum.torch._mode.dispatch import current
 from reprosum.torch._mode.routes import route_of
 from reprosum.torch._ops.table import COMPOSITES, DERIVATIVES
 
-_CPU_AUTOCAST, _CUDA_AUTOCAST = torch._C.DispatchKey.AutocastCPU, torch._C.DispatchKey.AutocastCUDA
+_CPU_AUTOCAST, _CUDA_AUTOCAST = compat.Key.AutocastCPU, compat.Key.AutocastCUDA
 # On the CPU's list alone, but left as they are: these promote their own arguments, or are refused.
 _NEED_NO_CAST = (
     "cat",
@@ -45,7 +46,7 @@ def _as_the_cpu_casts(op: Any, arguments: Any, options: Any) -> Any:
 
     stays_narrow = name == _PROMOTED and all(x.dtype == narrow for x in filter(is_cast, arguments))
     dtype = narrow if stays_narrow or name in _CONVOLUTIONS else torch.float32
-    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_CUDA_AUTOCAST)):
+    with compat.excluding(compat.KeySet(_CUDA_AUTOCAST)):
         return op(*[x.to(dtype) if is_cast(x) else x for x in arguments], **options)
 
 
@@ -75,7 +76,7 @@ def _register() -> None:
     listed = {
         name.removeprefix("aten::").partition(".")[0]
         for key in (_CPU_AUTOCAST, _CUDA_AUTOCAST)
-        for name in torch._C._dispatch_get_registrations_for_dispatch_key(key.name)
+        for name in compat.op_names_on_key(key.name)
         if name.startswith("aten::")
     }
     differing = {op for name in listed for op in overloads(name) if _is_cast_differently(op)}

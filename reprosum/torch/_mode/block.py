@@ -7,8 +7,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
 
-from torch.utils._contextlib import context_decorator
-
+from reprosum._libraries.torch import compat
 from reprosum.torch._dispatch_keys import ABOVE_AUTOGRAD
 from reprosum.torch._mode import threads
 from reprosum.torch._mode.dispatch import Block, Dispatcher, Policy, on_this_thread
@@ -91,6 +90,15 @@ class reproducible(Session):
     def __init__(self, unsupported: str = "raise", *, allow: Iterable[str] = ()) -> None:
         super().__init__(unsupported, allow)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A module may hold a block, and be copied or saved. The copy is not open."""
+        state = {"_warns": self._policy.unsupported == "warn", "_allowed": self._policy.allowed}
+        return reproducible, (), {**state, "_calls": self._calls}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__init__("warn" if state["_warns"] else "raise", state.get("_allowed", ()))
+        self._calls += state["_calls"]
+
     def __enter__(self) -> Self:
         mode = threads.join()
         mode.blocks.enter(self._open(mode))
@@ -117,7 +125,7 @@ class reproducible(Session):
                 "decorate; write `with reproducible():` inside it"
             )
         if not inspect.iscoroutinefunction(function):
-            return context_decorator(lambda: self, function)  # type: ignore[no-any-return]
+            return compat.decorated_with(lambda: self, function)  # type: ignore[no-any-return]
 
         @functools.wraps(function)
         async def awaited(*arguments: Any, **options: Any) -> Any:

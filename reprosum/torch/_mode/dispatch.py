@@ -10,18 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
-from torch._ops import HigherOrderOperator
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _disable_current_modes,
-    _get_current_dispatch_mode_stack,
-)
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from reprosum._libraries.torch import compat
 from reprosum.torch._dispatch_keys import ABOVE_AUTOGRAD, IMPLICIT
-from reprosum.torch._mode.routes import Route, route_of
+from reprosum.torch._mode.routes import BUILT_FROM_OPS, Route, Way, route_of
 from reprosum.torch._ops import keys
 from reprosum.torch._ops.arithmetic import are_plain
 from reprosum.torch._ops.duplicates import with_duplicates_added
@@ -54,16 +46,18 @@ class Block:
 
 
 def _has_own_dispatch(kind: Any) -> bool:
-    return kind is not FakeTensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return (
+        kind is not compat.FakeTensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    )
 
 
 def _has_no_values(arguments: Any, options: Any) -> bool:
     """Say whether the op works on meta or fake tensors."""
     for x in arguments:
         x = x[0] if isinstance(x, list) and x else x
-        if isinstance(x, Tensor) and (x.is_meta or isinstance(x, FakeTensor)):
+        if isinstance(x, Tensor) and (x.is_meta or isinstance(x, compat.FakeTensor)):
             return True
-    is_faking = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    is_faking = compat.infra_mode(compat.FAKE) is not None
     return is_faking or getattr(options.get("device"), "type", None) == "meta"
 
 
@@ -71,11 +65,11 @@ def _raise_as_torch_would(op: Any, arguments: Any, options: Any) -> None:
     """Copies on the CPU keep a target unchanged, and a GPU's context alive."""
     with (
         ABOVE_AUTOGRAD.skipped(),
-        _disable_current_modes(),
+        compat.without_modes(),
         torch.no_grad(),
         torch.random.fork_rng([]),
     ):
-        given = tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), (arguments, options))
+        given = compat.tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), (arguments, options))
         op(*given[0], **given[1])
 
 
@@ -86,13 +80,13 @@ def _warn_if_outside(mode: "Dispatcher", _: Any) -> None:
         warnings.warn(message, stacklevel=2)
 
 
-class Dispatcher(TorchDispatchMode):
+class Dispatcher(compat.DispatchMode):
     """One serves all the blocks that are open in a thread, and autograd's threads with it."""
 
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.calls: collections.Counter[tuple[str, str]] = collections.Counter()
         self.blocks = Scopes[Block]()
         self.has_warned_of_backward, self.batches = False, keys.batches.own
@@ -101,14 +95,14 @@ class Dispatcher(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """torch's wrapper for that costs microseconds an op. The code is marked instead, below."""
+        """It is marked by never_compile instead, below."""
         return False
 
     def watch_newest(self) -> None:
         """A replaced op's result has its place in the graph only once the op has returned."""
         out, self.newest = None if self.newest is None else self.newest(), None
         # Asking a view for its grad_fn can rebuild that, which must not happen below autograd.
-        if out is not None and not out._is_view() and out.grad_fn is not None:
+        if out is not None and not compat.is_view(out) and out.grad_fn is not None:
             out.grad_fn.register_prehook(functools.partial(_warn_if_outside, self))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -119,28 +113,28 @@ class Dispatcher(TorchDispatchMode):
         if not self.blocks.open:  # the process was disabled from another thread
             return op(*args, **kwargs)
         route = _routes.get(id(op)) or _routes.setdefault(id(op), route_of(op))
-        if observers and route.kind not in ("composite", "decomposed"):
+        if observers and route.way not in BUILT_FROM_OPS:
             return observers[0](op, lambda *a, **k: self.follow(op, route, a, k), args, kwargs)
         return self.follow(op, route, args, kwargs)
 
     def follow(self, op: Any, route: Route, args: Any, kwargs: Any) -> Any:
         if route.adds_duplicates and getattr(args[0], "is_sparse", False):
             args = with_duplicates_added(route.name, args, kwargs)
-        if route.kind == "safe" or (route.name in _ARITHMETIC and not kwargs and are_plain(*args)):
+        if route.way is Way.SAFE or (route.name in _ARITHMETIC and not kwargs and are_plain(*args)):
             self.calls["safe", route.name] += 1
             return op._op(*args, **kwargs)
-        if route.kind == "replaced":
+        if route.way is Way.REPLACED:
             return self.replace(op, route, args, kwargs)
-        if route.kind == "unknown":
+        if route.way is Way.UNKNOWN:
             return self.run_unknown(op, route, args, kwargs)
-        torch._C._push_on_torch_dispatch_stack(self)  # inference mode leaves composites whole
+        compat.push_mode(self)  # inference mode leaves composites whole
         try:
             return self.decompose(op, route, args, kwargs)
         finally:
-            torch._C._pop_torch_dispatch_stack(None)
+            compat.pop_mode(None)
 
     def decompose(self, op: Any, route: Route, arguments: Any, options: Any) -> Any:
-        if route.kind == "composite" and route.rule.when(*arguments, **options):
+        if route.way is Way.COMPOSITE and route.rule.when(*arguments, **options):
             return self.compose(op, route, arguments, options)
         return op._op_dk(IMPLICIT, *arguments, **options)
 
@@ -182,12 +176,12 @@ class Dispatcher(TorchDispatchMode):
 
     def run_unknown(self, op: Any, route: Route, arguments: Any, options: Any) -> Any:
         """An op that has no rule is safe if it neither takes nor gives floats."""
-        takes_floats = isinstance(op, HigherOrderOperator) or has_floats(*arguments, **options)
+        takes_floats = isinstance(op, compat.HigherOrderOp) or has_floats(*arguments, **options)
         takes_floats = takes_floats and not _has_no_values(arguments, options)
         if takes_floats:
             self.refuse(route, "")
         out = op(*arguments, **options)
-        if not takes_floats and has_floats(out) and not _has_no_values(tree_leaves(out), {}):
+        if not takes_floats and has_floats(out) and not _has_no_values(compat.tree_leaves(out), {}):
             self.refuse(route, "")
         elif not takes_floats:
             self.calls["safe", route.name] += 1
@@ -206,13 +200,11 @@ class Dispatcher(TorchDispatchMode):
         warnings.warn(f"{message}. Running torch's own, whose bits can differ.", stacklevel=2)
 
 
-set_code_exec_strategy(
-    Dispatcher.__torch_dispatch__.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
-)
+compat.never_compile(Dispatcher.__torch_dispatch__)
 
 
 def on_this_thread() -> Dispatcher | None:
-    return next((x for x in _get_current_dispatch_mode_stack() if isinstance(x, Dispatcher)), None)
+    return next((x for x in compat.mode_stack() if isinstance(x, Dispatcher)), None)
 
 
 def current() -> Dispatcher | None:

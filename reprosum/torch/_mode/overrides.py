@@ -13,12 +13,11 @@ from typing import Any
 
 import torch
 import torch.optim.swa_utils
-from torch._decomp import decompositions
 from torch.optim import optimizer
-from torch.utils import _python_dispatch
 
+from reprosum._libraries.torch import compat
 from reprosum.torch._mode.dispatch import current
-from reprosum.torch._mode.routes import route_of
+from reprosum.torch._mode.routes import BUILT_FROM_OPS, route_of
 
 # Scripted functions whose cached plan of execution was made in the mode.
 _unoptimised: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -41,7 +40,7 @@ def _forget_plan(function: Any) -> None:
 def _decompose(_: Any, op: Any, /, *arguments: Any, **options: Any) -> Any:
     """Another mode, such as FlopCounterMode, must not swap our recipe for its pieces."""
     mode, route = current(), route_of(op)
-    if mode is None or route.kind not in ("composite", "decomposed"):
+    if mode is None or route.way not in BUILT_FROM_OPS:
         return NotImplemented
     return mode.decompose(op, route, arguments, options)
 
@@ -60,23 +59,20 @@ _OVERRIDES: list[tuple[Any, str, Callable[..., Any]]] = [
     # The transformer layers' fused inference.
     (torch.backends.mha, "get_fastpath_enabled", lambda _: False),
     # With foreach left alone, optimisers and weight averaging take other formulas on a GPU.
-    (optimizer, "_get_foreach_kernels_supported_devices", lambda _: []),
-    (torch.optim.swa_utils, "_get_foreach_kernels_supported_devices", lambda _: []),
+    (optimizer, compat.FOREACH_DEVICES, lambda _: []),
+    (torch.optim.swa_utils, compat.FOREACH_DEVICES, lambda _: []),
     # So do these, under torch.use_deterministic_algorithms.
-    (decompositions, "_upsample_linear_vec", _interpolate),
-    (decompositions, "_replication_pad", lambda _, x, pad: torch._C._nn.pad(x, pad, "replicate")),
-    (decompositions, "max_pool3d_with_indices", _max_pool),
+    (compat.decompositions, "_upsample_linear_vec", _interpolate),
+    (
+        compat.decompositions,
+        "_replication_pad",
+        lambda _, x, pad: compat.plain_pad(x, pad, "replicate"),
+    ),
+    (compat.decompositions, "max_pool3d_with_indices", _max_pool),
     (torch.ScriptFunction, "__call__", _run_script),
     (torch.ScriptMethod, "__call__", _run_script),
-    (torch._ops.OpOverload, "decompose", _decompose),
+    (compat.OpOverload, "decompose", _decompose),
 ]
-# torch.compile runs eagerly while these are set. torch itself saves and restores them block by
-# block, which goes wrong when threads overlap.
-_FLAGS = (
-    "_is_in_torch_dispatch_mode",
-    "_is_in_non_infra_torch_dispatch_mode",
-    "_is_in_any_mode_without_ignore_compile_internals",
-)
 
 
 def _wrapped(original: Any, replacement: Callable[..., Any]) -> Any:
@@ -100,7 +96,9 @@ class _Installed:
             if self.users > 1:
                 return
             present = [each for each in _OVERRIDES if hasattr(*each[:2])]  # by torch's release
-            changes = [(_python_dispatch, flag, True) for flag in _FLAGS]
+            # torch.compile runs eagerly while the flags are set. torch itself saves and restores
+            # them block by block, which goes wrong when threads overlap.
+            changes = [(compat.dispatch_modes, flag, True) for flag in compat.MODE_FLAGS]
             changes += [(x, name, _wrapped(getattr(x, name), f)) for x, name, f in present]
             self.originals = [(owner, name, vars(owner)[name]) for owner, name, _ in changes]
             for change in changes:

@@ -1,10 +1,12 @@
 """Decides, once for each overload, what the mode does with it."""
 
+import enum
 import functools
 from typing import Any, NamedTuple
 
 import torch
 
+from reprosum._libraries.torch import compat
 from reprosum.torch._dispatch_keys import IMPLICIT, has_kernel
 from reprosum.torch._mode.spellings import spelled
 from reprosum.torch._ops.duplicates import KEEP_DUPLICATES, SELECTIONS
@@ -12,6 +14,7 @@ from reprosum.torch._ops.safe import SAFE
 from reprosum.torch._ops.table import (
     COMPOSITES,
     REPLACED,
+    Kind,
     Rule,
     always,
     has_floats,
@@ -22,14 +25,25 @@ _SAFE_NAMESPACES = "reprosum", "profiler", "prim"
 _COLLECTIVE_NAMESPACES = "c10d", "_c10d_functional", "c10d_functional"
 
 
+class Way(enum.Enum):
+    SAFE = enum.auto()
+    REPLACED = enum.auto()
+    COMPOSITE = enum.auto()  # we build it from other ops
+    DECOMPOSED = enum.auto()  # torch does
+    UNKNOWN = enum.auto()
+
+
+BUILT_FROM_OPS = Way.COMPOSITE, Way.DECOMPOSED
+
+
 class Route(NamedTuple):
     name: str
-    kind: str  # "safe", "replaced", "composite", "decomposed" or "unknown"
+    way: Way
     rule: Rule
     adds_duplicates: bool = False  # whether torch may coalesce a sparse argument, in its own order
 
 
-_NO_RULE = Rule(refusal(), "", has_floats)
+_NO_RULE = Rule(refusal(), Kind.RECIPE, has_floats)
 
 
 def _reduces_floats(*arguments: Any, **options: Any) -> bool:
@@ -56,10 +70,10 @@ _refuse_collective = refusal(
 
 @functools.cache
 def route_of(op: Any) -> Route:
-    if isinstance(op, torch._ops.HigherOrderOperator):
-        return Route(f"higher_order.{op.name()}", "unknown", _NO_RULE)
+    if isinstance(op, compat.HigherOrderOp):
+        return Route(f"higher_order.{op.name()}", Way.UNKNOWN, _NO_RULE)
     route = _route_of(op)
-    if op.namespace != "aten" or route.kind not in ("safe", "replaced"):
+    if op.namespace != "aten" or route.way not in (Way.SAFE, Way.REPLACED):
         return route
     name = op.overloadpacket.__name__.removesuffix("_")
     may_add = has_kernel(op, "SparseCPU") and not (op.is_view or name in KEEP_DUPLICATES)
@@ -69,23 +83,23 @@ def route_of(op: Any) -> Route:
 def _route_of(op: Any) -> Route:
     name, route = op.overloadpacket.__name__, functools.partial(Route, str(op.overloadpacket))
     if op.namespace in _COLLECTIVE_NAMESPACES and "reduce" in name:
-        return route("replaced", Rule(_refuse_collective, "", _reduces_floats))
+        return route(Way.REPLACED, Rule(_refuse_collective, Kind.RECIPE, _reduces_floats))
     if op.namespace in (*_SAFE_NAMESPACES, *_COLLECTIVE_NAMESPACES):
-        return route("safe", _NO_RULE)
+        return route(Way.SAFE, _NO_RULE)
     if op.namespace == "aten" and (rule := spelled(op, name, COMPOSITES)) is not None:
-        return route("composite", rule)
+        return route(Way.COMPOSITE, rule)
     if has_kernel(op, IMPLICIT) and not has_kernel(op, "CPU"):
-        return route("decomposed", _NO_RULE)
+        return route(Way.DECOMPOSED, _NO_RULE)
     if op.namespace != "aten":
-        return route("unknown", _NO_RULE)
+        return route(Way.UNKNOWN, _NO_RULE)
     if (rule := spelled(op, name, REPLACED)) is not None:
-        return route("replaced", rule)
+        return route(Way.REPLACED, rule)
     is_view = op.is_view or torch.Tag.inplace_view in op.tags or torch.Tag.view_copy in op.tags
     if is_view or name.removesuffix("_") in SAFE:
-        return route("safe", _NO_RULE)
+        return route(Way.SAFE, _NO_RULE)
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     return (
-        route("replaced", _NO_RULE._replace(when=always))
+        route(Way.REPLACED, _NO_RULE._replace(when=always))
         if is_random
-        else route("unknown", _NO_RULE)
+        else route(Way.UNKNOWN, _NO_RULE)
     )

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from reprosum.torch._ops.common import converted
-from reprosum.torch._ops.duplicates import to_dense
-from reprosum.torch._ops.table import REPLACED, Rule, always, call, require
+from reprosum.torch._ops.table import REPLACED, Kind, Rule, always, call, require
+from reprosum.torch._sparse import to_dense
 
 _FOREACH_NAMES = {
     "norm": "linalg_vector_norm",
@@ -76,7 +76,7 @@ def _foreach(name: str, is_in_place: bool) -> Rule:
             _written(target, result)
         return None
 
-    return Rule(compute, "recipe", always)
+    return Rule(compute, Kind.RECIPE, always)
 
 
 def spelled(op: Any, name: str, table: dict[str, Rule]) -> Rule | None:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reprosum._core import activations as formulas
-from reprosum._core import arithmetic
-from reprosum._core.formula import Formula
+from reprosum._core.elementwise import activations as formulas
+from reprosum._core.elementwise import arithmetic
+from reprosum._core.elementwise.formula import Formula
 from reprosum.torch._ops.common import WIDE, apply, floating
 from reprosum.torch._ops.table import always, recipe, require
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import reprosum as rs
-from reprosum._core import arithmetic as formulas
+from reprosum._core.elementwise import arithmetic as formulas
 from reprosum.torch._ops import duplicates, sparse
 from reprosum.torch._ops.common import HALVES, WIDE, apply, common_dtype, converted, floating
 from reprosum.torch._ops.table import (
@@ -19,6 +19,7 @@ from reprosum.torch._ops.table import (
     refusal,
     require,
 )
+from reprosum.torch._sparse import may_have_duplicates
 
 _PLAIN = frozenset([torch.float32, torch.float64])
 
@@ -31,7 +32,7 @@ def are_plain(x: Any, y: Any, alpha: Any = 1) -> bool:
         return type(y) is float
     if y.layout is torch.strided:
         return y.dtype in _PLAIN
-    return y.dtype in _PLAIN and not (y.is_sparse or duplicates.may_have_duplicates(y))
+    return y.dtype in _PLAIN and not (y.is_sparse or may_have_duplicates(y))
 
 
 def _mixes_halves(x: Any, y: Any) -> bool:
@@ -95,7 +96,7 @@ def subtract_from(y: Any, x: Any, alpha: Any = 1) -> Tensor:
 
 def _product_differs(x: Any, y: Any) -> bool:
     if _is_sparse(x) or _is_sparse(y):
-        return duplicates.may_have_duplicates(y)
+        return may_have_duplicates(y)
     return torch.result_type(x, y).is_complex or _mixes_halves(x, y)
 
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
-from reprosum._arrays.tensors import NUMPY_DTYPES, view_of
-from reprosum._autograd import reductions
-from reprosum._core import arithmetic
-from reprosum._core.formula import Formula
+from reprosum._core.elementwise import arithmetic
+from reprosum._core.elementwise.formula import Formula
 from reprosum._engine.backends import backend_of
+from reprosum._jobs.kinds import Reduce
+from reprosum._libraries.torch import compat, reductions
+from reprosum._libraries.torch.tensors import NUMPY_DTYPES, view_of
 from reprosum.torch._ops.table import Unsupported, is_inexact, require
 
 HALVES = frozenset([torch.float16, torch.bfloat16])
@@ -101,13 +101,13 @@ def total(
     x: Tensor, axes: Sequence[int], dtype: torch.dtype, divisor: Tensor | None = None
 ) -> Tensor:
     """Return the exact sum over these axes alone, which stay with size 1. They may be none."""
-    out = reductions.reduce(x, divisor, axes, dtype, False, False, 0)
+    out = reductions.reduce(x, divisor, axes, dtype, Reduce.SUM, 0)
     return out.view([1 if axis in axes else size for axis, size in enumerate(x.shape)])
 
 
 def formatted_like(out: Tensor, x: Tensor) -> Tensor:
     """Give a result channels last if the input has."""
-    layout = suggest_memory_format(x) if x.ndim == out.ndim > 3 else torch.contiguous_format
+    layout = compat.suggest_memory_format(x) if x.ndim == out.ndim > 3 else torch.contiguous_format
     return out.contiguous(memory_format=layout)
 
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
-from reprosum._autograd.products import matmul
-from reprosum._engine.tiling import tiles_within
+from reprosum._jobs.tiling import tiles_within
+from reprosum._libraries.torch import compat
+from reprosum._libraries.torch.matmul import matmul
 from reprosum.torch._ops.common import as_meta, each_axis, require_alike, total
 from reprosum.torch._ops.table import exact, require
 
@@ -32,18 +32,18 @@ def _windows(
 ) -> Tensor:
     """View a padded copy as (group, channel, *kernel, sample, *sizes), channels last or not."""
     stride, padding, dilation, groups = geometry
-    spans = [
+    extents = [
         (n - 1) * s + (k - 1) * d + 1
         for n, k, s, d in zip(sizes, kernel, stride, dilation, strict=True)
     ]
     padded = (
-        x.new_zeros(len(x), *spans, x.shape[1]).movedim(-1, 1)
+        x.new_zeros(len(x), *extents, x.shape[1]).movedim(-1, 1)
         if is_last
-        else x.new_zeros(*x.shape[:2], *spans)
+        else x.new_zeros(*x.shape[:2], *extents)
     )
     inside = [
-        range(max(p, 0), min(p + n, span))
-        for p, n, span in zip(padding, x.shape[2:], spans, strict=True)
+        range(max(p, 0), min(p + n, extent))
+        for p, n, extent in zip(padding, x.shape[2:], extents, strict=True)
     ]
     if all(inside):
         taken = [
@@ -121,7 +121,7 @@ def _weight_gradient(out: Tensor, x: Tensor, grad: Tensor, geometry: Geometry) -
 
 
 def _new(shape: torch.Size, x: Tensor, weight: Tensor) -> Tensor:
-    formats = {suggest_memory_format(y) for y in (x, weight)} - {torch.contiguous_format}
+    formats = {compat.suggest_memory_format(y) for y in (x, weight)} - {torch.contiguous_format}
     layout = formats.pop() if formats else torch.contiguous_format
     return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import reprosum as rs
-from reprosum._core import arithmetic, functions, layers
+from reprosum._core.elementwise import arithmetic, functions, layers
 from reprosum.torch._ops.common import MEAN, NONE, WIDE, apply, rounded
 from reprosum.torch._ops.table import composite, recipe, require
 
@@ -139,7 +139,7 @@ def without_cudnn(
 ) -> Any:
     times, lengths = (x.view(-1).tolist() if isinstance(x, Tensor) else x for x in (times, lengths))
     batched = log_probs if log_probs.ndim == 3 else log_probs[:, None]
-    losses = torch._ctc_loss(batched, targets, times, lengths, blank, zeroes)[0]
+    losses = torch.ops.aten._ctc_loss(batched, targets, times, lengths, blank, zeroes)[0]
     losses = losses.masked_fill(losses == math.inf, 0) if zeroes else losses
     if reduction == NONE:
         return losses if log_probs.ndim == 3 else losses[0]

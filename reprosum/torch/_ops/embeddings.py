@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import reprosum as rs
-from reprosum._core import arithmetic
+from reprosum._core.elementwise import arithmetic
 from reprosum.torch._ops.common import WIDE, apply
 from reprosum.torch._ops.ordering import choose
 from reprosum.torch._ops.table import exact, recipe, require

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reprosum._core import arithmetic
+from reprosum._core.elementwise import arithmetic
+from reprosum._libraries.torch import compat
 from reprosum.torch._dispatch_keys import ABOVE_AUTOGRAD
 from reprosum.torch._ops.common import WIDE, apply, axes_of, converted, rounded
 from reprosum.torch._ops.reductions import gives_floats
@@ -135,9 +136,8 @@ class _Product(torch.autograd.Function):
 
 
 def _is_differentiated(x: Tensor, *_: Any, dtype: torch.dtype | None = None, **__: Any) -> bool:
-    has_tangents = torch.autograd.forward_ad._current_level >= 0
     is_real = x.is_floating_point() and (dtype or x.dtype).is_floating_point
-    is_wanted = has_tangents or (x.requires_grad and torch.is_grad_enabled())
+    is_wanted = compat.has_tangents() or (x.requires_grad and torch.is_grad_enabled())
     return is_wanted and is_real and x.layout is torch.strided and x.numel() > 0
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reprosum._core import arithmetic, functions
-from reprosum._core.formula import Formula
+from reprosum._core.elementwise import arithmetic, functions
+from reprosum._core.elementwise.formula import Formula
 from reprosum.torch._ops.common import WIDE, apply, floating, require_alike
 from reprosum.torch._ops.table import always, is_inexact, recipe, require
 

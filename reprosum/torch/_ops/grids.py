@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import reprosum as rs
-from reprosum._core import arithmetic
+from reprosum._core.elementwise import arithmetic
 from reprosum.torch._ops.common import WIDE, apply, require_alike, total
 from reprosum.torch._ops.interpolation import cubic
 from reprosum.torch._ops.table import composite, recipe, require
@@ -29,11 +29,11 @@ class Neighbours(NamedTuple):
 def _padded(places: Tensor, size: int, padding: int, is_aligned: bool) -> tuple[Tensor, Tensor]:
     """Bring places inside the axis, unless the padding is zeros. Return their slopes too."""
     slopes = torch.ones_like(places)
-    low, span = (0.0, size - 1) if is_aligned else (-0.5, size)
-    if padding == _REFLECTION and span:
-        distance = (places - low).abs().fmod(2 * span)
-        slopes = torch.where((places < low) == (distance < span), -slopes, slopes)
-        places = torch.minimum(distance, 2 * span - distance) + low
+    low, extent = (0.0, size - 1) if is_aligned else (-0.5, size)
+    if padding == _REFLECTION and extent:
+        distance = (places - low).abs().fmod(2 * extent)
+        slopes = torch.where((places < low) == (distance < extent), -slopes, slopes)
+        places = torch.minimum(distance, 2 * extent - distance) + low
     if padding == _ZEROS:
         return places, slopes
     return places.nan_to_num(0).clamp(0, size - 1), slopes * ((places > 0) & (places < size - 1))

@@ -13,8 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from reprosum._core.formula import Formula
-from reprosum._core.philox import WORD, philox
+from reprosum._core.elementwise.formula import Formula
+from reprosum._core.elementwise.philox import WORD, philox
 from reprosum.torch._ops.common import WIDE, apply
 from reprosum.torch._scopes import Scopes
 

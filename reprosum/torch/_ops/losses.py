@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 import reprosum as rs
-from reprosum._core import arithmetic, layers
-from reprosum._core.formula import Formula
+from reprosum._core.elementwise import arithmetic, layers
+from reprosum._core.elementwise.formula import Formula
 from reprosum.torch._ops.common import MEAN, NONE, WIDE, apply, require_alike, rounded
 from reprosum.torch._ops.table import exact, recipe, require
 

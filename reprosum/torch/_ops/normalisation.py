@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reprosum._autograd import reductions, statistics
-from reprosum._core import arithmetic, layers
+from reprosum._core.elementwise import arithmetic, layers
+from reprosum._jobs.kinds import Reduce
+from reprosum._libraries.torch import reductions, statistics
 from reprosum.torch._ops.common import HALVES, WIDE, apply, formatted_like, rounded, total
 from reprosum.torch._ops.table import composite, recipe, require
 
@@ -15,13 +16,13 @@ Maybe = Tensor | None
 
 
 def _mean(x: Tensor, axes: list[int]) -> Tensor:
-    mean = reductions.reduce(x, None, axes, WIDE, True, False, 0)
+    mean = reductions.reduce(x, None, axes, WIDE, Reduce.MEAN, 0)
     return mean.view([1 if axis in axes else size for axis, size in enumerate(x.shape)])
 
 
 def _moments(x: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:
     mean = _mean(x, axes)
-    return mean, statistics.moment(x, axes, WIDE, 0.0).view(mean.shape)
+    return mean, statistics.moment(x, axes, WIDE, Reduce.VARIANCE, 0.0).view(mean.shape)
 
 
 def _shaped(parameter: Maybe, shape: list[int], default: float) -> Any:

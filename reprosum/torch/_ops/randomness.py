@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import reprosum as rs
-from reprosum._core import arithmetic, functions, philox
+from reprosum._core.elementwise import arithmetic, functions, philox
 from reprosum.torch._ops import ordering
 from reprosum.torch._ops.common import WIDE, apply
 from reprosum.torch._ops.keys import Stream
@@ -122,12 +122,12 @@ def integers(x: Tensor, *bounds: Any, generator: Any = None) -> Tensor:
     low = int(bounds[0]) if len(bounds) == 2 else 0
     high = int(bounds[-1]) if bounds and bounds[-1] is not None else last + 1
     require(first <= low < high <= (-first if x.is_floating_point() else last) + 1)
-    bits, span = _bits(Stream(x.shape, x.device, generator)), high - low
-    if span != _ALL_BITS:
-        if span > _ALL_BITS // 2:
+    bits, choices = _bits(Stream(x.shape, x.device, generator)), high - low
+    if choices != _ALL_BITS:
+        if choices > _ALL_BITS // 2:
             raise Unsupported("for a range of more than 2**63")
         bits = bits & (_ALL_BITS // 2 - 1)
-        bits = (bits if span == _ALL_BITS // 2 else bits % span) + low
+        bits = (bits if choices == _ALL_BITS // 2 else bits % choices) + low
     return _as_dtype_of(x, bits)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reprosum._core import arithmetic as formulas
+from reprosum._core.elementwise import arithmetic as formulas
 from reprosum.torch._ops.common import WIDE, apply
 from reprosum.torch._ops.table import Unsupported, always, is_inexact, recipe, require
 

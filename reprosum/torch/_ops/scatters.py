@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 import reprosum as rs
-from reprosum._autograd import scatters
+from reprosum._jobs.kinds import Call, Reduce
+from reprosum._jobs.scatter import Scatter
+from reprosum._libraries.torch import scatters
 from reprosum.torch._ops.common import rounded
 from reprosum.torch._ops.ordering import choose
 from reprosum.torch._ops.table import Unsupported, exact, recipe, require
@@ -118,7 +120,8 @@ def segment_reduce(
     base = data.new_full((outers * (bounds + 1), *terms.shape[1:]), start)
     if reduce == "mean":
         base = base.index_fill(0, cells, 0) if initial is None else base
-        out = scatters.scatter(base, terms, cells, data.dtype, "index_add", 0, None, 1, True, 0)
+        job = Scatter(Call.INDEX_ADD, 0, reduce=Reduce.MEAN)
+        out = scatters.scatter(base, terms, cells, data.dtype, *job)
     else:
         out = index_reduce(base, 0, cells, terms, reduce)
     out = out.view(*data.shape[:axis], bounds + 1, *terms.shape[1:])

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from reprosum._core import arithmetic, functions, layers
+from reprosum._core.elementwise import arithmetic, functions, layers
 from reprosum.torch._ops.common import WIDE, apply, axes_of, converted, floating, total
 from reprosum.torch._ops.table import always, recipe
 

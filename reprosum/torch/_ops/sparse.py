@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 import reprosum as rs
-from reprosum.torch._ops.duplicates import entries, positions
 from reprosum.torch._ops.table import Unsupported, call, exact, recipe, require
 from reprosum.torch._ops.weighted import TILE_TERMS, Taps, gather_sums, scaled_parts
+from reprosum.torch._sparse import entries, positions
 
 
 def add(x: Tensor, y: Tensor, alpha: complex) -> Tensor:

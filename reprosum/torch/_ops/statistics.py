@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import reprosum as rs
-from reprosum._core import arithmetic, functions
+from reprosum._core.elementwise import arithmetic, functions
 from reprosum._engine.statistics import DDOF_BITS
 from reprosum.torch._ops.common import WIDE, apply, axes_of, converted, rounded, total
 from reprosum.torch._ops.reductions import gives_floats

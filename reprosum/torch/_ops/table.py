@@ -1,5 +1,6 @@
 """The table of replaced ops. Each is named as in aten, for all its overloads and spellings."""
 
+import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -16,9 +17,15 @@ class Unsupported(Exception):
     """A rule has no recipe for these arguments. Its message says which."""
 
 
+class Kind(enum.Enum):
+    EXACT = enum.auto()
+    RECIPE = enum.auto()
+    ORDERED = enum.auto()  # it only settles ties
+
+
 class Rule(NamedTuple):
     compute: Callable[..., Any]
-    kind: str  # "exact", "recipe", or "ordered" if it only settles ties
+    kind: Kind
     when: Test  # if this is false of the arguments, torch's own result is uniquely defined
 
 
@@ -47,7 +54,7 @@ def always(*_: Any, **__: Any) -> bool:
     return True
 
 
-def _declarer(table: dict[str, Rule], kind: str) -> Callable[..., Callable[[Function], Function]]:
+def _declarer(table: dict[str, Rule], kind: Kind) -> Callable[..., Callable[[Function], Function]]:
     def declare(*names: str, when: Test = has_floats) -> Callable[[Function], Function]:
         def enter(function: Function) -> Function:
             table.update(dict.fromkeys(names, Rule(function, kind, when)))
@@ -58,9 +65,9 @@ def _declarer(table: dict[str, Rule], kind: str) -> Callable[..., Callable[[Func
     return declare
 
 
-exact, recipe, ordered = (_declarer(REPLACED, kind) for kind in ("exact", "recipe", "ordered"))
-exact_composite, composite = _declarer(COMPOSITES, "exact"), _declarer(COMPOSITES, "recipe")
-derivative = _declarer(DERIVATIVES, "recipe")
+exact, recipe, ordered = (_declarer(REPLACED, kind) for kind in Kind)
+exact_composite, composite = _declarer(COMPOSITES, Kind.EXACT), _declarer(COMPOSITES, Kind.RECIPE)
+derivative = _declarer(DERIVATIVES, Kind.RECIPE)
 
 
 def require(condition: Any) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import reprosum as rs
-from reprosum._core import arithmetic
+from reprosum._core.elementwise import arithmetic
 from reprosum.torch._ops.common import WIDE, apply, total
 
 # About this many terms are gathered at a time.
@@ -41,7 +41,7 @@ def _ending_with(x: Tensor, value: int) -> Tensor:
 
 
 def gather_sums(rows: Tensor, taps: Taps, cells: int, divisors: Tensor | None = None) -> Tensor:
-    """Return (cell, lane) from (row, lane). Only plain sums may have divisors, one a cell.
+    """Return (cell, column) from (row, column). Only plain sums may have divisors, one a cell.
 
     Cells with about as many taps are padded alike, with a row of zeros, and summed together.
     """

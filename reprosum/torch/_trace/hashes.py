@@ -10,10 +10,10 @@ import torch
 import xxhash
 from torch import Tensor
 
-from reprosum._arrays import tensors
 from reprosum._core.formats import infinity_bits
-from reprosum._engine.dtypes import encoding_of, is_integral, part_dtype
-from reprosum.cpu import nans, pool
+from reprosum._jobs.dtypes import encoding_of, is_integral, part_dtype
+from reprosum._libraries.torch import compat, tensors
+from reprosum.cpu.runtime import nans, pool
 from reprosum.torch._fingerprint import canonical_bits
 
 # Part of the format. A piece stays in the cache between the search for NaN and the hashing.
@@ -22,10 +22,10 @@ _TASK_BYTES = 4 * _PIECE_BYTES
 # All addresses from 1. A slice costs far less than a NumPy view, and leaves a tensor resizable.
 _MEMORY = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1)).cast("B")
 # The key sets of dense CPU tensors whose memory holds their values as they are.
-with torch._C._DisableTorchDispatch(), torch.inference_mode(False):
-    _PLAIN = {torch._C._dispatch_keys(torch.empty(0, device="cpu")).raw_repr()}
+with compat.without_python_dispatch(), torch.inference_mode(False):
+    _PLAIN = {compat.keys_of(torch.empty(0, device="cpu")).raw_repr()}
     with torch.inference_mode():
-        _PLAIN.add(torch._C._dispatch_keys(torch.empty(0, device="cpu")).raw_repr())
+        _PLAIN.add(compat.keys_of(torch.empty(0, device="cpu")).raw_repr())
 
 
 def of_text(text: str) -> str:
@@ -101,8 +101,8 @@ def _digest(x: Tensor) -> bytes:
 
 
 def of_tensor(x: Tensor) -> str:
-    is_plain = torch._C._dispatch_keys(x).raw_repr() in _PLAIN and x.is_contiguous()
+    is_plain = compat.keys_of(x).raw_repr() in _PLAIN and x.is_contiguous()
     if is_plain and (address := x.data_ptr()):
         return _of_memory(x, address).hex()
-    with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+    with compat.without_python_dispatch(), compat.below_autograd():
         return _digest(x).hex()

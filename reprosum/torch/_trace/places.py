@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 import reprosum
+from reprosum._libraries.torch import compat
 
 Place = tuple[str, str]  # a module and a source line
 
-_CALL_OF_A_MODULE = torch.nn.Module._call_impl.__code__
-_START_OF_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
+_CALL_OF_A_MODULE = compat.call_of_a_module.__code__
+_START_OF_BACKWARD = compat.start_of_backward.__code__
 _LIBRARIES = tuple(os.path.dirname(x.__file__ or "") + os.sep for x in (torch, reprosum))
 # A backward op has no place if this many nodes were made after its own.
 _NODES_REMEMBERED = 1 << 18
@@ -79,11 +80,11 @@ class Places:
 
     def __init__(self) -> None:
         self.of_nodes: list[Place] = []
-        self.first = self.next = torch._C._autograd._get_sequence_nr()
+        self.first = self.next = compat.next_node_number()
 
     def now(self) -> tuple[str, str, str]:
         """Return the node that is running, if any, and the place of the op in hand."""
-        node, place = torch._C._current_autograd_node(), _on_the_stack()
+        node, place = compat.running_node(), _on_the_stack()
         if node is None or place[0]:  # a checkpoint calls modules again in the backward pass
             self._note(place)
         elif hasattr(node, "variable"):
@@ -94,7 +95,7 @@ class Places:
 
     def _note(self, place: Place) -> None:
         """The nodes of views, which are not traced, get the place of the next op."""
-        stop = torch._C._autograd._get_sequence_nr()
+        stop = compat.next_node_number()
         if stop > self.next:
             self.of_nodes = self.of_nodes or [("", "")] * _NODES_REMEMBERED
             for number in range(max(self.next, stop - _NODES_REMEMBERED), stop):

@@ -5,14 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
-from reprosum._autograd import registry
+from reprosum._libraries.torch import compat, registry
 from reprosum._traces.file import Writer, opening
-from reprosum.torch._dispatch_keys import BELOW_AUTOGRAD, IMPLICIT, has_kernel
+from reprosum.torch._dispatch_keys import IMPLICIT, SpareKey, has_kernel
 from reprosum.torch._mode import dispatch
 from reprosum.torch._trace import hashes, places
 
+# It lies beside the dispatch modes: above them in some releases of torch, and below in others.
+# Unlike a mode, it does not make torch choose other formulas.
+BELOW_AUTOGRAD = SpareKey("Fake")
 # torch passes this slot on to autograd's threads.
 _SLOT = "reprosum.trace"
 # Collectives return before their tensors are ready.
@@ -79,13 +81,13 @@ class Watcher:
 
 
 def watcher() -> Watcher | None:
-    return torch._C._get_obj_in_tls(_SLOT) if torch._C._is_key_in_tls(_SLOT) else None
+    return compat.get_slot(_SLOT) if compat.has_slot(_SLOT) else None
 
 
 def watch(writer: Writer, thread: int) -> None:
     own = watcher() or Watcher()
     own.traces[writer] = thread
-    torch._C._stash_obj_in_tls(_SLOT, own)
+    compat.set_slot(_SLOT, own)
     BELOW_AUTOGRAD.turn(True)
     dispatch.observers.append(_observe)
     registry.watchers.append(_is_watching)
@@ -98,12 +100,12 @@ def unwatch(writer: Writer) -> None:
         own.traces.pop(writer, None)
         if not own.traces:
             BELOW_AUTOGRAD.turn(False)
-            torch._C._remove_obj_from_tls(_SLOT)
+            compat.clear_slot(_SLOT)
 
 
 def _is_watching() -> bool:
     key = BELOW_AUTOGRAD.key
-    return BELOW_AUTOGRAD.is_on() and not torch._C._dispatch_tls_is_dispatch_key_excluded(key)
+    return BELOW_AUTOGRAD.is_on() and not compat.is_excluded(key)
 
 
 @functools.lru_cache(1 << 14)
@@ -167,14 +169,14 @@ class _Op:
 def _cleared(out: Tensor) -> Tensor:
     """What new memory last held would be hashed once the tensor is partly filled."""
     if type(out) is Tensor and out.layout is torch.strided and not out.is_meta:
-        with torch._C._DisableTorchDispatch():
+        with compat.without_python_dispatch():
             out.untyped_storage().fill_(0)  # type: ignore[attr-defined]
     return out
 
 
 def _is_traced(op: Any) -> bool:
     """A view computes nothing. lift_fresh is one in name, but is where Python's data comes in."""
-    if not isinstance(op, torch._ops.OpOverload) or op.namespace in _UNTRACED_NAMESPACES:
+    if not isinstance(op, compat.OpOverload) or op.namespace in _UNTRACED_NAMESPACES:
         return False
     name = op.overloadpacket.__name__
     is_view = op.is_view or torch.Tag.inplace_view in op.tags
@@ -189,9 +191,9 @@ def _observe(op: Any, run: Any, arguments: Any, options: Any) -> Any:
     if id(op) not in _ops:
         _ops[id(op)] = _Op(op) if _is_traced(op) else None
     own, known = watcher(), _ops[id(op)]
-    with BELOW_AUTOGRAD.skipped(), torch._C.DisableTorchFunction():
+    with BELOW_AUTOGRAD.skipped(), compat.without_torch_function():
         # Fake tensors, as in torch.compile, run as meta ones.
-        if own is None or known is None or torch._C._meta_in_tls_dispatch_include():
+        if own is None or known is None or compat.is_running_as_meta():
             return run(*arguments, **options)
         if known.allocates:
             return _cleared(run(*arguments, **options))
@@ -199,19 +201,19 @@ def _observe(op: Any, run: Any, arguments: Any, options: Any) -> Any:
 
 
 def _kernel(op: Any, keys: Any, /, *arguments: Any, **options: Any) -> Any:
-    if torch._C._len_torch_dispatch_stack() and dispatch.current():
+    if compat.count_modes() and dispatch.current():
         with BELOW_AUTOGRAD.skipped():
             return op(*arguments, **options)
     return _observe(op, op._op, arguments, options)
 
 
-set_code_exec_strategy(_kernel.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+compat.never_compile(_kernel)
 _caught: set[str] = set()
 
 
 def catch_all_ops() -> None:
     """Of a composite, or an op that is defined later, the kernels see the ops that it calls."""
-    for name in set(torch._C._dispatch_get_all_op_names()) - _caught:
+    for name in set(compat.op_names()) - _caught:
         _caught.add(name)
         namespace, _, rest = name.partition("::")
         packet, _, overload = rest.partition(".")

@@ -1,0 +1,136 @@
+"""What each of the CPU's special strategies buys: one call with it, and with it turned off."""
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+
+import reprosum as rs
+from benchmarks.harness import Call, best_time, draw, print_row, require_same_bits
+from reprosum._engine.accumulator import BufferedSums, Sums
+from reprosum.cpu.accumulator import strategy as accumulator
+from reprosum.cpu.common import schedule
+from reprosum.cpu.matmul import levels, sliced
+from reprosum.cpu.matmul import strategy as matmul
+from reprosum.cpu.runtime import pool
+from reprosum.cpu.scatter import dense, small
+from reprosum.cpu.scatter import strategy as scatter
+from reprosum.cpu.statistics import prefixes
+from reprosum.cpu.sums import ladder, passes
+
+Patch = tuple[Any, str, Any]
+
+_NEVER = 1 << 62
+_BLAS: Patch = levels, "RIVALS_BLAS", False
+
+
+def _scatter(terms: int, cells: int, columns: tuple[int, ...] = (), hub: float = 0) -> Call:
+    rng = np.random.default_rng(0)
+    index = np.where(rng.random(terms) < hub, 0, rng.integers(0, cells, terms))
+    return partial(rs.scatter, draw("normal", (terms, *columns), "f4"), index, 0, cells)
+
+
+def _product(rows: int, length: int, columns: int, dtype: str) -> Call:
+    a, b = draw("normal", (rows, length), dtype), draw("normal", (length, columns), dtype, 1)
+    return partial(rs.matmul, a, b)
+
+
+def _by_its_inverse() -> Call:
+    a = draw("normal", (400, 400), "f8")
+    return partial(rs.matmul, a, np.linalg.inv(a))
+
+
+def _reduction(function: Any, shape: tuple[int, ...], dtype: str = "f4", **options: Any) -> Call:
+    return partial(function, draw("normal", shape, dtype), **options)
+
+
+def _after_torch() -> Call:
+    x = torch.from_numpy(draw("normal", 10**6, "f4"))
+    return lambda: rs.sum(x.neg())
+
+
+def _accumulated(x: Any) -> Any:
+    return rs.Accumulator(x.shape[1:]).add(x).result()
+
+
+def _gradients(x: Any) -> Any:
+    sums = BufferedSums(Sums.of_nothing(x, x.shape[1:], False, 0))
+    for row in x:
+        sums.add(row)
+    return sums.result(x.dtype, 1)
+
+
+# A strategy and its case: (how to build the call, the patch that turns it off, others for both).
+STRATEGIES: dict[str, tuple[Any, ...]] = {
+    "Short route: scatter 100 into 10": (partial(_scatter, 100, 10), (small, "MAX_TERMS", 0)),
+    "Tables: scatter 1e7 into 1e5": (partial(_scatter, 10**7, 10**5), (dense, "NARROW", 0)),
+    "Sorting by cell: scatter 1e5 x 64 into 1e4": (
+        partial(_scatter, 10**5, 10**4, (64,)),
+        (dense, "NARROW", _NEVER),
+    ),
+    "Named cells only: scatter 1,000 into 1e7": (
+        partial(_scatter, 1000, 10**7),
+        (scatter, "SPARSE_FROM", _NEVER),
+    ),
+    "Pieces: sum of 3e7": (
+        partial(_reduction, rs.sum, (3 * 10**7,)),
+        (schedule, "MIN_PIECE", _NEVER),
+    ),
+    "Across outputs: sum 4096 x 4096, axis 0": (
+        partial(_reduction, rs.sum, (4096, 4096), axis=0),
+        (passes, "_sums_across", lambda *_: False),
+    ),
+    "Unstaged runs: sum of 1e7, fold=3": (
+        partial(_reduction, rs.sum, (10**7,), "f8", fold=3),
+        (passes, "BLOCK", _NEVER),
+    ),
+    "Pieces: cumsum of 1e7": (
+        partial(_reduction, rs.cumsum, (10**7,)),
+        (prefixes, "count_pieces", lambda *_: 1),
+    ),
+    "Direct products: matmul 1 x 2048 x 2048": (
+        partial(_product, 1, 2048, 2048, "f4"),
+        (matmul, "DIRECT", matmul.DIRECT._make([0, 0, 0])),
+    ),
+    "Quick estimate: the same": (
+        partial(_product, 1, 2048, 2048, "f4"),
+        (ladder, "QUICK_FROM", _NEVER),
+    ),
+    "Our gemm, not BLAS: float32 256^3": (partial(_product, 256, 256, 256, "f4"), _BLAS),
+    "Our gemm, not BLAS: float32 1024^3": (partial(_product, 1024, 1024, 1024, "f4"), _BLAS),
+    "Our gemm, not BLAS: float64 1024^3": (partial(_product, 1024, 1024, 1024, "f8"), _BLAS),
+    "Chunks for BLAS: 128 x 65536 x 128": (
+        partial(_product, 128, 65536, 128, "f4"),
+        (sliced, "CHUNK", _NEVER),
+        _BLAS,
+    ),
+    "Higher levels: float64 400^3 by its inverse": (_by_its_inverse, (levels, "MAX_LEVEL", 0)),
+    "Condensing: Accumulator.add of 1e5 x 64": (
+        partial(_reduction, _accumulated, (10**5, 64)),
+        (accumulator, "MANY_ROWS", _NEVER),
+    ),
+    "A float64 a cell: 8 gradients of 1e6": (
+        partial(_reduction, _gradients, (8, 10**6)),
+        (BufferedSums, "add", lambda self, x: self.sums.add(x)),
+    ),
+    "torch's threads: neg, then a sum of 1e6": (_after_torch, (pool, "_shared_count", lambda _: 1)),
+}
+
+
+def _race(name: str, build: Callable[[], Call], off: Patch, *shared: Patch) -> None:
+    call = build()
+    with contextlib.ExitStack() as stack:
+        for patch in shared:
+            stack.enter_context(mock.patch.object(*patch))
+        wanted, ours = call(), best_time(call)
+        with mock.patch.object(*off):
+            require_same_bits(call(), wanted)
+            without = best_time(call)
+        print_row(name, min(ours, best_time(call)), "without", without, 0.9)
+
+
+RUNS = {f"strategy, {name}": partial(_race, name, *rest) for name, rest in STRATEGIES.items()}

@@ -1,0 +1,1 @@
+"""The elementary functions, Philox, and the formulas of the mode's recipes."""

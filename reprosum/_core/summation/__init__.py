@@ -1,0 +1,1 @@
+"""The arithmetic of sums: bins, estimates, slices and the wide accumulator."""

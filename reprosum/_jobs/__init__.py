@@ -1,0 +1,1 @@
+"""What the engine and the back ends say to each other, and the policy that both share."""

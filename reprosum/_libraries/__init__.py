@@ -1,0 +1,1 @@
+"""One adapter for each array library. protocol.py says what an adapter supplies."""

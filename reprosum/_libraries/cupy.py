@@ -1,0 +1,112 @@
+"""CuPy arrays. An operand is a view of one's memory."""
+
+import importlib
+import sys
+from typing import Any
+
+import numpy as np
+
+from reprosum._engine import overlap, scatters
+from reprosum._jobs.scatter import Scatter
+from reprosum._libraries import ndarrays
+from reprosum._libraries.protocol import Library
+from reprosum.cuda.common.arrays import DeviceArray
+from reprosum.cuda.runtime.gpu import Gpu
+
+
+class CupyGpu(Gpu):
+    def __init__(self, device: Any) -> None:
+        self.cupy, self.device = sys.modules["cupy"], device
+        with device:
+            super().__init__(device.id, self.cupy.cuda.get_current_stream().ptr)
+
+    def allocate(self, size: int) -> tuple[Any, int]:
+        with self.device:
+            pointer = self.cupy.cuda.alloc(size)
+        return pointer, pointer.ptr
+
+    def export(self, x: DeviceArray) -> Any:
+        pointer = x.owner + (x.address - x.owner.ptr) if x.size else None
+        with self.device:
+            return self.cupy.ndarray(x.shape, x.dtype, pointer)
+
+    def multiply(self, left: Any, right: Any, out: Any) -> None:
+        with self.device:
+            self.cupy.matmul(left, right.transpose(0, 2, 1), out=out)
+
+    def convert(self, x: DeviceArray, dtype: Any) -> DeviceArray:
+        with self.device:
+            return view_of(x.copy().export().astype(dtype))
+
+
+def view_of(x: Any) -> DeviceArray:
+    return DeviceArray(CupyGpu(x.device), x, x.data.ptr, x.dtype, x.shape, x.strides)
+
+
+class CuPy(Library):
+    name = "cupy"
+
+    def target(self, x: Any, name: str = "input") -> DeviceArray:
+        if not ndarrays.is_cupy(x):
+            error = ValueError if isinstance(x, np.ndarray) else TypeError
+            raise error(f"{name} has type {type(x).__name__}, but another operand is on a GPU")
+        ndarrays.require_supported(x.dtype, name)
+        if not x.dtype.isnative:
+            raise TypeError(f"{name} has dtype {x.dtype}, but a GPU has only its own byte order")
+        return view_of(x)
+
+    def operand(self, x: Any, name: str) -> DeviceArray:
+        return self.target(x, name).aligned()
+
+    def index(self, x: Any, name: str, beside: DeviceArray) -> DeviceArray:
+        if not ndarrays.is_cupy(x):
+            return DeviceArray.from_host(beside.gpu, ndarrays.index(x, name))
+        if x.dtype.kind in "iu":
+            return self.operand(x, name)
+        if x.size == 0:
+            return DeviceArray.empty(beside.gpu, x.shape, np.int64)
+        raise TypeError(f"{name} must hold integers, but has dtype {x.dtype}")
+
+    def cast(self, x: Any, dtype: Any) -> Any:
+        return x.gpu.convert(x, dtype)
+
+    def from_view(self, out: DeviceArray) -> Any:
+        return out.export()
+
+    def device_of(self, x: Any) -> str:
+        return str(x.device.id)
+
+    def empty_on(self, device: str) -> Any:
+        cupy = importlib.import_module("cupy")
+        with cupy.cuda.Device(int(device)):
+            return cupy.ndarray((0,), np.uint8)
+
+    def bincount_operands(self, x: Any, weights: Any) -> tuple[Any, Any]:
+        beside = self.operand(x, "x") if ndarrays.is_cupy(x) else self.operand(weights, "weights")
+        if ndarrays.is_cupy(weights):
+            weights = self.operand(weights, "weights")
+        elif weights is not None:
+            weights = DeviceArray.from_host(beside.gpu, ndarrays.operand(weights, "weights"))
+        is_bool = ndarrays.is_cupy(x) and x.dtype.kind == "b"
+        return beside if is_bool else self.index(x, "x", beside), weights
+
+    def require_one_device(self, operands: dict[str, Any]) -> None:
+        (first, gpu), *others = [(k, x.gpu.ordinal) for k, x in operands.items() if x is not None]
+        for name, other in others:
+            if other != gpu:
+                raise ValueError(f"{first} is on GPU {gpu}, but {name} is on GPU {other}")
+
+    def scatter(self, job: Scatter, input: Any, src: Any, index: Any, dtype: Any) -> Any:
+        self.require_one_device({"input": input, "src": src, "index": index})
+        return super().scatter(job, input, src, index, dtype)
+
+    def update(self, job: Scatter, input: Any, src: Any, index: Any) -> None:
+        self.require_one_device({"input": input, job.source_name: src, "index": index})
+        overlap.require_updatable(input, index=index, **{job.source_name: src})
+        aligned = input.aligned()
+        scatters.update(job, aligned, src, index)
+        if aligned is not input:
+            input.assign(aligned)
+
+
+LIBRARY = CuPy()

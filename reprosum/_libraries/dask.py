@@ -1,0 +1,63 @@
+"""Dask arrays of NumPy chunks, for the functions that can stay lazy."""
+
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from reprosum._jobs.kinds import Call, Reduce
+from reprosum._jobs.scatter import Scatter
+from reprosum._libraries import dask_graphs, ndarrays
+from reprosum._libraries.numpy import NumPy
+from reprosum._libraries.protocol import Axes
+
+
+class Dask(NumPy):
+    def operand(self, x: Any, name: str) -> Any:
+        """An array in memory stays so, until it is cut to match the other operand's chunks."""
+        if not ndarrays.is_dask(x):
+            return ndarrays.operand(x, name)
+        chunk = x._meta
+        if not isinstance(chunk, np.ndarray | np.generic) or isinstance(chunk, np.ma.MaskedArray):
+            raise TypeError(f"{name} has chunks of type {type(chunk).__name__}, not NumPy arrays")
+        ndarrays.require_supported(x.dtype, name)
+        return x
+
+    def index(self, x: Any, name: str, beside: Any) -> Any:
+        if not ndarrays.is_dask(x):
+            return ndarrays.index(x, name)
+        if x.dtype.kind not in "iu" and x.size != 0:
+            raise TypeError(f"{name} must hold integers, but has dtype {x.dtype}")
+        return self.operand(x, name)
+
+    def shaped(self, out: Any, shape: Any) -> Any:
+        if shape is None or out.ndim == len(shape):
+            return out
+        kept = iter(out.shape)
+        key, size = [], next(kept, None)
+        for wanted in shape:  # reshape() needs every size to be known
+            is_kept = size is not None and (size == 1) == (wanted == 1)
+            key.append(slice(None) if is_kept else None)
+            size = next(kept, None) if is_kept else size
+        return out[tuple(key)]
+
+    def reduce(self, x: Any, axes: Axes, dtype: Any, kind: Reduce, fold: int) -> Any:
+        return dask_graphs.reduce(x, axes, dtype, kind, fold)
+
+    def matmul(self, a: Any, b: Any, bias: Any, dtype: Any, fold: int) -> Any:
+        """Only dot comes here, with a row and a column."""
+        return dask_graphs.dot(a[0], b[:, 0], dtype, fold)
+
+    def scatter(self, job: Scatter, input: Any, src: Any, index: Any, dtype: Any) -> Any:
+        if job.size is None:
+            raise ValueError(
+                "dim_size is None, but a lazy scatter cannot look at the index: give it"
+            )
+        return dask_graphs.scatter(job, src, index, dtype)
+
+    def count(self, x: Any, minlength: int) -> Any:
+        job = Scatter(Call.BINCOUNT, 0, minlength)
+        return dask_graphs.scatter(job, da.ones_like(x, np.int64), x, np.dtype(np.int64))
+
+
+LIBRARY = Dask()

@@ -1,0 +1,205 @@
+"""Dask arrays: each chunk becomes unrounded sums, which are merged in a tree and rounded once.
+
+No task changes its inputs, so any of them can be run again.
+"""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import dask.array as da
+import numpy as np
+from dask.core import flatten
+
+from reprosum._engine import matmul, reductions, scatters
+from reprosum._engine.accumulator import Sums
+from reprosum._jobs.dtypes import Array, DType, is_integral
+from reprosum._jobs.kinds import MEANS, SKIP_NAN, Call, Reduce
+from reprosum._jobs.scatter import Scatter
+from reprosum._libraries import ndarrays
+from reprosum.cpu import backend as cpu
+
+# How many partial sums a task merges.
+FAN_IN = 8
+
+_HOST = np.empty(0)
+
+
+class Goal(NamedTuple):
+    dtype: DType
+    fold: int
+    mean: bool
+    empty_mean_is_zero: bool = False
+    dim: int = 0  # where the first axis of the sums goes in the result
+
+
+class Partial:
+    """Some chunks' sums, an array if they are integers, and for a mean their counts."""
+
+    def __init__(self, sums: Any, counts: Any) -> None:
+        self.sums, self.counts = sums, counts
+
+    def __sizeof__(self) -> int:
+        size = self.sums.nbytes if isinstance(self.sums, np.ndarray) else self.sums.__sizeof__()
+        return int(size + np.asarray(self.counts).nbytes)
+
+
+def _no_sums(shape: tuple[int, ...], is_complex: bool, goal: Goal) -> Sums:
+    return Sums.of_nothing(_HOST, shape, is_complex, goal.fold)
+
+
+def _merge(nested: Any, goal: Goal, **_: Any) -> Partial:
+    """Only a bincount's partial sums differ in length."""
+    parts = list(flatten(nested)) if isinstance(nested, list) else [nested]
+    shape = max(part.sums.shape for part in parts)
+    if is_integral(goal.dtype):
+        total = np.zeros(shape, goal.dtype)
+        for part in parts:
+            window = total[: len(part.sums)] if shape else total
+            np.add(window, part.sums, out=window)
+        return Partial(total, 0)
+    sums = _no_sums(shape, len(parts[0].sums.parts) == 2, goal)
+    for part in parts:
+        sums.merge(part.sums)
+    return Partial(sums, sum(part.counts for part in parts))
+
+
+def _finish(nested: Any, goal: Goal, **_: Any) -> Any:
+    whole = _merge(nested, goal)
+    out = whole.sums
+    if not is_integral(goal.dtype):
+        counts = np.maximum(whole.counts, goal.empty_mean_is_zero) if goal.mean else np.array(1)
+        counts = np.broadcast_to(counts, out.shape) if counts.ndim else counts
+        out = out.result(goal.dtype, counts.reshape(-1))
+    return np.moveaxis(out, 0, goal.dim).copy() if goal.dim else out if out.ndim else out[()]
+
+
+def _unchanged(chunk: Any, **_: Any) -> Any:
+    return chunk
+
+
+def _tree(
+    partials: da.Array, axes: tuple[int, ...], goal: Goal, size: float | None = None
+) -> da.Array:
+    """Merge along the axes. With a size, the one axis stays, and has that size."""
+    return da.reduction(
+        partials,
+        _unchanged,
+        partial(_finish, goal=goal),
+        axes,
+        keepdims=size is not None,
+        dtype=goal.dtype,
+        split_every=FAN_IN,
+        combine=partial(_merge, goal=goal),
+        name="reprosum",
+        concatenate=False,
+        output_size=1 if size is None else size,
+        meta=np.empty((0,) * partials.ndim, goal.dtype),
+    )
+
+
+def _each_chunk(function: Any, goal: Goal, *arguments: Any) -> da.Array:
+    """The arguments are arrays, each followed by its axes; the first has them all."""
+    meta = np.empty((0,) * len(arguments[1]), goal.dtype)
+    return da.blockwise(
+        partial(function, goal=goal), arguments[1], *arguments, meta=meta, token="reprosum-chunk"
+    )
+
+
+def _reduce_chunk(chunk: Any, axes: tuple[int, ...], skip_nan: bool, goal: Goal) -> Partial:
+    x = ndarrays.operand(chunk, "a chunk of x")
+    if is_integral(goal.dtype):
+        return Partial(reductions.reduce(x, axes, goal.dtype), 0)
+    counts = np.array(math.prod(x.shape[axis] for axis in axes))
+    if skip_nan and not is_integral(x.dtype):
+        with np.errstate(invalid="ignore"):
+            is_nan = np.isnan(x)
+        if is_nan.any():
+            x, counts = np.where(is_nan, x.dtype.type(0), x), counts - is_nan.sum(axes)
+    x = np.moveaxis(x, axes, range(len(axes)))
+    sums = _no_sums(x.shape[len(axes) :], x.dtype.kind == "c", goal)
+    sums.add(x)
+    return Partial(sums, counts)
+
+
+def reduce(x: da.Array, axes: tuple[int, ...], dtype: DType, kind: Reduce, fold: int) -> da.Array:
+    if not axes:
+        each = partial(reductions.reduce, axes=(), dtype=dtype, kind=kind, fold=fold)
+        return x.map_blocks(
+            lambda chunk: each(np.asarray(chunk)), meta=np.empty((0,) * x.ndim, dtype)
+        )
+    goal = Goal(dtype, fold, kind in MEANS)
+    each = partial(_reduce_chunk, axes=axes, skip_nan=kind in SKIP_NAN)
+    return _tree(_each_chunk(each, goal, x, tuple(range(x.ndim))), axes, goal)
+
+
+def _require_equal(first: int, second: int) -> None:
+    if first != second:
+        raise ValueError(f"the operands' chunks must match, but have sizes {first} and {second}")
+
+
+def _dot_chunk(x: Array, y: Array, goal: Goal) -> Partial:
+    x, y = ndarrays.operand(x, "a chunk of x"), ndarrays.operand(y, "a chunk of y")
+    _require_equal(len(x), len(y))
+    if is_integral(goal.dtype):
+        return Partial(matmul.matmul(x[None], y[:, None], None, goal.dtype)[0, 0, ...], 0)
+    sums = _no_sums((), "c" in (x.dtype.kind, y.dtype.kind), goal)
+    xs, ys = ([z.real, z.imag] if z.dtype.kind == "c" else [z] for z in (x, y))
+    for i, ours in enumerate(xs):
+        for j, theirs in enumerate(ys):
+            sums.parts[(i + j) % 2].add_products(ours, -theirs if i and j else theirs)
+    return Partial(sums, 0)
+
+
+def _without_empty_chunks(x: da.Array) -> da.Array:
+    """Dask cannot align arrays that have any."""
+    for axis, sizes in enumerate(x.chunks):
+        if 0 in sizes:
+            kept = [number for number, size in enumerate(sizes) if size] or [0]
+            x = x.blocks[(*[slice(None)] * axis, kept)]
+    return x
+
+
+def _lazy_pair(x: Any, axis: int, vector: Any) -> tuple[da.Array, da.Array]:
+    """Prepare two operands, of which one may be in memory, to be walked together along an axis."""
+    x, vector = (_without_empty_chunks(y) if ndarrays.is_dask(y) else y for y in (x, vector))
+    if not ndarrays.is_dask(x):
+        x = da.from_array(x, {axis: vector.chunks[0]})
+    return x, vector if ndarrays.is_dask(vector) else da.from_array(vector, [x.chunks[axis]])
+
+
+def dot(x: Any, y: Any, dtype: DType, fold: int) -> da.Array:
+    goal, (x, y) = Goal(dtype, fold, False), _lazy_pair(x, 0, y)
+    return _tree(_each_chunk(_dot_chunk, goal, x, (0,), y, (0,)), (0,), goal)
+
+
+def _scatter_chunk(src: Array, index: Array, job: Scatter, goal: Goal) -> Partial:
+    src = np.moveaxis(ndarrays.operand(src, "a chunk of src"), job.dim, 0)
+    index, cells = ndarrays.index(index, "a chunk of index"), job.size or 0
+    _require_equal(len(src), len(index))
+    try:
+        if is_integral(goal.dtype):
+            return Partial(scatters.scatter(job._replace(dim=0), None, src, index, goal.dtype), 0)
+        name = "x" if job.call == Call.BINCOUNT else "index"
+        cells = max(cells, cpu.cells_needed(index)) if job.call == Call.BINCOUNT else cells
+        sums = _no_sums((cells, *src.shape[1:]), src.dtype.kind == "c", goal)
+        sums.index_add(index, src, name, f"dim_size is {cells}")
+    except IndexError as error:
+        raise IndexError(f"in one chunk, {error}") from None
+    counts = (
+        scatters.count(index, cells).reshape(-1, *[1] * (src.ndim - 1))
+        if job.is_mean and cells
+        else 0
+    )
+    return Partial(sums, counts)
+
+
+def scatter(job: Scatter, src: Any, index: Any, dtype: DType) -> da.Array:
+    goal, dim = Goal(dtype, job.fold, job.is_mean, True, job.dim), job.dim
+    src, index = _lazy_pair(src, dim, index)
+    arguments = src, tuple(range(src.ndim)), index, (dim,)
+    # As in Dask's own bincount, a minlength is taken to be the length.
+    size = (job.size or math.nan) if job.call == Call.BINCOUNT else job.size
+    return _tree(
+        _each_chunk(partial(_scatter_chunk, job=job), goal, *arguments), (dim,), goal, size
+    )

@@ -1,0 +1,1 @@
+"""Tensors. Each op's gradient is its adjoint op, so that every order is exact."""

@@ -1,0 +1,130 @@
+"""Every private name of torch's that we use, since any release may drop one.
+
+A missing name turns off the mode and traces, and nothing else: those that the plain functions need
+have a stand-in that errs on the safe side.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+paths: list[str] = []
+missing: list[str] = []
+
+
+def refuse(*_: Any, **__: Any) -> NoReturn:
+    raise RuntimeError(
+        f"reprosum's torch mode does not work with torch {torch.__version__}, which lacks "
+        f"{', '.join(missing)}; install another release of torch or of reprosum"
+    )
+
+
+def _private(path: str, otherwise: Any = refuse) -> Any:
+    paths.append(f"torch.{path}")
+    try:
+        return pkgutil.resolve_name(paths[-1])
+    except (ImportError, AttributeError):
+        missing.append(paths[-1])
+        return otherwise
+
+
+def _always(value: Any) -> Callable[..., Any]:
+    return lambda *_: value
+
+
+# Whether a call may go round the dispatcher. In doubt, it does not.
+count_modes = _private("_C._len_torch_dispatch_stack", _always(1))
+has_function_mode = _private("_C._is_torch_function_mode_enabled", _always(True))
+is_tracing = _private("_C._is_tracing", _always(True))
+has_transforms = _private("_C._are_functorch_transforms_active", _always(True))
+is_excluded = _private("_C._dispatch_tls_is_dispatch_key_excluded", _always(False))
+SNAPSHOT = _private("_C.DispatchKey.PythonTLSSnapshot")
+_private("autograd.forward_ad._current_level")
+
+
+def has_tangents() -> bool:
+    return bool(getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0)
+
+
+# Tensors.
+CORE_LIBRARY = _private("_C.__file__", "")
+is_view = _private("Tensor._is_view", _always(True))
+is_zero_tensor = _private("Tensor._is_zerotensor", _always(False))
+negated_view = _private("_neg_view", torch.ops.aten._neg_view)
+suggest_memory_format = _private("_prims_common.suggest_memory_format")
+FakeTensor = _private("_subclasses.fake_tensor.FakeTensor")
+tree_leaves = _private("utils._pytree.tree_leaves")
+tree_map_only = _private("utils._pytree.tree_map_only")
+
+# Dispatch keys, and the ops that have kernels on them.
+Key, KeySet = _private("_C.DispatchKey"), _private("_C.DispatchKeySet")
+key_named, keys_of = _private("_C._parse_dispatch_key"), _private("_C._dispatch_keys")
+is_included = _private("_C._dispatch_tls_is_dispatch_key_included")
+set_included = _private("_C._dispatch_tls_set_dispatch_key_included")
+excluding = _private("_C._ExcludeDispatchKeyGuard")
+below_autograd = _private("_C._AutoDispatchBelowADInplaceOrView")
+is_running_as_meta = _private("_C._meta_in_tls_dispatch_include")
+op_names = _private("_C._dispatch_get_all_op_names")
+op_names_on_key = _private("_C._dispatch_get_registrations_for_dispatch_key")
+is_dispatched = _private("_C._dispatch_has_kernel")
+has_kernel_on_key = _private("_C._dispatch_has_kernel_for_dispatch_key")
+OpOverload, HigherOrderOp = _private("_ops.OpOverload"), _private("_ops.HigherOrderOperator")
+higher_order_ops = _private("_ops._higher_order_ops")
+higher_order_fallthroughs = _private("_ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS")
+
+# Dispatch modes.
+dispatch_modes = _private("utils._python_dispatch")
+DispatchMode = _private("utils._python_dispatch.TorchDispatchMode")
+mode_stack = _private("utils._python_dispatch._get_current_dispatch_mode_stack")
+without_modes = _private("utils._python_dispatch._disable_current_modes")
+push_mode = _private("_C._push_on_torch_dispatch_stack")
+pop_mode = _private("_C._pop_torch_dispatch_stack")
+infra_mode, FAKE = _private("_C._get_dispatch_mode"), _private("_C._TorchDispatchModeKey.FAKE")
+without_python_dispatch = _private("_C._DisableTorchDispatch")
+without_torch_function = _private("_C.DisableTorchFunction")
+decorated_with = _private("utils._contextlib.context_decorator")
+
+# torch.compile, and the choices that torch makes in Python.
+_frames = _private("_C._dynamo.eval_frame")
+_SKIP = _private("_C._dynamo.eval_frame._FrameAction.SKIP")
+_FrameStrategy = _private("_C._dynamo.eval_frame._FrameExecStrategy")
+_set_frame_strategy = _private("_C._dynamo.eval_frame.set_code_exec_strategy")
+pass_over_compiled = _private("_C._dynamo.guards.set_is_in_mode_without_ignore_compile_internals")
+# Older releases have no such count, and do not need it.
+count_compiled_frames = getattr(_frames, "set_fullgraph_compiled_frame_count", _always(None))
+MODE_FLAGS = (
+    "_is_in_torch_dispatch_mode",
+    "_is_in_non_infra_torch_dispatch_mode",
+    "_is_in_any_mode_without_ignore_compile_internals",
+)
+FOREACH_DEVICES = "_get_foreach_kernels_supported_devices"
+decompositions = _private("_decomp.decompositions")
+plain_pad = _private("_C._nn.pad")
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """torch's own wrapper for that costs microseconds a call."""
+    _set_frame_strategy(function.__code__, _FrameStrategy(_SKIP, _SKIP))
+
+
+# Where an op stands, for traces.
+call_of_a_module = _private("nn.Module._call_impl")
+start_of_backward = _private("autograd.graph._engine_run_backward")
+running_node = _private("_C._current_autograd_node")
+next_node_number = _private("_C._autograd._get_sequence_nr")
+has_slot, get_slot = _private("_C._is_key_in_tls"), _private("_C._get_obj_in_tls")
+set_slot, clear_slot = _private("_C._stash_obj_in_tls"), _private("_C._remove_obj_from_tls")
+
+# These are used in place, as attributes of torch's objects.
+for _path in (
+    *(f"Tensor.{name}" for name in ("_base", "_indices", "_values", "_nnz")),
+    *(f"ops.aten.add.Tensor.{name}" for name in ("_op", "_op_dk", "_schema")),
+    *(f"utils._python_dispatch.{flag}" for flag in MODE_FLAGS),
+    *(f"optim.{module}.{FOREACH_DEVICES}" for module in ("optimizer", "swa_utils")),
+    *(f"Script{kind}._debug_flush_compilation_cache" for kind in ("Function", "Method")),
+    "_C.DispatchKey.CompositeImplicitAutograd",
+    "_decomp.decompositions._upsample_linear_vec",
+):
+    _private(_path)

@@ -1,0 +1,40 @@
+"""torch tensors on a GPU."""
+
+from typing import Any
+
+import torch
+
+from reprosum._libraries.torch.tensors import NUMPY_DTYPES, resolved
+from reprosum.cuda.common.arrays import DeviceArray
+from reprosum.cuda.runtime.gpu import Gpu
+
+_TORCH_DTYPES = {numpy: dtype for dtype, numpy in NUMPY_DTYPES.items()}
+
+
+class TorchGpu(Gpu):
+    def __init__(self, x: torch.Tensor) -> None:
+        self.device, ordinal = x.device, x.get_device()
+        super().__init__(ordinal, torch.cuda.current_stream(ordinal).cuda_stream)
+
+    def allocate(self, size: int) -> tuple[torch.Tensor, int]:
+        owner = torch.empty(size, dtype=torch.uint8, device=self.device)
+        return owner, owner.data_ptr()
+
+    def export(self, x: DeviceArray) -> torch.Tensor:
+        """To autograd, the result is not a view."""
+        out = torch.empty(0, dtype=_TORCH_DTYPES[x.dtype], device=self.device)
+        if x.size == 0:
+            return out.resize_(x.shape)
+        offset = (x.address - x.owner.data_ptr()) // x.itemsize
+        return out.set_(x.owner.untyped_storage(), offset, x.shape)  # type: ignore
+
+    def multiply(self, left: Any, right: Any, out: Any) -> None:
+        torch.bmm(left, right.mT, out=out)
+
+
+def view_of(x: torch.Tensor) -> DeviceArray:
+    (x, address), gpu, dtype = resolved(x), TorchGpu(x), NUMPY_DTYPES[x.dtype]
+    if address == 0:
+        return DeviceArray.zeros(gpu, x.shape, dtype)
+    strides = tuple([stride * dtype.itemsize for stride in x.stride()])
+    return DeviceArray(gpu, x, address, dtype, tuple(x.shape), strides)

@@ -1,0 +1,123 @@
+"""Registers ops under torch.ops.reprosum, and takes each call by the quickest safe route."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from reprosum._libraries.torch import compat
+
+Op = Callable[..., Tensor]
+
+_library = torch.library.Library("reprosum", "DEF")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+# Each says whether the dispatcher has someone watching this thread, whom a call must not go round.
+watchers: list[Callable[[], bool]] = []
+
+
+class Derivatives(NamedTuple):
+    """An op's rules. Its tensors come first among its arguments, and the rest are in ctx.rest."""
+
+    save: Callable[..., tuple[Tensor | None, ...]]  # (ctx, *tensors) -> the tensors to keep
+    backward: Callable[..., tuple[Tensor | None, ...]]  # (ctx, grad) -> a gradient a tensor
+    tangent: Op  # (ctx, *tangents) -> the result's tangent
+
+
+def _is_transformed() -> bool:
+    """Say whether torch.func or forward-mode autograd is at work above the caller."""
+    if not (compat.has_transforms() or compat.has_tangents()):
+        return False
+    return not compat.is_excluded(compat.SNAPSHOT)  # as it is inside a dispatch mode
+
+
+def is_eager(*tensors: Tensor | None) -> bool:
+    """Say whether these are ordinary tensors, and nothing but backward() could be watching."""
+    if (
+        torch.compiler.is_compiling()
+        or compat.count_modes()
+        or compat.has_function_mode()
+        or compat.is_tracing()
+        or _is_transformed()
+        or (watchers and any(is_watching() for is_watching in watchers))
+    ):
+        return False
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_meta):
+            return False
+    return True
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    for tensor in tensors:
+        if tensor is not None and tensor.requires_grad:
+            return torch.is_grad_enabled()
+    return False
+
+
+class _Rest:
+    """The arguments that are not tensors, as one object that torch.func does not look into."""
+
+    def __init__(self, values: tuple[Any, ...]) -> None:
+        self.values = values
+
+
+def _attach(name: str, op: Op, compute: Op, count: int, rules: Derivatives) -> tuple[Op, Op]:
+    """Register the gradient, and return the routes for eager autograd and for transforms."""
+
+    def save(ctx: Any, tensors: Any, rest: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
+        ctx.rest = rest
+        kept = rules.save(ctx, *tensors)
+        ctx.save_for_backward(*kept)
+        return kept
+
+    torch.library.register_autograd(
+        f"reprosum::{name}",
+        lambda ctx, grad: (*rules.backward(ctx, grad), *[None] * len(ctx.rest)),
+        setup_context=lambda ctx, inputs, output: save(ctx, inputs[:count], inputs[count:]),
+        lib=_library,
+    )
+
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        save(ctx, arguments[:-1], arguments[-1].values)
+        return compute(*arguments[:-1], *ctx.rest)
+
+    def function(**methods: Any) -> Any:
+        methods["backward"] = lambda ctx, grad: (*rules.backward(ctx, grad), None)
+        members = {key: staticmethod(method) for key, method in methods.items()}
+        return type(f"Reprosum{name.title()}", (torch.autograd.Function,), members)
+
+    # A registered gradient costs several times as much a call, and ignores tangents.
+    transformed = function(
+        forward=lambda *arguments: op(*arguments[:-1], *arguments[-1].values),
+        setup_context=lambda ctx, inputs, _: ctx.save_for_forward(
+            *save(ctx, inputs[:-1], inputs[-1].values)
+        ),
+        jvp=lambda ctx, *tangents: rules.tangent(ctx, *tangents[:-1]),
+    )
+    transformed.generate_vmap_rule = True
+    return function(forward=forward).apply, transformed.apply
+
+
+def register(schema: str, compute: Op, fake: Op, rules: Derivatives | None = None) -> Op:
+    """Define an op whose result is new and contiguous, and return the function that calls it."""
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    for key in "CPU", "CUDA":
+        _library.impl(name, compute, key)
+    torch.library.register_fake(f"reprosum::{name}", fake, lib=_library)
+    op: Op = getattr(torch.ops.reprosum, name).default
+    count = schema.partition("->")[0].count("Tensor")
+    eager, transformed = _attach(name, op, compute, count, rules) if rules else (op, op)
+
+    def call(*arguments: Any) -> Tensor:
+        tensors = arguments[:count]
+        if is_eager(*tensors):
+            if needs_grad(*tensors):
+                return eager(*tensors, _Rest(arguments[count:]))
+            return compute(*arguments)
+        if rules and not torch.compiler.is_compiling() and _is_transformed():
+            return transformed(*tensors, _Rest(arguments[count:]))
+        return op(*arguments)
+
+    return call

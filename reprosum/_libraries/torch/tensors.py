@@ -1,0 +1,128 @@
+"""torch tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from reprosum._libraries import ndarrays
+from reprosum._libraries.torch import compat
+from reprosum.cpu.runtime import pool
+
+pool.share_threads_with(compat.CORE_LIBRARY)
+
+_NAMES = (
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+)
+# NumPy has no bfloat16, so its bits travel as two bytes of void.
+NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
+    **{getattr(torch, name): np.dtype(name) for name in _NAMES},
+    torch.bfloat16: np.dtype("V2"),
+}
+_KINDS = {dtype: numpy.kind.replace("V", "f") for dtype, numpy in NUMPY_DTYPES.items()}
+_TYPE_STRINGS = {dtype: numpy.str for dtype, numpy in NUMPY_DTYPES.items()}
+_BY_NAME = {name: getattr(torch, name) for name in (*_NAMES, "bfloat16")}
+
+
+def kind_of(dtype: torch.dtype) -> str | None:
+    return _KINDS.get(dtype)
+
+
+def operand(x: Any, name: str) -> torch.Tensor:
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"{name} has type {type(x).__name__}, but beside a tensor it must be one")
+    if x.layout is not torch.strided or x.is_nested:
+        layout = "nested" if x.is_nested else x.layout
+        raise TypeError(f"{name} has layout {layout}, but only dense tensors are supported")
+    if x.dtype not in _KINDS:
+        raise TypeError(f"{name} has dtype {x.dtype}, but only {ndarrays.SUPPORTED} are supported")
+    return x
+
+
+def from_host(x: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """Copy a NumPy array, which may be read-only, byte-swapped or reversed, into a tensor."""
+    return from_numpy(np.array(x, ndarrays.native(x.dtype), order="C")).to(device)
+
+
+def index(x: Any, name: str, beside: torch.Tensor) -> torch.Tensor:
+    if not isinstance(x, torch.Tensor):
+        if not torch.compiler.is_compiling():
+            return from_host(ndarrays.index(x, name), beside.device)
+        x = torch.as_tensor(x, device=beside.device)
+    if _KINDS[operand(x, name).dtype] in "iu":
+        return x  # type: ignore[no-any-return]
+    if x.numel() == 0:
+        return torch.empty(x.shape, dtype=torch.int64, device=x.device)
+    raise TypeError(f"{name} must hold integers, but has dtype {x.dtype}")
+
+
+def named_dtype(dtype: Any) -> torch.dtype:
+    """Return the dtype that a `dtype=` argument names."""
+    if isinstance(dtype, str) and dtype in _BY_NAME:
+        dtype = _BY_NAME[dtype]
+    elif not isinstance(dtype, torch.dtype):
+        dtype = _BY_NAME[ndarrays.named_dtype(dtype).name]
+    if dtype not in _KINDS:
+        raise TypeError(f"dtype is {dtype}, but only {ndarrays.SUPPORTED} are supported")
+    return dtype  # type: ignore[no-any-return]
+
+
+def address_of(x: torch.Tensor) -> int:
+    """Return where a tensor's values lie in C order on the CPU, or 0 if they do not."""
+    is_plain = x.is_contiguous() and not (x.is_cuda or x.is_neg() or x.is_conj())
+    return x.data_ptr() if is_plain else 0
+
+
+class _Memory:
+    __slots__ = "__array_interface__", "owner"
+    __array_interface__: dict[str, Any]
+    owner: torch.Tensor
+
+
+def resolved(x: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """Return a tensor whose memory holds its values, and their address; 0 if all are zeros."""
+    if x.is_neg() or x.is_conj():
+        x = x.detach().resolve_conj().resolve_neg()
+    address = x.data_ptr()
+    if address == 0 and x.numel() and not compat.is_zero_tensor(x):
+        raise ValueError(f"a tensor of shape {tuple(x.shape)} has had its storage freed")
+    return x, address
+
+
+def to_numpy(x: torch.Tensor) -> NDArray[Any]:
+    """View a CPU tensor. Tensor.numpy() would leave its storage unable to be resized."""
+    x, address = resolved(x)
+    if address == 0:
+        return np.zeros(x.shape, NUMPY_DTYPES[x.dtype])
+    memory = _Memory()
+    memory.owner = x
+    memory.__array_interface__ = {
+        "data": (address, False),
+        "shape": x.shape,
+        "strides": None if x.is_contiguous() else tuple(s * x.itemsize for s in x.stride()),
+        "typestr": _TYPE_STRINGS[x.dtype],
+        "version": 3,
+    }
+    return np.asarray(memory)
+
+
+def from_numpy(x: NDArray[Any]) -> torch.Tensor:
+    if x.dtype.kind == "V":
+        return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(x)
+
+
+def view_of(x: torch.Tensor) -> Any:
+    """Return what the engine works on: a NumPy array, or its counterpart on a GPU."""
+    if not x.is_cuda:
+        return to_numpy(x)
+    from reprosum._libraries.torch import cuda_tensors  # loads numba-cuda
+
+    return cuda_tensors.view_of(x)
+
+
+def from_view(x: Any) -> torch.Tensor:
+    """Wrap a result of the engine's."""
+    return from_numpy(x) if isinstance(x, np.ndarray) else x.export()

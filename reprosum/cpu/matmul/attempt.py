@@ -1,0 +1,124 @@
+"""What every attempt at a region of a matrix product has: its operands, and its open entries."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from reprosum._core.formats import NOT_A_NUMBER, special_bits
+from reprosum._core.summation.estimate import OPEN
+from reprosum.cpu.common import schedule
+from reprosum.cpu.common.layout import Axes, Target
+from reprosum.cpu.matmul.proving import Window, retry
+from reprosum.cpu.matmul.slicing import Lines
+from reprosum.cpu.runtime import pool
+from reprosum.cpu.runtime.jit import Compiled
+from reprosum.cpu.runtime.vectors import LANES
+from reprosum.cpu.sums.dot_products import dot_run
+from reprosum.cpu.sums.passes import Encodings, make_finisher
+
+Array = NDArray[Any]
+Shapes = list[tuple[int, ...]]
+
+
+class Matrices(NamedTuple):
+    """A batch of matrices of lines: the left operand, or the right one transposed."""
+
+    array: Array  # (*batch, line, inner)
+    items: Axes
+
+
+class Product(NamedTuple):
+    left: Matrices
+    right: Matrices
+    target: Target  # its out is (item, row, column)
+    encodings: Encodings
+    uses_blas: bool  # if not, each region runs on one thread
+
+
+class Region(NamedTuple):
+    items: range
+    rows: range
+    columns: range
+
+    def of(self, out: Array) -> Array:
+        return out[tuple(slice(part.start, part.stop) for part in self)]
+
+
+def pitch_of(length: int) -> int:
+    """Pad a line to whole vectors, and to an odd number of them, to spread lines over the cache."""
+    return (-(-length // LANES) | 1) * LANES
+
+
+def words_for(shapes: Shapes) -> int:
+    return sum(math.prod(shape) + LANES for shape in shapes)
+
+
+def carve(scratch: Array, shapes: Shapes) -> list[Array]:
+    arrays, start = [], -scratch.ctypes.data // 8 % LANES
+    for shape in shapes:
+        arrays.append(scratch[start : start + math.prod(shape)].reshape(shape))
+        start += -(-math.prod(shape) // LANES) * LANES
+    return arrays
+
+
+def lines_of(matrices: Matrices, region: Region, rows: range, inner: slice = slice(None)) -> Lines:
+    view = matrices.array[..., rows.start : rows.stop, inner]
+    row_stride, stride = view.strides[-2:]
+    return Lines(
+        view, matrices.items, region.items.start, len(rows), row_stride, view.shape[-1], stride
+    )
+
+
+class Attempt:
+    """Writes each entry of a region or marks it open; `left_open` says how many are."""
+
+    left_open: int
+
+    def __init__(self, product: Product, region: Region) -> None:
+        self.product, self.region = product, region
+        _, height, width = product.target.out.shape
+        first = (region.items.start * height + region.rows.start) * width + region.columns.start
+        self.window = Window(first, height * width, width, len(region.rows), len(region.columns))
+        self.length = product.left.array.shape[-1]
+
+    def run(self, kernel: Callable[[Any], int], tasks: list[Any]) -> int:
+        if not self.product.uses_blas:
+            return sum(map(kernel, tasks))
+        return sum(pool.run_all(kernel, tasks, may_share=False))  # BLAS needs the cores next
+
+    def cuts(self, lines: int, work: int) -> list[tuple[int, int]]:
+        tasks = schedule.count_tasks(work) if self.product.uses_blas else 1
+        return schedule.even_cuts(0, lines, min(tasks, lines))
+
+    def by_lines(self, kernel: Callable[[Any], int], arguments: tuple[Any, ...], work: int) -> int:
+        cuts = self.cuts(len(self.region.items) * len(self.region.rows), work)
+        return self.run(kernel, [(*arguments, *cut) for cut in cuts])
+
+    def write_nan(self, in_rows: Array, in_columns: Array) -> None:
+        """Settle the lines that hold a NaN, unless it stands for a long integer."""
+        source, result, factor = self.product.encodings
+        is_float = source.kind == "f" and factor is not None and factor.kind == "f"
+        if is_float and (in_rows.any() or in_columns.any()):
+            out = self.region.of(self.product.target.out).view(f"i{result.bits // 8}")
+            out[in_rows[:, :, None] | in_columns[:, None, :]] = special_bits(
+                NOT_A_NUMBER, result.format
+            )
+            self.left_open = int(np.count_nonzero(out == OPEN))
+
+    def operands(self) -> tuple[Lines, Lines]:
+        left, right, region = self.product.left, self.product.right, self.region
+        return lines_of(left, region, region.rows), lines_of(right, region, region.columns)
+
+    def retry(self) -> None:
+        """Estimate the open entries one by one."""
+        source, _, factor = self.product.encodings
+        self.retry_with(dot_run[source, factor], *self.operands())
+
+    def retry_with(self, dot: Compiled, left: Lines, right: Lines) -> None:
+        target, encodings = self.product.target, self.product.encodings
+        arguments = target, make_finisher(encodings), self.window, dot.address, left, right
+        work = math.prod(map(len, self.region)) + self.left_open * self.length
+        self.left_open = self.by_lines(retry[encodings.result].run, arguments, work)

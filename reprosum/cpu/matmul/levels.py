@@ -1,0 +1,129 @@
+"""The ladder of a matrix product: picks how many slices each tile needs."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from reprosum._core.formats import FLOAT32
+from reprosum._core.summation.slices import MAX_LENGTH, plane_pairs
+from reprosum._jobs.dtypes import Array
+from reprosum.cpu.common.axes import coalesce
+from reprosum.cpu.common.layout import Target, make_axes
+from reprosum.cpu.matmul.attempt import Matrices, Product, Region
+from reprosum.cpu.matmul.gemm import RIVALS_BLAS, roundings
+from reprosum.cpu.matmul.regions import attempts, has_room_to_slice, shares
+from reprosum.cpu.runtime import pool
+from reprosum.cpu.sums.ladder import RESOLVE_SHARE, make_target, open_outputs
+from reprosum.cpu.sums.passes import Encodings
+
+# Matrices with no more products than this each are multiplied without BLAS on any CPU.
+SMALL = 1 << 19
+MAX_LEVEL = 6
+# The share of float64 entries that one slice leaves open grows as the length times a term's
+# roundings. Beyond this, two slices are quicker.
+_ONE_SLICE_DOUBT = 1280**2
+# An entry costs about 8 times as much in a direct estimate as in a float64 product. Above this
+# share of open entries, a few more products are cheaper.
+RETRY_SHARE = 0.35
+# On rung 3 it costs about this many times as much.
+_RESOLVE_COST = 500
+_SAMPLE_LINES = 16
+
+
+def _matrices(lines: Array) -> Matrices:
+    return Matrices(
+        lines, make_axes(coalesce(list(zip(lines.shape[:-2], lines.strides, strict=False))))
+    )
+
+
+def _first_level(product: Product) -> int:
+    if product.encodings.result.precision > FLOAT32.precision:
+        length = product.left.array.shape[-1]
+        doubt = length * (length if product.uses_blas else roundings(length))
+        return 1 if doubt <= _ONE_SLICE_DOUBT else 2
+    return 0 if product.encodings.stay_in_range else 1
+
+
+def _needs_blas(product: Product, is_sliced: bool) -> bool:
+    sides = *product.target.out.shape[1:], product.left.array.shape[-1]
+    if math.prod(sides) <= SMALL:
+        return False
+    return not RIVALS_BLAS or sides[-1] > MAX_LENGTH or (is_sliced and not has_room_to_slice())
+
+
+def _level_for_sample(product: Product, region: Region, failed: int) -> int | None:
+    """Return the cheapest level that settles a sample of the open entries, if one does."""
+    is_open = open_outputs(region.of(product.target.out))
+    item = int(is_open.sum(axis=(1, 2)).argmax())
+    rows, columns = (
+        part.start
+        + found[np.linspace(0, len(found) - 1, min(len(found), _SAMPLE_LINES), dtype=int)]
+        for part, found in (
+            (region.rows, is_open[item].any(1).nonzero()[0]),
+            (region.columns, is_open[item].any(0).nonzero()[0]),
+        )
+    )
+    item += region.items.start
+    at = np.unravel_index(item, product.left.array.shape[:-2])
+    left, right = product.left.array[at][rows], product.right.array[at][columns]
+    out = np.empty((1, len(rows), len(columns)), product.target.out.dtype)
+    base = product.target.base
+    base = None if base is None else np.ascontiguousarray(base[item][np.ix_(rows, columns)])
+    uses_blas = _needs_blas(product, True)  # as the tile will: our own kernel has a tighter bound
+    sample = Product(
+        _matrices(left), _matrices(right), make_target(out, base), product.encodings, uses_blas
+    )
+    whole = Region(*map(range, out.shape))
+    best, least_cost = None, math.inf
+    for level in range(failed + 1, MAX_LEVEL + 1):
+        products = len(plane_pairs(level))
+        if products >= least_cost:
+            break
+        share = sum(attempt.left_open for attempt in attempts(sample, whole, level)) / out.size
+        cost = products + _RESOLVE_COST * share
+        if share <= RESOLVE_SHARE and cost < least_cost:
+            best, least_cost = level, cost
+    return best
+
+
+def _try_level(
+    product: Product, region: Region, level: int
+) -> tuple[int, list[tuple[Region, int]]]:
+    """Return how many entries are left for rung 3, and the tiles that want a higher level."""
+    left_open, hard = 0, []
+    for attempt in attempts(product, region, level):
+        entries = attempt.region.of(product.target.out).size
+        was_retried = 0 < attempt.left_open <= RETRY_SHARE * entries
+        if was_retried:
+            attempt.retry()
+        if attempt.left_open > RESOLVE_SHARE * entries:
+            higher = _level_for_sample(product, attempt.region, level)
+            if higher is not None:
+                hard.append((attempt.region, higher))
+                continue
+            if not was_retried:
+                attempt.retry()
+        left_open += attempt.left_open
+    return left_open, hard
+
+
+def _redo(product: Product, region: Region, level: int) -> int:
+    """A sample can mislead, so the parts of a tile may climb further."""
+    left_open, hard = _try_level(product, region, level)
+    return left_open + sum(_redo(product, *tile) for tile in hard)
+
+
+def multiply(left: Array, right: Array, target: Target, encodings: Encodings) -> int:
+    """Multiply lines by lines, (*batch, line, inner). Return how many entries are left open."""
+    own = Product(_matrices(left), _matrices(right), target, encodings, False)
+    whole, with_blas = Region(*map(range, target.out.shape)), own._replace(uses_blas=True)
+    level = _first_level(own)
+    if _needs_blas(own, level > 0):
+        tried = [_try_level(with_blas, whole, _first_level(with_blas))]
+    else:
+        tried = pool.run_all(partial(_try_level, own, level=level), shares(whole, left.shape[-1]))
+    left_open, hard = sum(n for n, _ in tried), [tile for _, found in tried for tile in found]
+    if _needs_blas(own, True):
+        return left_open + sum(_redo(with_blas, *tile) for tile in hard)
+    return left_open + sum(pool.run_all(lambda tile: _redo(own, *tile), hard))

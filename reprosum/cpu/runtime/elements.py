@@ -1,0 +1,162 @@
+"""Reading and writing the elements of an array in any encoding, at any alignment."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import models, register_model, unbox
+
+from reprosum._core.encoding import Encoding, NanRule, emit_widen
+from reprosum._core.formats import FLOAT64, Format
+from reprosum._core.machine import shaped
+from reprosum.cpu.runtime.primitives import (
+    BYTE,
+    INT32,
+    INT64,
+    Emit,
+    byte_offset,
+    call_llvm,
+    primitive,
+    unbox_data,
+)
+from reprosum.cpu.runtime.vectors import BIT_PATTERNS, LANES, VECTOR, emit_broadcast, lanes_type
+
+NATIVE_FLOAT64 = Encoding("f", *FLOAT64)
+
+
+class Encoded(types.Type):
+    """A pointer to an array's first element. Offsets from it are in bytes."""
+
+    def __init__(self, encoding: Encoding) -> None:
+        self.encoding = encoding
+        super().__init__("encoded_" + "_".join(map(str, encoding)))
+
+
+register_model(Encoded)(lambda manager, typ: models.PrimitiveModel(manager, typ, BYTE.as_pointer()))
+unbox(Encoded)(unbox_data)
+
+
+def _emit_load(builder: Any, pointer: Any, offset: Any, kind: Any, encoding: Encoding) -> Any:
+    raw = builder.load(byte_offset(builder, pointer, offset, kind), align=1)
+    if not encoding.swapped:
+        return raw
+    count = f"v{LANES}" if isinstance(kind, ir.VectorType) else ""
+    return call_llvm(builder, f"llvm.bswap.{count}i{encoding.bits}", kind, raw)
+
+
+def _emit_term(builder: Any, offset: Any, fetch: Callable[[Any], Any], encoding: Encoding) -> Any:
+    """Widen what fetch(offset) loads, and apply the encoding's rule for NaN."""
+    value = emit_widen(builder, fetch(offset), encoding)
+    if encoding.nan == NanRule.KEEP:
+        return value
+    partner = value
+    if encoding.partner:
+        beside = builder.add(offset, INT64(encoding.partner * encoding.bits // 8))
+        partner = emit_widen(builder, fetch(beside), encoding)
+    double = shaped(ir.DoubleType(), value)
+    kept = value if encoding.nan == NanRule.SKIP else double(1.0)
+    return builder.select(builder.fcmp_unordered("uno", value, partner), double(0.0), kept)
+
+
+def _reader(array: Any, kind: Any) -> Emit:
+    def emit(context: Any, builder: Any, pointer: Any, offset: Any) -> Any:
+        def fetch(at: Any) -> Any:
+            return _emit_load(builder, pointer, at, kind, array.encoding)
+
+        return _emit_term(builder, offset, fetch, array.encoding)
+
+    return emit
+
+
+@primitive
+def read(array: Any, offset: Any) -> tuple[Any, Emit]:
+    """Return one element as a float64."""
+    return types.float64, _reader(array, ir.IntType(array.encoding.bits))
+
+
+@primitive
+def read_lanes(array: Any, offset: Any) -> tuple[Any, Emit]:
+    """Return LANES adjacent elements."""
+    return lanes_type, _reader(array, ir.VectorType(ir.IntType(array.encoding.bits), LANES))
+
+
+@primitive
+def gather_lanes(array: Any, offset: Any, stride: Any, count: Any) -> tuple[Any, Emit]:
+    """Return count >= 1 strided elements, then zeros. Reads nothing beyond them."""
+    element = ir.IntType(array.encoding.bits)
+
+    def emit(context: Any, builder: Any, pointer: Any, start: Any, step: Any, n: Any) -> Any:
+        def fetch(first: Any) -> Any:
+            raw = ir.VectorType(element, LANES)(ir.Undefined)
+            for lane in range(LANES):
+                wanted = builder.icmp_signed(">", n, INT64(lane))
+                along = builder.select(wanted, builder.mul(step, INT64(lane)), INT64(0))
+                at = builder.add(first, along) if lane else first
+                value = _emit_load(builder, pointer, at, element, array.encoding)
+                raw = builder.insert_element(raw, value, INT32(lane))
+            return raw
+
+        numbers = BIT_PATTERNS(list(range(LANES)))
+        wanted = builder.icmp_signed(">", emit_broadcast(builder, n), numbers)
+        return builder.select(
+            wanted, _emit_term(builder, start, fetch, array.encoding), VECTOR(0.0)
+        )
+
+    return lanes_type, emit
+
+
+@primitive
+def read_integer(array: Any, offset: Any) -> tuple[Any, Emit]:
+    """Return an integer element, or a float's bits. A uint64 of 2**63 or more is negative."""
+    encoding = array.encoding
+
+    def emit(context: Any, builder: Any, pointer: Any, at: Any) -> Any:
+        raw = _emit_load(builder, pointer, at, ir.IntType(encoding.bits), encoding)
+        return (builder.sext if encoding.kind == "i" else builder.zext)(raw, INT64)
+
+    return types.int64, emit
+
+
+@primitive
+def write_bits(array: Any, offset: Any, bits: Any) -> tuple[Any, Emit]:
+    """Store an element in native byte order."""
+    element = ir.IntType(array.encoding.bits)
+
+    def emit(context: Any, builder: Any, pointer: Any, at: Any, value: Any) -> None:
+        where = byte_offset(builder, pointer, at, element)
+        builder.store(builder.trunc(value, element), where, align=1)
+
+    return types.none, emit
+
+
+@primitive
+def as_encoded(floats: Any) -> tuple[Any, Emit]:
+    return Encoded(NATIVE_FLOAT64), lambda _, builder, p: builder.bitcast(p, BYTE.as_pointer())
+
+
+# What follows are constants of the compilation, so branches on them cost nothing.
+
+
+@primitive
+def item_size(array: Any) -> tuple[Any, Emit]:
+    return types.int64, lambda *_: INT64(array.encoding.bits // 8)
+
+
+@primitive
+def format_of(array: Any) -> tuple[Any, Emit]:
+    kind = types.NamedUniTuple(types.int64, 2, Format)
+    fields = [INT64(field) for field in array.encoding.format]
+    return kind, lambda context, builder, _: context.make_tuple(builder, kind, fields)
+
+
+@primitive
+def is_long_integer(array: Any) -> tuple[Any, Emit]:
+    """Say whether the elements can have more bits than a float64."""
+    answer = array.encoding.kind != "f" and array.encoding.bits == 64
+    return types.boolean, lambda *_: ir.IntType(1)(answer)
+
+
+@primitive
+def is_signed(array: Any) -> tuple[Any, Emit]:
+    return types.boolean, lambda *_: ir.IntType(1)(array.encoding.kind == "i")

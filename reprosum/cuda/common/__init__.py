@@ -1,0 +1,1 @@
+"""What every job uses: layouts, and turning a sum into a result."""

@@ -1,0 +1,217 @@
+"""Strided views of device memory, with the part of NumPy's interface that the engine uses."""
+
+import math
+from types import SimpleNamespace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from reprosum._jobs.dtypes import Array, DType
+from reprosum.cuda.common import copies, walks
+from reprosum.cuda.common.layout import AXES
+from reprosum.cuda.runtime.gpu import Gpu
+
+Sizes = tuple[int, ...]
+
+_MAX_BYTES = 1 << 62
+
+
+def _packed_strides(shape: Sizes, itemsize: int) -> Sizes:
+    strides = []
+    for size in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= max(size, 1)
+    return tuple(reversed(strides))
+
+
+class DeviceArray:
+    __slots__ = "address", "dtype", "gpu", "owner", "shape", "strides"
+
+    def __init__(
+        self, gpu: Gpu, owner: Any, address: int, dtype: np.dtype[Any], shape: Sizes, strides: Sizes
+    ) -> None:
+        self.gpu, self.owner, self.address = gpu, owner, address
+        self.dtype, self.shape, self.strides = dtype, shape, strides
+
+    @classmethod
+    def empty(cls, gpu: Gpu, shape: Any, dtype: DTypeLike) -> Self:
+        shape, dtype = tuple(shape), np.dtype(dtype)
+        size = math.prod(shape) * dtype.itemsize
+        if size > _MAX_BYTES:
+            raise MemoryError(f"an array of shape {shape} and dtype {dtype} is too large")
+        return cls(gpu, *gpu.allocate(size), dtype, shape, _packed_strides(shape, dtype.itemsize))
+
+    @classmethod
+    def zeros(cls, gpu: Gpu, shape: Any, dtype: DTypeLike) -> Self:
+        return cls.empty(gpu, shape, dtype).fill_bytes(0)
+
+    @classmethod
+    def from_host(cls, gpu: Gpu, x: NDArray[Any]) -> Self:
+        x = np.asarray(x, x.dtype.newbyteorder("="), order="C")
+        out = cls.empty(gpu, x.shape, x.dtype)
+        if x.size:
+            gpu.context.write(gpu.stream, out.address, x.ctypes.data, x.nbytes)
+        return out
+
+    def to_host(self) -> NDArray[Any]:
+        """Wait for the stream, and return a copy."""
+        x, out = self.contiguous(), np.empty(self.shape, self.dtype)
+        if out.size:
+            self.gpu.context.read(self.gpu.stream, out.ctypes.data, x.address, out.nbytes)
+        return out
+
+    def export(self) -> Any:
+        return self.gpu.export(self.contiguous())
+
+    def fill_bytes(self, byte: int) -> Self:
+        """The array is contiguous."""
+        if self.size:
+            self.gpu.context.fill(self.gpu.stream, self.address, byte, self.nbytes)
+        return self
+
+    ndim = property(lambda self: len(self.shape))
+    size = property(lambda self: math.prod(self.shape))
+    itemsize = property(lambda self: self.dtype.itemsize)
+    nbytes = property(lambda self: self.size * self.itemsize)
+    mT = property(lambda self: self.transpose((*range(self.ndim - 2), -1, -2)))
+    real = property(lambda self: self._part(0), lambda self, x: self._part(0).assign(x))
+    imag = property(lambda self: self._part(1), lambda self, x: self._part(1).assign(x))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def restrided(self, shape: Any, strides: Any, offset: int = 0, dtype: Any = None) -> Self:
+        dtype = self.dtype if dtype is None else np.dtype(dtype)
+        address = self.address + offset
+        return type(self)(self.gpu, self.owner, address, dtype, tuple(shape), tuple(strides))
+
+    def _part(self, part: int) -> Self:
+        size = self.itemsize // 2
+        return self.restrided(self.shape, self.strides, part * size, f"f{size}")
+
+    def __getitem__(self, key: Any) -> Self:
+        """Take integers that are in range, slices, None and one Ellipsis."""
+        keys = list(key) if isinstance(key, tuple) else [key]
+        at = keys.index(...) if ... in keys else len(keys)
+        named = len(keys) - keys.count(None) - keys.count(...)
+        keys[at : at + 1] = [slice(None)] * (self.ndim - named)
+        axes, kept, offset = zip(self.shape, self.strides, strict=True), [], 0
+        for entry in keys:
+            size, stride = (1, 0) if entry is None else next(axes)
+            chosen = range(size)[slice(None) if entry is None else entry]
+            if isinstance(chosen, range):
+                kept.append((len(chosen), stride * chosen.step))
+            offset += stride * (chosen.start if isinstance(chosen, range) else chosen)
+        return self.restrided([size for size, _ in kept], [stride for _, stride in kept], offset)
+
+    def __setitem__(self, key: Any, x: "DeviceArray") -> None:
+        self[key].assign(x)
+
+    def transpose(self, order: Any) -> Self:
+        return self.restrided([self.shape[i] for i in order], [self.strides[i] for i in order])
+
+    def broadcast_to(self, shape: Any) -> Self:
+        kept = [0 if size == 1 else s for size, s in zip(self.shape, self.strides, strict=True)]
+        return self.restrided(shape, [0] * (len(shape) - self.ndim) + kept)
+
+    def view(self, dtype: DTypeLike) -> Self:
+        """The last axis is contiguous, if the size of an element changes."""
+        size = np.dtype(dtype).itemsize
+        if size == self.itemsize:
+            return self.restrided(self.shape, self.strides, 0, dtype)
+        shape = (*self.shape[:-1], self.shape[-1] * self.itemsize // size)
+        return self.restrided(shape, (*self.strides[:-1], size), 0, dtype)
+
+    def viewed_as(self, shape: Sizes) -> Self | None:
+        """Reshape without a copy, or return None."""
+        if self.size == 0:
+            return self.restrided(shape, _packed_strides(shape, self.itemsize))
+        runs, strides, left, stride = iter(walks.join([self])), [], 1, self.itemsize
+        for size in reversed(shape):
+            if left == 1 and size != 1:
+                left, (stride,) = next(runs)
+            if left % size:
+                return None
+            strides.append(stride)
+            left, stride = left // size, stride * size
+        return self.restrided(shape, strides[::-1])
+
+    def reshape(self, *sizes: Any) -> Self:
+        shape = tuple(sizes if isinstance(sizes[0], int) else sizes[0])
+        if -1 in shape:
+            shape = tuple(self.size // -math.prod(shape) if n == -1 else n for n in shape)
+        view = self.viewed_as(shape)
+        return self.copy().reshape(shape) if view is None else view
+
+    def assign(self, x: "DeviceArray", flipped: int = 0) -> None:
+        """Copy bits of the same size from an array that broadcasts, inverting some."""
+        target, x = self, x.broadcast_to(self.shape)
+        word = math.gcd(8, self.itemsize, self.address, x.address, *self.strides, *x.strides)
+        if word != self.itemsize or self.dtype.kind == "c":
+            target, x = (y[..., None].view(f"u{word}") for y in (target, x))
+        axes = walks.join([target, x], reorder=True)
+        if len(axes) <= AXES:
+            self.gpu.sweep(copies.copy, target.size, *walks.describe(axes, [target, x]), flipped)
+            return
+        for key in target.cuts(target.ndim):
+            target[key].assign(x[key], flipped)
+
+    def cuts(self, axes: int) -> list[tuple[slice, ...]]:
+        """Return the keys that cut the shortest of the first few axes to size 1."""
+        size, axis = min((size, axis) for axis, size in enumerate(self.shape[:axes]) if size > 1)
+        return [(*[slice(None)] * axis, slice(at, at + 1)) for at in range(size)]
+
+    def copy(self, flipped: int = 0) -> Self:
+        out = self.empty(self.gpu, self.shape, self.dtype)
+        out.assign(self, flipped)
+        return out
+
+    def __neg__(self) -> Self:
+        """The dtype is a real floating one."""
+        return self.copy(-1 << (8 * self.itemsize - 1))
+
+    def contiguous(self) -> Self:
+        is_packed = walks.join([self]) in ((), ((self.size, (self.itemsize,)),))
+        return self if is_packed or self.size == 0 else self.copy()
+
+    def aligned(self) -> Self:
+        """Return the array, or a copy whose elements a kernel can load."""
+        word = self.itemsize // 2 if self.dtype.kind == "c" else self.itemsize
+        return self if math.gcd(word, self.address, *self.strides) == word else self.copy()
+
+
+broadcast_to, to_host = DeviceArray.broadcast_to, DeviceArray.to_host
+
+
+def empty(like: DeviceArray, shape: Any, dtype: DType | type) -> DeviceArray:
+    return DeviceArray.empty(like.gpu, shape, dtype)
+
+
+def zeros(like: DeviceArray, shape: Any, dtype: DType | type) -> DeviceArray:
+    return DeviceArray.zeros(like.gpu, shape, dtype)
+
+
+def from_host(like: DeviceArray, x: Array) -> DeviceArray:
+    return DeviceArray.from_host(like.gpu, x)
+
+
+class _Unreadable(np.ndarray):
+    """A debugger that printed the elements would crash the process."""
+
+    def __repr__(self) -> str:
+        return f"<device memory of shape {self.shape}>"
+
+    __str__ = __repr__
+
+
+def memory_of(x: DeviceArray) -> Array:
+    """Return a NumPy array at the same addresses, only to ask whether it overlaps."""
+    interface = {
+        "data": (x.address or 1, False),
+        "shape": x.shape,
+        "strides": x.strides,
+        "typestr": f"V{x.itemsize}",
+        "version": 3,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(_Unreadable)

@@ -1,0 +1,71 @@
+"""Applies a formula to arrays, an element a thread at a time."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from reprosum._core.elementwise.formula import MAX_OPERANDS, Formula
+from reprosum._core.formats import NOT_A_NUMBER, round_float, special_bits
+from reprosum._core.machine import portable
+from reprosum.cuda.common import walks
+from reprosum.cuda.common.arrays import DeviceArray
+from reprosum.cuda.common.layout import AXES, Shape, View, Where, at, locate
+from reprosum.cuda.runtime.elements import FLOAT64, format_of, read, write_bits
+from reprosum.cuda.runtime.jit import THREADS, Kernel
+from reprosum.cuda.runtime.primitives import own_range
+
+
+class Input(NamedTuple):
+    view: View  # none for a constant
+    value: float
+
+
+@portable
+def _read(operand: Input, where: Where) -> float:
+    view = operand.view
+    return read(at(view, where), view.code) if view.address else operand.value
+
+
+@functools.cache
+def kernel_of(formula: Formula) -> Kernel:
+    evaluate, beyond = formula.evaluate, formula.beyond
+    limit, has_limit = formula.limit, formula.has_limit
+
+    def apply(
+        shape: Shape, out: View, a: Input, b: Input, c: Input, d: Input, e: Input, f: Input
+    ) -> None:
+        (start, stop), fmt = own_range(shape.size), format_of(out.code)
+        for number in range(start, stop, THREADS):
+            where = locate(shape, number)
+            operands = (
+                _read(a, where),
+                _read(b, where),
+                _read(c, where),
+                _read(d, where),
+                _read(e, where),
+                _read(f, where),
+            )
+            if has_limit and not abs(operands[0]) < limit:
+                x = beyond(operands, out.code != FLOAT64)
+            else:
+                x = evaluate(operands, out.code != FLOAT64)
+            bits = round_float(x, fmt) if x == x else special_bits(NOT_A_NUMBER, fmt)
+            write_bits(at(out, where), out.code, bits)
+
+    apply.__name__ = formula.name
+    return Kernel(apply)
+
+
+def evaluate(formula: Formula, out: DeviceArray, operands: Sequence[DeviceArray | float]) -> None:
+    """The operands broadcast to out."""
+    given = [x if isinstance(x, float) else x.broadcast_to(out.shape) for x in operands]
+    given += [0.0] * (MAX_OPERANDS - len(given))
+    arrays = [out, *(None if isinstance(x, float) else x for x in given)]
+    axes = walks.join(arrays, reorder=True)
+    if len(axes) > AXES:
+        for key in out.cuts(out.ndim):
+            evaluate(formula, out[key], [x if isinstance(x, float) else x[key] for x in given])
+        return
+    shape, result, *views = walks.describe(axes, arrays)
+    values = [x if isinstance(x, float) else 0.0 for x in given]
+    out.gpu.sweep(kernel_of(formula), out.size, shape, result, *map(Input, views, values))

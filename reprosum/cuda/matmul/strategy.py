@@ -1,0 +1,56 @@
+"""Products of real matrices: direct kernels for thin or tiny ones, and slices for the rest."""
+
+import math
+
+import numpy as np
+
+from reprosum._jobs.dtypes import DType
+from reprosum._jobs.tiling import DirectLimits
+from reprosum.cuda.common.arrays import DeviceArray, empty
+from reprosum.cuda.matmul import levels
+from reprosum.cuda.sums import ladder
+from reprosum.cuda.sums.ladder import Work
+from reprosum.cuda.sums.strategy import reduce_integers
+
+DIRECT = DirectLimits(4, 1 << 12, 1 << 16)
+
+
+def _direct(
+    left: DeviceArray, right: DeviceArray, bias: DeviceArray | None, out: DeviceArray
+) -> Work:
+    """The side with more lines leads, so that the threads follow its layout."""
+    shape = (*out.shape, left.shape[-1])
+    sides = [x.broadcast_to(shape) for x in (left[..., None, :], right[..., None, :, :])]
+    source, factor = sides if left.shape[-2] > right.shape[-2] else sides[::-1]
+    return Work(out, source, factor, None if bias is None else bias.broadcast_to(out.shape))
+
+
+def multiply_lines(
+    left: DeviceArray, right: DeviceArray, bias: DeviceArray | None, dtype: DType, fold: int
+) -> DeviceArray:
+    """Multiply real lines by lines, (*batch, line, inner), whose batch shapes are equal."""
+    (*batch, rows, length), columns = left.shape, right.shape[-2]
+    items, out = math.prod(batch), empty(left, (*batch, rows, columns), dtype)
+    if DIRECT.admit(items, rows, columns, length):
+        ladder.climb(_direct(left, right, bias, out), fold)
+        return out
+    # Packing, and each open entry, read along the lines.
+    left, right = (
+        (x if x.strides[-1] == x.itemsize else x.copy()).reshape(items, -1, length)
+        for x in (left, right)
+    )
+    entries = out.reshape(items, rows, columns)
+    work = _direct(left, right, None if bias is None else bias.reshape(entries.shape), entries)
+    levels.multiply(left, right, work)
+    ladder.retry(work)
+    ladder.resolve(work)
+    return out
+
+
+def multiply_integers(
+    a: DeviceArray, b: DeviceArray, bias: DeviceArray | None, dtype: DType
+) -> DeviceArray:
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    out = empty(a, (*batch, a.shape[-2], b.shape[-1]), dtype)
+    ladder.climb(_direct(a, b.mT, None if bias is None else reduce_integers(bias, (), dtype), out))
+    return out

@@ -1,0 +1,1 @@
+"""What it takes to write, compile and run a kernel."""

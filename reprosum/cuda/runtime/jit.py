@@ -1,0 +1,159 @@
+"""Compiles each kernel when it is first launched, and caches it on disk where it can.
+
+A kernel is compiled once, for every dtype: an encoding is an argument, on which all threads
+branch alike. Its PTX is the same on every GPU from Turing on.
+"""
+
+import contextlib
+import functools
+import hashlib
+import inspect
+import os
+import re
+import struct
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, get_type_hints
+
+import numba_cuda
+import numpy as np
+from cuda.bindings import nvjitlink
+from numba import cuda, types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.misc.appdirs import AppDirs
+
+from reprosum._jobs.sources import source_digest
+from reprosum.cuda.runtime.driver import Context
+
+Capability = tuple[int, int]
+
+THREADS = 256  # in every block
+PTX_CAPABILITY = (7, 5)
+
+_SCALARS = {int: (types.int64, "q"), bool: (types.int64, "q"), float: (types.float64, "d")}
+
+
+@functools.cache
+def _build_key() -> bytes:
+    return source_digest("cuda") + f"{numba_cuda.__version__} {nvjitlink.version()}".encode()
+
+
+def cache_folders() -> list[Path]:
+    chosen = os.environ.get("NUMBA_CACHE_DIR")
+    if chosen:
+        return [Path(chosen) / "reprosum"]
+    return [Path(__file__).with_name("__pycache__"), Path(AppDirs("reprosum").user_cache_dir)]
+
+
+def cached(name: str, key: bytes, build: Callable[[], bytes]) -> bytes:
+    """Return what was stored under this name and key, or else build it and try to store it."""
+    paths = [folder / name for folder in cache_folders()]
+    for path in paths:
+        with contextlib.suppress(OSError):
+            stored = path.read_bytes()
+            if stored[:32] == hashlib.sha256(key + stored[32:]).digest():
+                return stored[32:]
+    data = build()
+    for path in paths:
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+                draft = Path(folder) / name
+                draft.write_bytes(hashlib.sha256(key + data).digest() + data)
+                draft.replace(path)
+            break
+    return data
+
+
+def link(code: bytes, is_ptx: bool, capability: Capability, *options: str) -> tuple[bytes, str]:
+    """Take LTO-IR to PTX, or PTX to machine code. Return that, and the linker's log."""
+    flags = ["-arch=sm_{}{}".format(*capability), *options, *([] if is_ptx else ["-lto", "-ptx"])]
+    handle, made = nvjitlink.create(len(flags), flags), "cubin" if is_ptx else "ptx"
+    try:
+        kind = nvjitlink.InputType.PTX if is_ptx else nvjitlink.InputType.LTOIR
+        nvjitlink.add_data(handle, kind, code, len(code), "reprosum")
+        nvjitlink.complete(handle)
+        out = bytearray(getattr(nvjitlink, f"get_linked_{made}_size")(handle))
+        getattr(nvjitlink, f"get_linked_{made}")(handle, out)
+        log = bytearray(nvjitlink.get_info_log_size(handle))
+        nvjitlink.get_info_log(handle, log)
+        return bytes(out), log.decode().strip("\0")
+    finally:
+        nvjitlink.destroy(handle)
+
+
+def assemble(name: str, ptx: bytes, capability: Capability) -> bytes:
+    """Return machine code: the driver may be too old to read the compiler's PTX."""
+    file = "{}.sm_{}{}.cubin".format(name, *capability)
+    return cached(file, _build_key() + ptx, lambda: link(ptx, True, capability)[0])
+
+
+def _describe(annotation: Any) -> tuple[Any, str]:
+    """Return the Numba type of a scalar or a NamedTuple, and the struct codes of its scalars."""
+    if annotation in _SCALARS:
+        return _SCALARS[annotation]
+    fields, codes = zip(*map(_describe, get_type_hints(annotation).values()), strict=True)
+    return types.BaseTuple.from_types(fields, annotation), "".join(codes)
+
+
+def _flatten(values: tuple[Any, ...], into: list[Any]) -> list[Any]:
+    for value in values:
+        if not isinstance(value, tuple):
+            into.append(value)
+        elif isinstance(value[0], tuple):
+            _flatten(value, into)
+        else:
+            into += value
+    return into
+
+
+class Kernel:
+    """A function whose parameters are annotated as scalars or NamedTuples of them.
+
+    A NamedTuple that holds others starts with one. Nothing checks a launch's arguments.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.function = function
+        self.name = f"{function.__module__.removeprefix('reprosum.cuda.')}.{function.__name__}"
+        hints = get_type_hints(function)
+        described = [_describe(hints[name]) for name in inspect.signature(function).parameters]
+        self.signature = types.void(*[kind for kind, _ in described])
+        self.parameters = struct.Struct("".join(codes for _, codes in described))
+
+    def compile(self, capability: Capability) -> bytes:
+        """Return PTX in which every multiplication is rounded: ptxas may not fuse those."""
+        vars(np).setdefault("row_stack", np.vstack)  # numba-cuda 0.30 needs it; NumPy 2.5 has none
+        code, _ = cuda.compile(
+            self.function,
+            self.signature,
+            device=False,
+            abi="numba",
+            cc=capability,
+            output="ltoir",
+            debug=False,
+            opt=True,
+            launch_bounds=THREADS,
+        )
+        return link(bytes(code), False, capability, "-fma=0")[0]
+
+    def ptx(self, capability: Capability) -> bytes:
+        capability = min(capability, PTX_CAPABILITY)
+        file = "{}.compute_{}{}.ptx".format(self.name, *capability)
+        return cached(file, _build_key(), lambda: self.compile(capability))
+
+    def _load(self, context: Context) -> Any:
+        with global_compiler_lock, context:  # numba-cuda asks the current context for its device
+            ptx = self.ptx(context.capability)
+            (entry,) = re.findall(rb"\.entry\s+([\w$]+)", ptx)
+            return context.load(assemble(self.name, ptx, context.capability), entry.decode())
+
+    def launch(self, context: Context, stream: int, threads: int, *arguments: Any) -> None:
+        """Run at least that many threads, in whole blocks."""
+        if threads:
+            if self.name not in context.functions:
+                context.functions[self.name] = self._load(context)
+            packed = self.parameters.pack(*_flatten(arguments, []))
+            blocks = -(-threads // THREADS)
+            context.launch(stream, context.functions[self.name], blocks, THREADS, packed)

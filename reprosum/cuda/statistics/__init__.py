@@ -1,0 +1,1 @@
+"""Running sums, variances and norms."""

@@ -1,0 +1,40 @@
+"""Sums of real arrays."""
+
+import numpy as np
+
+from reprosum._core.encoding import Encoding
+from reprosum._jobs.dtypes import Array, DType
+from reprosum.cuda.common.arrays import DeviceArray, empty
+from reprosum.cuda.sums.ladder import Work, climb
+
+
+def plain_sum(x: DeviceArray, axes: tuple[int, ...], dtype: DType) -> Work:
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    return Work(empty(x, [x.shape[axis] for axis in kept], dtype), x.transpose([*kept, *axes]))
+
+
+def reduce_real(
+    x: DeviceArray,
+    source: Encoding,
+    axes: tuple[int, ...],
+    dtype: DType,
+    divisor: DeviceArray | Array | None,
+    alpha: complex,
+    fold: int,
+) -> DeviceArray:
+    """A divisor that is a NumPy array is one number."""
+    work = plain_sum(x, axes, dtype)._replace(
+        alpha=alpha, nan=source.nan, partner=source.partner * x.itemsize
+    )
+    if isinstance(divisor, np.ndarray):
+        work = work._replace(divisor=divisor.item())
+    elif divisor is not None:
+        work = work._replace(divisors=divisor.broadcast_to(work.out.shape))
+    climb(work, fold)
+    return work.out
+
+
+def reduce_integers(x: DeviceArray, axes: tuple[int, ...], dtype: DType) -> DeviceArray:
+    work = plain_sum(x, axes, dtype)
+    climb(work)
+    return work.out

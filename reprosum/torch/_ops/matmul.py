@@ -1,0 +1,135 @@
+"""Products of vectors and matrices, with everything that is added to them inside one rounding."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import reprosum as rs
+from reprosum._libraries.torch.matmul import matmul
+from reprosum.torch._ops import sparse
+from reprosum.torch._ops.table import exact, exact_composite, has_floats, require
+from reprosum.torch._ops.weighted import scaled_parts
+
+# A scaled base joins the product, times an identity matrix of up to this size.
+_IDENTITY = 128
+
+
+def _with_scaled_base(a: Tensor, b: Tensor, base: Tensor, beta: complex) -> Tensor:
+    """What is not finite goes in as a bias instead, where it meets no zeros."""
+    out, is_finite = torch.empty_like(base, memory_format=torch.contiguous_format), base.isfinite()
+    finite, rest = base.masked_fill(~is_finite, 0), base.masked_fill(is_finite, 0)
+    specials = rest * (beta / abs(beta)) if rest.any() else None
+    wide = torch.complex128 if base.is_complex() else torch.float64
+    for at in range(0, base.shape[-1], _IDENTITY):
+        columns = ..., slice(at, at + _IDENTITY)
+        scales = torch.full(finite[columns].shape[-1:], beta, dtype=wide, device=b.device).diag()
+        right = torch.cat([b[columns], scales.expand(*b.shape[:-2], -1, -1)], -2)
+        bias = None if specials is None else specials[columns]
+        out[columns] = matmul(torch.cat([a, finite[columns]], -1), right, bias, base.dtype, 0)
+    return out
+
+
+def _product(
+    a: Tensor, b: Tensor, ndim: int, base: Tensor | None = None, beta: Any = 0, alpha: Any = 1
+) -> Tensor:
+    require(
+        a.ndim == b.ndim == ndim and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
+    )
+    require(a.dtype == b.dtype and a.device == b.device and (base is None or base.dtype == a.dtype))
+    require(a.is_complex() or not isinstance(alpha * beta, complex))
+    shape, dtype = (*a.shape[:-1], b.shape[-1]), a.dtype
+    if base is not None and base.layout is torch.strided:
+        base = base.expand(shape)
+    base = None if beta == 0 else base
+    if any(x is not None and x.layout is not torch.strided for x in (a, b, base)):
+        return sparse.product(a, b, alpha, base, beta)
+    if alpha == 0:
+        a, b = a[..., :0], b[..., :0, :]
+    elif alpha != 1:
+        parts = scaled_parts(a, alpha)
+        a, b = torch.cat(parts, -1), torch.cat([b] * len(parts), -2)
+    if base is None or beta == 1:
+        return matmul(a, b, base, dtype, 0)
+    return _with_scaled_base(a, b, base, beta)
+
+
+@exact("dot")
+def dot(x: Tensor, y: Tensor) -> Tensor:
+    return _product(x[None], y[..., None], 2).view(())
+
+
+@exact("vdot")
+def vdot(x: Tensor, y: Tensor) -> Tensor:
+    return dot(x.conj(), y)
+
+
+@exact("mv")
+def mv(a: Tensor, x: Tensor) -> Tensor:
+    return _product(a, x[..., None], 2).view(-1)
+
+
+@exact("mm")
+def mm(a: Tensor, b: Tensor) -> Tensor:
+    return _product(a, b, 2)
+
+
+@exact("bmm")
+def bmm(a: Tensor, b: Tensor) -> Tensor:
+    return _product(a, b, 3)
+
+
+@exact("addmv")
+def addmv(base: Tensor, a: Tensor, x: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    return _product(a, x[..., None], 2, base[..., None], beta, alpha).view(-1)
+
+
+@exact("addmm", "_sparse_addmm")
+def addmm(base: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    return _product(a, b, 2, base, beta, alpha)
+
+
+@exact("addr")
+def addr(base: Tensor, x: Tensor, y: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    return _product(x[..., None], y[None], 2, base, beta, alpha)
+
+
+@exact("baddbmm")
+def baddbmm(base: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    return _product(a, b, 3, base, beta, alpha)
+
+
+@exact("addbmm")
+def addbmm(base: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    require(a.ndim == b.ndim == 3 and len(a) == len(b))
+    return _product(a.transpose(0, 1).flatten(1), b.flatten(0, 1), 2, base, beta, alpha)
+
+
+@exact("_grouped_mm")
+def grouped_mm(
+    a: Tensor, b: Tensor, ends: Tensor | None = None, bias: Tensor | None = None, dtype: Any = None
+) -> Tensor:
+    """The ends cut a matrix that meets a batch, or the inner axis of two matrices, into groups."""
+    require(bias is None and dtype in (None, a.dtype) and (ends is None) == (a.ndim == b.ndim == 3))
+    if ends is None:
+        return bmm(a, b)
+    groups = [slice(*pair) for pair in itertools.pairwise([0, *ends.tolist()])]
+    if a.ndim == b.ndim:
+        return torch.stack([mm(a[:, group], b[group]) for group in groups])
+    if a.ndim == 3:
+        return grouped_mm(b.mT, a.mT, ends).mT.contiguous()
+    out = a.new_zeros(len(a), b.shape[-1])
+    for group, matrix in zip(groups, b, strict=True):
+        out[group] = mm(a[group], matrix)
+    return out
+
+
+def _are_dense_floats(*tensors: Tensor | None) -> bool:
+    given = [x for x in tensors if x is not None]
+    is_dense = all(x.layout is torch.strided and not x.is_nested for x in given)
+    return is_dense and has_floats(given) and len({x.dtype for x in given}) == 1
+
+
+exact_composite("matmul", when=_are_dense_floats)(lambda a, b: rs.matmul(a, b))
+exact_composite("linear", when=_are_dense_floats)(rs.linear)
