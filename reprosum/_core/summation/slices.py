@@ -1,6 +1,6 @@
 """Pre-rounding for matrix products: the grids of slices, and the bound on a float64 product.
 
-A line is a row of the left matrix or a column of the right one. docs/matmul.md has the proofs.
+A line is a row of the left matrix or a column of the right one. docs/proofs.md has the proofs.
 
 At level 0 there is only plane 0, the packed lines. At level L the lines are scaled, planes 1 to L
 are their slices, and plane L + 1 is what those leave. The right matrix also keeps the
