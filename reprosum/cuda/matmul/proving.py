@@ -39,16 +39,13 @@ def _bound(
 ) -> Estimate:
     """Add the slack of one chunk's inexact products, and undo its scaling."""
     (high, low, slack), rate = value, slices.slack_per_norm(left.length)
-    ours, theirs = _facts(left, row), _facts(right, column)
     if level == 0:
-        return (
-            high,
-            low,
-            slices.plain_slack(ours[NORM] * theirs[NORM], ours[UNIT] * theirs[UNIT], rate),
-        )
+        norms = _fact(left, NORM, row) * _fact(right, NORM, column)
+        units = _fact(left, UNIT, row) * _fact(right, UNIT, column)
+        return high, low, slices.plain_slack(norms, units, rate)
     for plane in range(PLANE_NORMS + 1, PLANE_NORMS + level + 2):
         slack += rate * _fact(left, plane, row) * _fact(right, level + plane, column)
-    return slices.finish_sliced((high, low, slack), ours, theirs)
+    return slices.finish_sliced((high, low, slack), _facts(left, row), _facts(right, column))
 
 
 @Kernel
