@@ -6,7 +6,7 @@ import sys
 import torch
 
 import reprosum as rs
-from benchmarks import distributed, harness, mode, products, scatters, startup, strategies, sums
+from benchmarks import distributed, everyday, harness, mode, products, scatters, startup, strategies, sums
 
 
 def main(pattern: str = "") -> None:
@@ -15,12 +15,12 @@ def main(pattern: str = "") -> None:
     print("| Case | reprosum | Fastest peer | Ratio | Target |\n|---|---|---|---|---|")
     cases = [
         case
-        for case in (*scatters.CASES, *sums.CASES, *products.CASES)
+        for case in (*everyday.CASES, *scatters.CASES, *sums.CASES, *products.CASES)
         if re.search(pattern, case.name)
     ]
     for case in cases:
         harness.run(case)
-    for name, run in (distributed.RUNS | mode.RUNS | strategies.RUNS).items():
+    for name, run in (everyday.RUNS | distributed.RUNS | mode.RUNS | strategies.RUNS).items():
         if re.search(pattern, name):
             run()
     print(f"\n{harness.met.count(False)} of {len(harness.met)} rows missed their target")

@@ -25,9 +25,9 @@ BUILDERS = {
 }
 
 
-def training_step(name: str) -> Call:
+def training_step(build: Call) -> Call:
     torch.manual_seed(0)
-    model, loss = BUILDERS[name]()
+    model, loss = build()
     return functools.partial(models.step, model, loss, torch.optim.AdamW(model.parameters()))
 
 
@@ -36,10 +36,15 @@ def _race(name: str, call: Call, target: float) -> None:
         with rt.reproducible():
             call()
 
-    ours(), call()
-    times = [[best_time(runner, 2) for runner in (ours, call)] for _ in range(2)]
+    for _ in range(3):  # the third is recorded
+        ours(), call()
+    times = [[best_time(runner, 0.7) for runner in (ours, call)] for _ in range(2)]
     ours_time, their_time = map(min, zip(*times, strict=True))
     print_row(name, ours_time, "torch", their_time, target)
+
+
+def race_training(name: str, build: Call, target: float) -> None:
+    _race(name, training_step(build), target)
 
 
 def convolution() -> None:
@@ -57,7 +62,7 @@ def _bert_memory(block: Callable[[], contextlib.AbstractContextManager]) -> floa
     with block():
         model, loss = models.bert()
         models.step(model, loss, torch.optim.AdamW(model.parameters()))
-        before, step = peak_bytes(), training_step("BERT")
+        before, step = peak_bytes(), training_step(BUILDERS["BERT"])
         for _ in range(3):
             step()
     return (peak_bytes() - before) / 1e6
@@ -68,7 +73,7 @@ their_memory = functools.partial(_bert_memory, contextlib.nullcontext)
 
 
 def bert() -> None:
-    _race("BERT step, 4 layers, 256 wide, batch 16 x 128", training_step("BERT"), 5)
+    race_training("BERT step, 4 layers, 256 wide, batch 16 x 128", BUILDERS["BERT"], 2)
     ours, theirs = (launch(f"benchmarks.mode:{whose}_memory", 1)[0] for whose in ("our", "their"))
     harness.met.append(ours <= 2 * theirs)
     print(f"| Its peak memory | {ours:.0f} MB | torch {theirs:.0f} MB | {ours / theirs:.2f} | 2 |")
@@ -77,7 +82,7 @@ def bert() -> None:
 def traces() -> None:
     """The peer is the same step, untraced."""
     for name in "BERT", "small BERT":
-        step = training_step(name)
+        step = training_step(BUILDERS[name])
         for label, block in ("in the mode", rt.reproducible), ("in torch", contextlib.nullcontext):
             with tempfile.TemporaryDirectory() as folder, block():
                 step()
@@ -105,8 +110,8 @@ def safe_ops() -> None:
 
 
 RUNS = {
-    "GCN": lambda: _race("GCN step, 1e5 nodes, 1e6 edges, 64 features", training_step("GCN"), 1.5),
-    "GAT": lambda: _race("GAT step, the same with 4 heads and dropout", training_step("GAT"), 2),
+    "GCN": lambda: race_training("GCN step, 1e5 nodes, 1e6 edges, 64 features", BUILDERS["GCN"], 1.5),
+    "GAT": lambda: race_training("GAT step, the same with 4 heads and dropout", BUILDERS["GAT"], 2),
     "convolution": convolution,
     "BERT": bert,
     "safe op": safe_ops,

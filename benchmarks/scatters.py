@@ -20,9 +20,12 @@ def scatter(
     kind: str = "normal",
     hub: bool = False,
     fold: int | None = None,
+    sort: bool = False,
 ) -> Race:
     rng, lanes = np.random.default_rng(1), (width,) if width > 1 else ()
     src, index = draw(kind, (int(rows), *lanes), dtype), rng.integers(0, int(cells), int(rows))
+    if sort:
+        index.sort()
     if hub:
         index[rng.random(len(index)) < 0.5] = 0
     zeros = np.zeros((int(cells), *lanes), dtype)
@@ -87,7 +90,6 @@ CASES = [
     *(_case(*row, **how) for *row, how in _TABLE),
     _case(2, "1e6", 64, "1e5", np.float32, kind="lognormal"),
     _case(8, "100", 1, "10", np.float32),
-    Case("scatter in place, 1000 into 1e6", None, partial(update, 10**6, 1000)),
     Case("scatter in place, 1000 into 1e8", None, partial(update, 10**8, 1000)),
     _case(None, "1e6", 1, "1e5", np.float32),
     _case(None, "1e8", 1, "1e5", np.float32),

@@ -3,7 +3,7 @@
 from typing import Any
 
 from reprosum._api import arguments
-from reprosum._libraries.choice import library_of_all
+from reprosum._libraries.choice import checked_once, library_of_all
 from reprosum._libraries.protocol import Library
 
 
@@ -81,6 +81,11 @@ def dot(x: Any, y: Any, *, dtype: Any = None, fold: int | None = None) -> Any:
     return _multiply(library, given, False, dtype, fold)
 
 
+def _matmul(a: Any, b: Any, dtype: Any) -> Any:
+    library, given = library_of_all({"a": a, "b": b})
+    return _multiply(library, given, False, dtype, None)
+
+
 def matmul(a: Any, b: Any, *, dtype: Any = None) -> Any:
     """Return `a @ b`, with each entry exact and rounded once.
 
@@ -90,8 +95,17 @@ def matmul(a: Any, b: Any, *, dtype: Any = None) -> Any:
     >>> reprosum.matmul([[1e16, 1.0, -1e16]], np.ones((3, 2)))
     array([[1., 1.]])
     """
-    library, given = library_of_all({"a": a, "b": b})
-    return _multiply(library, given, False, dtype, None)
+    return checked_once(_matmul, (a, b), dtype)
+
+
+def _linear(x: Any, weight: Any, bias: Any) -> Any:
+    operands = (
+        {"x": x, "weight": weight} if bias is None else {"x": x, "weight": weight, "bias": bias}
+    )
+    library, given = library_of_all(operands)
+    if given["weight"].ndim > 2:
+        raise _misfit(given, "weight must be 1-D or 2-D")
+    return _multiply(library, given, True, None, None)
 
 
 def linear(x: Any, weight: Any, bias: Any = None) -> Any:
@@ -105,10 +119,4 @@ def linear(x: Any, weight: Any, bias: Any = None) -> Any:
     >>> reprosum.linear([1e16, 1.0], [[1.0, 1.0]], [-1e16])
     array([1.])
     """
-    operands = (
-        {"x": x, "weight": weight} if bias is None else {"x": x, "weight": weight, "bias": bias}
-    )
-    library, given = library_of_all(operands)
-    if given["weight"].ndim > 2:
-        raise _misfit(given, "weight must be 1-D or 2-D")
-    return _multiply(library, given, True, None, None)
+    return checked_once(_linear, (x, weight, bias))

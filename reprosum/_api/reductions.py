@@ -5,7 +5,7 @@ from typing import Any
 from reprosum._api import arguments
 from reprosum._api.arguments import Axis
 from reprosum._jobs.kinds import MEANS, Reduce
-from reprosum._libraries.choice import lazy_library_of
+from reprosum._libraries.choice import checked_once, lazy_library_of
 
 
 def _reduce(x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, fold: Any, kind: Reduce) -> Any:
@@ -43,7 +43,7 @@ def sum(
     >>> float(reprosum.sum([1e16, 99, -5e15, -5e15]))
     99.0
     """
-    return _reduce(x, axis, dim, keepdims or keepdim, dtype, fold, Reduce.SUM)
+    return checked_once(_reduce, (x,), axis, dim, keepdims or keepdim, dtype, fold, Reduce.SUM)
 
 
 def nansum(
@@ -61,7 +61,7 @@ def nansum(
     >>> float(reprosum.nansum([1.0, float("nan"), 2.0]))
     3.0
     """
-    return _reduce(x, axis, dim, keepdims or keepdim, dtype, fold, Reduce.NANSUM)
+    return checked_once(_reduce, (x,), axis, dim, keepdims or keepdim, dtype, fold, Reduce.NANSUM)
 
 
 def mean(
@@ -81,7 +81,7 @@ def mean(
     >>> float(reprosum.mean([1e308, 1e308]))
     1e+308
     """
-    return _reduce(x, axis, dim, keepdims or keepdim, dtype, None, Reduce.MEAN)
+    return checked_once(_reduce, (x,), axis, dim, keepdims or keepdim, dtype, None, Reduce.MEAN)
 
 
 def nanmean(
@@ -98,4 +98,4 @@ def nanmean(
     >>> float(reprosum.nanmean([1.0, float("nan"), 2.0]))
     1.5
     """
-    return _reduce(x, axis, dim, keepdims or keepdim, dtype, None, Reduce.NANMEAN)
+    return checked_once(_reduce, (x,), axis, dim, keepdims or keepdim, dtype, None, Reduce.NANMEAN)

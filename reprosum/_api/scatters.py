@@ -5,7 +5,7 @@ from typing import Any
 from reprosum._api import arguments
 from reprosum._jobs.kinds import Call, Reduce
 from reprosum._jobs.scatter import Scatter
-from reprosum._libraries.choice import is_tensor, lazy_library_of, library_of
+from reprosum._libraries.choice import checked_once, is_tensor, lazy_library_of, library_of
 from reprosum._libraries.ndarrays import is_cupy
 from reprosum._libraries.protocol import Library
 
@@ -57,7 +57,7 @@ def _check_index_add(input: Any, dim: int, index: Any, source: Any) -> None:
 
 
 def _add(
-    call: Call, in_place: bool, input: Any, dim: Any, index: Any, src: Any, alpha: Any, fold: Any
+    input: Any, index: Any, src: Any, call: Call, in_place: bool, dim: Any, alpha: Any, fold: Any
 ) -> Any:
     library, src_name = library_of(input), "src" if call == Call.SCATTER_ADD else "source"
     if is_tensor(src) and not is_tensor(input):
@@ -100,12 +100,12 @@ def scatter_add(input: Any, dim: int, index: Any, src: Any, *, fold: int | None 
     >>> reprosum.scatter_add(np.zeros(2), 0, [0, 0, 0], np.array([1e16, 1, -1e16]))
     array([1., 0.])
     """
-    return _add(Call.SCATTER_ADD, False, input, dim, index, src, 1, fold)
+    return checked_once(_add, (input, index, src), Call.SCATTER_ADD, False, dim, 1, fold)
 
 
 def scatter_add_(input: Any, dim: int, index: Any, src: Any, *, fold: int | None = None) -> Any:
     """Do `scatter_add` in place, and return `input`. After an error it is unchanged."""
-    return _add(Call.SCATTER_ADD, True, input, dim, index, src, 1, fold)
+    return _add(input, index, src, Call.SCATTER_ADD, True, dim, 1, fold)
 
 
 def index_add(
@@ -127,14 +127,14 @@ def index_add(
     array([[1., 1.],
            [2., 2.]])
     """
-    return _add(Call.INDEX_ADD, False, input, dim, index, source, alpha, fold)
+    return checked_once(_add, (input, index, source), Call.INDEX_ADD, False, dim, alpha, fold)
 
 
 def index_add_(
     input: Any, dim: int, index: Any, source: Any, *, alpha: complex = 1, fold: int | None = None
 ) -> Any:
     """Do `index_add` in place, and return `input`. After an error it is unchanged."""
-    return _add(Call.INDEX_ADD, True, input, dim, index, source, alpha, fold)
+    return _add(input, index, source, Call.INDEX_ADD, True, dim, alpha, fold)
 
 
 def _axis_of_src(dim: Any, axis: Any, ndim: int) -> int:
@@ -147,6 +147,22 @@ def _axis_of_src(dim: Any, axis: Any, ndim: int) -> int:
 def _result_dtype(library: Library, src: Any, dtype: Any, kind: Reduce) -> Any:
     what = "the mean of src" if kind == Reduce.MEAN else "the sum of src"
     return arguments.result_dtype(library, library.dtype_of(src), what, dtype, kind == Reduce.MEAN)
+
+
+def _scatter(
+    src: Any, index: Any, dim: Any, dim_size: Any, reduce: Any, dtype: Any, fold: Any, axis: Any
+) -> Any:
+    library, kind = lazy_library_of(src, index), arguments.reduce(reduce)
+    src = library.operand(src, "src")
+    dim, src = _axis_of_src(dim, axis, src.ndim), _at_least_1d(src)
+    index = _at_least_1d(library.index(index, "index", src))
+    _require_entry_a_row(index, "index", src, "src", dim)
+    size = None if dim_size is None else arguments.size(dim_size, "dim_size")
+    result = _result_dtype(library, src, dtype, kind)
+    job = Scatter(
+        Call.SCATTER, dim, size, 1, kind, arguments.fold(fold, library, src, result, kind)
+    )
+    return library.scatter(job, None, src, index, result)
 
 
 def scatter(
@@ -174,17 +190,7 @@ def scatter(
     >>> reprosum.scatter([1.0, 2.0, 4.0], [2, 0, 2], reduce="mean")
     array([2. , 0. , 2.5])
     """
-    library, kind = lazy_library_of(src, index), arguments.reduce(reduce)
-    src = library.operand(src, "src")
-    dim, src = _axis_of_src(dim, axis, src.ndim), _at_least_1d(src)
-    index = _at_least_1d(library.index(index, "index", src))
-    _require_entry_a_row(index, "index", src, "src", dim)
-    size = None if dim_size is None else arguments.size(dim_size, "dim_size")
-    result = _result_dtype(library, src, dtype, kind)
-    job = Scatter(
-        Call.SCATTER, dim, size, 1, kind, arguments.fold(fold, library, src, result, kind)
-    )
-    return library.scatter(job, None, src, index, result)
+    return checked_once(_scatter, (src, index), dim, dim_size, reduce, dtype, fold, axis)
 
 
 def segment_csr(

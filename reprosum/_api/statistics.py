@@ -7,7 +7,7 @@ from reprosum._api import arguments
 from reprosum._api.arguments import Axis
 from reprosum._engine.statistics import DDOF_BITS
 from reprosum._jobs.kinds import Reduce
-from reprosum._libraries.choice import library_of
+from reprosum._libraries.choice import checked_once, library_of
 
 _MAX_DDOF = 2**44
 
@@ -70,7 +70,9 @@ def var(
         raise TypeError(f"{name} must be a real number, but is {ddof!r}")
     if not (abs(float(ddof)) <= _MAX_DDOF and float(ddof) * 2**DDOF_BITS % 1 == 0):
         raise ValueError(f"{name} must be a multiple of 1/256 of at most 2**44, but is {ddof}")
-    return _moment(x, axis, dim, keepdims or keepdim, dtype, Reduce.VARIANCE, float(ddof))
+    return checked_once(
+        _moment, (x,), axis, dim, keepdims or keepdim, dtype, Reduce.VARIANCE, float(ddof)
+    )
 
 
 def norm(
@@ -89,4 +91,4 @@ def norm(
     >>> float(reprosum.norm([3e200, 4e200]))
     4.9999999999999995e+200
     """
-    return _moment(x, axis, dim, keepdims or keepdim, dtype, Reduce.NORM, 0.0)
+    return checked_once(_moment, (x,), axis, dim, keepdims or keepdim, dtype, Reduce.NORM, 0.0)

@@ -12,9 +12,12 @@ from numba.extending import lower_builtin, register_jitable, type_callable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+PORTABLE_NAMES: set[str] = set()
+
 
 def portable(function: Function) -> Function:
     """Let compiled code on any target call this function, under the caller's options."""
+    PORTABLE_NAMES.add(function.__qualname__)
     return cast(Function, register_jitable(function))
 
 

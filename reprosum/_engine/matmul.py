@@ -20,7 +20,8 @@ def _multiply_real(
     )
     shape, length = (*batch, a.shape[-2], b.shape[-1]), a.shape[-1]
     if bias is not None:
-        bias = backend.broadcast_to(reductions.reduce(bias, (), dtype), shape)
+        is_ready = bias.dtype == dtype and length > 0  # with no terms, it would keep a -0.0
+        bias = backend.broadcast_to(bias if is_ready else reductions.reduce(bias, (), dtype), shape)
     if length == 0 or 0 in shape:
         return backend.zeros(a, shape, dtype) if bias is None else bias.copy()
     if batch and math.prod(b.shape[:-2]) == 1:  # one matrix for the whole batch

@@ -6,7 +6,15 @@ import numpy as np
 
 from reprosum._core.encoding import NanRule
 from reprosum._engine.backends import backend_of, from_parts
-from reprosum._jobs.dtypes import AnyArray, DType, as_pairs, encoding_of, is_integral, part_dtype
+from reprosum._jobs.dtypes import (
+    AnyArray,
+    Constant,
+    DType,
+    as_pairs,
+    encoding_of,
+    is_integral,
+    part_dtype,
+)
 from reprosum._jobs.kinds import MEANS, SKIP_NAN, Reduce
 
 _FLOAT64 = np.dtype(np.float64)
@@ -51,7 +59,7 @@ def reduce(
     if skip_nan and not is_integral(x.dtype):
         return _reduce_part(x, 0, axes, dtype, mean, fold)
     if mean:
-        divisor = np.array(math.prod([x.shape[axis] for axis in axes]))
+        divisor = np.array(math.prod([x.shape[axis] for axis in axes])).view(Constant)
     if dtype.kind != "c":
         return backend.reduce_real(x, encoding_of(x.dtype), axes, dtype, divisor, alpha, fold)
     pairs, divisor = as_pairs(x), None if divisor is None else divisor[..., None]

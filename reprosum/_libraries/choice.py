@@ -2,6 +2,7 @@
 
 import pkgutil
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from reprosum._libraries import numpy
@@ -14,6 +15,16 @@ _ADAPTERS = {"numpy": "numpy", "torch": "torch.adapter", "cupy": "cupy"}
 
 def is_tensor(x: Any) -> bool:
     return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+# By the type of an operand. An adapter enters its own once it is imported.
+shortcuts: dict[type, Callable[..., Any]] = {}
+
+
+def checked_once(function: Callable[..., Any], given: tuple[Any, ...], *options: Any) -> Any:
+    """Return function(*given, *options), by the library's quicker way for repeats if it has one."""
+    shortcut = shortcuts.get(type(given[0]))
+    return function(*given, *options) if shortcut is None else shortcut(function, given, options)
 
 
 def library_named(name: str) -> Library:

@@ -11,7 +11,7 @@ from reprosum._jobs.dtypes import Array, encoding_of
 from reprosum.cpu.common import schedule
 from reprosum.cpu.common.axes import coalesce
 from reprosum.cpu.common.layout import Axes, Result, Source, make_axes, offset_of
-from reprosum.cpu.runtime import pool
+from reprosum.cpu.runtime import recording
 from reprosum.cpu.runtime.elements import format_of, item_size, read, write_bits
 from reprosum.cpu.runtime.jit import Compiled, kernel
 from reprosum.cpu.runtime.primitives import Floats, as_floats, invoke, is_given, skip, stack_words
@@ -140,4 +140,4 @@ def evaluate(formula: Formula, out: Array, operands: Sequence[Array | float]) ->
     store = store_block[encoding_of(out.dtype)].address
     arguments = inputs, compiled(formula).address, store, out, out.itemsize < 8
     cuts = schedule.even_cuts(0, out.size, schedule.count_tasks(out.size))
-    pool.run_all(apply[()].run, [(*arguments, *cut) for cut in cuts])
+    recording.launch(apply[()], [(*arguments, *cut) for cut in cuts])

@@ -43,6 +43,8 @@ def _pairs(lines: Tensor) -> Tensor:
 
 def _gradient(left: Tensor, right: Tensor, like: Tensor, batch: Any) -> Tensor:
     """Return left @ right.mT for an operand `like`, as one sum over the inner and repeated axes."""
+    if not (left.is_complex() or right.is_complex()) and like.shape[:-2] == batch:
+        return matmul(left, right.mT, None, like.dtype, 0)
     summed = _broadcast_axes(like.shape[:-2], batch)
 
     def join(lines: Tensor) -> Tensor:
@@ -82,6 +84,7 @@ matmul: Op = register(
     _matmul,
     _fake_matmul,
     Derivatives(_save, _backward, _tangent),
+    is_planned=True,
 )
 register_flop_formula(torch.ops.reprosum.matmul)(
     lambda a, *_, out_shape, **__: 2 * a[-1] * math.prod(out_shape)

@@ -1,17 +1,18 @@
 """Registers ops under torch.ops.reprosum, and takes each call by the quickest safe route."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from reprosum._libraries.torch import compat
+from reprosum._libraries.torch import compat, planned
 
 Op = Callable[..., Tensor]
 
 _library = torch.library.Library("reprosum", "DEF")
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 # Each says whether the dispatcher has someone watching this thread, whom a call must not go round.
 watchers: list[Callable[[], bool]] = []
@@ -36,7 +37,7 @@ def is_eager(*tensors: Tensor | None) -> bool:
     """Say whether these are ordinary tensors, and nothing but backward() could be watching."""
     if (
         torch.compiler.is_compiling()
-        or compat.count_modes()
+        or (compat.count_modes() and not compat.is_excluded(compat.PYTHON))
         or compat.has_function_mode()
         or compat.is_tracing()
         or _is_transformed()
@@ -44,9 +45,15 @@ def is_eager(*tensors: Tensor | None) -> bool:
     ):
         return False
     for tensor in tensors:
-        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_meta):
+        if tensor is not None and (type(tensor) not in PLAIN_TYPES or tensor.is_meta):
             return False
     return True
+
+
+def is_only_our_mode_on() -> bool:
+    """Our own ops are exact as they stand, so then they need not pass through it."""
+    is_alone = compat.count_modes() == 1 and not (watchers or compat.missing)
+    return is_alone and hasattr(compat.mode_at(0), "blocks")
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
@@ -83,8 +90,14 @@ def _attach(name: str, op: Op, compute: Op, count: int, rules: Derivatives) -> t
         save(ctx, arguments[:-1], arguments[-1].values)
         return compute(*arguments[:-1], *ctx.rest)
 
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if type(grad) is not Tensor or not is_only_our_mode_on():
+            return *rules.backward(ctx, grad), None
+        with compat.without_python_dispatch():
+            return *rules.backward(ctx, grad), None
+
     def function(**methods: Any) -> Any:
-        methods["backward"] = lambda ctx, grad: (*rules.backward(ctx, grad), None)
+        methods["backward"] = backward
         members = {key: staticmethod(method) for key, method in methods.items()}
         return type(f"Reprosum{name.title()}", (torch.autograd.Function,), members)
 
@@ -100,14 +113,30 @@ def _attach(name: str, op: Op, compute: Op, count: int, rules: Derivatives) -> t
     return function(forward=forward).apply, transformed.apply
 
 
-def register(schema: str, compute: Op, fake: Op, rules: Derivatives | None = None) -> Op:
+def _planned(compute: Op, count: int, *arguments: Any) -> Tensor:
+    options = [tuple(x) if type(x) is list else x for x in arguments[count:]]
+    return planned.run(compute, arguments[:count], tuple(options))
+
+
+def shortcut(function: Op, given: tuple[Any, ...], options: tuple[Any, ...]) -> Tensor:
+    """Return function(*given, *options), with its checks skipped if they have passed before."""
+    if is_eager(*given) and not needs_grad(*given):
+        return planned.run(function, given, options)
+    return function(*given, *options)
+
+
+def register(
+    schema: str, compute: Op, fake: Op, rules: Derivatives | None = None, is_planned: bool = False
+) -> Op:
     """Define an op whose result is new and contiguous, and return the function that calls it."""
+    count = schema.partition("->")[0].count("Tensor")
+    if is_planned:
+        compute = functools.partial(_planned, compute, count)
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     for key in "CPU", "CUDA":
         _library.impl(name, compute, key)
     torch.library.register_fake(f"reprosum::{name}", fake, lib=_library)
     op: Op = getattr(torch.ops.reprosum, name).default
-    count = schema.partition("->")[0].count("Tensor")
     eager, transformed = _attach(name, op, compute, count, rules) if rules else (op, op)
 
     def call(*arguments: Any) -> Tensor:

@@ -9,9 +9,6 @@ low if there are 2), then a plane of slack, which holds nothing while the header
 
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from reprosum._core.formats import is_finite, round_float, special_bits, special_flags
 from reprosum._core.machine import float_bits, portable
 from reprosum._core.summation import estimate
@@ -48,13 +45,6 @@ class Finisher(NamedTuple):
 def table_words(outputs: int, sum_words: int) -> int:
     """Return a table's size, in whole cache lines so that threads share none."""
     return TABLE_HEADER + -(-outputs * (sum_words + 1) // 8) * 8
-
-
-def allocate_tables(count: int, words: int) -> NDArray[np.int64]:
-    """Return uninitialised tables that start on cache lines, so that no slot straddles two."""
-    memory = np.empty(count * words + 7, np.int64)
-    start = -memory.ctypes.data // 8 % 8
-    return memory[start : start + count * words].reshape(count, words)
 
 
 @portable

@@ -9,6 +9,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 
 from reprosum._core.machine import portable
+from reprosum._jobs.dtypes import Constant
 from reprosum.cpu.runtime.primitives import Floats, Words, is_given
 
 Source = Annotated[Any, "source"]
@@ -31,7 +32,7 @@ def make_axes(axes: list[tuple[int, int]]) -> Axes:
     if len(axes) < 2:
         return Axes(*axes[0], None) if axes else Axes(1, 0, None)
     table = [len(axes) - 1, *(number for axis in reversed(axes[:-1]) for number in axis)]
-    return Axes(*axes[-1], np.array(table, np.int64))
+    return Axes(*axes[-1], np.array(table, np.int64).view(Constant))
 
 
 class Layout(NamedTuple):

@@ -7,10 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reprosum.cpu.common.layout import Layout
-from reprosum.cpu.runtime import pool
+from reprosum.cpu.runtime import pool, recording
 
 # Less work than this, in terms, is not worth waking a thread for.
 MIN_TASK = 1 << 16
+# A recorded call's threads start without Python, so they repay this many times less work.
+_NATIVE_SPEEDUP = 8
 # Several tasks a thread even out the load when one thread is held up.
 _TASKS_A_THREAD = 4
 # Cutting rows of outputs narrower than this would waste the memory that each row brings in.
@@ -24,6 +26,8 @@ Cut = tuple[int, int, int]  # outputs first to last - 1, with their terms cut in
 
 def count_tasks(work: int) -> int:
     threads = pool.get_threads()
+    if recording.current():
+        return max(min(work * _NATIVE_SPEEDUP // MIN_TASK, threads), 1)
     if threads == 1 or work < 2 * MIN_TASK:
         return 1
     return min(work // MIN_TASK, threads * _TASKS_A_THREAD)

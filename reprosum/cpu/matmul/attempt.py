@@ -1,7 +1,6 @@
 """What every attempt at a region of a matrix product has: its operands, and its open entries."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from reprosum.cpu.common import schedule
 from reprosum.cpu.common.layout import Axes, Target
 from reprosum.cpu.matmul.proving import Window, retry
 from reprosum.cpu.matmul.slicing import Lines
-from reprosum.cpu.runtime import pool
+from reprosum.cpu.runtime import pool, recording
 from reprosum.cpu.runtime.jit import Compiled
 from reprosum.cpu.runtime.vectors import LANES
 from reprosum.cpu.sums.dot_products import dot_run
@@ -21,6 +20,10 @@ from reprosum.cpu.sums.passes import Encodings, make_finisher
 
 Array = NDArray[Any]
 Shapes = list[tuple[int, ...]]
+
+# An entry costs about 8 times as much in a direct estimate as in a float64 product. Above this
+# share of open entries, a few more products are cheaper.
+RETRY_SHARE = 0.35
 
 
 class Matrices(NamedTuple):
@@ -57,7 +60,7 @@ def words_for(shapes: Shapes) -> int:
 
 
 def carve(scratch: Array, shapes: Shapes) -> list[Array]:
-    arrays, start = [], -scratch.ctypes.data // 8 % LANES
+    arrays, start = [], 0
     for shape in shapes:
         arrays.append(scratch[start : start + math.prod(shape)].reshape(shape))
         start += -(-math.prod(shape) // LANES) * LANES
@@ -82,20 +85,25 @@ class Attempt:
         _, height, width = product.target.out.shape
         first = (region.items.start * height + region.rows.start) * width + region.columns.start
         self.window = Window(first, height * width, width, len(region.rows), len(region.columns))
+        self.most_to_retry = math.ceil(RETRY_SHARE * math.prod(map(len, region)))
         self.length = product.left.array.shape[-1]
 
-    def run(self, kernel: Callable[[Any], int], tasks: list[Any]) -> int:
-        if not self.product.uses_blas:
-            return sum(map(kernel, tasks))
-        return sum(pool.run_all(kernel, tasks, may_share=False))  # BLAS needs the cores next
+    def run(self, kernel: Compiled, tasks: list[Any], may_retry: bool = False) -> int:
+        if self.product.uses_blas:
+            recording.spoil()
+            return sum(
+                pool.run_all(kernel.run, tasks, may_share=False)
+            )  # BLAS needs the cores next
+        tolerated = self.most_to_retry if may_retry else 0
+        return sum(recording.launch(kernel, [task], tolerated) for task in tasks)
 
     def cuts(self, lines: int, work: int) -> list[tuple[int, int]]:
         tasks = schedule.count_tasks(work) if self.product.uses_blas else 1
         return schedule.even_cuts(0, lines, min(tasks, lines))
 
-    def by_lines(self, kernel: Callable[[Any], int], arguments: tuple[Any, ...], work: int) -> int:
+    def by_lines(self, kernel: Compiled, arguments: Any, work: int, may_retry: bool = False) -> int:
         cuts = self.cuts(len(self.region.items) * len(self.region.rows), work)
-        return self.run(kernel, [(*arguments, *cut) for cut in cuts])
+        return self.run(kernel, [(*arguments, *cut) for cut in cuts], may_retry)
 
     def write_nan(self, in_rows: Array, in_columns: Array) -> None:
         """Settle the lines that hold a NaN, unless it stands for a long integer."""
@@ -121,4 +129,4 @@ class Attempt:
         target, encodings = self.product.target, self.product.encodings
         arguments = target, make_finisher(encodings), self.window, dot.address, left, right
         work = math.prod(map(len, self.region)) + self.left_open * self.length
-        self.left_open = self.by_lines(retry[encodings.result].run, arguments, work)
+        self.left_open = self.by_lines(retry[encodings.result], arguments, work)

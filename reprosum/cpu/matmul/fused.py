@@ -143,6 +143,6 @@ class FusedAttempt(Attempt):
         )
         addresses = pack_panels[factor].address, prove_plainly[result].address
         arguments = left, right, *addresses, product.target, self.window, sums
-        self.left_open = multiply_plainly[()].run(arguments)
+        self.left_open = self.run(multiply_plainly[()], [arguments], may_retry=True)
         if self.left_open:
             self.write_nan(*(np.isnan(side.planes.facts[DROPPED]) for side in (left, right)))

@@ -13,7 +13,7 @@ from reprosum.cpu.common.layout import Target, make_axes
 from reprosum.cpu.matmul.attempt import Matrices, Product, Region
 from reprosum.cpu.matmul.gemm import RIVALS_BLAS, roundings
 from reprosum.cpu.matmul.regions import attempts, has_room_to_slice, shares
-from reprosum.cpu.runtime import pool
+from reprosum.cpu.runtime import pool, recording
 from reprosum.cpu.sums.ladder import RESOLVE_SHARE, make_target, open_outputs
 from reprosum.cpu.sums.passes import Encodings
 
@@ -23,10 +23,7 @@ MAX_LEVEL = 6
 # The share of float64 entries that one slice leaves open grows as the length times a term's
 # roundings. Beyond this, two slices are quicker.
 _ONE_SLICE_DOUBT = 1280**2
-# An entry costs about 8 times as much in a direct estimate as in a float64 product. Above this
-# share of open entries, a few more products are cheaper.
-RETRY_SHARE = 0.35
-# On rung 3 it costs about this many times as much.
+# An entry costs about this many times as much on rung 3 as in a float64 product.
 _RESOLVE_COST = 500
 _SAMPLE_LINES = 16
 
@@ -94,7 +91,7 @@ def _try_level(
     left_open, hard = 0, []
     for attempt in attempts(product, region, level):
         entries = attempt.region.of(product.target.out).size
-        was_retried = 0 < attempt.left_open <= RETRY_SHARE * entries
+        was_retried = 0 < attempt.left_open <= attempt.most_to_retry or bool(recording.current())
         if was_retried:
             attempt.retry()
         if attempt.left_open > RESOLVE_SHARE * entries:
@@ -122,7 +119,7 @@ def multiply(left: Array, right: Array, target: Target, encodings: Encodings) ->
     if _needs_blas(own, level > 0):
         tried = [_try_level(with_blas, whole, _first_level(with_blas))]
     else:
-        tried = pool.run_all(partial(_try_level, own, level=level), shares(whole, left.shape[-1]))
+        tried = recording.each(partial(_try_level, own, level=level), shares(whole, left.shape[-1]))
     left_open, hard = sum(n for n, _ in tried), [tile for _, found in tried for tile in found]
     if _needs_blas(own, True):
         return left_open + sum(_redo(with_blas, *tile) for tile in hard)

@@ -2,7 +2,7 @@
 
 from reprosum._core.machine import multiply_add, portable
 from reprosum._core.summation.slices import NORM, UNIT
-from reprosum.cpu.matmul.gemm import DEPTH, WIDTH, Rows, add_product, roundings
+from reprosum.cpu.matmul.gemm import DEPTH, WIDTH, Rows, add_product
 from reprosum.cpu.matmul.slicing import Lines, Planes, line_at
 from reprosum.cpu.runtime.elements import as_encoded, gather_lanes, item_size, read_lanes
 from reprosum.cpu.runtime.extremes import track_smallest
@@ -73,7 +73,7 @@ def multiply_planes(
     pitch: int,
     panels: Floats,
 ) -> int:
-    """Multiply one plane of each side's lines. Return the most roundings that a term has met."""
+    """Multiply one plane of each side's lines."""
     for item in range(items):
         entries = skip(out, item * rows * columns)
         for start in range(0, length, DEPTH):
@@ -83,4 +83,4 @@ def multiply_planes(
                 transpose(theirs, columns - column, panels, column, depth)
             ours = Rows(skip(left, item * rows * pitch + start), pitch)
             add_product(entries, ours, panels, rows, columns, depth, start == 0)
-    return roundings(length)
+    return 0

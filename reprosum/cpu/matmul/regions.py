@@ -10,7 +10,7 @@ from reprosum._jobs.tiling import halved, tiles
 from reprosum.cpu.common import schedule
 from reprosum.cpu.matmul import fused, sliced
 from reprosum.cpu.matmul.attempt import Attempt, Product, Region, words_for
-from reprosum.cpu.runtime import pool
+from reprosum.cpu.runtime import pool, recording
 
 # Words of scratch in all. A thread that works without BLAS may take the second number for a tile
 # of one matrix, and the third for a group of them.
@@ -79,7 +79,9 @@ def _fused_attempts(product: Product, region: Region) -> Iterator[Attempt]:
     items, rows, columns = map(len, region)
     rows, columns = _even_size(rows, FUSED_LINES), _even_size(columns, FUSED_COLUMNS)
     sizes = min(max(FUSED_LINES // (rows + columns), 1), items), rows, columns
-    scratch = np.empty(words_for(fused.scratch_shapes(sizes, product.left.array.shape[-1])))
+    scratch = recording.scratch(
+        (words_for(fused.scratch_shapes(sizes, product.left.array.shape[-1])),), np.float64
+    )
     for tile in _tiles(region, sizes):
         yield fused.FusedAttempt(product, tile, scratch)
 
@@ -90,7 +92,9 @@ def attempts(product: Product, region: Region, level: int) -> Iterator[Attempt]:
         yield from _fused_attempts(product, region)
         return
     sizes, span = _tile_sizes(product, region, level)
-    scratch = np.empty(words_for(sliced.scratch_shapes(product, level, sizes, span)))
+    scratch = recording.scratch(
+        (words_for(sliced.scratch_shapes(product, level, sizes, span)),), np.float64
+    )
     for tile in _tiles(region, sizes):
         yield sliced.PackedAttempt(product, tile, level, span, scratch)
 

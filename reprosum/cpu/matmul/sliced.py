@@ -7,6 +7,7 @@ import numpy as np
 from reprosum._core.summation.slices import CHUNK, DROPPED, PLANE_NORMS, count_planes, plane_pairs
 from reprosum.cpu.common.finish import finish_tile
 from reprosum.cpu.common.layout import Axes
+from reprosum.cpu.matmul import gemm
 from reprosum.cpu.matmul.attempt import (
     Array,
     Attempt,
@@ -21,6 +22,7 @@ from reprosum.cpu.matmul.gemm import DEPTH
 from reprosum.cpu.matmul.packing import multiply_planes, padded
 from reprosum.cpu.matmul.proving import Partials, prove
 from reprosum.cpu.matmul.slicing import Lines, Planes, pack, prepare
+from reprosum.cpu.runtime import recording
 from reprosum.cpu.runtime.elements import NATIVE_FLOAT64
 from reprosum.cpu.sums.dot_products import dot_run
 
@@ -68,7 +70,9 @@ class PackedAttempt(Attempt):
                 self.products, number, level, roundings, between, start == 0, stop == self.length
             )
             arguments = product.target, finish, self.window, partials, self.left, self.right
-            self.left_open = self.by_lines(prove[()].run, arguments, self.products.size)
+            self.left_open = self.by_lines(
+                prove[()], arguments, self.products.size, partials.is_last
+            )
             for side, planes in enumerate((self.left, self.right)):
                 has_nan[side] |= np.isnan(planes.facts[DROPPED])
         if self.left_open:
@@ -83,29 +87,28 @@ class PackedAttempt(Attempt):
             lines, packer = lines_of(matrices, region, rows, inner), pack[encoding].address
             arguments = lines, packer, planes, self.level, planes is self.right
             tasks += [(*arguments, *cut) for cut in self.cuts(planes.lines, planes.values.size)]
-        self.run(prepare[()].run, tasks)
+        self.run(prepare[()], tasks)
 
     def _multiply(self, length: int) -> tuple[int, int]:
         """Fill the products that are not all zero. Return their number, and a term's roundings."""
         pairs = plane_pairs(self.level)
         chunk = -(-length // (len(self.products) // len(pairs)))
-        if self.level:
+        if self.level and not recording.current():
             ours, theirs = (
                 p.facts[PLANE_NORMS + 1 :].any(axis=(1, 2)) for p in (self.left, self.right)
             )
             pairs = [(i, j) for i, j in pairs if ours[i - 1] and theirs[j - 1]]
         work = [(i, j, start) for i, j in pairs for start in range(0, length, chunk)]
-        roundings = chunk
         for out, (i, j, start) in zip(self.products, work, strict=False):
             a, b = self.left.values[i], self.right.values[j]
             if not self.product.uses_blas:
                 arguments = a, b, out, *out.shape, length, self.left.pitch, self.panels
-                roundings = multiply_planes[()].run(arguments)
+                self.run(multiply_planes[()], [arguments])
                 continue
             inner = slice(start, min(start + chunk, length))
             with np.errstate(all="ignore"):  # a line that is not finite spoils only its own entries
                 np.matmul(a[..., inner], b[..., inner].mT, out=out)
-        return len(work), roundings
+        return len(work), chunk if self.product.uses_blas else gemm.roundings(length)
 
     def retry(self) -> None:
         if not self.is_packed:

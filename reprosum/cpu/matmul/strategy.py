@@ -4,11 +4,14 @@ import math
 
 import numpy as np
 
+from reprosum._core.elementwise import arithmetic
 from reprosum._jobs.dtypes import Array, DType, encoding_of
 from reprosum._jobs.tiling import DirectLimits
+from reprosum.cpu import elementwise
 from reprosum.cpu.common.axes import coalesce
 from reprosum.cpu.common.layout import Axes, Factors, Layout, Terms, make_axes
 from reprosum.cpu.matmul import levels
+from reprosum.cpu.runtime import recording
 from reprosum.cpu.sums import passes
 from reprosum.cpu.sums.ladder import climb, make_target
 
@@ -24,6 +27,14 @@ def _layout(lines: Array, rows: int, columns: int, is_left: bool) -> Layout:
     return Layout(make_axes(outer), 1, columns, column_stride, Axes(length, stride, None), length)
 
 
+def _laid_out(bias: Array) -> Array:
+    if not recording.current() or bias.flags.c_contiguous:
+        return np.ascontiguousarray(bias)
+    copy = recording.scratch(bias.shape, bias.dtype)
+    elementwise.evaluate(arithmetic.times, copy, [bias, 1.0, 1.0])
+    return copy
+
+
 def multiply_lines(left: Array, right: Array, bias: Array | None, dtype: DType, fold: int) -> Array:
     """Multiply real lines by lines, (*batch, line, inner), whose batch shapes are equal."""
     (*batch, rows, length), columns = left.shape, right.shape[-2]
@@ -35,7 +46,7 @@ def multiply_lines(left: Array, right: Array, bias: Array | None, dtype: DType, 
         out = multiply_lines(right, left, None if bias is None else bias.mT, dtype, fold)
         return np.ascontiguousarray(out.mT)
     out = np.empty((items, rows, columns), dtype)
-    base = None if bias is None else np.ascontiguousarray(bias).reshape(out.shape)
+    base = None if bias is None else _laid_out(bias).reshape(out.shape)
     target, result = make_target(out, base, fold=fold), encoding_of(dtype)
     ours, theirs = encoding_of(left.dtype), encoding_of(right.dtype)
     if is_direct or levels.multiply(left, right, target, passes.Encodings(ours, result, theirs)):

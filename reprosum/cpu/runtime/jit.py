@@ -16,7 +16,9 @@ from numba.core.compiler_lock import global_compiler_lock
 from reprosum._core.encoding import Encoding
 from reprosum._jobs.sources import source_digest
 from reprosum.cpu.runtime.elements import NATIVE_FLOAT64, Encoded
+from reprosum.cpu.runtime.linking import linking_only
 from reprosum.cpu.runtime.primitives import IEEE_MODE, Pointer, swap_float_mode
+from reprosum.cpu.runtime.words import ENDING, export_second_entry
 
 # Helpers inherit these. Without the runtime a kernel cannot allocate, and counts no references.
 _OPTIONS = {
@@ -64,6 +66,7 @@ body: Any = None  # each copy of _entry has its own, in its own globals
 
 
 def _entry(arguments: tuple[Any, ...]) -> Any:
+    export_second_entry(arguments)
     saved = swap_float_mode(IEEE_MODE)
     count = body(*arguments)
     swap_float_mode(saved)
@@ -83,10 +86,12 @@ def _compile(function: Callable[..., int], slots: dict[str, Any]) -> Any:
     # can file one's code under the other's signature.
     variant = hashlib.sha256(f"{_build_key()} {slots}".encode()).hexdigest()[:16]
     entry.__qualname__ = f"{function.__name__}_{variant}"
-    try:
-        return numba.njit(signature, cache=True, **_OPTIONS)(entry)
-    except Exception:  # no writable directory, a full disk, a damaged file; real faults recur
-        return numba.njit(signature, **_OPTIONS)(entry)
+    options = {**_OPTIONS, "forceinline": False}  # or its wrapper would hold a second copy
+    with linking_only(function.__qualname__):
+        try:
+            return numba.njit(signature, cache=True, **options)(entry)
+        except Exception:  # no writable directory, a full disk, a damaged file; real faults recur
+            return numba.njit(signature, **options)(entry)
 
 
 class Compiled:
@@ -96,7 +101,10 @@ class Compiled:
         (result,) = dispatcher.overloads.values()
         self.dispatcher = dispatcher  # owns the machine code
         self.run: Callable[[tuple[Any, ...]], int] = result.entry_point
-        self.address: int = result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
+        find, name = result.library.get_pointer_to_function, result.fndesc.llvm_func_name
+        self.address: int = find(name)
+        self.second_entry: int = find(name + ENDING)
+        (self.parameters,) = result.signature.args
 
 
 class Kernel(dict[Any, Compiled]):

@@ -21,6 +21,7 @@ def _is_surely_not_a_fork() -> bool:
 class SharedThreads:
     def __init__(self, library: ctypes.CDLL) -> None:
         self.size: Callable[[], int] = library.omp_get_max_threads
+        self.parallel = ctypes.cast(library.GOMP_parallel, ctypes.c_void_p).value
         self._start, self._wait = library.GOMP_parallel_start, library.GOMP_parallel_end
         self._start.argtypes = _Function, ctypes.py_object, ctypes.c_uint
         self._start.restype = self._wait.restype = None

@@ -75,6 +75,8 @@ class _Pool:
 
 
 _pool = _Pool()
+# What to call when the number of threads changes.
+on_change: list[Callable[[], None]] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.forget_workers)
 
@@ -84,7 +86,10 @@ def get_threads() -> int:
 
 
 def set_threads(count: int) -> None:
-    _pool.threads = count
+    if count != _pool.threads:
+        _pool.threads = count
+        for forget in on_change:
+            forget()
 
 
 def share_threads_with(library: str) -> None:
@@ -101,6 +106,12 @@ def _shared_count(most: int) -> int:
         return 1
     size = _pool.shared.size()
     return size if size <= most else 1
+
+
+def native_threads() -> int | None:
+    """Return the address of GOMP_parallel, if a kernel may call it to use all our threads."""
+    is_usable = _pool.shared is not None and _shared_count(_pool.threads) == _pool.threads
+    return _pool.shared.parallel if is_usable else None  # type: ignore[union-attr]
 
 
 def run_all(

@@ -9,7 +9,7 @@ from reprosum._core.encoding import Encoding
 from reprosum._core.machine import portable
 from reprosum.cpu.common.layout import Index, Positions
 from reprosum.cpu.common.schedule import count_tasks, even_cuts
-from reprosum.cpu.runtime import pool
+from reprosum.cpu.runtime import pool, recording
 from reprosum.cpu.runtime.elements import read_integer
 from reprosum.cpu.runtime.jit import kernel
 from reprosum.cpu.runtime.primitives import Flags, in_range, is_given, rarely
@@ -45,6 +45,8 @@ def _is_wanted(rows: _Rows, cell: int) -> bool:
 def _count(rows: _Rows) -> int:
     previous = read_integer(rows.indices, (rows.start - 1) * rows.stride) if rows.start else 0
     descents = 0
+    for cell in range(rows.cells + 1):
+        rows.tally[cell] = 0
     for row in range(rows.start, rows.stop):
         cell = read_integer(rows.indices, row * rows.stride)
         if rarely(not in_range(cell, rows.cells)):
@@ -87,40 +89,43 @@ def _place(rows: _Rows, order: Positions, size: int) -> int:
 
 def _tally(
     index: Array, encoding: Encoding, cells: int, wanted: Array | None
-) -> tuple[Array, list[_Rows], list[int]]:
+) -> tuple[Array, list[_Rows], int]:
     rows, dtype = len(index), position_dtype(len(index))
     # Each piece has a tally of its own, so there are never more entries than rows.
     pieces = max(min(count_tasks(rows), pool.get_threads(), rows // (cells + 1)), 1)
-    tallies = np.zeros((pieces, cells + 1), dtype)
+    tallies = recording.scratch((pieces, cells + 1), dtype)
     parts = [
         _Rows(index, index.strides[0], start, stop, cells, wanted, tally)
         for (start, stop), tally in zip(even_cuts(0, rows, pieces), tallies, strict=True)
     ]
-    return tallies, parts, pool.run_all(_count[encoding, dtype].run, [(part,) for part in parts])
+    tasks = [(part,) for part in parts]
+    return tallies, parts, recording.launch(_count[encoding, dtype], tasks, _SHUFFLED)
 
 
 def count_rows(index: Array, encoding: Encoding, cells: int) -> Array | None:
     """Return how many rows each cell has, or None if an index is out of range."""
-    tallies, _, verdicts = _tally(index, encoding, cells, None)
+    recording.spoil()
+    tallies, _, verdict = _tally(index, encoding, cells, None)
     for tally in tallies[1:]:
         tallies[0] += tally
-    return None if BAD_INDEX in verdicts else tallies[0, 1:]
+    return None if verdict == BAD_INDEX else tallies[0, 1:]
 
 
 def group_rows(
     index: Array, encoding: Encoding, cells: int, wanted: Array | None = None
 ) -> tuple[Array, Array | None] | None:
     """Return (offsets, order), or None if an index is out of range. A sorted one needs no order."""
-    tallies, parts, verdicts = _tally(index, encoding, cells, wanted)
-    if BAD_INDEX in verdicts:
+    tallies, parts, verdict = _tally(index, encoding, cells, wanted)
+    if verdict == BAD_INDEX:
         return None
-    in_order = wanted is None and _SHUFFLED not in verdicts
-    total = _make_cursors[tallies.dtype].run((tallies, len(parts), cells, in_order))
+    # A recording must also serve the next index, which may not be sorted.
+    in_order = wanted is None and verdict == _IN_ORDER and not recording.current()
+    arguments = tallies, len(parts), cells, in_order
+    total = recording.launch(_make_cursors[tallies.dtype], [arguments], len(index))
     if in_order:
         return tallies[-1], None
-    order = np.empty(total, tallies.dtype)
-    place = _place[encoding, tallies.dtype].run
-    if BAD_INDEX in pool.run_all(place, [(part, order, total) for part in parts]):
+    order = recording.scratch((total,), tallies.dtype)
+    if recording.launch(_place[encoding, tallies.dtype], [(part, order, total) for part in parts]):
         return None
     # The last piece's cursors have each stopped at the end of their cell.
     return tallies[-1], order

@@ -14,6 +14,7 @@ from reprosum._jobs.dtypes import Array, DType, encoding_of
 from reprosum._jobs.kinds import Call
 from reprosum._jobs.scatter import Scatter
 from reprosum.cpu.common.finish import TILE
+from reprosum.cpu.runtime import recording
 from reprosum.cpu.scatter import table_pass
 
 Shape = tuple[int, ...]
@@ -61,7 +62,7 @@ def scatter(
 ) -> Array | None:
     """Operands are C-contiguous arrays or addresses. dtypes are the terms' and the index's."""
     prepared = _prepare(base_shape, source_shape, index_shape, dtypes, dim, size)
-    if prepared is None:
+    if prepared is None or recording.current():
         return None
     out = np.empty(prepared[0], dtypes[0])
     return None if prepared[1](out, base, source, index) else out

@@ -8,6 +8,7 @@ import numpy as np
 from reprosum._jobs.dtypes import Array, DType, as_3d, as_pairs, is_integral, part_dtype
 from reprosum._jobs.kinds import Call
 from reprosum._jobs.scatter import Scatter
+from reprosum.cpu.runtime import recording
 from reprosum.cpu.scatter import dense, indices, small
 
 # With more cells than this for each row, only the cells that the index names are visited.
@@ -80,6 +81,7 @@ def _is_dense(shape: tuple[int, ...], dtype: DType, terms: int) -> bool:
 
 def update(job: Scatter, target: Array, source: Array, index: Array, has_base: bool = True) -> None:
     """Scatter in place. Without has_base the target is all zeros."""
+    recording.spoil()
     target, dtype = job.covered(target, source), target.dtype.newbyteorder("=")
     if _is_dense(target.shape, dtype, source.size):
         base = target if has_base else None

@@ -12,12 +12,11 @@ from reprosum.cpu.common.finish import (
     TILE,
     Finisher,
     Tables,
-    allocate_tables,
     finish_tables,
     table_words,
 )
 from reprosum.cpu.common.layout import Target
-from reprosum.cpu.runtime import pool
+from reprosum.cpu.runtime import pool, recording
 from reprosum.cpu.runtime.elements import NATIVE_FLOAT64
 from reprosum.cpu.runtime.jit import Compiled, kernel
 from reprosum.cpu.runtime.primitives import invoke, stack_words
@@ -118,27 +117,24 @@ def scatter_into_tables(
     threads = min(threads, pool.get_threads(), most)
 
     if outers > 1 and outers >= threads and least == 1:
-        tables = allocate_tables(threads, words)
+        tables = recording.scratch((threads, words))
         sweeps = [
             (stream, Part(a, b - a, 0, rows, table), method, target, finisher, step)
             for (a, b), table in zip(schedule.even_cuts(0, outers, threads), tables, strict=True)
         ]
-        counts = pool.run_all(sweep_tables[()].run, sweeps)
-        return BAD_INDEX if BAD_INDEX in counts else sum(counts)
+        return recording.launch(sweep_tables[()], sweeps)
 
     # A further table must save more than it costs to clear and merge.
     pieces = max(min(threads, 2 * rows // stream.cells), least)
-    tables, left_open = allocate_tables(pieces, words), 0
+    tables, left_open = recording.scratch((pieces, words)), 0
     for outer in range(outers):
         fills = [
             (stream, Part(outer, 1, a, b, table), method)
             for (a, b), table in zip(schedule.even_cuts(0, rows, pieces), tables, strict=True)
         ]
-        if BAD_INDEX in pool.run_all(fill.run, fills):
+        if recording.launch(fill, fills):
             return BAD_INDEX
         filled = Tables(tables, words, pieces, outer * slab, slab)
         cuts = schedule.even_cuts(0, slab, schedule.count_tasks(slab * pieces))
-        left_open += sum(
-            pool.run_all(finish.run, [(filled, target, finisher, *cut) for cut in cuts])
-        )
+        left_open += recording.launch(finish, [(filled, target, finisher, *cut) for cut in cuts])
     return left_open

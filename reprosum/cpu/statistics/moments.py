@@ -7,7 +7,7 @@ from reprosum._core.summation.moments import Moment
 from reprosum.cpu.common import schedule
 from reprosum.cpu.common.finish import PLANE, TILE, finish_tile, put, stored
 from reprosum.cpu.common.layout import Factors, Share, Target, Terms
-from reprosum.cpu.runtime import pool
+from reprosum.cpu.runtime import pool, recording
 from reprosum.cpu.runtime.elements import format_of, item_size, write_bits
 from reprosum.cpu.runtime.jit import kernel
 from reprosum.cpu.runtime.primitives import Floats, as_floats, invoke, skip, stack_words
@@ -83,7 +83,7 @@ def finish_moments(
     tasks = [
         (target, finish, moment, squares, sums, outputs, s) for s in _shares(outputs, 16 * outputs)
     ]
-    return sum(pool.run_all(_finish[()].run, tasks))
+    return recording.launch(_finish[()], tasks)
 
 
 def resolve_moments(

@@ -8,6 +8,7 @@ from reprosum._core.summation.moments import Moment
 from reprosum._jobs.dtypes import Array, DType, encoding_of
 from reprosum.cpu.common.axes import plan_axes
 from reprosum.cpu.common.layout import Axes, Factors, Layout, Terms
+from reprosum.cpu.runtime import recording
 from reprosum.cpu.statistics import moments, prefixes
 from reprosum.cpu.sums import passes
 from reprosum.cpu.sums.ladder import make_target
@@ -50,7 +51,7 @@ def reduce_moment(x: Array, axes: tuple[int, ...], dtype: DType, moment: Moment)
     parts = [x.real, x.imag] if moment.parts == 2 else [x]
     plan, source = plan_axes(x.shape, x.strides, axes, True), encoding_of(parts[0].dtype)
     out = np.empty(plan.shape, dtype)
-    squares, sums = np.empty((2, len(parts), *plan.shape), ESTIMATE)
+    squares, sums = recording.scratch((2, len(parts), *plan.shape), ESTIMATE)
     for number, terms in enumerate(map(plan.terms, parts)):
         factors = Factors(terms.source, plan.layout, 0)
         encodings = Encodings(source, UNROUNDED, source)

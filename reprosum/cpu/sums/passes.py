@@ -15,7 +15,6 @@ from reprosum.cpu.common.finish import (
     TILE,
     Finisher,
     Tables,
-    allocate_tables,
     finish_tables,
     finish_tile,
     store_tile,
@@ -23,7 +22,7 @@ from reprosum.cpu.common.finish import (
 )
 from reprosum.cpu.common.layout import Factors, Layout, Share, Target, Terms
 from reprosum.cpu.common.staging import stage
-from reprosum.cpu.runtime import pool
+from reprosum.cpu.runtime import recording
 from reprosum.cpu.runtime.jit import Compiled, Kernel
 from reprosum.cpu.runtime.vectors import LANES
 from reprosum.cpu.scatter.grouping import position_dtype
@@ -79,17 +78,19 @@ def _run(
     outputs = target.out.size
     cuts = schedule.cut(terms.layout, terms.offsets, outputs, words)
     if cuts is None:
-        return kernel.run((terms, target, *arguments, Share(0, outputs, 0, 1, None)))
+        return recording.launch(
+            kernel, [(terms, target, *arguments, Share(0, outputs, 0, 1, None))]
+        )
     tasks, to_merge = [], []
     for first, last, pieces in cuts:
         if pieces == 1:
             tasks.append((terms, target, *arguments, Share(first, last, 0, 1, None)))
             continue
-        states = allocate_tables(pieces, table_words(last - first, words - 1))
+        states = recording.scratch((pieces, table_words(last - first, words - 1)))
         to_merge.append(Tables(states, states.shape[1], pieces, first, last - first))
         for piece, state in enumerate(states):
             tasks.append((terms, target, *arguments, Share(first, last, piece, pieces, state)))
-    return sum(pool.run_all(kernel.run, tasks)) + sum(map(merge, to_merge))
+    return recording.launch(kernel, tasks) + sum(map(merge, to_merge))
 
 
 def _sums_across(layout: Layout, is_ordered: bool) -> bool:
@@ -147,7 +148,7 @@ def estimate_sums(
 
     def merge(tables: Tables) -> int:
         finisher = make_finisher(encodings, 2)
-        return finish_tables[()].run((tables, target, finisher, 0, tables.outputs))
+        return recording.launch(finish_tables[()], [(tables, target, finisher, 0, tables.outputs)])
 
     return _run(terms, target, kernel, (make_finisher(encodings), *how), 3, merge)
 
@@ -189,6 +190,7 @@ def _run_staged(
         finisher = Finisher(0, words, False)
         return finish[encodings.result].run((tables, target, finisher, 0, tables.outputs))
 
+    recording.spoil()
     _run(terms, target, *staged_kernel(terms, target, encodings, factors), words, merge)
 
 

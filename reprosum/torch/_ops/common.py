@@ -11,7 +11,7 @@ from reprosum._core.elementwise import arithmetic
 from reprosum._core.elementwise.formula import Formula
 from reprosum._engine.backends import backend_of
 from reprosum._jobs.kinds import Reduce
-from reprosum._libraries.torch import compat, reductions
+from reprosum._libraries.torch import compat, planned, reductions
 from reprosum._libraries.torch.tensors import NUMPY_DTYPES, view_of
 from reprosum.torch._ops.table import Unsupported, is_inexact, require
 
@@ -39,6 +39,11 @@ def apply(formula: Formula, *operands: Any, dtype: torch.dtype | None = None) ->
 
     The result is laid out as the first full-sized tensor, and by default has the first's dtype.
     """
+    return planned.run(_apply, operands, (formula, dtype))
+
+
+def _apply(*given: Any) -> Tensor:
+    *operands, formula, dtype = given
     tensors = [x for x in operands if isinstance(x, Tensor)]
     shape, device = tensors[0].shape, tensors[0].device
     for x in tensors[1:]:

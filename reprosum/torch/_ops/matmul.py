@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import reprosum as rs
+from reprosum._libraries.torch import compat, registry
 from reprosum._libraries.torch.matmul import matmul
 from reprosum.torch._ops import sparse
 from reprosum.torch._ops.table import exact, exact_composite, has_floats, require
@@ -131,5 +132,18 @@ def _are_dense_floats(*tensors: Tensor | None) -> bool:
     return is_dense and has_floats(given) and len({x.dtype for x in given}) == 1
 
 
-exact_composite("matmul", when=_are_dense_floats)(lambda a, b: rs.matmul(a, b))
-exact_composite("linear", when=_are_dense_floats)(rs.linear)
+def _unwatched(function: Any) -> Any:
+    """Its views and our op would each cost a trip through the mode, which has nothing to add."""
+
+    def compute(*tensors: Tensor | None) -> Any:
+        is_plain = all(x is None or type(x) in registry.PLAIN_TYPES for x in tensors)
+        if not (is_plain and registry.is_only_our_mode_on()):
+            return function(*tensors)
+        with compat.without_python_dispatch():
+            return function(*tensors)
+
+    return compute
+
+
+for _function in rs.matmul, rs.linear:
+    exact_composite(_function.__name__, when=_are_dense_floats)(_unwatched(_function))

@@ -1,0 +1,134 @@
+"""Makes a repeated call on CPU tensors a lookup and one kernel.
+
+The third call with the same shapes, strides, dtypes and options is recorded, on copies. Later ones
+replay that, and take the ordinary route if it leaves an output open.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reprosum._core.elementwise.formula import Formula
+from reprosum._libraries.torch import tensors as views
+from reprosum.cpu.runtime import plans, pool, recording
+
+CALLS_BEFORE_PLANNING = 2
+# Larger calls gain nothing, and their results are better off in NumPy's huge pages.
+MAX_OPERAND_BYTES, MAX_RESULT_BYTES = 64 << 20, 16 << 20
+_MAX_ENTRIES = 4096
+_MAX_WAIT = 1 << 10
+_IMMUTABLE = int, float, str, torch.dtype, Formula, type(None)
+
+
+class _Entry:
+    """After a failure it waits twice as long as the last time, so hard data costs little more."""
+
+    __slots__ = "allocate", "patience", "plan", "wait"
+
+    def __init__(self) -> None:
+        self.plan: plans.Plan | None = None
+        self.allocate: Any = None
+        self.wait, self.patience = CALLS_BEFORE_PLANNING, 0
+
+    def fail(self) -> None:
+        self.wait, self.patience = self.patience, min(2 * self.patience + 1, _MAX_WAIT)
+
+
+entries: dict[Any, _Entry] = {}
+pool.on_change.append(entries.clear)
+
+
+def _is_immutable(option: Any) -> bool:
+    if isinstance(option, tuple):
+        return all(map(_is_immutable, option))
+    return isinstance(option, _IMMUTABLE)
+
+
+def _extent(x: Tensor) -> int:
+    return 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+
+
+def _copy(x: Tensor) -> Tensor:
+    flat = x.detach().as_strided((_extent(x),), (1,)).clone()
+    return flat.as_strided(x.shape, x.stride())
+
+
+def _addresses(x: Tensor) -> range:
+    return range(x.data_ptr(), x.data_ptr() + _extent(x) * x.itemsize)
+
+
+def _record(entry: _Entry, function: Callable[..., Tensor], given: Any, options: Any) -> None:
+    tensors = [x for x in given if isinstance(x, Tensor)]
+    is_plain = all(x.numel() and x.data_ptr() and not x.is_complex() for x in tensors)
+    if not is_plain or sum(_extent(x) * x.itemsize for x in tensors) > MAX_OPERAND_BYTES:
+        entry.wait = 1 << 62
+        return
+    numbers = iter(plans.PLACEHOLDERS)
+    copies = [
+        _copy(x) if isinstance(x, Tensor) else x if x is None else next(numbers) for x in given
+    ]
+
+    def call() -> Any:
+        out = function(*copies, *options)
+        if not 0 < out.nbytes == _extent(out) * out.itemsize <= MAX_RESULT_BYTES:
+            return np.empty(0, np.uint8)
+        shape = tuple(out.shape), out.stride()
+        entry.allocate = functools.partial(torch.empty_strided, *shape, dtype=out.dtype)
+        return views.to_numpy(out.as_strided((out.numel(),), (1,))).view(np.uint8)
+
+    entry.plan = plans.record(call, [_addresses(x) for x in copies if isinstance(x, Tensor)])
+
+
+def run(
+    function: Callable[..., Tensor], given: tuple[Any, ...], options: tuple[Any, ...]
+) -> Tensor:
+    """Return function(*given, *options), for a function that returns one new tensor.
+
+    given holds plain tensors, None, and real numbers that the function only passes to a kernel.
+    """
+    key, addresses, numbers = [function, options, *map(type, options)], [], []
+    try:
+        for x in given:
+            if isinstance(x, Tensor):
+                if not x.is_cpu or x.is_neg():
+                    raise TypeError
+                key += x.shape, x.stride(), x.dtype
+                addresses.append(x.data_ptr())
+            elif x is None:
+                key.append(None)
+            else:
+                key.append(float)
+                numbers.append(float(x))
+        entry = entries.get(signature := tuple(key))
+    except (RuntimeError, TypeError):  # sparse or nested, a complex number, an unhashable option
+        signature = entry = None
+    if signature is None or recording.under_way:
+        return function(*given, *options)
+    if entry is None:
+        if not _is_immutable(options):
+            return function(*given, *options)
+        if len(entries) >= _MAX_ENTRIES:
+            entries.clear()
+        entry = entries[signature] = _Entry()
+    if entry.wait > 0:
+        entry.wait -= 1
+        return function(*given, *options)
+    if entry.plan is None:
+        out = function(*given, *options)  # any error is about the caller's own operands
+        _record(entry, function, given, options)
+        if entry.plan is None and entry.wait <= 0:
+            entry.patience = 4 * entry.patience + 4
+            entry.wait = entry.patience
+        return out
+    out, known = entry.allocate(), plans.PLACEHOLDERS
+    is_done = entry.plan.run(out.data_ptr(), addresses, (*numbers, *known[len(numbers) :]))
+    if is_done:
+        entry.patience >>= 1
+        return out
+    if is_done is not None:
+        entry.fail()
+    return function(*given, *options)
