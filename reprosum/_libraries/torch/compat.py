@@ -4,6 +4,7 @@ A missing name turns off the mode and traces, and nothing else: those that the p
 have a stand-in that errs on the safe side.
 """
 
+import importlib
 import pkgutil
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -102,6 +103,7 @@ MODE_FLAGS = (
     "_is_in_any_mode_without_ignore_compile_internals",
 )
 FOREACH_DEVICES = "_get_foreach_kernels_supported_devices"
+ADAM = importlib.import_module("torch.optim.adam"), "_single_tensor_adam"
 decompositions = _private("_decomp.decompositions")
 plain_pad = _private("_C._nn.pad")
 

@@ -1,0 +1,87 @@
+"""Sends plain CPU parameters of Adam and AdamW through one kernel instead of nine ops."""
+
+import functools
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reprosum._libraries.torch import compat, registry
+from reprosum._libraries.torch.tensors import NUMPY_DTYPES
+from reprosum.cpu import adam
+from reprosum.torch._mode import dispatch
+
+_VARIANTS = "amsgrad", "maximize", "capturable", "differentiable", "has_complex"
+_NUMBERS = "lr", "beta1", "beta2", "eps", "weight_decay"
+_KNOWN = {*_VARIANTS, *_NUMBERS, "decoupled_weight_decay", "grad_scale", "found_inf"}
+_REPLACED = "aten.lerp_", "aten.addcmul_", "aten.sqrt", "aten.div", "aten.addcdiv_"
+
+
+def _is_plain(options: dict[str, Any]) -> bool:
+    return (
+        options.keys() == _KNOWN
+        and not any(options[name] for name in _VARIANTS)
+        and options["grad_scale"] is options["found_inf"] is None
+        and all(isinstance(options[name], int | float) for name in _NUMBERS)
+    )
+
+
+def _fits(tensors: tuple[Tensor, ...]) -> bool:
+    first = tensors[0]
+    for x in tensors:
+        if type(x) not in registry.PLAIN_TYPES or x.layout is not torch.strided or x.is_nested:
+            return False
+        if not (x.is_cpu and x.is_contiguous() and x.data_ptr()) or x.is_neg() or x.is_inference():
+            return False
+        if x.shape != first.shape or x.dtype != first.dtype:
+            return False
+    starts = sorted(x.data_ptr() for x in tensors)
+    is_apart = all(b - a >= first.nbytes for a, b in pairwise(starts))
+    return is_apart and first.dtype in (torch.float32, torch.float64)
+
+
+def _fused(tensors: tuple[Tensor, ...], counter: Tensor, options: dict[str, Any]) -> None:
+    lr, beta1, beta2, eps, decay = (options[name] for name in _NUMBERS)
+    with compat.without_python_dispatch():
+        step = counter.add_(1).item()
+    decays = (1 - lr * decay, 0) if options["decoupled_weight_decay"] else (1, decay)
+    numbers = *decays, 1 - beta1, beta2, (1 - beta2**step) ** 0.5, eps, -(lr / (1 - beta1**step))
+    addresses, dtype = [x.data_ptr() for x in tensors], NUMPY_DTYPES[tensors[0].dtype]
+    adam.update(addresses, tensors[0].numel(), dtype, adam.Settings(*map(float, numbers)))
+    torch.autograd.graph.increment_version([tensors[0], *tensors[2:]])
+
+
+@functools.cache
+def _agrees(original: Callable[..., None]) -> bool:
+    """Say whether this release of torch takes the steps that the kernel does."""
+    mode = dispatch.current()
+    assert mode is not None
+    calls, results = mode.calls.copy(), []
+    options: dict[str, Any] = dict.fromkeys(_KNOWN) | dict.fromkeys(_VARIANTS, False)
+    options.update(zip(_NUMBERS, (0.3, 0.9, 0.7, 0.1, 0.3), strict=True))
+    for options["decoupled_weight_decay"] in False, True:
+        values = torch.arange(1, 1025, dtype=torch.float32, device="cpu").reshape(4, -1) / 777
+        ours, theirs, two = values.clone(), values.clone(), values.new_full((), 2)
+        _fused(tuple(ours), two.clone(), options)
+        original(*[[x] for x in theirs], [], [two], **options)
+        results.append(torch.equal(ours, theirs))
+    mode.calls = calls
+    return all(results)
+
+
+def step(original: Callable[..., None], *lists: list[Tensor], **options: Any) -> None:
+    """The lists are of weights, gradients, means, squares, greatest squares and step counters."""
+    is_unwatched = registry.is_only_our_mode_on() and not compat.has_function_mode()
+    is_unwatched &= not (dispatch.observers or torch.is_grad_enabled() or compat.has_transforms())
+    mode = dispatch.current()
+    if not (mode and is_unwatched and len(lists) == 6 and _is_plain(options) and _agrees(original)):
+        original(*lists, **options)
+        return
+    for *given, counter in zip(*lists[:4], lists[5], strict=True):
+        if _fits(tensors := tuple(given)):
+            _fused(tensors, counter, options)
+            mode.calls.update(("replaced", name) for name in _REPLACED)
+        else:
+            original(*[[x] for x in tensors], [], [counter], **options)
