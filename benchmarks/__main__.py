@@ -6,7 +6,17 @@ import sys
 import torch
 
 import reprosum as rs
-from benchmarks import distributed, everyday, harness, mode, products, scatters, startup, strategies, sums
+from benchmarks import (
+    distributed,
+    everyday,
+    harness,
+    mode,
+    products,
+    scatters,
+    startup,
+    strategies,
+    sums,
+)
 
 
 def main(pattern: str = "") -> None:

@@ -110,7 +110,9 @@ def safe_ops() -> None:
 
 
 RUNS = {
-    "GCN": lambda: race_training("GCN step, 1e5 nodes, 1e6 edges, 64 features", BUILDERS["GCN"], 1.5),
+    "GCN": lambda: race_training(
+        "GCN step, 1e5 nodes, 1e6 edges, 64 features", BUILDERS["GCN"], 1.5
+    ),
     "GAT": lambda: race_training("GAT step, the same with 4 heads and dropout", BUILDERS["GAT"], 2),
     "convolution": convolution,
     "BERT": bert,

@@ -1,9 +1,9 @@
-"""python -m reprosum run | diff | selftest | demo"""
+"""python -m reprosum run | diff | compile | selftest | demo"""
 
 import argparse
 import sys
 
-from reprosum import _demo, _run, _selftest
+from reprosum import _demo, _precompile, _run, _selftest
 from reprosum._traces import diff
 
 
@@ -14,6 +14,8 @@ def main() -> int:
     _run.add_arguments(run)
     compare = commands.add_parser("diff", help="find the first op at which two traces part")
     compare.add_argument("traces", metavar="TRACE", nargs=2)
+    fill = commands.add_parser("compile", help="fill the CPU's kernel cache ahead of time")
+    fill.add_argument("--also", nargs="+", default=[], choices=_precompile.HALVES, help="dtypes")
     commands.add_parser("selftest", help="check that this machine gives the stored bits")
     commands.add_parser("demo", help="scatter a million messages in several orders, and compare")
     given = parser.parse_args()
@@ -23,6 +25,8 @@ def main() -> int:
         return _selftest.main()
     if given.command == "run":
         _run.main(run, given)
+    elif given.command == "compile":
+        _precompile.main(given.also)
     else:
         _demo.run()
     return 0

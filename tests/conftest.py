@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import reprosum as rs
 from reprosum.cpu.matmul import attempt, levels
+from reprosum.cpu.runtime import pool
 from reprosum.cpu.scatter import dense, grouping, small, table_pass
 from reprosum.cpu.scatter import strategy as scatters
 from reprosum.cpu.statistics import moments, prefixes
@@ -35,6 +36,8 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def two_threads():
     rs.set_num_threads(2)
+    for forget in pool.on_change:  # a plan from another test would go round this one's patches
+        forget()
 
 
 @pytest.fixture(params=BACKENDS)

@@ -28,6 +28,7 @@ LAYERS = [
     "torch",
     "_selftest",
     "_demo",
+    "_precompile",
     "_run",
     "__main__",
 ]

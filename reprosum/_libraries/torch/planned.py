@@ -21,6 +21,7 @@ CALLS_BEFORE_PLANNING = 2
 MAX_OPERAND_BYTES, MAX_RESULT_BYTES = 64 << 20, 16 << 20
 _MAX_ENTRIES = 4096
 _MAX_WAIT = 1 << 10
+_CPU = torch.device("cpu")
 _IMMUTABLE = int, float, str, torch.dtype, Formula, type(None)
 
 
@@ -31,7 +32,7 @@ class _Entry:
 
     def __init__(self) -> None:
         self.plan: plans.Plan | None = None
-        self.allocate: Any = None
+        self.allocate: Callable[[], Tensor]
         self.wait, self.patience = CALLS_BEFORE_PLANNING, 0
 
     def fail(self) -> None:
@@ -77,7 +78,9 @@ def _record(entry: _Entry, function: Callable[..., Tensor], given: Any, options:
         if not 0 < out.nbytes == _extent(out) * out.itemsize <= MAX_RESULT_BYTES:
             return np.empty(0, np.uint8)
         shape = tuple(out.shape), out.stride()
-        entry.allocate = functools.partial(torch.empty_strided, *shape, dtype=out.dtype)
+        entry.allocate = functools.partial(
+            torch.empty_strided, *shape, dtype=out.dtype, device=_CPU
+        )
         return views.to_numpy(out.as_strided((out.numel(),), (1,))).view(np.uint8)
 
     entry.plan = plans.record(call, [_addresses(x) for x in copies if isinstance(x, Tensor)])
@@ -105,8 +108,8 @@ def run(
                 numbers.append(float(x))
         entry = entries.get(signature := tuple(key))
     except (RuntimeError, TypeError):  # sparse or nested, a complex number, an unhashable option
-        signature = entry = None
-    if signature is None or recording.under_way:
+        signature, entry = (), None
+    if not signature or recording.under_way:
         return function(*given, *options)
     if entry is None:
         if not _is_immutable(options):

@@ -11,10 +11,12 @@ from typing import Any, get_args, get_type_hints
 import llvmlite.binding
 import numba
 from numba import types
+from numba.core import event
 from numba.core.compiler_lock import global_compiler_lock
 
 from reprosum._core.encoding import Encoding
 from reprosum._jobs.sources import source_digest
+from reprosum.cpu.runtime import notice
 from reprosum.cpu.runtime.elements import NATIVE_FLOAT64, Encoded
 from reprosum.cpu.runtime.linking import linking_only
 from reprosum.cpu.runtime.primitives import IEEE_MODE, Pointer, swap_float_mode
@@ -87,7 +89,7 @@ def _compile(function: Callable[..., int], slots: dict[str, Any]) -> Any:
     variant = hashlib.sha256(f"{_build_key()} {slots}".encode()).hexdigest()[:16]
     entry.__qualname__ = f"{function.__name__}_{variant}"
     options = {**_OPTIONS, "forceinline": False}  # or its wrapper would hold a second copy
-    with linking_only(function.__qualname__):
+    with linking_only(function.__qualname__), event.install_listener("numba:compile", notice.WAIT):
         try:
             return numba.njit(signature, cache=True, **options)(entry)
         except Exception:  # no writable directory, a full disk, a damaged file; real faults recur

@@ -5,6 +5,7 @@ as long as every kernel returns 0. One that looks at values in any other way cal
 """
 
 import math
+import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -38,6 +39,8 @@ class Recording:
 
 # By thread. It is nearly always empty, which is quicker to see than a thread's own attribute.
 under_way: dict[int, Recording] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=under_way.clear)
 
 
 def current() -> Recording | None:
@@ -52,7 +55,7 @@ def spoil() -> None:
 def scratch(shape: tuple[int, ...], dtype: Any = np.int64) -> Array:
     """Return uninitialised memory that starts on a cache line, for kernels alone to use."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + CACHE_LINE, np.uint8)
+    memory: Array = np.empty(size + CACHE_LINE, np.uint8)
     memory = memory[-memory.ctypes.data % CACHE_LINE :][:size]
     if recording := current():
         recording.scratch.append(memory)

@@ -1,0 +1,79 @@
+"""Fills the CPU's kernel cache ahead of time, on every core."""
+
+import importlib
+import itertools
+import multiprocessing
+import os
+import pkgutil
+from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm  # type: ignore[import-untyped]
+
+from reprosum import cpu
+from reprosum._core import elementwise as formulas
+from reprosum._core.elementwise.formula import FORMULAS
+from reprosum._core.encoding import Encoding
+from reprosum._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from reprosum._jobs.dtypes import encoding_of
+from reprosum.cpu import elementwise
+from reprosum.cpu.runtime import notice
+from reprosum.cpu.runtime.jit import Kernel
+
+Job = tuple[str, Any]  # a kernel as "module:name" and its key, or "formula" and a name
+
+HALVES = {"float16": FLOAT16, "bfloat16": BFLOAT16}
+_INTEGERS = [encoding_of(np.dtype(name)) for name in ("int64", "int32", "uint8", "bool")]
+
+
+def _modules(package: Any) -> list[Any]:
+    found = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+    return [importlib.import_module(each.name) for each in found]
+
+
+def kernels() -> dict[str, Kernel]:
+    return {
+        f"{module.__name__}:{name}": each
+        for module in _modules(cpu)
+        for name, each in vars(module).items()
+        if isinstance(each, Kernel) and each.function.__module__ == module.__name__
+    }
+
+
+def jobs(halves: Iterable[str] = ()) -> list[Job]:
+    """List the variants for int64 indices, float32, float64 and these 16-bit types."""
+    floats = [Encoding("f", *each) for each in (FLOAT32, FLOAT64, *map(HALVES.__getitem__, halves))]
+    choices: dict[str, list[Any]] = dict.fromkeys(("source", "factor", "result"), floats)
+    choices.update(index=_INTEGERS[:1], position=[np.dtype(np.uint32), np.dtype(np.int64)])
+    found: list[Job] = []
+    for name, each in kernels().items():
+        keys = itertools.product(*(choices[slot] for slot in each.slots))
+        found += [(name, key[0] if len(key) == 1 else key) for key in keys]
+        if each is elementwise.load_block:
+            found += [(name, key) for key in _INTEGERS]
+    _modules(formulas)
+    return found + [("formula", name) for name in FORMULAS]
+
+
+def _start_worker() -> None:
+    os.environ[notice.SILENCER] = "1"
+    _modules(formulas)
+
+
+def _compile(name: str, key: Any) -> None:
+    if name == "formula":
+        elementwise.compiled(FORMULAS[key])
+    else:
+        pkgutil.resolve_name(name)[key]
+
+
+def main(halves: Iterable[str]) -> None:
+    workers = ProcessPoolExecutor(None, multiprocessing.get_context("spawn"), _start_worker)
+    try:
+        started = [workers.submit(_compile, *job) for job in jobs(halves)]
+        for done in tqdm(as_completed(started), "compiling", len(started), unit="kernel"):
+            done.result()
+    finally:
+        workers.shutdown(cancel_futures=True)
