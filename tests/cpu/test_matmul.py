@@ -20,6 +20,7 @@ from tests.cases import (
     stored_as,
 )
 from tests.helpers import (
+    KINDS,
     assert_same_bits,
     hard,
     kinds,
@@ -210,3 +211,15 @@ def test_the_gradient_of_a_broadcast_operand_is_one_sum(dtype):
     assert_same_bits(leaves[1].grad, wanted)
     assert_same_bits(leaves[2].grad, oracle.reduce(upstream, (0, 1)))
     assert rs.sum(rs.matmul(upstream.mT, conjugate(x)), 0).tobytes() != wanted.tobytes()
+
+
+@pytest.mark.parametrize("multiplier", ["small", "own"], indirect=True)
+@pytest.mark.parametrize("kind", KINDS)
+def test_lines_that_are_mostly_zeros(kind, multiplier):
+    rng = np.random.default_rng(0)
+    for rows, length, columns in (7, 5, 9), (9, 64, 16), (5, 601, 19):
+        a, b = hard(rng, kind, (rows, length), "f4"), hard(rng, kind, (length, columns), "f4")
+        a[:-1][rng.random((rows - 1, length)) < 0.96] = 0  # the last line is not in the sample
+        assert_same_bits(rs.matmul(a, b), oracle.matmul(a, b, a.dtype))
+        b[:], b[0, 0], a[0] = 1, np.inf, 0
+        assert_same_bits(rs.matmul(np.asfortranarray(a), b), oracle.matmul(a, b, a.dtype))

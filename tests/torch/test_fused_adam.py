@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import reprosum.torch as rt
+from reprosum._libraries.torch import compat
 from reprosum.cpu import adam as kernel
 from reprosum.torch._mode import adam
 from tests.helpers import KINDS, assert_same_bits, hard
@@ -75,3 +76,9 @@ def test_a_torch_with_another_formula_keeps_its_own():
     with rt.reproducible(), torch.no_grad():
         adam.step(lambda *given, **_: calls.append(given[0]), *lists, **options)
     assert calls[-1] is lists[0] and lists[0][0].tolist() == [1, 1, 1]
+
+
+def test_an_untested_torch_with_the_same_formula_is_fused():
+    with rt.reproducible(), torch.no_grad():
+        original = vars(compat.ADAM[0])[compat.ADAM[1]].__wrapped__
+        assert adam._agrees(lambda *lists, **options: original(*lists, **options))

@@ -125,6 +125,8 @@ def large_matmul(draw: Draw) -> Call:
         return matmul(draw)
     dtype = draw.dtype(is_real=True)
     a, b = draw.terms(dtype, (rows, length)), draw.terms(dtype, (length, columns))
+    if draw.rng.random() < 0.3:
+        a[draw.rng.random(a.shape) < 0.95] = 0
     grid = tuple(slice(None, None, -(size // 3 + 1)) for size in (rows, columns))
     wanted = oracle.matmul(a[grid[0]], b[:, grid[1]], dtype)
     return lambda *factors: rs.matmul(*factors)[grid], (a, b), wanted

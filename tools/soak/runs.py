@@ -18,7 +18,7 @@ import reprosum as rs
 from reprosum.cpu.common import finish
 from reprosum.cpu.runtime.elements import NATIVE_FLOAT64
 from reprosum.cpu.sums import ladder
-from tests import routes
+from tests import replays, routes
 from tests.backends import open_backend
 from tests.cases import pick, writable
 from tests.helpers import KINDS, LAYOUTS, ROOT, assert_same_bits, fenced
@@ -71,6 +71,20 @@ def with_bounds_checking(seed: int) -> int:
 def on_emulator(seed: int) -> int:
     with open_backend(f"emulator-{1 + seed % 3}" + "-tight" * (seed % 2)) as backend:
         return sum(run_case(seed, number, backend, None) for number in range(BATCH))
+
+
+def by_replay(seed: int) -> int:
+    """Each recording serves ten cases."""
+    right = 0
+    for number in range(BATCH // 10):
+        rng = np.random.default_rng([seed, number])
+        family, dtype = pick(rng, list(replays.FAMILIES)), pick(rng, ["f2", "f4", "f8"])
+        try:
+            replays.check(rng, family, dtype, [pick(rng, list(KINDS)) for _ in range(10)])
+            right += 10
+        except Exception as error:
+            print(f"recording {number} of seed {seed}, {family}: {error!r}", flush=True)
+    return right
 
 
 def _start_worker(is_checked: bool) -> None:
@@ -144,7 +158,7 @@ def sweep_the_mode() -> int:
 def main(cases: int = 1_000_000, first_seed: int = 0) -> int:
     _require_fences()
     wrong = 0
-    for run, percent in (with_bounds_checking, 10), (on_emulator, 4), (on_cpu, 86):
+    for run, percent in (with_bounds_checking, 10), (on_emulator, 4), (by_replay, 6), (on_cpu, 80):
         seeds = range(first_seed, first_seed - -cases * percent // (100 * BATCH))
         right, count = _run_batches(run, seeds), len(seeds) * BATCH
         print(f"{right:,} of {count:,} cases right {run.__name__.replace('_', ' ')}", flush=True)

@@ -14,8 +14,15 @@ from reprosum._libraries.torch import compat, scatters
 from reprosum._libraries.torch.registry import is_eager, needs_grad
 from reprosum._libraries.torch.tensors import view_of
 
+_MAX_PLANNED_TERMS = 1 << 22
+
 
 def _write(target: Tensor, src: Tensor, index: Tensor, job: Scatter) -> None:
+    is_dense = target.is_cpu and is_eager() and target.is_floating_point()
+    if is_dense and 0 < target.numel() <= src.numel() <= _MAX_PLANNED_TERMS:
+        # The result would be made apart in any case, and this way can be replayed.
+        target.data.copy_(scatters.scatter(target, src, index, target.dtype, *job))
+        return
     out = scatters.scatter_small(job, target, src, index, target.dtype)
     if out is None:
         engine.update(job, view_of(target), view_of(src), view_of(index))

@@ -9,13 +9,14 @@ from reprosum._core.formats import exponent_field
 from reprosum._core.machine import bits_float, portable
 from reprosum._core.summation.slices import DROPPED, NORM, PLANE_NORMS, UNIT, plain_facts
 from reprosum.cpu.common.layout import Target
+from reprosum.cpu.matmul import zeros
 from reprosum.cpu.matmul.attempt import Array, Attempt, Product, Region, Shapes, carve, pitch_of
 from reprosum.cpu.matmul.gemm import CACHED_ROWS, DEPTH, Rows, add_product, roundings
 from reprosum.cpu.matmul.packing import pack_panels, padded, transpose
 from reprosum.cpu.matmul.proving import Window, prove_plainly
 from reprosum.cpu.matmul.slicing import Lines, Planes, from_line, measure, note_facts, pack
 from reprosum.cpu.runtime.jit import kernel
-from reprosum.cpu.runtime.primitives import Floats, invoke, skip
+from reprosum.cpu.runtime.primitives import Floats, invoke, skip, stack_words
 from reprosum.cpu.runtime.vectors import LANES
 
 # Rows are multiplied and proved this many at a time.
@@ -68,6 +69,7 @@ def _multiply_tile(
     length, columns = left.lines.length, right.lines.rows
     ours = from_line(left.planes, item * left.lines.rows + top)
     theirs, buffer = from_line(right.planes, item * columns), Rows(ours.values, ours.pitch)
+    places = stack_words(DEPTH)
     _start_measuring(ours, rows)
     _start_measuring(theirs, columns)
     for start in range(0, length, DEPTH):
@@ -83,9 +85,17 @@ def _multiply_tile(
         for row in range(0, rows, CACHED_ROWS):
             count = min(CACHED_ROWS, rows - row)
             invoke(left.packer, (lines, item, top + row, count, buffer.first, buffer.pitch))
-            _measure_more(buffer, count, depth, from_line(ours, row))
             region = skip(sums, row * columns)
-            add_product(region, buffer, theirs.values, count, columns, depth, start == 0)
+            if not zeros.is_mostly_zeros(buffer, count, depth):
+                _measure_more(buffer, count, depth, from_line(ours, row))
+                add_product(region, buffer, theirs.values, count, columns, depth, start == 0)
+                continue
+            for at in range(count):
+                line = skip(buffer.first, at * buffer.pitch)
+                sizes = zeros.compact(line, depth, places), columns, depth, start == 0
+                _measure_more(Rows(line, 0), 1, sizes[0], from_line(ours, row + at))
+                entries = skip(region, at * columns)
+                zeros.add_line_product(entries, line, places, theirs.values, sizes)
     _stop_measuring(ours, rows)
     _stop_measuring(theirs, columns)
 

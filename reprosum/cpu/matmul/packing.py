@@ -20,14 +20,14 @@ def padded(columns: int) -> int:
 
 
 @portable
-def _panel_at(panels: Floats, column: int, depth: int) -> Floats:
+def panel_at(panels: Floats, column: int, depth: int) -> Floats:
     return skip(panels, (column & -WIDTH) * depth + (column & WIDTH - 1))
 
 
 @portable
 def transpose(lines: Rows, count: int, panels: Floats, column: int, depth: int) -> None:
     """Fill LANES columns of the panels from up to that many lines, and then with zeros."""
-    source, panel = as_encoded(lines.first), _panel_at(panels, column, depth)
+    source, panel = as_encoded(lines.first), panel_at(panels, column, depth)
     if count >= LANES:
         for i in range(depth):
             store(panel, i * WIDTH, gather_lanes(source, 8 * i, 8 * lines.pitch, LANES))
@@ -49,7 +49,7 @@ def pack_panels(lines: Lines, item: int, planes: Planes) -> int:
     for first in range(0, lines.length, _STRETCH):
         for column in range(0, whole, LANES):
             squares, lowest = load(norms, column), load(units, column)
-            panel = _panel_at(planes.values, column, lines.length)
+            panel = panel_at(planes.values, column, lines.length)
             for i in range(first, min(first + _STRETCH, lines.length)):
                 prefetch(origin, column * size + (i + _STRETCH) * lines.stride)
                 x = read_lanes(origin, column * size + i * lines.stride)

@@ -8,13 +8,15 @@ import numpy as np
 from reprosum._jobs.dtypes import Array, DType, as_3d, as_pairs, is_integral, part_dtype
 from reprosum._jobs.kinds import Call
 from reprosum._jobs.scatter import Scatter
-from reprosum.cpu.runtime import recording
+from reprosum.cpu.common import schedule
+from reprosum.cpu.runtime import pool, recording
 from reprosum.cpu.scatter import dense, indices, small
 
 # With more cells than this for each row, only the cells that the index names are visited.
 SPARSE_RATIO = 4
 # Below this many outputs it is quicker to visit them all.
 SPARSE_FROM = 8192
+_COPIES_A_TERM = 4
 
 
 def _compute(
@@ -94,6 +96,13 @@ def update(job: Scatter, target: Array, source: Array, index: Array, has_base: b
         _update_named_cells(job, target, source, index, has_base)
 
 
+def _copy(base: Array, dtype: DType) -> Array:
+    out = np.empty(base.shape, dtype)
+    cuts = schedule.even_cuts(0, len(out), schedule.count_tasks(out.size // _COPIES_A_TERM))
+    pool.run_all(lambda part: np.copyto(out[part], base[part], "unsafe"), [slice(*x) for x in cuts])
+    return out
+
+
 def scatter(
     job: Scatter, base: Array | None, source: Array, index: Array, cells: int, dtype: DType
 ) -> Array:
@@ -105,7 +114,7 @@ def scatter(
         out = np.empty(shape, dtype)
         _compute(job, out, base, source, index)
     else:
-        out = np.zeros(shape, dtype) if base is None else np.array(base, dtype, order="C")
+        out = np.zeros(shape, dtype) if base is None else _copy(base, dtype)
         update(job, out, source, index, base is not None)
     return out
 

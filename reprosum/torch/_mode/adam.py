@@ -13,6 +13,7 @@ from reprosum._libraries.torch.tensors import NUMPY_DTYPES
 from reprosum.cpu import adam
 from reprosum.torch._mode import dispatch
 
+_TESTED = "2.13."
 _VARIANTS = "amsgrad", "maximize", "capturable", "differentiable", "has_complex"
 _NUMBERS = "lr", "beta1", "beta2", "eps", "weight_decay"
 _KNOWN = {*_VARIANTS, *_NUMBERS, "decoupled_weight_decay", "grad_scale", "found_inf"}
@@ -56,6 +57,8 @@ def _fused(tensors: tuple[Tensor, ...], counter: Tensor, options: dict[str, Any]
 @functools.cache
 def _agrees(original: Callable[..., None]) -> bool:
     """Say whether this release of torch takes the steps that the kernel does."""
+    if original.__module__ == "torch.optim.adam" and torch.__version__.startswith(_TESTED):
+        return True  # which spares the first step compiling the separate ops
     mode = dispatch.current()
     assert mode is not None
     calls, results = mode.calls.copy(), []

@@ -30,12 +30,23 @@ class Geometry(NamedTuple):
 def _windows(
     x: Tensor, kernel: list[int], sizes: list[int], geometry: Geometry, is_last: bool
 ) -> Tensor:
-    """View a padded copy as (group, channel, *kernel, sample, *sizes), channels last or not."""
+    """View x, padded, as (group, channel, *kernel, sample, *sizes), channels last or not."""
     stride, padding, dilation, groups = geometry
     extents = [
         (n - 1) * s + (k - 1) * d + 1
         for n, k, s, d in zip(sizes, kernel, stride, dilation, strict=True)
     ]
+    if not (is_last or any(padding)) and x.is_contiguous() and extents == list(x.shape[2:]):
+        padded = x
+    else:
+        padded = _padded(x, padding, extents, is_last)
+    (sample, channel, *steps), channels = padded.stride(), x.shape[1] // groups
+    within, between = ([a * b for a, b in zip(steps, by, strict=True)] for by in (dilation, stride))
+    shape = groups, channels, *kernel, len(x), *sizes
+    return padded.as_strided(shape, (channel * channels, channel, *within, sample, *between))
+
+
+def _padded(x: Tensor, padding: list[int], extents: list[int], is_last: bool) -> Tensor:
     padded = (
         x.new_zeros(len(x), *extents, x.shape[1]).movedim(-1, 1)
         if is_last
@@ -50,10 +61,7 @@ def _windows(
             slice(part.start - p, part.stop - p) for part, p in zip(inside, padding, strict=True)
         ]
         padded[:, :, *[slice(part.start, part.stop) for part in inside]] = x[:, :, *taken]
-    (sample, channel, *steps), channels = padded.stride(), x.shape[1] // groups
-    within, between = ([a * b for a, b in zip(steps, by, strict=True)] for by in (dilation, stride))
-    shape = groups, channels, *kernel, len(x), *sizes
-    return padded.as_strided(shape, (channel * channels, channel, *within, sample, *between))
+    return padded
 
 
 def _contiguous(windows: Tensor, tiles: Iterable[Tile]) -> Iterator[tuple[Tile, Tensor]]:
@@ -67,11 +75,35 @@ def _contiguous(windows: Tensor, tiles: Iterable[Tile]) -> Iterator[tuple[Tile, 
         yield tile, part
 
 
+def _has_longer_rows(out: Tensor, x: Tensor, weight: Tensor) -> bool:
+    """Say whether windows are copied in longer runs along the image than across its channels."""
+    is_pointwise = math.prod(weight.shape[3:]) == 1 and out.shape[2:] == x.shape[2:]
+    run = math.prod(out.shape[2:]) if is_pointwise else out.shape[-1]
+    return weight.shape[2] == 1 or (x.stride(-1) == 1 and run > weight.shape[2] * weight.shape[-1])
+
+
+def _correlate_by_rows(
+    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
+) -> None:
+    groups, length, inner = geometry.groups, math.prod(weight.shape[2:]), weight.ndim - 1
+    windows = _windows(x, list(weight.shape[3:]), list(out.shape[2:]), geometry, False)
+    added = None if bias is None else bias.view(groups, -1, 1)
+    results = out.unflatten(1, (groups, -1)).movedim(0, 2)
+    tiles = tiles_within(results.shape[2:], TILE_ELEMENTS // max(groups * length, 1))
+    for tile, copy in _contiguous(windows, [(*[slice(None)] * inner, *tile) for tile in tiles]):
+        part = results[:, :, *tile[inner:]]
+        lines = copy.view(groups, length, math.prod(part.shape[2:]))
+        part.copy_(matmul(weight.flatten(2), lines, added, out.dtype, 0).view(part.shape))
+
+
 def _correlate(
     out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
 ) -> None:
     """weight is (group, output, input, *kernel)."""
     axes, groups, length = x.ndim - 2, geometry.groups, math.prod(weight.shape[2:])
+    if _has_longer_rows(out, x, weight):
+        _correlate_by_rows(out, x, weight, bias, geometry)
+        return
     windows = _windows(x, list(weight.shape[3:]), list(out.shape[2:]), geometry, True)
     windows = windows.permute(0, *range(2 + axes, 3 + 2 * axes), *range(2, 2 + axes), 1)
     filters = weight.movedim(2, -1).flatten(2).mT
