@@ -10,8 +10,10 @@ import numpy as np
 import torch
 
 import reprosum as rs
+import reprosum.torch as rt
 from benchmarks.harness import Call, best_time, draw, print_row, require_same_bits
 from reprosum._engine.accumulator import BufferedSums, Sums
+from reprosum._libraries.torch import planned
 from reprosum.cpu.accumulator import strategy as accumulator
 from reprosum.cpu.common import schedule
 from reprosum.cpu.matmul import levels, sliced
@@ -21,6 +23,8 @@ from reprosum.cpu.scatter import dense, small
 from reprosum.cpu.scatter import strategy as scatter
 from reprosum.cpu.statistics import prefixes
 from reprosum.cpu.sums import ladder, passes
+from reprosum.torch._mode import adam
+from reprosum.torch._ops import convolution
 
 Patch = tuple[Any, str, Any]
 
@@ -51,6 +55,26 @@ def _reduction(function: Any, shape: tuple[int, ...], dtype: str = "f4", **optio
 def _after_torch() -> Call:
     x = torch.from_numpy(draw("normal", 10**6, "f4"))
     return lambda: rs.sum(x.neg())
+
+
+def _on_tensors(call: Any) -> Call:
+    return partial(call.func, *map(torch.from_numpy, call.args))
+
+
+def _in_mode(call: Call) -> Any:
+    with rt.reproducible():
+        return call()
+
+
+def _adam_step(weight: torch.Tensor, grad: torch.Tensor) -> Any:
+    weight = weight.clone()
+    weight.grad = grad
+    torch.optim.AdamW([weight]).step()
+    return weight
+
+
+def _in_mode_on(function: Any, *shapes: tuple[int, ...], **options: Any) -> Call:
+    return partial(_in_mode, partial(function, *map(torch.randn, shapes), **options))
 
 
 def _accumulated(x: Any) -> Any:
@@ -116,6 +140,18 @@ STRATEGIES: dict[str, tuple[Any, ...]] = {
     "A float64 a cell: 8 gradients of 1e6": (
         partial(_reduction, _gradients, (8, 10**6)),
         (BufferedSums, "add", lambda self, x: self.sums.add(x)),
+    ),
+    "Replay: matmul 32 x 64 x 64 on tensors": (
+        lambda: _on_tensors(_product(32, 64, 64, "f4")),
+        (planned, "run", lambda function, given, options: function(*given, *options)),
+    ),
+    "One kernel: a first AdamW step of 1e6": (
+        partial(_in_mode_on, _adam_step, (10**6,), (10**6,)),
+        (adam, "_fits", lambda _: False),
+    ),
+    "Windows by rows: depthwise 3x3 of (16, 32, 32, 32)": (
+        partial(_in_mode_on, torch.conv2d, (16, 32, 32, 32), (32, 1, 3, 3), groups=32),
+        (convolution, "_has_longer_rows", lambda *_: False),
     ),
     "torch's threads: neg, then a sum of 1e6": (_after_torch, (pool, "_shared_count", lambda _: 1)),
 }

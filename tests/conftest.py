@@ -27,6 +27,15 @@ settings.register_profile("long", settings.get_profile("seeded"), max_examples=3
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Whatever uses the GPU emulator or starts a process is slow."""
+    for item in items:
+        code = getattr(getattr(item, "function", None), "__code__", None)
+        starts_process = {"run_python", "launch", "subprocess"} & set(getattr(code, "co_names", ()))
+        if starts_process or "emulat" in item.nodeid or item.path.parent.name == "cuda":
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_finish():
     # Compiling makes many objects, and each full collection would walk all of torch's as well.
     gc.freeze()

@@ -108,6 +108,7 @@ def test_examples():
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.stem)
+@pytest.mark.slow
 def test_notebook(path, monkeypatch):
     notebook = nbformat.read(path, 4)
 

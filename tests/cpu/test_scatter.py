@@ -203,6 +203,7 @@ def test_sorting_cells_too_large_to_pack():
     assert (cells.tolist(), offsets.tolist(), order[0]) == ([5, 2**62], [0, 1, 3], 1)
 
 
+@pytest.mark.slow
 def test_more_than_2_to_the_31_terms_in_one_cell():
     count = 2**31 + 5
     src, index = np.broadcast_to(np.float32(0.1), count), np.broadcast_to(np.int64(1), count)

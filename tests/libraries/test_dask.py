@@ -131,6 +131,7 @@ def kill_worker_once(chunk, marker, block_id=None):
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.slow
 def test_a_cluster_that_loses_a_worker(tmp_path):
     from distributed import Client, LocalCluster
 

@@ -16,6 +16,8 @@ from tests import models, oracle
 from tests.helpers import array, assert_same_bits, hard, tensor
 from tests.launcher import launch
 
+pytestmark = pytest.mark.slow
+
 RANKS, STEPS, MICRO_BATCHES = 4, 20, 12
 REDUCED = [
     (dtype, kind, shape)

@@ -6,7 +6,7 @@ import torch
 import reprosum.torch as rt
 from tests import op_infos
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 _COMPLEX = """
     sum mean cumsum trace dot vdot mv mm bmm addmm addmv addr baddbmm addbmm matmul einsum add

@@ -12,6 +12,8 @@ import reprosum.torch as rt
 from tests import models
 from tests.helpers import ROOT, run_python
 
+pytestmark = pytest.mark.slow
+
 # They hold for the versions of torch, PyG and transformers in requirements-dev.txt.
 STORED = json.loads((ROOT / "tests" / "stored" / "training.json").read_text())
 OTHER_CPUS = [

@@ -115,6 +115,7 @@ def test_foreach_optimisers_give_the_plain_ones_bits(kind):
     torch.testing.assert_close(ours, train(True))
 
 
+@pytest.mark.slow
 def test_the_selftest_passes_covers_every_recipe_and_can_fail(capsys, monkeypatch):
     modes, original = [], rt.reproducible
     monkeypatch.setattr(rt, "reproducible", lambda: modes.append(original()) or modes[-1])

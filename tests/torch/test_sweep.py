@@ -2,9 +2,13 @@
 
 import contextlib
 
+import pytest
+
 from reprosum.torch._ops.safe import SAFE
 from tests.sweep import checks, runs
 from tests.sweep.extras import EXTRAS
+
+pytestmark = pytest.mark.slow
 
 # They move no value, and torch has them only with a GPU.
 NEED_A_GPU = {"_pin_memory", "record_stream"}
