@@ -192,7 +192,8 @@ def test_our_own_product_nearly_reaches_its_bound(stretches):
     line[: gemm.DEPTH] = line[:: gemm.DEPTH] = 2.0**-26.5 * 0.999
     line[0], out, scratch = 1, np.empty(1), np.empty(gemm.DEPTH * gemm.WIDTH)
     arguments = line, line, out, 1, 1, 1, len(line), len(line), scratch
-    slack = slices.slack_per_norm(packing.multiply_planes[()].run(arguments))
+    packing.multiply_planes[()].run(arguments)
+    slack = slices.slack_per_norm(gemm.roundings(len(line)))
     error = oracle.exact_dot(line.tolist(), line.tolist()) - Fraction(out[0])
     assert 0.98 * 2 * slack < error <= 2 * slack
 

@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import reprosum as rs
+import reprosum.torch as rt
 from reprosum._libraries.torch import planned
 from tests import oracle, replays
 from tests.helpers import KINDS, assert_same_bits
@@ -75,3 +77,13 @@ def test_threads_share_plans_but_not_scratch():
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(work, operands))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_repeated_product_in_the_mode_keeps_its_tangent():
+    x, weight = torch.ones(2, 3), torch.ones(4, 3)
+    with rt.reproducible():
+        recorded(torch.nn.functional.linear, x, weight)
+        with forward_ad.dual_level():
+            out = torch.nn.functional.linear(forward_ad.make_dual(x, 2 * x), weight)
+            assert forward_ad.unpack_dual(out).tangent.tolist() == [[6] * 4] * 2

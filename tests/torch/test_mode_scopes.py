@@ -216,6 +216,7 @@ def python(*arguments, cwd=ROOT):
     )
 
 
+@pytest.mark.slow
 def test_run_covers_a_script_its_threads_and_its_workers(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     (tmp_path / "helper.py").touch()
@@ -241,6 +242,7 @@ def test_run_refuses(arguments, message):
     assert done.returncode == 2 and message in done.stderr
 
 
+@pytest.mark.slow
 def test_run_under_torchrun(tmp_path):
     (tmp_path / "script.py").write_text(
         "import os, torch\n"

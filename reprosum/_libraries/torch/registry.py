@@ -53,7 +53,13 @@ def is_eager(*tensors: Tensor | None) -> bool:
 def is_only_our_mode_on() -> bool:
     """Our own ops are exact as they stand, so then they need not pass through it."""
     is_alone = compat.count_modes() == 1 and not (watchers or compat.missing)
+    is_alone &= not (compat.has_transforms() or compat.has_tangents())
     return is_alone and hasattr(compat.mode_at(0), "blocks")
+
+
+def _is_plain(x: Tensor | None) -> bool:
+    """The mode has recipes of its own for torch's complex arithmetic."""
+    return x is None or (type(x) in PLAIN_TYPES and not x.is_complex())
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
@@ -74,6 +80,7 @@ def _attach(name: str, op: Op, compute: Op, count: int, rules: Derivatives) -> t
     """Register the gradient, and return the routes for eager autograd and for transforms."""
 
     def save(ctx: Any, tensors: Any, rest: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
+        ctx.is_plain = all(map(_is_plain, tensors))
         ctx.rest = rest
         kept = rules.save(ctx, *tensors)
         ctx.save_for_backward(*kept)
@@ -91,7 +98,7 @@ def _attach(name: str, op: Op, compute: Op, count: int, rules: Derivatives) -> t
         return compute(*arguments[:-1], *ctx.rest)
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if type(grad) is not Tensor or not is_only_our_mode_on():
+        if not (ctx.is_plain and _is_plain(grad) and is_only_our_mode_on()):
             return *rules.backward(ctx, grad), None
         with compat.without_python_dispatch():
             return *rules.backward(ctx, grad), None

@@ -91,9 +91,8 @@ class Attempt:
     def run(self, kernel: Compiled, tasks: list[Any], may_retry: bool = False) -> int:
         if self.product.uses_blas:
             recording.spoil()
-            return sum(
-                pool.run_all(kernel.run, tasks, may_share=False)
-            )  # BLAS needs the cores next
+            # BLAS needs the cores next.
+            return sum(pool.run_all(kernel.run, tasks, may_share=False))
         tolerated = self.most_to_retry if may_retry else 0
         return sum(recording.launch(kernel, [task], tolerated) for task in tasks)
 

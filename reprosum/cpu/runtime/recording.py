@@ -59,7 +59,7 @@ def scratch(shape: tuple[int, ...], dtype: Any = np.int64) -> Array:
     memory = memory[-memory.ctypes.data % CACHE_LINE :][:size]
     if recording := current():
         recording.scratch.append(memory)
-    return memory.view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, memory)
 
 
 def each(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:

@@ -77,7 +77,7 @@ def _agrees(original: Callable[..., None]) -> bool:
 def step(original: Callable[..., None], *lists: list[Tensor], **options: Any) -> None:
     """The lists are of weights, gradients, means, squares, greatest squares and step counters."""
     is_unwatched = registry.is_only_our_mode_on() and not compat.has_function_mode()
-    is_unwatched &= not (dispatch.observers or torch.is_grad_enabled() or compat.has_transforms())
+    is_unwatched &= not (dispatch.observers or torch.is_grad_enabled())
     mode = dispatch.current()
     if not (mode and is_unwatched and len(lists) == 6 and _is_plain(options) and _agrees(original)):
         original(*lists, **options)
