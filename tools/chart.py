@@ -7,12 +7,18 @@ import matplotlib.pyplot as plt
 DOCS = Path(__file__).parent.parent / "docs"
 # Each bar's label, and how its row starts.
 BARS = {
-    "Scatter 1e7 numbers into 1e5 cells": "scatter float32, 1e7 into 1e5 ",
+    "Scatter 1e4 rows of 16": "scatter 1e4 x 16 ",
     "Scatter 1e6 rows of 64": "scatter float32, 1e6 x 64 into 1e5 ",
+    "Scatter 1e4 numbers": "scatter 1e4 into",
+    "Scatter 1e7 numbers": "scatter float32, 1e7 into 1e5 ",
+    "Sum of 1e3": "sum of 1e3",
     "Sum of 3e7": "sum float32, 3e7 ",
+    "Matrix product, 32 x 64 x 64": "matmul 32 x 64 x 64",
     "Matrix product, 1024³": "matmul float32, 1024",
-    "GCN training step, in the mode": "GCN step",
-    "BERT training step, in the mode": "BERT step",
+    "GCN training step, 2,700 nodes": "GCN step, the size of Cora",
+    "GCN training step, 1e5 nodes": "GCN step, 1e5",
+    "MLP training step": "MLP step",
+    "BERT training step": "BERT step",
 }
 
 
@@ -22,7 +28,7 @@ def main() -> None:
         next(float(row.split("|")[4]) for row in rows if row.startswith(f"| {start}"))
         for start in BARS.values()
     ]
-    figure, axes = plt.subplots(figsize=(7, 2.8), layout="tight")
+    figure, axes = plt.subplots(figsize=(7, 4.4), layout="tight")
     axes.bar_label(axes.barh(list(BARS), ratios, color="#3b75af"), fmt="%.2f", padding=3)
     axes.axvline(1, color="black", linewidth=1, linestyle=":")
     axes.set(
