@@ -15,7 +15,7 @@ if [ ! -e "$folder/ready" ]; then
     for package in "$folder"/debs/*.deb; do dpkg -x "$package" "$folder/root"; done
     "${PYTHON:-python3}" -m pip install --quiet --target "$folder/site" --only-binary :all: \
         --python-version 3.11 --platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 \
-        --platform manylinux2014_aarch64 $(grep -E '^(numpy|numba|llvmlite)==' requirements-dev.txt)
+        --platform manylinux2014_aarch64 $(grep -E '^(numpy|numba|llvmlite|tqdm)==' requirements-dev.txt)
     touch "$folder/ready"
 fi
 

@@ -17,14 +17,13 @@ def is_tensor(x: Any) -> bool:
     return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-# By the type of an operand. An adapter enters its own once it is imported.
-shortcuts: dict[type, Callable[..., Any]] = {}
-
-
 def checked_once(function: Callable[..., Any], given: tuple[Any, ...], *options: Any) -> Any:
-    """Return function(*given, *options), by the library's quicker way for repeats if it has one."""
-    shortcut = shortcuts.get(type(given[0]))
-    return function(*given, *options) if shortcut is None else shortcut(function, given, options)
+    """Return function(*given, *options), from a plan if tensors like these have had one made."""
+    if not is_tensor(given[0]):
+        return function(*given, *options)
+    import reprosum._libraries.torch.registry as registry
+
+    return registry.shortcut(function, given, options)
 
 
 def library_named(name: str) -> Library:

@@ -160,7 +160,8 @@ def test_torchs_thread_count_is_left_alone():
 _INTERRUPTED_LOOP = """
 import os, random, signal, sys, threading, time, torch, reprosum as rs
 a, caught = torch.ones(300, 300), 0
-rs.matmul(a, a)
+for _ in range(4):  # Numba can swallow an interrupt while it loads a kernel
+    rs.matmul(a, a)
 sys.unraisablehook = lambda _: os._exit(3)
 for _ in range(60):
     try:
@@ -173,6 +174,11 @@ print(caught, int(rs.matmul(a, a).min()))
 """
 
 
-def test_ctrl_c_is_never_swallowed():
-    handler = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+@pytest.mark.parametrize("calls_before_planning", [2, 10**9])
+def test_ctrl_c_is_never_swallowed(calls_before_planning):
+    handler = f"""
+import signal, reprosum._libraries.torch.planned as planned
+signal.signal(signal.SIGINT, signal.default_int_handler)
+planned.CALLS_BEFORE_PLANNING = {calls_before_planning}
+"""
     assert run_python(handler + _INTERRUPTED_LOOP, OMP_NUM_THREADS="2") == "60 300"

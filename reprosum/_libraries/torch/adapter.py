@@ -7,17 +7,9 @@ from torch import Tensor
 
 from reprosum._jobs.kinds import Reduce
 from reprosum._jobs.scatter import Scatter
-from reprosum._libraries import choice, ndarrays
+from reprosum._libraries import ndarrays
 from reprosum._libraries.protocol import Axes, Library
-from reprosum._libraries.torch import (
-    in_place,
-    matmul,
-    reductions,
-    registry,
-    scatters,
-    statistics,
-    tensors,
-)
+from reprosum._libraries.torch import in_place, matmul, reductions, scatters, statistics, tensors
 
 _PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 
@@ -115,4 +107,3 @@ class Torch(Library):
 
 
 LIBRARY = Torch()
-choice.shortcuts.update(dict.fromkeys(registry.PLAIN_TYPES, registry.shortcut))
