@@ -25,7 +25,7 @@ test: $(READY)
 
 # All but the emulator, other processes and the long sweeps.
 test-quick: $(READY)
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow" --hypothesis-profile=quick $(ARGS)
 
 # The versions on today's GPU machines, which need no GPU to compile and emulate.
 test-gpu-stack:

@@ -1,5 +1,6 @@
 import collections
 import gc
+import re
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -24,15 +25,20 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.register_profile("long", settings.get_profile("seeded"), max_examples=3000)
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=12)
 settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """Whatever uses the GPU emulator or starts a process is slow."""
+    """Whatever uses the GPU emulator, starts a process or has a complex oracle is slow."""
     for item in items:
         code = getattr(getattr(item, "function", None), "__code__", None)
         starts_process = {"run_python", "launch", "subprocess"} & set(getattr(code, "co_names", ()))
-        if starts_process or "emulat" in item.nodeid or item.path.parent.name == "cuda":
+        if (
+            starts_process
+            or re.search(r"emulat|\[.*complex", item.nodeid)
+            or item.path.parent.name == "cuda"
+        ):
             item.add_marker(pytest.mark.slow)
 
 

@@ -59,6 +59,7 @@ def test_nansum():
 @pytest.mark.usefixtures("eager_threads", "strategy")
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 @given(rngs, kinds, folds, st.sampled_from([1, 1, 0.1, 1e300, 0]), thread_counts)
+@pytest.mark.slow
 def test_scatters(dtype, rng, kind, fold, alpha, threads):
     base, dim, index, src = draw_scatter(rng, kind, dtype)
     rs.set_num_threads(threads)

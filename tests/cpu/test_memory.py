@@ -9,6 +9,8 @@ import torch
 import reprosum as rs
 from tests.helpers import hard
 
+pytestmark = pytest.mark.slow
+
 MB = 2**20
 
 

@@ -20,6 +20,8 @@ from tests.cases import (
 )
 from tests.helpers import assert_same_bits, hard, kinds, rngs, shapes
 
+pytestmark = pytest.mark.slow
+
 few = settings(max_examples=25)
 each_dtype = pytest.mark.parametrize(
     "dtype", ["f2", oracle.BFLOAT16, "f4", "f8", "c16", "i8"], ids=str
@@ -131,7 +133,6 @@ def kill_worker_once(chunk, marker, block_id=None):
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
-@pytest.mark.slow
 def test_a_cluster_that_loses_a_worker(tmp_path):
     from distributed import Client, LocalCluster
 

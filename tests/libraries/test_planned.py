@@ -40,6 +40,7 @@ def test_a_plan_from_tame_data_on_hard_data(family, dtype, threads, eager_thread
 
 @pytest.mark.parametrize("multiplier", ["small", "own"], indirect=True)
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.slow
 def test_planned_slices(multiplier, dtype, eager_threads):
     rng = np.random.default_rng(0)
     assert True in [x for _ in range(6) for x in replays.check(rng, "linear", dtype, KINDS)]

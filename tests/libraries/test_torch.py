@@ -73,12 +73,14 @@ class Recorder(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(("call", "dtype"), CASES)
+@pytest.mark.slow
 def test_gradcheck(call, dtype):
     assert gradcheck(call, operands(dtype), check_forward_ad=True)
     assert gradgradcheck(call, operands(dtype), check_fwd_over_rev=True)
 
 
 @pytest.mark.parametrize(("call", "dtype"), CASES)
+@pytest.mark.slow
 def test_opcheck_of_each_op_that_a_call_and_its_backward_use(call, dtype):
     with Recorder() as recorder:
         out = call(*operands(dtype))
@@ -109,6 +111,7 @@ def assert_compiles_to_the_same_bits(call, dtype, **options):
 @pytest.mark.parametrize(
     ("call", "dtype"), [case for case in CASES if "float64" in case.id or "alpha" in case.id]
 )
+@pytest.mark.slow
 def test_compile_without_a_graph_break(call, dtype, dynamic):
     assert_compiles_to_the_same_bits(call, dtype, backend="aot_eager", dynamic=dynamic)
 
