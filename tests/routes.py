@@ -2,7 +2,7 @@
 
 from reprosum._jobs.tiling import DirectLimits
 from reprosum.cpu.common import schedule
-from reprosum.cpu.matmul import levels, regions, sliced
+from reprosum.cpu.matmul import levels, regions, sliced, thin
 from reprosum.cpu.matmul import strategy as products
 from reprosum.cpu.scatter import dense, small, table_pass
 from reprosum.cpu.scatter import strategy as scatters
@@ -19,8 +19,9 @@ STRATEGIES = {
     "sparse": [*_GENERAL, (scatters, "SPARSE_FROM", 0), (scatters, "SPARSE_RATIO", 0)],
 }
 
-_DIRECT = products, "DIRECT", products.DIRECT._replace(products=2**62)
-_SLICED = [(products, "DIRECT", DirectLimits(0, 0, 0))]
+_NOT_THIN, _NOT_DIRECT = (thin, "MIN_COLUMNS", 2**62), (products, "DIRECT", DirectLimits(0, 0, 0))
+_DIRECT = [_NOT_THIN, (products, "DIRECT", products.DIRECT._replace(products=2**62))]
+_SLICED = [_NOT_THIN, _NOT_DIRECT]
 _BLAS = [*_SLICED, (levels, "SMALL", 0), (levels, "RIVALS_BLAS", False)]
 _SMALL_BLOCKS = [
     (regions, "FUSED_LINES", 12),
@@ -30,10 +31,11 @@ _SMALL_BLOCKS = [
     (regions, "MIN_SPAN", 32),
 ]
 MULTIPLIERS = {
-    "direct": [_DIRECT, (ladder, "QUICK_FROM", 10**9)],
-    "quick": [_DIRECT, (ladder, "QUICK_FROM", 0)],
+    "direct": [*_DIRECT, (ladder, "QUICK_FROM", 10**9)],
+    "quick": [*_DIRECT, (ladder, "QUICK_FROM", 0)],
     "small": _SLICED,
     "blas": [*_BLAS, (sliced, "CHUNK", 4)],
     "tiled": [*_BLAS, (regions, "TILE_WORDS", 1500), (regions, "MIN_SPAN", 16)],
     "own": [*_SLICED, (levels, "SMALL", 0), (levels, "RIVALS_BLAS", True), *_SMALL_BLOCKS],
+    "thin": [_NOT_DIRECT, (thin, "MIN_COLUMNS", 1)],
 }

@@ -10,8 +10,11 @@ from hypothesis import strategies as st
 
 import reprosum as rs
 from reprosum._core.summation import bins, drift, moments, slices
+from reprosum._jobs.dtypes import encoding_of
+from reprosum.cpu.common.layout import make_axes
 from reprosum.cpu.matmul import gemm, packing
 from reprosum.cpu.matmul import levels as tiling
+from reprosum.cpu.matmul.slicing import Lines
 from tests import oracle
 from tests.core.test_summation import assert_encloses
 from tests.helpers import assert_same_bits, hard, kinds, rngs
@@ -122,7 +125,7 @@ def test_a_product_that_underflows_to_minus_zero_is_not_taken_for_an_empty_sum(s
 @pytest.mark.parametrize("multiplier", ["small", "blas"], indirect=True)
 @pytest.mark.parametrize("level", range(1, tiling.MAX_LEVEL + 1))
 def test_every_level(multiplier, level, monkeypatch):
-    monkeypatch.setattr(tiling, "_first_level", lambda *arguments: level)
+    monkeypatch.setattr(tiling, "first_level", lambda *arguments: level)
     for trap in inverse, badly_scaled, broken_ties:
         a, b = build(trap, "f8")
         assert_same_bits(rs.matmul(a, b), oracle.matmul(a, b, "f8"))
@@ -190,8 +193,10 @@ def test_our_own_product_nearly_reaches_its_bound(stretches):
     """Every term of the first stretch, and then every stretch's sum, vanishes beside the first."""
     line = np.zeros(stretches * gemm.DEPTH)
     line[: gemm.DEPTH] = line[:: gemm.DEPTH] = 2.0**-26.5 * 0.999
-    line[0], out, scratch = 1, np.empty(1), np.empty(gemm.DEPTH * gemm.WIDTH)
-    arguments = line, line, out, 1, 1, 1, len(line), len(line), scratch
+    line[0], out, scratch = 1, np.empty(1), np.empty((gemm.DEPTH + 1) * gemm.WIDTH)
+    right = Lines(line, make_axes([]), 0, 1, line.nbytes, len(line), line.itemsize)
+    paneller = packing.pack_panels[encoding_of(line.dtype)].address
+    arguments = (line, len(line)), right, paneller, out, 1, 1, scratch
     packing.multiply_planes[()].run(arguments)
     slack = slices.slack_per_norm(gemm.roundings(len(line)))
     error = oracle.exact_dot(line.tolist(), line.tolist()) - Fraction(out[0])

@@ -21,7 +21,7 @@ NO_UNDERFLOW = power_of_two(-960)
 # More than underflow can take from the few operations of one step.
 UNDERFLOW_LOSS = power_of_two(-1022)
 _LEAST_NORMAL = power_of_two(-1022)
-_FOUR_ROUNDOFFS = power_of_two(-51)
+FOUR_ROUNDOFFS = power_of_two(-51)
 
 
 def can_scale(alpha: complex) -> bool:
@@ -104,11 +104,11 @@ def settle_sum(total: float, rest: float, slack: float, fmt: Format) -> tuple[in
     """Do as settle() for a rounded sum and its error."""
     total += 0.0
     if fmt.bits == 64:
-        margin = 2.25 * slack + abs(rest) * _FOUR_ROUNDOFFS if slack != 0 else 0.0
+        margin = 2.25 * slack + abs(rest) * FOUR_ROUNDOFFS if slack != 0 else 0.0
         below, above = total + (rest - margin), total + (rest + margin)
     else:
         doubt = slack + abs(rest)
-        margin = 2.25 * doubt + abs(total) * _FOUR_ROUNDOFFS if doubt != 0 else 0.0
+        margin = 2.25 * doubt + abs(total) * FOUR_ROUNDOFFS if doubt != 0 else 0.0
         below, above = total - margin, total + margin
     bits = round_float(below, fmt)
     return bits, (bits == round_float(above, fmt)) & is_finite(rest + margin)

@@ -84,7 +84,7 @@ def slice_anchor(norm: float) -> float:
 
 
 @portable
-def slack_per_norm(length: int) -> float:
+def slack_per_norm(length: float) -> float:
     """Return the slack of a float64 dot product, in any order, over the product of the norms."""
     return length * _HALF_ROUNDOFF
 

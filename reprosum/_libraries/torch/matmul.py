@@ -10,7 +10,7 @@ from torch.utils.flop_counter import register_flop_formula
 from reprosum._engine import matmul as products
 from reprosum._jobs.kinds import Reduce
 from reprosum._libraries.torch.reductions import for_input, reduce
-from reprosum._libraries.torch.registry import Derivatives, Op, register
+from reprosum._libraries.torch.registry import Derivatives, Op, is_eager, register
 from reprosum._libraries.torch.tensors import NUMPY_DTYPES, from_view, view_of
 
 
@@ -41,10 +41,17 @@ def _pairs(lines: Tensor) -> Tensor:
     return torch.stack([lines.real, lines.imag], -1).flatten(-2)
 
 
+def _product_like(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
+    """A layer's weight comes transposed, and autograd would copy a gradient that was not."""
+    if like.ndim == 2 and is_eager(like) and like.stride(0) == 1 != like.stride(1):
+        return matmul(right, left.mT, None, like.dtype, 0).mT
+    return matmul(left, right.mT, None, like.dtype, 0)
+
+
 def _gradient(left: Tensor, right: Tensor, like: Tensor, batch: Any) -> Tensor:
     """Return left @ right.mT for an operand `like`, as one sum over the inner and repeated axes."""
     if not (left.is_complex() or right.is_complex()) and like.shape[:-2] == batch:
-        return matmul(left, right.mT, None, like.dtype, 0)
+        return _product_like(left, right, like)
     summed = _broadcast_axes(like.shape[:-2], batch)
 
     def join(lines: Tensor) -> Tensor:
@@ -56,7 +63,7 @@ def _gradient(left: Tensor, right: Tensor, like: Tensor, batch: Any) -> Tensor:
     if not like.is_complex() and left.is_complex() and right.is_complex():
         left, right = _pairs(left), _pairs(right.conj())  # the real part, as a real product
     left, right = for_input(left, like.dtype), for_input(right, like.dtype)
-    return matmul(left, right.mT, None, like.dtype, 0).reshape(like.shape)
+    return _product_like(left, right, like).reshape(like.shape)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -6,11 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from reprosum._core.elementwise import arithmetic
 from reprosum._core.formats import NOT_A_NUMBER, special_bits
 from reprosum._core.summation.estimate import OPEN
+from reprosum.cpu import elementwise
 from reprosum.cpu.common import schedule
-from reprosum.cpu.common.layout import Axes, Target
-from reprosum.cpu.matmul.proving import Window, retry
+from reprosum.cpu.common.axes import coalesce
+from reprosum.cpu.common.layout import Axes, Target, make_axes
+from reprosum.cpu.matmul.plain_proof import Bias, Entries, Window
+from reprosum.cpu.matmul.proving import retry
 from reprosum.cpu.matmul.slicing import Lines
 from reprosum.cpu.runtime import pool, recording
 from reprosum.cpu.runtime.jit import Compiled
@@ -33,12 +37,28 @@ class Matrices(NamedTuple):
     items: Axes
 
 
+def matrices_of(lines: Array) -> Matrices:
+    items = coalesce(list(zip(lines.shape[:-2], lines.strides, strict=False)))
+    return Matrices(lines, make_axes(items))
+
+
 class Product(NamedTuple):
     left: Matrices
     right: Matrices
-    target: Target  # its out is (item, row, column)
+    bias: Matrices | None  # (*batch, row, column), with any strides
+    target: Target  # its out is (item, row, column), and it has no base before with_base
     encodings: Encodings
-    uses_blas: bool  # if not, each region runs on one thread
+    uses_blas: bool = False  # if not, each region runs on one thread
+
+    def with_base(self) -> "Product":
+        """Lay the bias out as the result, for the passes that finish any sum."""
+        if self.bias is None or self.target.base is not None:
+            return self
+        base = self.bias.array
+        if not base.flags.c_contiguous:
+            base = recording.scratch(base.shape, base.dtype)
+            elementwise.evaluate(arithmetic.times, base, [self.bias.array, 1.0, 1.0])
+        return self._replace(target=self.target._replace(base=base))
 
 
 class Region(NamedTuple):
@@ -75,6 +95,13 @@ def lines_of(matrices: Matrices, region: Region, rows: range, inner: slice = sli
     )
 
 
+def _bias_of(bias: Matrices | None, region: Region) -> Bias:
+    if bias is None:
+        return Bias(None, make_axes([]), 0, 0, 0)
+    corner = bias.array[..., region.rows.start :, region.columns.start :]
+    return Bias(corner, bias.items, region.items.start, *corner.strides[-2:])
+
+
 class Attempt:
     """Writes each entry of a region or marks it open; `left_open` says how many are."""
 
@@ -85,6 +112,7 @@ class Attempt:
         _, height, width = product.target.out.shape
         first = (region.items.start * height + region.rows.start) * width + region.columns.start
         self.window = Window(first, height * width, width, len(region.rows), len(region.columns))
+        self.entries = Entries(product.target.out, self.window, _bias_of(product.bias, region))
         self.most_to_retry = math.ceil(RETRY_SHARE * math.prod(map(len, region)))
         self.length = product.left.array.shape[-1]
 
@@ -125,7 +153,7 @@ class Attempt:
         self.retry_with(dot_run[source, factor], *self.operands())
 
     def retry_with(self, dot: Compiled, left: Lines, right: Lines) -> None:
-        target, encodings = self.product.target, self.product.encodings
-        arguments = target, make_finisher(encodings), self.window, dot.address, left, right
+        encodings = self.product.encodings
+        arguments = self.entries, make_finisher(encodings), dot.address, left, right
         work = math.prod(map(len, self.region)) + self.left_open * self.length
         self.left_open = self.by_lines(retry[encodings.result], arguments, work)

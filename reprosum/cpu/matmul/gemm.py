@@ -31,11 +31,11 @@ _FEATURES = set((get_host_cpu_features() if _CHOSEN is None else _CHOSEN).split(
 RIVALS_BLAS = {"+avx2", "+fma"} <= _FEATURES
 
 # A strip's sums fill three quarters of the registers, and a panel half of a 32 KB cache.
-_ROWS = 6
+STRIP_ROWS = 6
 WIDTH, _PANELS = (16, 2) if "+avx512f" in _FEATURES else (LANES, 1)
 DEPTH = 2048 // WIDTH
 # This much of the left matrix stays in the next cache while the panels pass.
-CACHED_ROWS = 16 * _ROWS
+CACHED_ROWS = 16 * STRIP_ROWS
 
 
 class Rows(NamedTuple):
@@ -45,7 +45,7 @@ class Rows(NamedTuple):
 
 @primitive
 def _add_strip(sums: Any, lines: Any, panel: Any, sizes: Any) -> tuple[Any, Emit]:
-    """Add lines @ panels to _ROWS rows of sums, or if it is the first, store it.
+    """Add lines @ panels to STRIP_ROWS rows of sums, or if it is the first, store it.
 
     sizes is (lines, columns, depth, is_first). Past that many lines, the last is repeated.
     It fills one panel's columns if those are enough, and otherwise _PANELS panels'.
@@ -63,10 +63,10 @@ def _add_strip(sums: Any, lines: Any, panel: Any, sizes: Any) -> tuple[Any, Emit
             cgutils.unpack_tuple(builder, values[i]) for i in (0, 1, 3)
         )
         rows = [left]
-        for row in range(1, _ROWS):
+        for row in range(1, STRIP_ROWS):
             is_real = builder.icmp_signed(">", count, INT64(row))
             rows.append(builder.select(is_real, builder.gep(rows[-1], [pitch]), rows[-1]))
-        cells = list(itertools.product(range(_ROWS), range(panels)))
+        cells = list(itertools.product(range(STRIP_ROWS), range(panels)))
         totals = [cgutils.alloca_once_value(builder, vector(0.0)) for _ in cells]
         starts = [at(values[2], depth, INT64(i * WIDTH)) for i in range(panels)]
         with cgutils.for_range(builder, depth) as loop:
@@ -99,16 +99,26 @@ def _add_strip(sums: Any, lines: Any, panel: Any, sizes: Any) -> tuple[Any, Emit
 
 @portable
 def add_product(
-    out: Floats, lines: Rows, panels: Floats, rows: int, columns: int, depth: int, is_first: bool
+    out: Floats,
+    lines: Rows,
+    panels: Floats,
+    rows: int,
+    columns: int,
+    depth: int,
+    is_first: bool,
+    has_room: bool,
 ) -> None:
-    """Add the product of some lines and of panels, both this deep, to contiguous entries."""
-    edge = Rows(as_floats(stack_words(_ROWS * _PANELS * WIDTH)), _PANELS * WIDTH)
+    """Add the product of some lines and of panels, both this deep, to contiguous entries.
+
+    With has_room, the columns are whole panels, and rows up to a whole strip may be overwritten.
+    """
+    edge = Rows(as_floats(stack_words(STRIP_ROWS * _PANELS * WIDTH)), _PANELS * WIDTH)
     for column in range(0, columns, _PANELS * WIDTH):
         width, panel = min(_PANELS * WIDTH, columns - column), skip(panels, column * depth)
-        for row in range(0, rows, _ROWS):
-            height, corner = min(_ROWS, rows - row), skip(out, row * columns + column)
-            is_whole = height == _ROWS and width % WIDTH == 0
-            for i in range(_ROWS):
+        for row in range(0, rows, STRIP_ROWS):
+            height, corner = min(STRIP_ROWS, rows - row), skip(out, row * columns + column)
+            is_whole = has_room or (height == STRIP_ROWS and width % WIDTH == 0)
+            for i in range(STRIP_ROWS):
                 for j in range(LANES - 1, _PANELS * WIDTH, LANES):
                     prefetch(corner, 8 * (i * columns + j))
             sums = Rows(corner, columns) if is_whole else edge

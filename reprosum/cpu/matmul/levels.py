@@ -7,15 +7,11 @@ import numpy as np
 
 from reprosum._core.formats import FLOAT32
 from reprosum._core.summation.slices import MAX_LENGTH, plane_pairs
-from reprosum._jobs.dtypes import Array
-from reprosum.cpu.common.axes import coalesce
-from reprosum.cpu.common.layout import Target, make_axes
-from reprosum.cpu.matmul.attempt import Matrices, Product, Region
+from reprosum.cpu.matmul.attempt import Product, Region, matrices_of
 from reprosum.cpu.matmul.gemm import RIVALS_BLAS, roundings
 from reprosum.cpu.matmul.regions import attempts, has_room_to_slice, shares
 from reprosum.cpu.runtime import pool, recording
 from reprosum.cpu.sums.ladder import RESOLVE_SHARE, make_target, open_outputs
-from reprosum.cpu.sums.passes import Encodings
 
 # Matrices with no more products than this each are multiplied without BLAS on any CPU.
 SMALL = 1 << 19
@@ -28,13 +24,7 @@ _RESOLVE_COST = 500
 _SAMPLE_LINES = 16
 
 
-def _matrices(lines: Array) -> Matrices:
-    return Matrices(
-        lines, make_axes(coalesce(list(zip(lines.shape[:-2], lines.strides, strict=False))))
-    )
-
-
-def _first_level(product: Product) -> int:
+def first_level(product: Product) -> int:
     if product.encodings.result.precision > FLOAT32.precision:
         length = product.left.array.shape[-1]
         doubt = length * (length if product.uses_blas else roundings(length))
@@ -65,12 +55,10 @@ def _level_for_sample(product: Product, region: Region, failed: int) -> int | No
     at = np.unravel_index(item, product.left.array.shape[:-2])
     left, right = product.left.array[at][rows], product.right.array[at][columns]
     out = np.empty((1, len(rows), len(columns)), product.target.out.dtype)
-    base = product.target.base
-    base = None if base is None else np.ascontiguousarray(base[item][np.ix_(rows, columns)])
+    bias = product.bias and matrices_of(product.bias.array[at][np.ix_(rows, columns)])
     uses_blas = _needs_blas(product, True)  # as the tile will: our own kernel has a tighter bound
-    sample = Product(
-        _matrices(left), _matrices(right), make_target(out, base), product.encodings, uses_blas
-    )
+    sides = matrices_of(left), matrices_of(right)
+    sample = Product(*sides, bias, make_target(out), product.encodings, uses_blas).with_base()
     whole = Region(*map(range, out.shape))
     best, least_cost = None, math.inf
     for level in range(failed + 1, MAX_LEVEL + 1):
@@ -111,16 +99,20 @@ def _redo(product: Product, region: Region, level: int) -> int:
     return left_open + sum(_redo(product, *tile) for tile in hard)
 
 
-def multiply(left: Array, right: Array, target: Target, encodings: Encodings) -> int:
-    """Multiply lines by lines, (*batch, line, inner). Return how many entries are left open."""
-    own = Product(_matrices(left), _matrices(right), target, encodings, False)
-    whole, with_blas = Region(*map(range, target.out.shape)), own._replace(uses_blas=True)
-    level = _first_level(own)
-    if _needs_blas(own, level > 0):
-        tried = [_try_level(with_blas, whole, _first_level(with_blas))]
+def multiply(product: Product) -> int:
+    """Return how many entries are left open."""
+    whole, level = Region(*map(range, product.target.out.shape)), first_level(product)
+    if _needs_blas(product, level > 0):
+        product = product.with_base()._replace(uses_blas=True)
+        tried = [_try_level(product, whole, first_level(product))]
     else:
-        tried = recording.each(partial(_try_level, own, level=level), shares(whole, left.shape[-1]))
+        product = product.with_base() if level else product
+        regions = shares(whole, product.left.array.shape[-1])
+        tried = recording.each(partial(_try_level, product, level=level), regions)
     left_open, hard = sum(n for n, _ in tried), [tile for _, found in tried for tile in found]
-    if _needs_blas(own, True):
-        return left_open + sum(_redo(with_blas, *tile) for tile in hard)
-    return left_open + sum(pool.run_all(lambda tile: _redo(own, *tile), hard))
+    if not hard:
+        return left_open
+    product = product.with_base()._replace(uses_blas=_needs_blas(product, True))
+    if product.uses_blas:
+        return left_open + sum(_redo(product, *tile) for tile in hard)
+    return left_open + sum(pool.run_all(lambda tile: _redo(product, *tile), hard))

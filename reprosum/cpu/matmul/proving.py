@@ -1,6 +1,6 @@
 """Adds up the products of slices, bounds each entry, and tries the open ones again directly."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from reprosum._core.machine import portable
 from reprosum._core.summation import estimate, slices
@@ -16,21 +16,20 @@ from reprosum.cpu.common.finish import (
     stored,
 )
 from reprosum.cpu.common.layout import Target
+from reprosum.cpu.matmul.plain_proof import Entries, Window, bias_at
 from reprosum.cpu.matmul.slicing import Lines, Planes, from_line, line_at
-from reprosum.cpu.runtime.elements import format_of, item_size, read, write_bits
+from reprosum.cpu.runtime.elements import item_size
 from reprosum.cpu.runtime.jit import kernel
-from reprosum.cpu.runtime.primitives import Floats, as_floats, invoke, is_given, skip, stack_words
+from reprosum.cpu.runtime.primitives import (
+    Floats,
+    as_floats,
+    invoke,
+    is_given,
+    no_floats,
+    skip,
+    stack_words,
+)
 from reprosum.cpu.sums.exact import is_open
-
-
-class Window(NamedTuple):
-    """Where a region's entries lie among the outputs."""
-
-    first: int
-    item_stride: int
-    row_stride: int
-    rows: int
-    columns: int
 
 
 class Partials(NamedTuple):
@@ -135,63 +134,26 @@ def prove(
     return left_open + (invoke(finish, (target, start, filled, tile, False)) if filled else 0)
 
 
-@portable
-def _prove_row(
-    target: Target, first: int, sums: Floats, count: int, facts: Any, right: Planes, has_base: bool
-) -> int:
-    (norm, unit, rate), size, left_open = facts, item_size(target.out), 0
-    out, base = skip(target.out, first * size), skip(target.base, first * size)
-    norms, units = skip(right.facts, NORM * right.lines), skip(right.facts, UNIT * right.lines)
-    for i in range(count):
-        total, rest = (
-            estimate.two_sum(sums[i], read(base, i * size)) if has_base else (sums[i], 0.0)
-        )
-        slack = slices.plain_slack(norm * norms[i], unit * units[i], rate)
-        bits, proved = estimate.settle_sum(total, rest, slack, format_of(out))
-        write_bits(out, i * size, bits if proved else estimate.OPEN)
-        left_open += not proved
-    return left_open
-
-
-@kernel("result")
-def prove_plainly(
-    target: Target, window: Window, sums: Floats, roundings: int, left: Planes, right: Planes
-) -> int:
-    """Do as prove, in one pass, for one item's only product at level 0."""
-    left_open, rate = 0, slices.slack_per_norm(roundings)
-    for row in range(window.rows):
-        first, own = window.first + row * window.row_stride, skip(sums, row * window.columns)
-        facts = left.facts[NORM * left.lines + row], left.facts[UNIT * left.lines + row], rate
-        if is_given(target.base):
-            left_open += _prove_row(target, first, own, window.columns, facts, right, True)
-        else:
-            left_open += _prove_row(target, first, own, window.columns, facts, right, False)
-    return left_open
-
-
 @kernel("result")
 def retry(
-    target: Target,
-    finisher: Finisher,
-    window: Window,
-    dot: int,
-    left: Lines,
-    right: Lines,
-    first: int,
-    last: int,
+    entries: Entries, finisher: Finisher, dot: int, left: Lines, right: Lines, first: int, last: int
 ) -> int:
     """Estimate each open entry by dot_run, at that address. Return how many stay open."""
-    tile, left_open = as_floats(stack_words(3 * PLANE)), 0
+    tile, left_open, (out, window, bias) = as_floats(stack_words(3 * PLANE)), 0, entries
     for line in range(first, last):
         item, row = divmod(line, window.rows)
         start = window.first + item * window.item_stride + row * window.row_stride
         any_open = False
         for column in range(window.columns):  # this loop vectorises, and the next seldom runs
-            any_open |= is_open(target.out, start + column)
+            any_open |= is_open(out, start + column)
         for column in range(window.columns if any_open else 0):
-            if is_open(target.out, start + column):
+            if is_open(out, start + column):
                 x, y = line_at(left, item, row), line_at(right, item, column)
                 invoke(dot, (x, left.stride, y, right.stride, left.length, False, tile))
-                arguments = target, start + column, 1, tile, finisher.overflow_free
-                left_open += invoke(finisher.address, arguments)
+                base = bias.values
+                if is_given(base):
+                    base = skip(bias_at(bias, item, row), column * bias.stride)
+                place = skip(out, (start + column) * item_size(out))
+                target = Target(place, base, 1.0, 0.0, False, no_floats(), 1, 1, 0)
+                left_open += invoke(finisher.address, (target, 0, 1, tile, finisher.overflow_free))
     return left_open

@@ -65,7 +65,7 @@ def _tile_sizes(product: Product, region: Region, level: int) -> tuple[tuple[int
     return (min(max(group // used, 1), items), rows, columns), span
 
 
-def _tiles(region: Region, sizes: Sequence[int]) -> Iterator[Region]:
+def tiles_of(region: Region, sizes: Sequence[int]) -> Iterator[Region]:
     for tile in tiles([len(part) for part in region], sizes):
         yield Region(*(part[cut] for part, cut in zip(region, tile, strict=True)))
 
@@ -82,7 +82,7 @@ def _fused_attempts(product: Product, region: Region) -> Iterator[Attempt]:
     scratch = recording.scratch(
         (words_for(fused.scratch_shapes(sizes, product.left.array.shape[-1])),), np.float64
     )
-    for tile in _tiles(region, sizes):
+    for tile in tiles_of(region, sizes):
         yield fused.FusedAttempt(product, tile, scratch)
 
 
@@ -95,7 +95,7 @@ def attempts(product: Product, region: Region, level: int) -> Iterator[Attempt]:
     scratch = recording.scratch(
         (words_for(sliced.scratch_shapes(product, level, sizes, span)),), np.float64
     )
-    for tile in _tiles(region, sizes):
+    for tile in tiles_of(region, sizes):
         yield sliced.PackedAttempt(product, tile, level, span, scratch)
 
 
@@ -110,4 +110,4 @@ def shares(whole: Region, length: int) -> list[Region]:
         if sizes[side] // parts[side] < 2 * least:
             break
         parts[side] *= 2
-    return list(_tiles(whole, [-(-size // n) for size, n in zip(sizes, parts, strict=True)]))
+    return list(tiles_of(whole, [-(-size // n) for size, n in zip(sizes, parts, strict=True)]))

@@ -18,8 +18,8 @@ from reprosum.cpu.matmul.attempt import (
     lines_of,
     pitch_of,
 )
-from reprosum.cpu.matmul.gemm import DEPTH
-from reprosum.cpu.matmul.packing import multiply_planes, padded
+from reprosum.cpu.matmul.gemm import DEPTH, Rows
+from reprosum.cpu.matmul.packing import multiply_planes, pack_panels, padded
 from reprosum.cpu.matmul.proving import Partials, prove
 from reprosum.cpu.matmul.slicing import Lines, Planes, pack, prepare
 from reprosum.cpu.runtime import recording
@@ -34,6 +34,11 @@ def _count_chunks(product: Product, level: int, rows: int, columns: int, length:
     return max(min(length // CHUNK, length * (rows + columns) // (rows * columns)), 1)
 
 
+def _lines(plane: Array, length: int) -> Lines:
+    item_stride, row_stride, stride = plane.strides
+    return Lines(plane, Axes(1, item_stride, None), 0, plane.shape[1], row_stride, length, stride)
+
+
 def scratch_shapes(product: Product, level: int, sizes: tuple[int, int, int], span: int) -> Shapes:
     """Return the shapes of each side's planes and facts, the products, carried sums and panels."""
     (items, rows, columns), shapes = sizes, Shapes()
@@ -42,7 +47,7 @@ def scratch_shapes(product: Product, level: int, sizes: tuple[int, int, int], sp
         shapes += [(planes, items, lines, pitch_of(span)), (PLANE_NORMS + planes, items, lines)]
     products = len(plane_pairs(level)) * _count_chunks(product, level, rows, columns, span)
     shapes += [(products, *sizes), (3 * (span < product.left.array.shape[-1]), *sizes)]
-    return [*shapes, (0 if product.uses_blas else min(span, DEPTH), padded(columns))]
+    return [*shapes, (0 if product.uses_blas else min(span, DEPTH) + 1, padded(columns))]
 
 
 class PackedAttempt(Attempt):
@@ -102,7 +107,8 @@ class PackedAttempt(Attempt):
         for out, (i, j, start) in zip(self.products, work, strict=False):
             a, b = self.left.values[i], self.right.values[j]
             if not self.product.uses_blas:
-                arguments = a, b, out, *out.shape, length, self.left.pitch, self.panels
+                ours, paneller = Rows(a, self.left.pitch), pack_panels[NATIVE_FLOAT64].address
+                arguments = ours, _lines(b, length), paneller, out, *out.shape[:2], self.panels
                 self.run(multiply_planes[()], [arguments])
                 continue
             inner = slice(start, min(start + chunk, length))
@@ -114,8 +120,5 @@ class PackedAttempt(Attempt):
         if not self.is_packed:
             super().retry()
             return
-        left, right = (
-            Lines(p.values, Axes(1, p.values.strides[1], None), 0, 0, 8 * p.pitch, self.length, 8)
-            for p in (self.left, self.right)
-        )
+        left, right = (_lines(side.values[0], self.length) for side in (self.left, self.right))
         self.retry_with(dot_run[NATIVE_FLOAT64, NATIVE_FLOAT64], left, right)

@@ -8,7 +8,7 @@ from reprosum._core.machine import multiply_add, portable
 from reprosum._core.summation import slices
 from reprosum._core.summation.slices import DROPPED, NORM, UNIT
 from reprosum.cpu.common.layout import Axes, Source, offset_of
-from reprosum.cpu.runtime.elements import gather_lanes, item_size, read_lanes
+from reprosum.cpu.runtime.elements import ACROSS, gather_lanes, item_size, read_across, read_lanes
 from reprosum.cpu.runtime.extremes import bottom_field, top_field, track_largest, track_smallest
 from reprosum.cpu.runtime.jit import kernel
 from reprosum.cpu.runtime.primitives import Floats, invoke, prefetch, skip
@@ -73,17 +73,38 @@ def pack(lines: Lines, item: int, first_row: int, rows: int, out: Floats, pitch:
                 prefetch(line, i * stride + ahead_bytes)
                 store(out, row * pitch + i, read_lanes(line, i * stride))
     else:
+        together = rows & -ACROSS if lines.row_stride == item_size(origin) else 0
         for i in range(0, whole, LANES):
             for ahead in range(i + _STRIDES_AHEAD, i + _STRIDES_AHEAD + LANES):
                 for row in range(0, rows + LANES - 1, LANES):
                     prefetch(origin, ahead * stride + min(row, rows - 1) * lines.row_stride)
-            for row in range(rows):
+            for row in range(0, together, ACROSS):
+                square = read_across(origin, row * lines.row_stride + i * stride, stride)
+                for j in range(ACROSS):
+                    store(out, (row + j) * pitch + i, square[j])
+            for row in range(together, rows):
                 offset = row * lines.row_stride + i * stride
                 store(out, row * pitch + i, gather_lanes(origin, offset, stride, LANES))
     for row in range(rows if whole < length else 0):
         offset = row * lines.row_stride + whole * stride
         store(out, row * pitch + whole, gather_lanes(origin, offset, stride, length - whole))
     return 0
+
+
+@portable
+def sum_of_squares(line: Floats, length: int) -> float:
+    squares = broadcast(0.0)
+    for i in range(0, length, LANES):
+        squares = multiply_add(load(line, i), load(line, i), squares)
+    return add_lanes(squares)  # type: ignore[return-value]
+
+
+@portable
+def stretch_of(lines: Lines, start: int, length: int) -> Lines:
+    source = skip(lines.source, start * lines.stride)
+    return Lines(
+        source, lines.items, lines.first_item, lines.rows, lines.row_stride, length, lines.stride
+    )
 
 
 @portable

@@ -1,19 +1,18 @@
 """Products of real matrices: direct kernels for thin or tiny ones, and slices for the rest."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
-from reprosum._core.elementwise import arithmetic
 from reprosum._jobs.dtypes import Array, DType, encoding_of
 from reprosum._jobs.tiling import DirectLimits
-from reprosum.cpu import elementwise
 from reprosum.cpu.common.axes import coalesce
 from reprosum.cpu.common.layout import Axes, Factors, Layout, Terms, make_axes
-from reprosum.cpu.matmul import levels
-from reprosum.cpu.runtime import recording
+from reprosum.cpu.matmul import levels, thin
+from reprosum.cpu.matmul.attempt import Product, matrices_of
 from reprosum.cpu.sums import passes
-from reprosum.cpu.sums.ladder import climb, make_target
+from reprosum.cpu.sums.ladder import RESOLVE_SHARE, climb, make_target
 
 DIRECT = DirectLimits(3, 1024, 1 << 15)
 
@@ -27,33 +26,42 @@ def _layout(lines: Array, rows: int, columns: int, is_left: bool) -> Layout:
     return Layout(make_axes(outer), 1, columns, column_stride, Axes(length, stride, None), length)
 
 
-def _laid_out(bias: Array) -> Array:
-    if not recording.current() or bias.flags.c_contiguous:
-        return np.ascontiguousarray(bias)
-    copy = recording.scratch(bias.shape, bias.dtype)
-    elementwise.evaluate(arithmetic.times, copy, [bias, 1.0, 1.0])
-    return copy
+def _finish_directly(product: Product, finish: Callable[..., None]) -> None:
+    left, right, (_, rows, columns) = (
+        product.left.array,
+        product.right.array,
+        product.target.out.shape,
+    )
+    terms = Terms(right, _layout(right, rows, columns, False), None, None)
+    factors = Factors(left, _layout(left, rows, columns, True), 0)
+    ours, result, theirs = product.encodings
+    assert theirs is not None
+    finish(terms, product.with_base().target, passes.Encodings(theirs, result, ours), factors)
 
 
 def multiply_lines(left: Array, right: Array, bias: Array | None, dtype: DType, fold: int) -> Array:
     """Multiply real lines by lines, (*batch, line, inner), whose batch shapes are equal."""
     (*batch, rows, length), columns = left.shape, right.shape[-2]
     items = math.prod(batch)
-    is_direct = DIRECT.admit(items, rows, columns, length)
-    if (
-        is_direct and columns <= DIRECT.uses and columns < rows
-    ):  # the kernels vectorise across columns
+    if columns <= DIRECT.uses and columns < rows:  # the kernels vectorise across columns
         out = multiply_lines(right, left, None if bias is None else bias.mT, dtype, fold)
         return np.ascontiguousarray(out.mT)
     out = np.empty((items, rows, columns), dtype)
-    base = None if bias is None else _laid_out(bias).reshape(out.shape)
-    target, result = make_target(out, base, fold=fold), encoding_of(dtype)
-    ours, theirs = encoding_of(left.dtype), encoding_of(right.dtype)
-    if is_direct or levels.multiply(left, right, target, passes.Encodings(ours, result, theirs)):
-        terms = Terms(right, _layout(right, rows, columns, False), None, None)
-        factors = Factors(left, _layout(left, rows, columns, True), 0)
-        finish = climb if is_direct else passes.resolve_open
-        finish(terms, target, passes.Encodings(theirs, result, ours), factors)
+    encodings = passes.Encodings(*map(encoding_of, (left.dtype, dtype, right.dtype)))
+    added = None if bias is None else matrices_of(bias)
+    target = make_target(out, fold=fold)
+    product = Product(matrices_of(left), matrices_of(right), added, target, encodings)
+    is_plain = levels.first_level(product) == 0 and not fold
+    if is_plain and thin.suits(product):
+        left_open = thin.multiply(product)
+        finish = climb if left_open > RESOLVE_SHARE * out.size else passes.resolve_open
+    # At level 0, packing repays however short the lines are.
+    elif DIRECT.admit(items, rows, columns, max(length, is_plain * (DIRECT.uses + 1))):
+        left_open, finish = out.size, climb
+    else:
+        left_open, finish = levels.multiply(product), passes.resolve_open
+    if left_open:
+        _finish_directly(product, finish)
     return out.reshape(*batch, rows, columns)
 
 

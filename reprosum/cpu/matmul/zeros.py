@@ -4,56 +4,76 @@ A zero times an infinity is left out too. That line's norm is infinite, so its e
 """
 
 from reprosum._core.machine import multiply_add, portable
-from reprosum.cpu.matmul.gemm import WIDTH, Rows
+from reprosum.cpu.common.layout import Source
+from reprosum.cpu.matmul.gemm import WIDTH
 from reprosum.cpu.matmul.packing import panel_at
-from reprosum.cpu.runtime.primitives import Floats, Words, skip
-from reprosum.cpu.runtime.vectors import LANES, any_nonzero, broadcast, lane_of, load, store
+from reprosum.cpu.matmul.plain_proof import Sums
+from reprosum.cpu.matmul.slicing import Lines, line_at
+from reprosum.cpu.runtime import inexact
+from reprosum.cpu.runtime.elements import MASK_BITS, item_size, nonzero_mask, read
+from reprosum.cpu.runtime.jit import kernel
+from reprosum.cpu.runtime.primitives import Floats, count_ones, prefetch, skip, trailing_zeros
+from reprosum.cpu.runtime.vectors import LANES, broadcast, load, store
 
 # An element costs about this many times as much here as in the dense kernel.
-_COST = 12
-_SAMPLE_LINES = 4
+COST = 12
+_SAMPLES = 16
+_RUNS_AHEAD = 4
+DECLINED, EXACT, ROUNDED = range(3)
 
 
 @portable
-def is_mostly_zeros(lines: Rows, count: int, depth: int) -> bool:
-    """Judge by a few lines. Either answer gives a right sum."""
-    allowed = _SAMPLE_LINES * depth // _COST
-    for number in range(_SAMPLE_LINES):
-        line = skip(lines.first, number * count // _SAMPLE_LINES * lines.pitch)
-        for i in range(depth):
-            allowed -= line[i] != 0
-        if allowed < 0:
-            return False
-    return True
+def _is_mostly_zeros(origin: Source, runs: int, stride: int, length: int, cost: int) -> bool:
+    """Judge by some stretches along the diagonal. Either answer gives a right sum."""
+    found = 0
+    for n in range(_SAMPLES):
+        along = n * (length - MASK_BITS) // _SAMPLES * item_size(origin)
+        found += count_ones(nonzero_mask(origin, n * runs // _SAMPLES * stride + along))
+    return found * cost < _SAMPLES * MASK_BITS
 
 
-@portable
-def compact(line: Floats, depth: int, places: Words) -> int:
-    """Move the non-zeros to the front, with zeros up to a whole vector, and return their number."""
-    count = 0
-    for start in range(0, depth, LANES):
-        if any_nonzero(load(line, start)):
-            for i in range(start, start + LANES):
-                x = line[i]
-                line[count], places[count] = x, i
-                count += x != 0
-    for i in range(count, (count + LANES - 1) & -LANES):
-        line[i] = 0.0
-    return count
+@kernel("source")
+def add_sparse_product(
+    lines: Lines,
+    item: int,
+    top: int,
+    rows: int,
+    panels: Floats,
+    sums: Sums,
+    cost: int,
+    is_first: bool,
+) -> int:
+    """Add those lines times the panels to the sums, unless they are dense.
 
-
-@portable
-def add_line_product(
-    out: Floats, line: Floats, places: Words, panels: Floats, sizes: tuple[int, int, int, bool]
-) -> None:
-    """Do as add_product, with no more roundings, for one compacted line."""
-    count, columns, depth, is_first = sizes
-    for column in range(0, columns, LANES):
-        panel, total = panel_at(panels, column, depth), broadcast(0.0)
-        for i in range(count):
-            total = multiply_add(broadcast(line[i]), load(panel, places[i] * WIDTH), total)
-        if column + LANES <= columns:
-            store(out, column, total if is_first else total + load(out, column))
-        else:
-            for i in range(columns - column):
-                out[column + i] = lane_of(total, i) + (0.0 if is_first else out[column + i])
+    The matrix is read in the order of its memory, in runs along its lines or across them.
+    """
+    origin, size, depth = line_at(lines, item, top), item_size(lines.source), lines.length
+    is_along = lines.stride == size
+    runs, stride, length = (
+        (rows, lines.row_stride, depth) if is_along else (depth, lines.stride, rows)
+    )
+    if length < MASK_BITS or not (is_along or lines.row_stride == size):
+        return DECLINED
+    if not _is_mostly_zeros(origin, runs, stride, length, cost):
+        return DECLINED
+    for i in range(rows * sums.pitch if is_first else 0):
+        sums.values[i] = 0.0
+    inexact.watch()
+    for number in range(runs):
+        run = skip(origin, number * stride)
+        for start in range(0, length, MASK_BITS):
+            for line in range(0, MASK_BITS * size, 64):
+                prefetch(run, _RUNS_AHEAD * stride + start * size + line)
+            first = min(start, length - MASK_BITS)
+            mask = nonzero_mask(run, first * size) & (-1 << (start - first))
+            while mask:
+                at = first + trailing_zeros(mask)
+                mask &= mask - 1
+                row, position = (number, at) if is_along else (at, number)
+                x, own = read(run, at * size), skip(sums.values, row * sums.pitch)
+                sums.row_squares[row] += x * x
+                sums.roundings[row] += 1
+                for column in range(0, sums.pitch, LANES):
+                    y = load(panel_at(panels, column, depth), position * WIDTH)
+                    store(own, column, multiply_add(broadcast(x), y, load(own, column)))
+    return EXACT if inexact.was_exact(sums.values) else ROUNDED

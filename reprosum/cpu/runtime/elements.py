@@ -23,6 +23,7 @@ from reprosum.cpu.runtime.primitives import (
 from reprosum.cpu.runtime.vectors import BIT_PATTERNS, LANES, VECTOR, emit_broadcast, lanes_type
 
 NATIVE_FLOAT64 = Encoding("f", *FLOAT64)
+ACROSS, MASK_BITS = 4, 32
 
 
 class Encoded(types.Type):
@@ -41,7 +42,7 @@ def _emit_load(builder: Any, pointer: Any, offset: Any, kind: Any, encoding: Enc
     raw = builder.load(byte_offset(builder, pointer, offset, kind), align=1)
     if not encoding.swapped:
         return raw
-    count = f"v{LANES}" if isinstance(kind, ir.VectorType) else ""
+    count = f"v{kind.count}" if isinstance(kind, ir.VectorType) else ""
     return call_llvm(builder, f"llvm.bswap.{count}i{encoding.bits}", kind, raw)
 
 
@@ -106,6 +107,46 @@ def gather_lanes(array: Any, offset: Any, stride: Any, count: Any) -> tuple[Any,
     return lanes_type, emit
 
 
+def _emit_transposed(builder: Any, rows: list[Any]) -> list[Any]:
+    """Transpose four vectors of four."""
+
+    def mix(x: Any, y: Any, *lanes: int) -> Any:
+        return builder.shuffle_vector(x, y, ir.VectorType(INT32, 4)(lanes))
+
+    pairs = [[mix(*rows[at : at + 2], i, i + 4, i + 2, i + 6) for at in (0, 2)] for i in (0, 1)]
+    return [mix(*pair, i, i + 1, i + 4, i + 5) for i in (0, 2) for pair in pairs]
+
+
+@primitive
+def read_across(array: Any, offset: Any, stride: Any) -> tuple[Any, Emit]:
+    """Return what gather_lanes would, from each of ACROSS adjacent elements on."""
+    vectors = types.UniTuple(lanes_type, ACROSS)
+    read_row = _reader(array, ir.VectorType(ir.IntType(array.encoding.bits), ACROSS))
+
+    def emit(context: Any, builder: Any, pointer: Any, start: Any, step: Any) -> Any:
+        offsets = [builder.add(start, builder.mul(step, INT64(i))) for i in range(LANES)]
+        rows = [read_row(context, builder, pointer, at) for at in offsets]
+        halves = zip(*(_emit_transposed(builder, rows[at : at + 4]) for at in (0, 4)), strict=True)
+        whole = ir.VectorType(INT32, LANES)(list(range(LANES)))
+        joined = [builder.shuffle_vector(*pair, whole) for pair in halves]
+        return context.make_tuple(builder, vectors, joined)
+
+    return vectors, emit
+
+
+@primitive
+def nonzero_mask(array: Any, offset: Any) -> tuple[Any, Emit]:
+    """Return a bit for each of MASK_BITS adjacent elements, set unless all of its own are clear."""
+    kind = ir.VectorType(ir.IntType(array.encoding.bits), MASK_BITS)
+
+    def emit(context: Any, builder: Any, pointer: Any, at: Any) -> Any:
+        raw = builder.load(byte_offset(builder, pointer, at, kind), align=1)
+        truths = builder.icmp_unsigned("!=", raw, kind(0))
+        return builder.zext(builder.bitcast(truths, ir.IntType(MASK_BITS)), INT64)
+
+    return types.int64, emit
+
+
 @primitive
 def read_integer(array: Any, offset: Any) -> tuple[Any, Emit]:
     """Return an integer element, or a float's bits. A uint64 of 2**63 or more is negative."""
@@ -133,6 +174,11 @@ def write_bits(array: Any, offset: Any, bits: Any) -> tuple[Any, Emit]:
 @primitive
 def as_encoded(floats: Any) -> tuple[Any, Emit]:
     return Encoded(NATIVE_FLOAT64), lambda _, builder, p: builder.bitcast(p, BYTE.as_pointer())
+
+
+@primitive
+def viewed_as(array: Any, model: Any) -> tuple[Any, Emit]:
+    return model, lambda context, builder, pointer, _: pointer
 
 
 # What follows are constants of the compilation, so branches on them cost nothing.

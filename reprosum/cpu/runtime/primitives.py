@@ -95,6 +95,11 @@ def is_given(pointer: Any) -> tuple[Any, Emit]:
 
 
 @primitive
+def no_floats() -> tuple[Any, Emit]:
+    return Pointer(types.float64), lambda *_: ir.DoubleType().as_pointer()(None)
+
+
+@primitive
 def skip(pointer: Any, count: Any) -> tuple[Any, Emit]:
     """Return the pointer moved on by count elements (bytes, for an encoded array)."""
     return pointer, lambda context, builder, p, n: builder.gep(p, [n])
@@ -103,6 +108,11 @@ def skip(pointer: Any, count: Any) -> tuple[Any, Emit]:
 @primitive
 def as_floats(pointer: Any) -> tuple[Any, Emit]:
     return Pointer(types.float64), lambda _, b, p: b.bitcast(p, ir.DoubleType().as_pointer())
+
+
+@primitive
+def as_shorts(pointer: Any) -> tuple[Any, Emit]:
+    return Pointer(types.uint16), lambda _, b, p: b.bitcast(p, ir.IntType(16).as_pointer())
 
 
 @primitive
@@ -138,6 +148,16 @@ def in_range(index: Any, size: Any) -> tuple[Any, Emit]:
 
 
 @primitive
+def count_ones(word: Any) -> tuple[Any, Emit]:
+    return types.int64, lambda _, builder, x: builder.ctpop(x)
+
+
+@primitive
+def trailing_zeros(word: Any) -> tuple[Any, Emit]:
+    return types.int64, lambda _, builder, x: builder.cttz(x, ir.IntType(1)(0))
+
+
+@primitive
 def rarely(condition: Any) -> tuple[Any, Emit]:
     """Return the condition, and keep the code that it guards out of the hot path."""
     bit = ir.IntType(1)
@@ -159,9 +179,21 @@ def invoke(address: Any, arguments: Any) -> tuple[Any, Emit]:
 
 # The target that Numba compiles for. Under emulation the operating system may name another.
 _TARGET = binding.get_process_triple().partition("-")[0]
-_IS_X86, _IS_ARM = _TARGET == "x86_64", _TARGET in ("aarch64", "arm64")
+IS_X86, _IS_ARM = _TARGET == "x86_64", _TARGET in ("aarch64", "arm64")
 # Round to nearest, keep subnormals, trap nothing: MXCSR on x86, FPCR on Arm.
-IEEE_MODE = 0x1F80 if _IS_X86 else 0
+IEEE_MODE = 0x1F80 if IS_X86 else 0
+
+
+def emit_get_mxcsr(builder: Any) -> Any:
+    slot = cgutils.alloca_once(builder, INT32)
+    call_llvm(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), slot)
+    return builder.load(slot)
+
+
+def emit_set_mxcsr(builder: Any, value: Any) -> None:
+    slot = cgutils.alloca_once(builder, INT32)
+    builder.store(value, slot)
+    call_llvm(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), slot)
 
 
 @primitive
@@ -173,14 +205,11 @@ def swap_float_mode(mode: Any) -> tuple[Any, Emit]:
             held = call_llvm(builder, "llvm.aarch64.get.fpcr", INT64)
             call_llvm(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), new)
             return held
-        if not _IS_X86:
+        if not IS_X86:
             return new
-        slot = cgutils.alloca_once(builder, INT32)
-        call_llvm(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), slot)
-        old = builder.zext(builder.load(slot), INT64)
-        builder.store(builder.trunc(new, INT32), slot)
-        call_llvm(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), slot)
-        return old
+        held = builder.zext(emit_get_mxcsr(builder), INT64)
+        emit_set_mxcsr(builder, builder.trunc(new, INT32))
+        return held
 
     return types.int64, emit
 

@@ -1,0 +1,115 @@
+"""Settles the entries of one float64 product at level 0, from the norms of their lines."""
+
+from typing import NamedTuple
+
+from reprosum._core.formats import FLOAT32, is_finite
+from reprosum._core.machine import multiply_add, portable
+from reprosum._core.summation import estimate, slices
+from reprosum.cpu.common.layout import Axes, Result, offset_of
+from reprosum.cpu.runtime.elements import format_of, item_size, read, write_bits
+from reprosum.cpu.runtime.jit import kernel
+from reprosum.cpu.runtime.primitives import Floats, as_floats, is_given, skip, stack_words
+from reprosum.cpu.runtime.singles import any_bit_set, write_and_compare
+from reprosum.cpu.runtime.vectors import LANES, broadcast, load
+
+MAX_COLUMNS = 2048
+# For each column the prover holds its norm, its bias, and numbers just below and above that.
+_PLANE = MAX_COLUMNS + 3 * LANES
+_BIAS, _BELOW, _ABOVE = _PLANE, 2 * _PLANE, 3 * _PLANE
+
+
+class Window(NamedTuple):
+    """Where a region's entries lie among the outputs."""
+
+    first: int
+    item_stride: int
+    row_stride: int
+    rows: int
+    columns: int
+
+
+class Bias(NamedTuple):
+    """What is added to a region's entries. It need not be laid out as they are."""
+
+    values: Result  # or None
+    items: Axes
+    first_item: int
+    row_stride: int
+    stride: int
+
+
+class Entries(NamedTuple):
+    """A region of the result."""
+
+    out: Result
+    window: Window
+    bias: Bias
+
+
+class Sums(NamedTuple):
+    """The product of some rows of one item."""
+
+    values: Floats
+    pitch: int
+    roundings: Floats  # for each row, the most that a term has met
+    row_squares: Floats
+    column_squares: Floats
+
+
+@portable
+def bias_at(bias: Bias, item: int, row: int) -> Result:
+    return skip(bias.values, offset_of(bias.items, bias.first_item + item) + row * bias.row_stride)
+
+
+@portable
+def _prove_singles(out: Result, count: int, sums: Floats, columns: Floats, reach: float) -> bool:
+    """Write whole vectors of entries, if none is in doubt. All the numbers must be finite."""
+    differences = broadcast(0.0)
+    for i in range(0, count, LANES):
+        total, norms = load(sums, i), load(columns, i)
+        below = multiply_add(broadcast(-reach), norms, total) + load(columns, _BELOW + i)
+        above = multiply_add(broadcast(reach), norms, total) + load(columns, _ABOVE + i)
+        differences = write_and_compare(out, 4 * i, (below, above), differences)
+    return not any_bit_set(differences)
+
+
+@portable
+def _note_bias(value: float, columns: Floats, i: int) -> None:
+    margin = abs(value) * estimate.FOUR_ROUNDOFFS
+    columns[_BIAS + i], columns[_BELOW + i], columns[_ABOVE + i] = (
+        value,
+        value - margin,
+        value + margin,
+    )
+
+
+@kernel("result")
+def prove_plainly(entries: Entries, item: int, top: int, rows: int, sums: Sums) -> int:
+    """Write those rows of an item, and return how many entries are open."""
+    (first, item_stride, row_stride, _, count), bias = entries.window, entries.bias
+    columns, left_open, is_tame = as_floats(stack_words(4 * _PLANE)), 0, True
+    size, fmt = item_size(entries.out), format_of(entries.out)
+    for i in range(count):
+        columns[i] = slices.norm_bound(sums.column_squares[i])
+        _note_bias(0.0, columns, i)
+        is_tame &= is_finite(columns[i])
+    for row in range(rows):
+        if is_given(bias.values) and (row == 0 or bias.row_stride != 0):
+            values = bias_at(bias, item, top + row)
+            for i in range(count):
+                _note_bias(read(values, i * bias.stride), columns, i)
+                is_tame &= is_finite(columns[_BIAS + i])
+        out = skip(entries.out, (first + item * item_stride + (top + row) * row_stride) * size)
+        own, norm = skip(sums.values, row * sums.pitch), slices.norm_bound(sums.row_squares[row])
+        slack, done = slices.slack_per_norm(sums.roundings[row]) * norm, 0
+        # An exact sum may well be a tie, which no interval settles.
+        if fmt.precision == FLOAT32.precision and is_tame and slack > 0 and is_finite(norm):
+            reach = 2.25 * slack + norm * estimate.FOUR_ROUNDOFFS
+            done = count & -LANES if _prove_singles(out, count & -LANES, own, columns, reach) else 0
+        out, own, rest = skip(out, done * size), skip(own, done), skip(columns, done)
+        for i in range(count - done):
+            total, error = estimate.two_sum(own[i], rest[_BIAS + i])
+            bits, proved = estimate.settle_sum(total, error, slack * rest[i], fmt)
+            write_bits(out, i * size, bits if proved else estimate.OPEN)
+            left_open += not proved
+    return left_open

@@ -1,0 +1,183 @@
+"""Level 0 for a few rows times a matrix, which is read once and never packed."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+from reprosum._core.machine import multiply_add, portable
+from reprosum._core.summation.slices import MAX_LENGTH
+from reprosum.cpu.common import schedule
+from reprosum.cpu.common.layout import Source
+from reprosum.cpu.matmul.attempt import Attempt, Product, Region, pitch_of
+from reprosum.cpu.matmul.gemm import Rows
+from reprosum.cpu.matmul.plain_proof import MAX_COLUMNS, Entries, Sums, prove_plainly
+from reprosum.cpu.matmul.regions import tiles_of
+from reprosum.cpu.matmul.slicing import Lines, line_at, pack, stretch_of, sum_of_squares
+from reprosum.cpu.runtime import pool, recording
+from reprosum.cpu.runtime.elements import gather_lanes, item_size, read_lanes
+from reprosum.cpu.runtime.jit import kernel
+from reprosum.cpu.runtime.primitives import Floats, as_floats, invoke, skip, stack_words
+from reprosum.cpu.runtime.vectors import LANES, add_lanes, broadcast, load, store
+
+MAX_ROWS = 3
+# With fewer columns than this, threads must share each one's terms, as the direct kernels do.
+MIN_COLUMNS = 16
+SPAN = 4096
+# Positions that are added in registers, where the matrix's lines lie side by side.
+_BATCH = 6
+_PITCH = MAX_COLUMNS + LANES
+
+
+class _Steps(NamedTuple):
+    """The addresses of kernels."""
+
+    pack: int
+    add_thin_product: int
+    prove_plainly: int
+
+
+@portable
+def _add_batch(
+    source: Source, stride: int, factors: Floats, count: int, columns: int, out: Any
+) -> None:
+    """Add that many positions of whole vectors of columns."""
+    (sums, squares), size = out, item_size(source)
+    for one in range(0, columns, 2 * LANES):
+        two = min(one + LANES, columns - LANES)  # an odd last vector is done twice over
+        a = b = broadcast(0.0)
+        c, d = load(squares, one), load(squares, two)
+        for i in range(count):
+            x, at = broadcast(factors[i]), i * stride
+            y, z = read_lanes(source, at + one * size), read_lanes(source, at + two * size)
+            a, b = multiply_add(x, y, a), multiply_add(x, z, b)
+            c, d = multiply_add(y, y, c), multiply_add(z, z, d)
+        a, b = a + load(sums, one), b + load(sums, two)
+        store(sums, one, a)
+        store(sums, two, b)
+        store(squares, one, c)
+        store(squares, two, d)
+
+
+@portable
+def _add_pair(x: Floats, first: Source, second: Source, length: int) -> tuple[Any, Any, Any, Any]:
+    """Return x times each of two adjacent runs of whole vectors, and their squares."""
+    one = two = one_squares = two_squares = broadcast(0.0)
+    for i in range(0, length, LANES):
+        at = i * item_size(first)
+        factor, y, z = load(x, i), read_lanes(first, at), read_lanes(second, at)
+        one, one_squares = multiply_add(factor, y, one), multiply_add(y, y, one_squares)
+        two, two_squares = multiply_add(factor, z, two), multiply_add(z, z, two_squares)
+    return one, two, one_squares, two_squares
+
+
+@kernel("source")
+def add_thin_product(packed: Rows, rows: int, lines: Lines, item: int, sums: Sums) -> int:
+    """Add the packed rows times an item's lines. Return the most roundings that a term meets."""
+    origin, size, length = line_at(lines, item, 0), item_size(lines.source), lines.length
+    done = lines.rows & -LANES if lines.row_stride == size else 0
+    unused = as_floats(stack_words(MAX_COLUMNS))  # a branch in the loop would cost more
+    for i in range(done if rows > 1 else 0):
+        unused[i] = 0.0
+    for start in range(0, length if done else 0, _BATCH):
+        source, count = skip(origin, start * lines.stride), min(_BATCH, length - start)
+        for row in range(rows):
+            factors = skip(packed.first, row * packed.pitch + start)
+            out = skip(sums.values, row * sums.pitch), unused if row else sums.column_squares
+            if count == _BATCH:  # unrolled
+                _add_batch(source, lines.stride, factors, _BATCH, done, out)
+            else:
+                _add_batch(source, lines.stride, factors, count, done, out)
+    whole = length & -LANES if lines.stride == size else 0
+    # Two columns at a time, from places far apart, so that each is one long stream of memory.
+    half = (lines.rows - done + 1) // 2
+    for column in range(done, done + half):
+        other = min(column + half, lines.rows - 1)
+        first, second = (
+            skip(origin, column * lines.row_stride),
+            skip(origin, other * lines.row_stride),
+        )
+        for row in range(rows):
+            x, own = skip(packed.first, row * packed.pitch), skip(sums.values, row * sums.pitch)
+            one, two, one_squares, two_squares = _add_pair(x, first, second, whole)
+            for i in range(whole, length, LANES):
+                y = gather_lanes(first, i * lines.stride, lines.stride, length - i)
+                z = gather_lanes(second, i * lines.stride, lines.stride, length - i)
+                one, one_squares = multiply_add(load(x, i), y, one), multiply_add(y, y, one_squares)
+                two, two_squares = multiply_add(load(x, i), z, two), multiply_add(z, z, two_squares)
+            is_pair = column + half < lines.rows
+            own[column] += add_lanes(one)
+            if is_pair:
+                own[other] += add_lanes(two)
+            if row == 0:
+                sums.column_squares[column] += add_lanes(one_squares)
+                sums.column_squares[other] += add_lanes(two_squares) if is_pair else 0.0
+    return _BATCH + -(-length // _BATCH)  # which also covers adding up the lanes
+
+
+@kernel()
+def multiply_thinly(
+    left: Lines, right: Lines, items: int, steps: _Steps, entries: Entries, packed: Rows
+) -> int:
+    """Return how many entries are open."""
+    values = as_floats(stack_words((MAX_ROWS + 1) * _PITCH))
+    roundings, ours = as_floats(stack_words(MAX_ROWS)), as_floats(stack_words(MAX_ROWS))
+    rows, left_open = left.rows, 0
+    sums = Sums(values, _PITCH, roundings, ours, skip(values, rows * _PITCH))
+    for item in range(items):
+        for row in range(rows + 1):
+            for i in range(right.rows):
+                values[row * _PITCH + i] = 0.0
+        for row in range(rows):
+            ours[row] = roundings[row] = 0.0
+        for start in range(0, left.length, SPAN):
+            span = min(SPAN, left.length - start)
+            invoke(
+                steps.pack,
+                (stretch_of(left, start, span), item, 0, rows, packed.first, packed.pitch),
+            )
+            arguments = packed, rows, stretch_of(right, start, span), item, sums
+            most = invoke(steps.add_thin_product, arguments)
+            for row in range(rows):
+                ours[row] += sum_of_squares(skip(packed.first, row * packed.pitch), span)
+                roundings[row] += most
+        left_open += invoke(steps.prove_plainly, (entries, item, 0, rows, sums))
+    return left_open
+
+
+def suits(product: Product) -> bool:
+    (_, rows, columns), right = product.target.out.shape, product.right.array
+    is_adjacent = right.itemsize in right.strides[-2:]
+    return (
+        rows <= MAX_ROWS
+        and columns >= MIN_COLUMNS
+        and right.shape[-1] <= MAX_LENGTH
+        and is_adjacent
+    )
+
+
+def _multiply_share(product: Product, share: Region) -> int:
+    (source, result, factor), left_open = product.encodings, 0
+    kernels = pack[source], add_thin_product[factor], prove_plainly[result]
+    steps, pitch = (
+        _Steps(*(each.address for each in kernels)),
+        pitch_of(min(product.left.array.shape[-1], SPAN)),
+    )
+    packed = Rows(recording.scratch((MAX_ROWS, pitch)), pitch)
+    for region in tiles_of(share, (len(share.items), MAX_ROWS, MAX_COLUMNS)):
+        attempt = Attempt(product, region)
+        arguments = *attempt.operands(), len(region.items), steps, attempt.entries, packed
+        attempt.left_open = attempt.run(multiply_thinly[()], [arguments], may_retry=True)
+        if 0 < attempt.left_open <= attempt.most_to_retry or recording.current():
+            attempt.retry()
+        left_open += attempt.left_open
+    return left_open
+
+
+def multiply(product: Product) -> int:
+    """Return how many entries are left open."""
+    items, rows, columns = shape = product.target.out.shape
+    tasks = schedule.count_tasks(items * rows * columns * product.left.array.shape[-1] // 4)
+    tasks = min(tasks, pool.get_threads())  # narrower shares would read shorter runs
+    by_items = min(tasks, items)
+    width = -(-columns // (tasks // by_items * LANES)) * LANES
+    shares = list(tiles_of(Region(*map(range, shape)), (-(-items // by_items), rows, width)))
+    return sum(recording.each(partial(_multiply_share, product), shares))

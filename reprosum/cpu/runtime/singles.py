@@ -1,0 +1,57 @@
+"""Rounds vectors to float32, where the scalar core's loops would take several times as long."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from reprosum._core.formats import FLOAT32, NOT_A_NUMBER, special_bits
+from reprosum.cpu.runtime.primitives import INT32, INT64, Emit, byte_offset, primitive
+from reprosum.cpu.runtime.vectors import LANES, VECTOR, lanes_type
+
+_SINGLES, _BITS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(INT32, LANES)
+_HALVES = ir.VectorType(INT32, 2 * LANES)
+
+
+@primitive
+def write_and_compare(out: Any, offset: Any, bounds: Any, differences: Any) -> tuple[Any, Emit]:
+    """Store what the first bound rounds to, and collect the bits in which the second's differs."""
+
+    def emit(context: Any, builder: Any, pointer: Any, at: Any, pair: Any, seen: Any) -> Any:
+        low, high = (
+            builder.bitcast(builder.fptrunc(builder.extract_value(pair, i), _SINGLES), _BITS)
+            for i in range(2)
+        )
+        builder.store(low, byte_offset(builder, pointer, at, _BITS), align=1)
+        padded = builder.shuffle_vector(
+            builder.xor(low, high), _BITS(0), _HALVES(list(range(2 * LANES)))
+        )
+        return builder.bitcast(builder.or_(builder.bitcast(seen, _HALVES), padded), VECTOR)
+
+    return lanes_type, emit
+
+
+@primitive
+def any_bit_set(lanes: Any) -> tuple[Any, Emit]:
+    whole = ir.IntType(64 * LANES)
+    return types.boolean, lambda _, b, x: b.icmp_unsigned("!=", b.bitcast(x, whole), whole(0))
+
+
+@primitive
+def write_sums(out: Any, offset: Any, sums: Any, count: Any) -> tuple[Any, Emit]:
+    """Store up to that many exact sums of float32 terms. A zero is +0, and all NaNs are alike."""
+    nan = _BITS(special_bits(NOT_A_NUMBER, FLOAT32))
+
+    def emit(context: Any, builder: Any, pointer: Any, at: Any, x: Any, n: Any) -> None:
+        singles = builder.fadd(builder.fptrunc(x, _SINGLES), _SINGLES(0.0))
+        is_nan = builder.fcmp_unordered("uno", singles, singles)
+        bits = builder.select(is_nan, nan, builder.bitcast(singles, _BITS))
+        with builder.if_else(builder.icmp_signed(">=", n, INT64(LANES))) as (whole, part):
+            with whole:
+                builder.store(bits, byte_offset(builder, pointer, at, _BITS), align=1)
+            with part, cgutils.for_range(builder, n) as loop:
+                place = builder.gep(byte_offset(builder, pointer, at, INT32), [loop.index])
+                builder.store(builder.extract_element(bits, loop.index), place, align=1)
+
+    return types.none, emit
