@@ -10,13 +10,17 @@ from reprosum._jobs.kinds import Call
 from reprosum._jobs.scatter import Scatter
 from reprosum.cpu.common import schedule
 from reprosum.cpu.runtime import pool, recording
-from reprosum.cpu.scatter import dense, indices, small
+from reprosum.cpu.scatter import dense, few, indices, small
 
 # With more cells than this for each row, only the cells that the index names are visited.
 SPARSE_RATIO = 4
 # Below this many outputs it is quicker to visit them all.
 SPARSE_FROM = 8192
 _COPIES_A_TERM = 4
+# Rows of this many columns outweigh counting the terms of every cell.
+WIDE = 32
+# More zeros than this come from the operating system, and cost nothing until they are touched.
+_MAX_ZEROS = 1 << 22
 
 
 def _compute(
@@ -81,6 +85,38 @@ def _is_dense(shape: tuple[int, ...], dtype: DType, terms: int) -> bool:
     return terms > 0 and is_small and not is_integral(dtype)
 
 
+def _copies_as_it_goes(
+    job: Scatter,
+    base: Array | None,
+    source: Array,
+    index: Array,
+    shape: tuple[int, ...],
+    dtype: DType,
+) -> bool:
+    """Say whether cells without terms cost the dense route no more than a copy or new zeros."""
+    columns = math.prod(shape[job.dim + 1 :])
+    is_plain = (
+        source.dtype == dtype == np.float32 and small.is_plain(job) and source.flags.c_contiguous
+    )
+    is_written_anyway = base is not None or math.prod(shape) <= _MAX_ZEROS
+    return (
+        is_plain
+        and index.ndim == 1
+        and columns >= WIDE
+        and source.size > dense.FEW_TERMS
+        and 0 not in shape
+        and is_written_anyway
+    )
+
+
+def _update_few(job: Scatter, target: Array, source: Array, index: Array) -> bool:
+    is_contiguous = all(x.flags.c_contiguous for x in (target, source, index))
+    if job.dim or not (is_contiguous and small.is_plain(job) and source.dtype == target.dtype):
+        return False
+    run = few.prepare(target.shape, source.shape, index.shape, (source.dtype, index.dtype))
+    return run is not None and not run(target, source, index)
+
+
 def update(job: Scatter, target: Array, source: Array, index: Array, has_base: bool = True) -> None:
     """Scatter in place. Without has_base the target is all zeros."""
     recording.spoil()
@@ -88,6 +124,8 @@ def update(job: Scatter, target: Array, source: Array, index: Array, has_base: b
     if _is_dense(target.shape, dtype, source.size):
         base = target if has_base else None
         target[...] = scatter(job, base, source, index, target.shape[job.dim], dtype)
+        return
+    if _update_few(job, target, source, index):
         return
     indices.require_in_range(index, target.shape[job.dim])
     if source.size and is_integral(dtype):
@@ -110,7 +148,10 @@ def scatter(
     if (out := small.scatter_arrays(job, base, source, index, cells, dtype)) is not None:
         return out
     shape = job.result_shape(source.shape, cells)
-    if (base is None or base.shape == shape) and _is_dense(shape, dtype, source.size):
+    is_dense = _is_dense(shape, dtype, source.size) or _copies_as_it_goes(
+        job, base, source, index, shape, dtype
+    )
+    if (base is None or base.shape == shape) and is_dense:
         out = np.empty(shape, dtype)
         _compute(job, out, base, source, index)
     else:

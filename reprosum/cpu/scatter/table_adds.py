@@ -10,6 +10,7 @@ from reprosum._core.machine import portable
 from reprosum._core.summation import estimate, fold
 from reprosum.cpu.common.finish import TABLE_HEADER
 from reprosum.cpu.common.layout import Index, Source
+from reprosum.cpu.runtime import inexact
 from reprosum.cpu.runtime.elements import gather_lanes, item_size, read, read_integer, read_lanes
 from reprosum.cpu.runtime.jit import kernel
 from reprosum.cpu.runtime.primitives import (
@@ -33,7 +34,7 @@ from reprosum.cpu.runtime.vectors import (
     subtract_bits,
     with_lane,
 )
-from reprosum.cpu.scatter.table_feed import AHEAD, BAD_INDEX, Slots
+from reprosum.cpu.scatter.table_feed import AHEAD, BAD_INDEX, ROUNDED, Slots
 
 _STREAM_AHEAD = 256
 # Up to this K, terms are cut into digits a vector at a time.
@@ -102,9 +103,23 @@ def _add_all(source: Source, indices: Index, count: int, slots: Slots, sum_words
     return 0
 
 
+@portable
+def _add_plainly(source: Source, indices: Index, count: int, slots: Slots) -> int:
+    sums = as_floats(skip(slots.table, TABLE_HEADER + slots.first))
+    inexact.watch()
+    for i in range(count):
+        cell = read_integer(indices, i * item_size(indices))
+        if rarely(not in_range(cell, slots.size)):
+            return BAD_INDEX
+        sums[cell] += read(source, i * item_size(source)) + 0.0
+    return 0 if inexact.was_exact(as_floats(slots.table)) else ROUNDED
+
+
 @kernel("source", "index")
 def add_estimates(source: Source, indices: Index, count: int, slots: Slots) -> int:
-    """Add adjacent terms. Return 0, or BAD_INDEX."""
+    """Add adjacent terms. Return 0, BAD_INDEX or ROUNDED."""
+    if slots.is_plain:
+        return _add_plainly(source, indices, count, slots)
     if slots.sum_words == 1:
         return _add_all(source, indices, count, slots, 1)
     return _add_all(source, indices, count, slots, 2)

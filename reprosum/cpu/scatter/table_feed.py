@@ -18,7 +18,7 @@ from reprosum.cpu.runtime.primitives import (
     stack_words,
 )
 
-BAD_INDEX = -1
+BAD_INDEX, ROUNDED = -1, 1
 # Terms between one that is added and the one whose slot is prefetched.
 AHEAD = 32
 _BATCH = 512
@@ -59,6 +59,7 @@ class Slots(NamedTuple):
     sum_words: int  # words a slot
     first: int
     size: int
+    is_plain: bool  # whether to add without checks, and report ROUNDED if that lost anything
 
 
 class Method(NamedTuple):
@@ -70,6 +71,7 @@ class Method(NamedTuple):
     finish: int
     sum_words: int
     is_fold: bool
+    plain_terms: int  # up to this many are first added plainly
 
 
 @kernel("source", "index")
@@ -105,9 +107,8 @@ def _clear(table: Words, outputs: int, method: Method) -> None:
             words[method.sum_words * i] = fold.EMPTY
 
 
-@kernel()
-def fill_table(stream: Stream, part: Part, method: Method) -> int:
-    """Return 0, or BAD_INDEX."""
+@portable
+def _fill(stream: Stream, part: Part, method: Method, is_plain: bool) -> int:
     terms, copied = as_floats(stack_words(_BATCH)), stack_words(_BATCH)
     slab = stream.cells * stream.columns
     strides = stream.source_strides
@@ -115,21 +116,35 @@ def fill_table(stream: Stream, part: Part, method: Method) -> int:
     _clear(part.table, part.outers * slab, method)
     for number in range(part.outers):
         outer = part.first_outer + number
-        slots = Slots(part.table, part.outers * slab, method.sum_words, number * slab, slab)
+        slots = Slots(
+            part.table, part.outers * slab, method.sum_words, number * slab, slab, is_plain
+        )
         if not method.copy:
             source = skip(stream.source, outer * strides.outer + part.start * strides.row)
             indices = skip(
                 stream.indices, outer * index_strides.outer + part.start * index_strides.row
             )
-            if invoke(method.add, (source, indices, part.stop - part.start, slots)):
-                return BAD_INDEX
+            verdict = invoke(method.add, (source, indices, part.stop - part.start, slots))
+            if verdict:
+                return verdict  # type: ignore[no-any-return]
             continue
         for first in range(part.start * stream.columns, part.stop * stream.columns, _BATCH):
             count = min(_BATCH, part.stop * stream.columns - first)
             if invoke(method.copy, (stream, outer, first, count, terms, copied)) < 0:
                 return BAD_INDEX
-            invoke(method.add, (terms, copied, count, slots))
+            if invoke(method.add, (terms, copied, count, slots)):
+                return ROUNDED
     return 0
+
+
+@kernel()
+def fill_table(stream: Stream, part: Part, method: Method) -> int:
+    """Return 0, or BAD_INDEX."""
+    is_plain = part.outers * (part.stop - part.start) * stream.columns <= method.plain_terms
+    verdict = ROUNDED
+    while verdict == ROUNDED:
+        verdict, is_plain = _fill(stream, part, method, is_plain), False
+    return verdict
 
 
 @kernel()

@@ -33,6 +33,8 @@ from reprosum.cpu.scatter.table_feed import (
 from reprosum.cpu.sums.folds import finish_folds
 from reprosum.cpu.sums.passes import Encodings, make_finisher
 
+# More narrow terms than this would too often round, in a table too large to need no prefetching.
+PLAIN_TERMS = 1 << 18
 _COPIED = NATIVE_FLOAT64, Encoding("i", 64, 53)
 
 
@@ -49,7 +51,13 @@ def _kernels(
     key, fill = (encodings.source, index), fill_table[()]
     copy, adder = (0, add[key]) if is_adjacent else (copy_batch[key].address, add[_COPIED])
     method = Method(
-        copy, adder.address, fill.address, finish.address, finisher.sum_words, folds > 0
+        copy,
+        adder.address,
+        fill.address,
+        finish.address,
+        finisher.sum_words,
+        folds > 0,
+        PLAIN_TERMS if finisher.sum_words == 1 else -1,
     )
     return method, finisher, fill, finish
 

@@ -26,6 +26,7 @@ from reprosum.cpu.runtime import recording
 from reprosum.cpu.runtime.jit import Compiled, Kernel
 from reprosum.cpu.runtime.vectors import LANES
 from reprosum.cpu.scatter.grouping import position_dtype
+from reprosum.cpu.sums import plain_rows
 from reprosum.cpu.sums.across_outputs import MAX_BATCH, Pace, sum_rows
 from reprosum.cpu.sums.along_terms import sum_runs
 from reprosum.cpu.sums.dot_products import dot_run, multiply_rows, multiply_runs
@@ -112,10 +113,25 @@ def _pace(layout: Layout, size: int) -> Pace:
     return Pace(rows, rows)
 
 
-def _sum_kernel(terms: Terms, source: Encoding) -> tuple[Compiled, tuple[Any, ...]]:
+def _is_alike(target: Target, encodings: Encodings) -> bool:
+    return encodings.source == encodings.result and target.alpha == 1 and target.divisors is None
+
+
+def _sum_kernel(
+    terms: Terms, target: Target, encodings: Encodings
+) -> tuple[Compiled, tuple[Any, ...]]:
+    source = encodings.source
     layout, size, key = terms.layout, source.bits // 8, (source, position_type(terms))
     if _sums_across(layout, terms.order is not None):
-        return sum_rows[key], (_pace(layout, size),)
+        careful, pace = sum_rows[key], _pace(layout, size)
+        is_narrow = source.precision <= FLOAT32.precision and layout.column_stride == size
+        if not is_narrow or layout.positions > plain_rows.MAX_TERMS * layout.cells:
+            return careful, (pace,)
+        is_alike = _is_alike(target, encodings)
+        return plain_rows.sum_rows_plainly[key], (
+            plain_rows.Careful(careful.address, pace),
+            is_alike,
+        )
     adjacent = terms.order is None and (layout.along.stride == size or layout.positions < 2)
     long_enough = layout.along.earlier is None or layout.along.size >= LONG_RUN
     return sum_runs[key], (0 if adjacent and long_enough else stage[key].address,)
@@ -141,7 +157,7 @@ def estimate_sums(
     A quick pass over products does not find out which sums are exact.
     """
     if factors is None:
-        kernel, how = _sum_kernel(terms, encodings.source)
+        kernel, how = _sum_kernel(terms, target, encodings)
     else:
         kernel, detail = _product_kernel(terms, encodings)
         how = factors, is_quick, detail
