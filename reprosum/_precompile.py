@@ -14,6 +14,7 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 
 from reprosum import cpu
 from reprosum._core import elementwise as formulas
+from reprosum._core.elementwise.brackets import BRACKETS
 from reprosum._core.elementwise.formula import FORMULAS
 from reprosum._core.encoding import Encoding
 from reprosum._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
@@ -22,7 +23,7 @@ from reprosum.cpu import elementwise
 from reprosum.cpu.runtime import notice
 from reprosum.cpu.runtime.jit import Kernel
 
-Job = tuple[str, Any]  # a kernel as "module:name" and its key, or "formula" and a name
+Job = tuple[str, Any]  # a kernel as "module:name" and its key, or "formula" or "bracket" and which
 
 HALVES = {"float16": FLOAT16, "bfloat16": BFLOAT16}
 _INTEGERS = [encoding_of(np.dtype(name)) for name in ("int64", "int32", "uint8", "bool")]
@@ -54,6 +55,8 @@ def jobs(halves: Iterable[str] = ()) -> list[Job]:
         if each is elementwise.load_block:
             found += [(name, key) for key in _INTEGERS]
     _modules(formulas)
+    narrow = [each for each in floats if each.format != FLOAT64]
+    found += [("bracket", (formula.name, each)) for formula in BRACKETS for each in narrow]
     return found + [("formula", name) for name in FORMULAS]
 
 
@@ -65,6 +68,8 @@ def _start_worker() -> None:
 def _compile(name: str, key: Any) -> None:
     if name == "formula":
         elementwise.compiled(FORMULAS[key])
+    elif name == "bracket":
+        elementwise.bracketed(FORMULAS[key[0]])[key[1]]
     else:
         pkgutil.resolve_name(name)[key]
 

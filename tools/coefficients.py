@@ -75,6 +75,7 @@ def source() -> str:
                 16,
                 2,
             ),
+            ("SHORT_EXPM1", "expm1(r) / r", lambda r: mpmath.hyp1f1(1, 2, r), -0.35, 0.35, 11, 0),
             ("ROUGH_EXP", "exp(r)", mpmath.exp, -0.35, 0.35, 10, 0),
             ("ROUGH_TAIL", "Q(x) exp(x**2 / 2) in (x - 4) / (x + 4)", scaled_tail, -1, 0.82, 18, 0),
             ("ERF", "erf(x) / x in x**2", of_square(lambda x: mpmath.erf(x) / x), 0, 1, 15, 4),

@@ -4,18 +4,21 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from reprosum._core.elementwise.brackets import BRACKETS
 from reprosum._core.elementwise.formula import MAX_OPERANDS, Formula, Operands
-from reprosum._core.formats import NOT_A_NUMBER, round_float, special_bits
+from reprosum._core.formats import round_float
 from reprosum._core.machine import portable
 from reprosum._jobs.dtypes import Array, encoding_of
 from reprosum.cpu.common import schedule
 from reprosum.cpu.common.axes import coalesce
 from reprosum.cpu.common.layout import Axes, Result, Source, make_axes, offset_of
 from reprosum.cpu.runtime import recording
-from reprosum.cpu.runtime.elements import format_of, item_size, read, write_bits
-from reprosum.cpu.runtime.jit import Compiled, kernel
+from reprosum.cpu.runtime.elements import format_of, item_size, read, write_bits, write_rounded
+from reprosum.cpu.runtime.jit import Compiled, Kernel, kernel
 from reprosum.cpu.runtime.primitives import Floats, as_floats, invoke, is_given, skip, stack_words
 
+# Fewer elements than this do not repay compiling a second kernel.
+BRACKETS_FROM = 4096
 _BLOCK = 512
 _PITCH = _BLOCK + 8  # keeps the operands out of one cache set
 
@@ -38,11 +41,13 @@ class Inputs(NamedTuple):
 
 @kernel("source")
 def load_block(source: Source, axes: Axes, start: int, count: int, block: Floats) -> int:
-    done, size = 0, item_size(source)
-    while done < count:
-        run, offset, out = count - done, offset_of(axes, start + done), skip(block, done)
-        if is_given(axes.earlier):
-            run = min(run, axes.size - (start + done) % axes.size)
+    done, size, offset = 0, item_size(source), offset_of(axes, start)
+    run, along, runs_left = count, 0, 0  # runs_left counts down to the end of the next axis
+    if is_given(axes.earlier):
+        along, runs_left = start % axes.size, axes.earlier[1] - start // axes.size % axes.earlier[1]
+        run = min(count, axes.size - along)
+    while True:
+        out = skip(block, done)
         if axes.stride == size:
             for i in range(run):
                 out[i] = read(source, offset + i * size)
@@ -53,18 +58,19 @@ def load_block(source: Source, axes: Axes, start: int, count: int, block: Floats
         else:
             for i in range(run):
                 out[i] = read(source, offset + i * axes.stride)
-        done += run
-    return 0
+        done, runs_left = done + run, runs_left - 1
+        if done == count:
+            return 0
+        offset += axes.earlier[2] - along * axes.stride
+        if runs_left == 0:
+            offset, runs_left = offset_of(axes, start + done), axes.earlier[1]
+        run, along = min(count - done, axes.size), 0
 
 
 @kernel("result")
 def store_block(out: Result, start: int, count: int, block: Floats) -> int:
-    size, fmt = item_size(out), format_of(out)
     for i in range(count):
-        bits = (
-            round_float(block[i], fmt) if block[i] == block[i] else special_bits(NOT_A_NUMBER, fmt)
-        )
-        write_bits(out, (start + i) * size, bits)
+        write_rounded(out, (start + i) * item_size(out), block[i])
     return 0
 
 
@@ -93,11 +99,37 @@ def compiled(formula: Formula) -> Compiled:
     return kernel()(evaluate_block)[()]
 
 
+@functools.cache
+def bracketed(formula: Formula) -> Kernel:
+    bracket = BRACKETS[formula]
+
+    def try_block(out: Result, start: int, count: int, blocks: Floats) -> int:
+        """Write the results, and return 0 if all are proved."""
+        fmt, doubts = format_of(out), 0
+        for i in range(count):
+            one, other = bracket(_operands(blocks, i))
+            bits = round_float(one, fmt)
+            doubts |= (bits != round_float(other, fmt)) | (one != one) | (other != other)
+            write_bits(out, (start + i) * item_size(out), bits)
+        return doubts
+
+    try_block.__name__ = f"bracket_{formula.name}"
+    return kernel("result")(try_block)
+
+
+class _Steps(NamedTuple):
+    """The addresses of kernels."""
+
+    try_block: int  # or 0
+    evaluate: int
+    store: int
+
+
 @kernel()
 def apply(
-    inputs: Inputs, evaluate: int, store: int, out: Result, is_narrow: bool, start: int, stop: int
+    inputs: Inputs, steps: _Steps, out: Result, is_narrow: bool, start: int, stop: int
 ) -> int:
-    """out is contiguous. evaluate and store are the addresses of kernels."""
+    """out is contiguous."""
     blocks = as_floats(stack_words((MAX_OPERANDS + 1) * _PITCH))
     for at in range(start, stop, _BLOCK):
         count = min(_BLOCK, stop - at)
@@ -107,8 +139,9 @@ def apply(
                 invoke(each.load, (each.source, each.axes, at, count, block))
             for i in range(count if at == start and not each.load else 0):
                 block[i] = each.value
-        invoke(evaluate, (blocks, count, is_narrow))
-        invoke(store, (out, at, count, skip(blocks, MAX_OPERANDS * _PITCH)))
+        if not steps.try_block or invoke(steps.try_block, (out, at, count, blocks)):
+            invoke(steps.evaluate, (blocks, count, is_narrow))
+            invoke(steps.store, (out, at, count, skip(blocks, MAX_OPERANDS * _PITCH)))
     return 0
 
 
@@ -137,7 +170,10 @@ def _input(x: Array | float, out: Array) -> Input:
 def evaluate(formula: Formula, out: Array, operands: Sequence[Array | float]) -> None:
     """out has no gaps and no negative strides, and the operands broadcast to it."""
     inputs = Inputs(*[_input(x, out) for x in operands], *_UNUSED[len(operands) :])
-    store = store_block[encoding_of(out.dtype)].address
-    arguments = inputs, compiled(formula).address, store, out, out.itemsize < 8
+    result, is_narrow, quick = encoding_of(out.dtype), out.itemsize < 8, 0
+    if is_narrow and out.size >= BRACKETS_FROM and formula in BRACKETS:
+        quick = bracketed(formula)[result].address
+    steps = _Steps(quick, compiled(formula).address, store_block[result].address)
+    arguments = inputs, steps, out, is_narrow
     cuts = schedule.even_cuts(0, out.size, schedule.count_tasks(out.size))
     recording.launch(apply[()], [(*arguments, *cut) for cut in cuts])

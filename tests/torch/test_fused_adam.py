@@ -6,7 +6,7 @@ import torch
 
 import reprosum.torch as rt
 from reprosum._libraries.torch import compat
-from reprosum.cpu import adam as kernel
+from reprosum.cpu.layers import adam as kernel
 from reprosum.torch._mode import adam
 from tests.helpers import KINDS, assert_same_bits, hard
 

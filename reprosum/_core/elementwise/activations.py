@@ -11,7 +11,7 @@ from reprosum._core.machine import fma, portable
 
 _rough_exp, _rough_tail = series(ROUGH_EXP), series(ROUGH_TAIL)
 _ROOT_HALF, _NORMAL_PEAK = math.sqrt(0.5), 1 / math.sqrt(2 * math.pi)
-_TANH_SCALE, _TANH_CUBIC = 4 * _NORMAL_PEAK, 0.044715
+TANH_SCALE, TANH_CUBIC = 4 * _NORMAL_PEAK, 0.044715
 
 
 @portable
@@ -82,13 +82,13 @@ def narrow_gelu_slope(grad: float, x: float) -> float:
 
 @formula
 def tanh_gelu(x: float) -> float:
-    return x * logistic(_TANH_SCALE * x * fma(_TANH_CUBIC * x, x, 1.0))
+    return x * logistic(TANH_SCALE * x * fma(TANH_CUBIC * x, x, 1.0))
 
 
 @formula
 def tanh_gelu_slope(grad: float, x: float) -> float:
-    s = logistic(_TANH_SCALE * x * fma(_TANH_CUBIC * x, x, 1.0))
-    return grad * s * fma(x * (1 - s), _TANH_SCALE * fma(3 * _TANH_CUBIC * x, x, 1.0), 1.0)
+    s = logistic(TANH_SCALE * x * fma(TANH_CUBIC * x, x, 1.0))
+    return grad * s * fma(x * (1 - s), TANH_SCALE * fma(3 * TANH_CUBIC * x, x, 1.0), 1.0)
 
 
 @formula

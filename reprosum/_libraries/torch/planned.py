@@ -5,7 +5,9 @@ replay that, and take the ordinary route if it leaves an output open.
 """
 
 import functools
+import operator
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -20,20 +22,22 @@ CALLS_BEFORE_PLANNING = 2
 # Larger calls gain nothing, and their results are better off in NumPy's huge pages.
 MAX_OPERAND_BYTES, MAX_RESULT_BYTES = 64 << 20, 16 << 20
 _MAX_ENTRIES = 4096
+# A result this small is kept as a model, since empty_like is the quickest way to allocate.
+_MAX_MODEL_BYTES = 16 << 10
 _MAX_WAIT = 1 << 10
 _CPU = torch.device("cpu")
-_IMMUTABLE = int, float, str, torch.dtype, Formula, type(None)
+_IMMUTABLE = int, float, str, torch.dtype, Formula, FunctionType, type(None)
 
 
 class _Entry:
     """After a failure it waits twice as long as the last time, so hard data costs little more."""
 
-    __slots__ = "allocate", "patience", "plan", "wait"
+    __slots__ = "allocate", "is_single", "patience", "plan", "wait"
 
     def __init__(self) -> None:
         self.plan: plans.Plan | None = None
-        self.allocate: Callable[[], Tensor]
-        self.wait, self.patience = CALLS_BEFORE_PLANNING, 0
+        self.allocate: Callable[[], Any]
+        self.wait, self.patience, self.is_single = CALLS_BEFORE_PLANNING, 0, True
 
     def fail(self) -> None:
         self.wait, self.patience = self.patience, min(2 * self.patience + 1, _MAX_WAIT)
@@ -62,7 +66,23 @@ def _addresses(x: Tensor) -> range:
     return range(x.data_ptr(), x.data_ptr() + _extent(x) * x.itemsize)
 
 
-def _record(entry: _Entry, function: Callable[..., Tensor], given: Any, options: Any) -> None:
+def _is_dense(x: Tensor) -> bool:
+    return 0 < x.nbytes == _extent(x) * x.itemsize <= MAX_RESULT_BYTES
+
+
+def _bytes_of(x: Tensor) -> Any:
+    return views.to_numpy(x.as_strided((x.numel(),), (1,))).view(np.uint8)
+
+
+def _allocator(x: Tensor | None) -> Callable[[], Tensor | None]:
+    if x is None:
+        return type(None)
+    if x.nbytes <= _MAX_MODEL_BYTES:
+        return functools.partial(torch.empty_like, x)
+    return functools.partial(torch.empty_strided, x.shape, x.stride(), dtype=x.dtype, device=_CPU)
+
+
+def _record(entry: _Entry, function: Callable[..., Any], given: Any, options: Any) -> None:
     tensors = [x for x in given if isinstance(x, Tensor)]
     is_plain = all(x.numel() and x.data_ptr() and not x.is_complex() for x in tensors)
     if not is_plain or sum(_extent(x) * x.itemsize for x in tensors) > MAX_OPERAND_BYTES:
@@ -75,23 +95,30 @@ def _record(entry: _Entry, function: Callable[..., Tensor], given: Any, options:
 
     def call() -> Any:
         out = function(*copies, *options)
-        if not 0 < out.nbytes == _extent(out) * out.itemsize <= MAX_RESULT_BYTES:
-            return np.empty(0, np.uint8)
-        shape = tuple(out.shape), out.stride()
-        entry.allocate = functools.partial(
-            torch.empty_strided, *shape, dtype=out.dtype, device=_CPU
-        )
-        return views.to_numpy(out.as_strided((out.numel(),), (1,))).view(np.uint8)
+        entry.is_single = isinstance(out, Tensor)
+        results = [out] if entry.is_single else out or []
+        if not all(x is None or _is_dense(x) for x in results):
+            return []
+        each = [_allocator(x) for x in results]
+        entry.allocate = each[0] if entry.is_single else lambda: tuple(map(operator.call, each))
+        return [_bytes_of(x) for x in results if x is not None]
 
     entry.plan = plans.record(call, [_addresses(x) for x in copies if isinstance(x, Tensor)])
 
 
-def run(
-    function: Callable[..., Tensor], given: tuple[Any, ...], options: tuple[Any, ...]
-) -> Tensor:
-    """Return function(*given, *options), for a function that returns one new tensor.
+def _run_as_a_step(function: Callable[..., Any], given: Any, options: Any) -> Any:
+    """While a larger call is recorded, this one's result may be that one's scratch."""
+    out, recorded = function(*given, *options), recording.current()
+    if recorded is not None and isinstance(out, Tensor) and _is_dense(out):
+        recorded.scratch.append(_bytes_of(out))
+    return out
+
+
+def run(function: Callable[..., Any], given: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
+    """Return function(*given, *options): a new tensor, or a tuple of those and of None.
 
     given holds plain tensors, None, and real numbers that the function only passes to a kernel.
+    The function may take views and call `run`, but no op of torch's may write to what that gives.
     """
     key, addresses, numbers = [function, options, *map(type, options)], [], []
     try:
@@ -109,8 +136,10 @@ def run(
         entry = entries.get(signature := tuple(key))
     except (RuntimeError, TypeError):  # sparse or nested, a complex number, an unhashable option
         signature, entry = (), None
-    if not signature or recording.under_way:
+    if not signature:
         return function(*given, *options)
+    if recording.under_way:
+        return _run_as_a_step(function, given, options)
     if entry is None:
         if not _is_immutable(options):
             return function(*given, *options)
@@ -128,7 +157,11 @@ def run(
             entry.wait = entry.patience
         return out
     out, known = entry.allocate(), plans.PLACEHOLDERS
-    is_done = entry.plan.run(out.data_ptr(), addresses, (*numbers, *known[len(numbers) :]))
+    if entry.is_single:
+        addresses.append(out.data_ptr())
+    else:
+        addresses += [x.data_ptr() for x in out if x is not None]
+    is_done = entry.plan.run(addresses, (*numbers, *known[len(numbers) :]) if numbers else known)
     if is_done:
         entry.patience >>= 1
         return out

@@ -96,7 +96,7 @@ def sum_of_squares(line: Floats, length: int) -> float:
     squares = broadcast(0.0)
     for i in range(0, length, LANES):
         squares = multiply_add(load(line, i), load(line, i), squares)
-    return add_lanes(squares)  # type: ignore[return-value]
+    return add_lanes(squares)  # type: ignore[no-any-return]
 
 
 @portable

@@ -8,8 +8,8 @@ from numba import types
 from numba.extending import models, register_model, unbox
 
 from reprosum._core.encoding import Encoding, NanRule, emit_widen
-from reprosum._core.formats import FLOAT64, Format
-from reprosum._core.machine import shaped
+from reprosum._core.formats import FLOAT64, NOT_A_NUMBER, Format, round_float, special_bits
+from reprosum._core.machine import portable, shaped
 from reprosum.cpu.runtime.primitives import (
     BYTE,
     INT32,
@@ -18,6 +18,7 @@ from reprosum.cpu.runtime.primitives import (
     byte_offset,
     call_llvm,
     primitive,
+    rarely,
     unbox_data,
 )
 from reprosum.cpu.runtime.vectors import BIT_PATTERNS, LANES, VECTOR, emit_broadcast, lanes_type
@@ -206,3 +207,19 @@ def is_long_integer(array: Any) -> tuple[Any, Emit]:
 @primitive
 def is_signed(array: Any) -> tuple[Any, Emit]:
     return types.boolean, lambda *_: ir.IntType(1)(array.encoding.kind == "i")
+
+
+@portable
+def read_some(array: Any, first: int, count: int) -> Any:
+    """Return up to LANES of count >= 1 adjacent elements from the first-th on, then zeros."""
+    size = item_size(array)
+    if rarely(count < LANES):
+        return gather_lanes(array, first * size, size, count)
+    return read_lanes(array, first * size)
+
+
+@portable
+def write_rounded(array: Any, offset: int, x: float) -> None:
+    """Round once and store. All NaNs come out alike."""
+    fmt = format_of(array)
+    write_bits(array, offset, round_float(x, fmt) if x == x else special_bits(NOT_A_NUMBER, fmt))

@@ -86,7 +86,8 @@ def _compile(function: Callable[..., int], slots: dict[str, Any]) -> Any:
     entry = FunctionType(_entry.__code__, {**globals(), "body": inlined})
     # A cache file for each variant: when two processes add variants to one file at once, Numba
     # can file one's code under the other's signature.
-    variant = hashlib.sha256(f"{_build_key()} {slots}".encode()).hexdigest()[:16]
+    identity = f"{_build_key()} {function.__module__} {slots}"
+    variant = hashlib.sha256(identity.encode()).hexdigest()[:16]
     entry.__qualname__ = f"{function.__name__}_{variant}"
     options = {**_OPTIONS, "forceinline": False}  # or its wrapper would hold a second copy
     with linking_only(function.__qualname__), event.install_listener("numba:compile", notice.WAIT):

@@ -1,12 +1,12 @@
 """Repeats a recorded call on new operands, in one kernel and on threads that need no GIL.
 
 Each word of each launch's arguments is stored as an offset and the number of a base: an operand's
-address, the result's, the scratch memory's, or a number that the caller gives.
+address, a result's, the scratch memory's, or a number that the caller gives.
 """
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any
 
 import numpy as np
 from numba import types
@@ -18,33 +18,16 @@ from reprosum.cpu.runtime.jit import kernel
 from reprosum.cpu.runtime.primitives import Words, skip, stack_words
 from reprosum.cpu.runtime.recording import CACHE_LINE, Launch, Recording
 
-MAX_OPERANDS = 6
+MAX_ARRAYS, MAX_NUMBERS = 11, 6
 MAX_SCRATCH = 16 << 20
 # Numbers stand in a recording as these, which no layout can produce.
-PLACEHOLDERS = tuple(1 + (2 * number + 1) * 2.0**-47 for number in range(MAX_OPERANDS))
+PLACEHOLDERS = tuple(1 + (2 * number + 1) * 2.0**-47 for number in range(MAX_NUMBERS))
 
-_NO_BASE, _SCRATCH, _RESULT, _OPERANDS, _NUMBERS = 0, 1, 2, 3, 3 + MAX_OPERANDS
+_NO_BASE, _SCRATCH, _ARRAYS, _NUMBERS = 0, 1, 2, 2 + MAX_ARRAYS
 _MAX_WORDS = 128
 
-
-class _Addresses(NamedTuple):
-    scratch: int
-    result: int
-    a: int
-    b: int
-    c: int
-    d: int
-    e: int
-    f: int
-
-
-class _Numbers(NamedTuple):
-    a: float
-    b: float
-    c: float
-    d: float
-    e: float
-    f: float
+_Addresses = Annotated[Any, types.UniTuple(types.int64, 1 + MAX_ARRAYS)]  # the scratch's first
+_Numbers = Annotated[Any, types.UniTuple(types.float64, MAX_NUMBERS)]
 
 
 @portable
@@ -78,12 +61,12 @@ def _work(program: Words, stage: Words, bases: Words, shared: Words) -> int:
 
 @kernel()
 def _replay(program: Words, parallel: int, addresses: _Addresses, numbers: _Numbers) -> int:
-    """A program is _work's entry, how many operands and stages it has, and where each starts."""
-    bases, frame, shared = stack_words(_NUMBERS + MAX_OPERANDS), stack_words(4), stack_words(2)
+    """A program is _work's entry, how many arrays and stages it has, and where each starts."""
+    bases, frame, shared = stack_words(_NUMBERS + MAX_NUMBERS), stack_words(4), stack_words(2)
     bases[_NO_BASE] = 0
     for at, address in enumerate(addresses):
         bases[_SCRATCH + at] = address
-        if address == 0 and at < 2 + program[1]:  # a tensor that has no memory
+        if address == 0 and at <= program[1]:  # a tensor that has no memory
             return 1
     for at, number in enumerate(numbers):
         bases[_NUMBERS + at] = float_bits(number)
@@ -143,18 +126,20 @@ def _encode(chain: list[Launch], memory: list[tuple[range, int, int]]) -> list[i
 
 
 class Plan:
-    """Raises _Unplaced. The ranges are the addresses of the result and the operands."""
+    """Raises _Unplaced. The ranges are the addresses of the results and the operands."""
 
     def __init__(self, recorded: Recording, places: Sequence[range]) -> None:
-        memory, used = [(at, _RESULT + n, at.start) for n, at in enumerate(places)], 0
+        memory, used = [(at, _ARRAYS + n, at.start) for n, at in enumerate(places)], 0
         for array in recorded.scratch:
             start = array.ctypes.data
+            if any(start in addresses for addresses, _, _ in memory):
+                continue
             memory.append((range(start, start + array.nbytes), _SCRATCH, start - used))
             used += array.nbytes + -array.nbytes % CACHE_LINE
         if used > MAX_SCRATCH:
             raise _Unplaced
         stages = recorded.stages
-        program = [_work[()].second_entry, len(places) - 1, len(stages), *[0] * len(stages)]
+        program = [_work[()].second_entry, len(places), len(stages), *[0] * len(stages)]
         for number, stage in enumerate(stages):
             program[3 + number] = start = len(program)
             program += [len(stage), *[0] * len(stage)]
@@ -166,19 +151,19 @@ class Plan:
         self.constants = [x for x in given if isinstance(x, Constant)]
         self.program, self.scratch_bytes = np.array(program), used
         self.is_threaded = any(len(stage) > 1 for stage in stages)
-        self.padding, self._replay = (0,) * (1 + MAX_OPERANDS - len(places)), _replay[()].run
+        self.padding, self._replay = (0,) * (MAX_ARRAYS - len(places)), _replay[()].run
 
-    def run(self, result: int, operands: Sequence[int], numbers: Any = PLACEHOLDERS) -> bool | None:
+    def run(self, arrays: Sequence[int], numbers: Any = PLACEHOLDERS) -> bool | None:
         """Say whether every output was proved, or None if our own threads must do the work."""
         parallel = pool.native_threads() if self.is_threaded else 0
         if parallel is None:
             return None
-        addresses = _arena.address, result, *operands, *self.padding
+        addresses = _arena.address, *arrays, *self.padding
         return not self._replay((self.program, parallel, addresses, numbers))
 
 
-def record(call: Callable[[], Array], operands: Sequence[range]) -> Plan | None:
-    """Return the plan of a call, if it has one. The call returns the bytes of its result.
+def record(call: Callable[[], list[Array]], operands: Sequence[range]) -> Plan | None:
+    """Return the plan of a call, if it has one. The call returns the bytes of each result.
 
     The operands, given by their addresses, lie apart from each other.
     """
@@ -187,16 +172,15 @@ def record(call: Callable[[], Array], operands: Sequence[range]) -> Plan | None:
         wanted = call()
     finally:
         del recording.under_way[threading.get_ident()]
-    if not (recorded.is_sound and recorded.stages and wanted.size):
+    places = [*operands, *(range(x.ctypes.data, x.ctypes.data + x.size) for x in wanted)]
+    if not (recorded.is_sound and recorded.stages and wanted) or len(places) > MAX_ARRAYS:
         return None
     try:
-        plan = Plan(
-            recorded, [range(wanted.ctypes.data, wanted.ctypes.data + wanted.size), *operands]
-        )
+        plan = Plan(recorded, places)
     except _Unplaced:
         return None
     # On rubbish, anything that Python wrote beside the kernels would be missing.
-    again = np.full_like(wanted, 0xA5)
+    again = [np.full_like(x, 0xA5) for x in wanted]
     _arena.memory[: plan.scratch_bytes + CACHE_LINE] = 0xA5
-    is_done = plan.run(again.ctypes.data, [each.start for each in operands])
-    return plan if is_done and np.array_equal(again, wanted) else None
+    is_done = plan.run([*(each.start for each in operands), *(x.ctypes.data for x in again)])
+    return plan if is_done and all(map(np.array_equal, again, wanted)) else None

@@ -54,7 +54,7 @@ class _Pool:
 
     def forget_workers(self) -> None:
         self.shared: openmp.SharedThreads | None = None
-        self.workers = 0
+        self.workers, self.main_thread = 0, threading.main_thread().ident
         self.hiring = threading.Lock()
         self.batches: SimpleQueue[_Batch[Any, Any]] = SimpleQueue()
 
@@ -102,7 +102,7 @@ def _shared_count(most: int) -> int:
 
     Each other Python thread would get threads of its own, and so would another count.
     """
-    if _pool.shared is None or threading.get_ident() != threading.main_thread().ident:
+    if _pool.shared is None or threading.get_ident() != _pool.main_thread:
         return 1
     size = _pool.shared.size()
     return size if size <= most else 1

@@ -154,6 +154,12 @@ def where_below(lanes: Any, limits: Any, values: Any) -> tuple[Any, Emit]:
     return lanes_type, lambda _, b, x, y, z: b.select(b.fcmp_ordered("<", x, y), z, VECTOR(0.0))
 
 
+@primitive
+def greater(lanes: Any, others: Any) -> tuple[Any, Emit]:
+    """Return the greater in each lane, or the second if either is NaN."""
+    return lanes_type, lambda _, b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y)
+
+
 def _emit_rotate(builder: Any, x: Any, steps: int) -> Any:
     rotation = ir.VectorType(INT32, LANES)([(i + steps) % LANES for i in range(LANES)])
     return builder.shuffle_vector(x, x, rotation)

@@ -3,7 +3,7 @@
 A tile in which something did is done again by sum_rows.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from reprosum._core.formats import FLOAT32
 from reprosum._core.machine import portable
@@ -26,6 +26,7 @@ from reprosum.cpu.runtime.elements import (
     item_size,
     read_integer,
     read_lanes,
+    read_some,
     viewed_as,
     write_bits,
 )
@@ -54,14 +55,6 @@ class Careful(NamedTuple):
 
     address: int
     pace: Pace
-
-
-@portable
-def _vector(row: Source, column: int, width: int) -> Any:
-    size = item_size(row)
-    if column + LANES <= width:
-        return read_lanes(row, column * size)
-    return gather_lanes(row, column * size, size, width - column)
 
 
 @portable
@@ -152,7 +145,7 @@ def sum_rows_plainly(
                 runs[2 * count - 1], run_stop = filled, at + width
                 if is_tried and is_direct and is_given(base):
                     for i in range(0, width, LANES):
-                        store(sums, i, _vector(skip(base, at * item_size(base)), i, width))
+                        store(sums, i, read_some(base, at + i, width - i))
                 elif is_tried:
                     for i in range(0, width, LANES):
                         store(sums, i, broadcast(0.0 if start < stop else NO_TERMS))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from reprosum._libraries.torch import compat, registry
 from reprosum._libraries.torch.tensors import NUMPY_DTYPES
-from reprosum.cpu import adam
+from reprosum.cpu.layers import adam
 from reprosum.torch._mode import dispatch
 
 _TESTED = "2.13."

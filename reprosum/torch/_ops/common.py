@@ -1,6 +1,6 @@
 """What the rules are written in. They run below autograd, and outside the mode."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,13 @@ from reprosum._core.elementwise import arithmetic
 from reprosum._core.elementwise.formula import Formula
 from reprosum._engine.backends import backend_of
 from reprosum._jobs.kinds import Reduce
-from reprosum._libraries.torch import compat, planned, reductions
+from reprosum._libraries.torch import compat, planned, reductions, registry
 from reprosum._libraries.torch.tensors import NUMPY_DTYPES, view_of
 from reprosum.torch._ops.table import Unsupported, is_inexact, require
 
 HALVES = frozenset([torch.float16, torch.bfloat16])
 WIDE = torch.float64
+_FLOATS = frozenset([*HALVES, torch.float32, WIDE])
 # The values of a loss's `reduction`.
 NONE, MEAN, SUM = range(3)
 
@@ -60,6 +61,20 @@ def _apply(*given: Any) -> Tensor:
         result = view_of(out)
         backend_of(result).evaluate(formula, result, views)
     return out
+
+
+def in_one_plan(steps: Callable[..., Any], given: tuple[Any, ...], *options: Any) -> Any:
+    """Return steps(*given, *options), which must keep to the terms of planned.run."""
+    if registry.is_eager(*[x for x in given if isinstance(x, Tensor)]):
+        return planned.run(steps, given, options)
+    return steps(*given, *options)
+
+
+def can_fuse(*tensors: Tensor | None) -> bool:
+    """Say whether the CPU's kernels may read these tensors, and nobody is watching the steps."""
+    given = [x for x in tensors if x is not None]
+    is_dense = all(x.is_cpu and x.layout is torch.strided and not x.is_nested for x in given)
+    return is_dense and all(x.dtype in _FLOATS for x in given) and registry.is_eager(*given)
 
 
 def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:

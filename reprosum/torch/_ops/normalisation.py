@@ -8,30 +8,45 @@ from torch import Tensor
 
 from reprosum._core.elementwise import arithmetic, layers
 from reprosum._jobs.kinds import Reduce
-from reprosum._libraries.torch import reductions, statistics
-from reprosum.torch._ops.common import HALVES, WIDE, apply, formatted_like, rounded, total
+from reprosum._libraries.torch import planned, reductions, statistics
+from reprosum._libraries.torch.tensors import view_of
+from reprosum.cpu.layers import norms
+from reprosum.torch._ops.common import (
+    HALVES,
+    WIDE,
+    apply,
+    can_fuse,
+    formatted_like,
+    in_one_plan,
+    rounded,
+    total,
+)
 from reprosum.torch._ops.table import composite, recipe, require
 
 Maybe = Tensor | None
+Sizes = tuple[int, ...]
+
+# Smaller tensors do not repay compiling the fused kernels.
+FUSED_FROM = 1 << 12
 
 
-def _mean(x: Tensor, axes: list[int]) -> Tensor:
+def _mean(x: Tensor, axes: Sizes) -> Tensor:
     mean = reductions.reduce(x, None, axes, WIDE, Reduce.MEAN, 0)
     return mean.view([1 if axis in axes else size for axis, size in enumerate(x.shape)])
 
 
-def _moments(x: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:
+def _moments(x: Tensor, axes: Sizes) -> tuple[Tensor, Tensor]:
     mean = _mean(x, axes)
     return mean, statistics.moment(x, axes, WIDE, Reduce.VARIANCE, 0.0).view(mean.shape)
 
 
-def _shaped(parameter: Maybe, shape: list[int], default: float) -> Any:
+def _shaped(parameter: Maybe, shape: Sizes, default: float) -> Any:
     require(parameter is None or parameter.numel() == math.prod(shape))
     return default if parameter is None else parameter.reshape(shape)
 
 
 def _normalise(
-    x: Tensor, mean: Tensor, variance: Tensor, epsilon: float, shape: list[int], *parameters: Maybe
+    x: Tensor, mean: Tensor, variance: Tensor, epsilon: float, shape: Sizes, *parameters: Maybe
 ) -> Any:
     """Return the result, and two statistics to save, which are at least float32, as on CUDA."""
     saved = torch.float32 if x.dtype in HALVES else x.dtype
@@ -47,17 +62,54 @@ def _normalise(
     )
 
 
+def _by_own_moments(
+    x: Tensor, weight: Maybe, bias: Maybe, epsilon: float, axes: Sizes, shape: Sizes
+) -> Any:
+    return _normalise(x, *_moments(x, axes), epsilon, shape, weight, bias)
+
+
+def _fused_gradients(
+    grad: Tensor, x: Tensor, inverse: Tensor, weight: Maybe, axes: Sizes, shape: Sizes, wanted: Any
+) -> tuple[Maybe, ...] | None:
+    like, count = x if weight is None else weight, math.prod(shape)
+    outs = (
+        torch.empty_like(x) if wanted[0] else None,
+        *(like.new_empty(count) if is_wanted else None for is_wanted in wanted[1:]),
+    )
+    views: Any = [y if y is None else view_of(y) for y in (grad, x, inverse, weight, *outs)]
+    statistics = view_of(_mean(x, axes)), views[2]
+    return outs if norms.gradients(*views[:2], statistics, views[3], shape, views[4:]) else None
+
+
+def _try_fused(
+    grad: Tensor, x: Tensor, inverse: Tensor, weight: Maybe, axes: Sizes, shape: Sizes, wanted: Any
+) -> Any:
+    if x.numel() < FUSED_FROM or not can_fuse(grad, x, inverse, weight):
+        return None
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    if (grad.shape, grad.dtype, inverse.shape) != (x.shape, x.dtype, kept):
+        return None
+    require(weight is None or weight.numel() == math.prod(shape))
+    if not (x.is_contiguous() or x.movedim(1, -1).is_contiguous()):
+        x = x.contiguous()
+    if grad.stride() != x.stride():
+        grad = torch.empty_like(x).copy_(grad)
+    return planned.run(_fused_gradients, (grad, x, inverse, weight), (axes, shape, tuple(wanted)))
+
+
 def _gradients(
     grad: Tensor,
     x: Tensor,
-    axes: list[int],
+    axes: Sizes,
     inverse: Tensor,
     weight: Maybe,
-    shape: list[int],
+    shape: Sizes,
     wanted: list[bool],
     mean: Maybe = None,
-) -> list[Maybe]:
+) -> Any:
     """shape is the weight's, with x's dimensions. A mean is given only if it is a constant."""
+    if mean is None and (fused := _try_fused(grad, x, inverse, weight, axes, shape, wanted)):
+        return fused
     unit = apply(
         layers.normalise, x, _mean(x, axes) if mean is None else mean, inverse, 1, 0, dtype=WIDE
     )
@@ -80,8 +132,8 @@ def layer_norm(x: Tensor, shape: list[int], weight: Maybe, bias: Maybe, epsilon:
     require(
         shape and all(y is None or list(y.shape[-len(shape) :]) == shape for y in (x, weight, bias))
     )
-    axes = list(range(x.ndim - len(shape), x.ndim))
-    out, *saved = _normalise(x, *_moments(x, axes), epsilon, shape, weight, bias)
+    axes = tuple(range(x.ndim - len(shape), x.ndim))
+    out, *saved = in_one_plan(_by_own_moments, (x, weight, bias, epsilon), axes, tuple(shape))
     return out.contiguous(), *saved
 
 
@@ -96,33 +148,51 @@ def layer_norm_backward(
     bias: Maybe,
     wanted: list[bool],
 ) -> Any:
-    axes, full = list(range(x.ndim - len(shape), x.ndim)), [1] * (x.ndim - len(shape)) + shape
+    axes, full = tuple(range(x.ndim - len(shape), x.ndim)), (*[1] * (x.ndim - len(shape)), *shape)
     to_x, *others = _gradients(grad, x, axes, inverse, weight, full, wanted)
     return to_x if to_x is None else to_x.contiguous(), *(
         y if y is None else y.view(shape) for y in others
     )
 
 
-def _by_channel(x: Tensor) -> tuple[list[int], list[int]]:
-    return [0, *range(2, x.ndim)], [1, x.shape[1], *[1] * (x.ndim - 2)]
+def _by_channel(x: Tensor) -> tuple[Sizes, Sizes]:
+    return (0, *range(2, x.ndim)), (1, x.shape[1], *[1] * (x.ndim - 2))
+
+
+def _by_running_moments(x: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
+    (*running, epsilon), shape = rest, _by_channel(x)[1]
+    mean, variance = (_shaped(each, shape, 0) for each in running)
+    return _normalise(x, mean, variance, epsilon, shape, weight, bias)[0]
+
+
+def _by_batch_moments(x: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
+    """Return the result, two statistics to save, and the new running ones."""
+    (axes, shape), (*running, momentum, epsilon) = _by_channel(x), rest
+    (mean, variance), count = _moments(x, axes), x.numel() // x.shape[1]
+    out, *saved = _normalise(x, mean, variance, epsilon, shape, weight, bias)
+    unbiased = apply(arithmetic.scaled_difference, variance, 0, count, count - 1)
+    updated = [
+        each if each is None else apply(arithmetic.lerp, each, statistic.view(-1), momentum)
+        for each, statistic in zip(running, (mean, unbiased), strict=False)
+    ]
+    return out, *(each.view(-1) for each in saved), *updated
 
 
 @recipe("native_batch_norm", "_native_batch_norm_legit")
 def batch_norm(x: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
-    (axes, shape), (*running, is_training, momentum, epsilon) = _by_channel(x), rest
+    *running, is_training, momentum, epsilon = rest
     if not is_training:
         require(len(running) == 2 and running[0] is not None and running[1] is not None)
-        mean, variance = (_shaped(each, shape, 0) for each in running)
-        out, saved, _ = _normalise(x, mean, variance, epsilon, shape, weight, bias)
-        return formatted_like(out, x), saved.new_empty(0), saved.new_empty(0)
+        out = in_one_plan(_by_running_moments, (x, weight, bias, *running, epsilon))
+        dtype = torch.float32 if x.dtype in HALVES else x.dtype
+        return formatted_like(out, x), *(running[0].new_empty(0, dtype=dtype) for _ in running)
     require(x.numel() and all(each is None or each.shape == x.shape[1:2] for each in running))
-    (mean, variance), count = _moments(x, axes), x.numel() // x.shape[1]
-    out, *saved = _normalise(x, mean, variance, epsilon, shape, weight, bias)
-    unbiased = apply(arithmetic.scaled_difference, variance, 0, count, count - 1)
-    for each, statistic in zip(running, (mean, unbiased), strict=False):
+    given = x, weight, bias, *running, momentum, epsilon
+    out, mean, inverse, *updated = in_one_plan(_by_batch_moments, given)
+    for each, new in zip(running, updated, strict=True):
         if each is not None:
-            each.copy_(apply(arithmetic.lerp, each, statistic.view(-1), momentum))
-    return formatted_like(out, x), *(each.view(-1) for each in saved)
+            each.copy_(new)
+    return formatted_like(out, x), mean, inverse
 
 
 @recipe("native_batch_norm_backward")
@@ -151,16 +221,16 @@ def without_cudnn(*arguments: Any) -> Tensor:
     return torch.native_batch_norm(*arguments[:-1])[0]
 
 
-def _grouped(x: Tensor, groups: int) -> tuple[Tensor, list[int], list[int]]:
+def _grouped(x: Tensor, groups: int) -> tuple[Tensor, Sizes, Sizes]:
     x = x.unflatten(1, (groups, x.shape[1] // groups))
-    return x, list(range(2, x.ndim)), [1, *x.shape[1:3], *[1] * (x.ndim - 3)]
+    return x, tuple(range(2, x.ndim)), (1, *x.shape[1:3], *[1] * (x.ndim - 3))
 
 
 @recipe("native_group_norm")
 def group_norm(x: Tensor, weight: Maybe, bias: Maybe, *sizes: Any) -> Any:
     *_, groups, epsilon = sizes
     grouped, axes, shape = _grouped(x, groups)
-    out, *saved = _normalise(grouped, *_moments(grouped, axes), epsilon, shape, weight, bias)
+    out, *saved = in_one_plan(_by_own_moments, (grouped, weight, bias, epsilon), axes, shape)
     return formatted_like(out.flatten(1, 2), x), *(each.view(len(x), groups) for each in saved)
 
 

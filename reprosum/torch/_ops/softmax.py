@@ -1,13 +1,50 @@
 """softmax and its relatives: exponentials in float64, and their exact sum."""
 
+import functools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from reprosum._core.elementwise import arithmetic, functions, layers
-from reprosum.torch._ops.common import WIDE, apply, axes_of, converted, floating, total
+from reprosum._libraries.torch import planned
+from reprosum._libraries.torch.tensors import view_of
+from reprosum.cpu.layers import softmax as fused
+from reprosum.torch._ops.common import (
+    WIDE,
+    apply,
+    axes_of,
+    can_fuse,
+    converted,
+    floating,
+    in_one_plan,
+    total,
+)
 from reprosum.torch._ops.table import always, recipe
+
+# Smaller tensors do not repay compiling the fused kernels, nor shorter rows running them.
+FUSED_FROM, MIN_FUSED_ROW = 1 << 14, 32
+
+
+def _by_rows(*arguments: Any) -> Tensor | None:
+    *tensors, function, options = arguments
+    out = torch.empty_like(tensors[0])
+    return out if function(*map(view_of, (*tensors, out)), *options) else None
+
+
+def _fused(
+    tensors: tuple[Tensor, ...], axes: list[int], dtype: torch.dtype, function: Any, *options: Any
+) -> Any:
+    """Return the result of a fused function, or None if it does not suit."""
+    x = tensors[0]
+    if x.numel() < FUSED_FROM or axes != [x.ndim - 1] or x.shape[-1] < MIN_FUSED_ROW:
+        return None
+    if dtype == WIDE or not can_fuse(*tensors):
+        return None
+    is_alike = all(y.dtype == dtype and y.shape == x.shape and y.is_contiguous() for y in tensors)
+    return planned.run(_by_rows, tensors, (function, options)) if is_alike else None
 
 
 def _peaks(x: Tensor, axes: list[int]) -> Tensor:
@@ -17,52 +54,66 @@ def _peaks(x: Tensor, axes: list[int]) -> Tensor:
     return x.amax(axes, keepdim=True)
 
 
-def _log_total(x: Tensor, peaks: Tensor, axes: list[int]) -> Tensor:
+def _log_total(x: Tensor, peaks: Tensor, axes: Sequence[int]) -> Tensor:
     return apply(
         functions.log, total(apply(layers.exp_of_difference, x, peaks, dtype=WIDE), axes, WIDE)
     )
 
 
-def _softmax(x: Tensor, peaks: Tensor, axes: list[int], dtype: torch.dtype) -> Tensor:
+def _shares(x: Tensor, peaks: Tensor, axes: Sequence[int], dtype: torch.dtype) -> Tensor:
     terms = apply(layers.exp_of_difference, x, peaks, dtype=WIDE)
-    return apply(
-        arithmetic.scaled_difference, terms, 0, 1, total(terms, axes, WIDE), dtype=dtype
-    ).contiguous()
+    return apply(arithmetic.scaled_difference, terms, 0, 1, total(terms, axes, WIDE), dtype=dtype)
 
 
-@recipe("_softmax")
-def softmax(x: Tensor, dim: int, widens: bool) -> Tensor:
-    axes = axes_of(x, dim)
-    return _softmax(x, _peaks(x, axes), axes, torch.float32 if widens else x.dtype)
+def _log_shares(x: Tensor, peaks: Tensor, axes: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return apply(layers.less_both, x, peaks, _log_total(x, peaks, axes), dtype=dtype)
+
+
+def _forward(is_log: bool, x: Tensor, dim: int, widens: bool) -> Tensor:
+    axes, dtype = axes_of(x, dim), torch.float32 if widens else x.dtype
+    out: Tensor | None = _fused((x,), axes, dtype, fused.softmax, is_log, math.nan)
+    if out is None:
+        steps = _log_shares if is_log else _shares
+        out = in_one_plan(steps, (x, _peaks(x, axes)), tuple(axes), dtype)
+    return out.contiguous()
+
+
+recipe("_softmax")(functools.partial(_forward, False))
+recipe("_log_softmax")(functools.partial(_forward, True))
 
 
 @recipe("_safe_softmax")
-def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
     """A row that is all -inf gives zeros."""
     x, axes = converted(x, dtype), axes_of(x, dim)
+    if (out := _fused((x,), axes, x.dtype, fused.softmax, False, 0.0)) is not None:
+        return out
     peaks = _peaks(x, axes)
-    out, is_masked = _softmax(x, peaks, axes, x.dtype), peaks == -math.inf
+    out = in_one_plan(_shares, (x, peaks), tuple(axes), x.dtype).contiguous()
+    is_masked = peaks == -math.inf
     return out.masked_fill_(is_masked, 0) if is_masked.any() else out
 
 
+def _slopes(grad: Tensor, out: Tensor, axes: Sequence[int]) -> Tensor:
+    mean = total(apply(arithmetic.times, grad, out, 1, dtype=WIDE), axes, WIDE)
+    return apply(arithmetic.scaled_difference, grad, mean, out, 1, dtype=out.dtype)
+
+
 @recipe("_softmax_backward_data")
-def softmax_backward(grad: Tensor, out: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    mean = total(apply(arithmetic.times, grad, out, 1, dtype=WIDE), axes_of(out, dim), WIDE)
-    slope = apply(arithmetic.scaled_difference, grad, mean, out, 1, dtype=out.dtype)
+def softmax_backward(grad: Tensor, out: Tensor, dim: int, dtype: torch.dtype) -> Any:
+    axes = axes_of(out, dim)
+    if (slope := _fused((grad, out), axes, out.dtype, fused.slopes)) is None:
+        slope = in_one_plan(_slopes, (grad, out), tuple(axes))
     return slope.to(dtype).contiguous()  # CUDA fuses a widening cast, which the CPU undoes after
 
 
-@recipe("_log_softmax")
-def log_softmax(x: Tensor, dim: int, widens: bool) -> Tensor:
-    axes, dtype = axes_of(x, dim), torch.float32 if widens else x.dtype
-    peaks = _peaks(x, axes)
-    return apply(layers.less_both, x, peaks, _log_total(x, peaks, axes), dtype=dtype).contiguous()
+def _log_slopes(grad: Tensor, out: Tensor, axes: Sequence[int]) -> Tensor:
+    return apply(layers.log_softmax_slope, grad, out, total(grad, axes, WIDE), dtype=out.dtype)
 
 
 @recipe("_log_softmax_backward_data")
-def log_softmax_backward(grad: Tensor, out: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    sums = total(grad, axes_of(out, dim), WIDE)
-    return apply(layers.log_softmax_slope, grad, out, sums, dtype=out.dtype).to(dtype).contiguous()
+def log_softmax_backward(grad: Tensor, out: Tensor, dim: int, dtype: torch.dtype) -> Any:
+    return in_one_plan(_log_slopes, (grad, out), tuple(axes_of(out, dim))).to(dtype).contiguous()
 
 
 @recipe("logsumexp", when=always)

@@ -3,12 +3,12 @@
 from typing import Annotated, Any, NamedTuple
 
 from reprosum._core.elementwise import arithmetic
-from reprosum._core.formats import NOT_A_NUMBER, round_float, special_bits, to_odd
+from reprosum._core.formats import to_odd
 from reprosum._core.machine import portable
 from reprosum._jobs.dtypes import DType, encoding_of
 from reprosum.cpu.common import schedule
 from reprosum.cpu.runtime import recording
-from reprosum.cpu.runtime.elements import format_of, item_size, read, write_bits
+from reprosum.cpu.runtime.elements import item_size, read, write_rounded
 from reprosum.cpu.runtime.jit import kernel
 from reprosum.cpu.runtime.primitives import to_single
 
@@ -40,12 +40,6 @@ def _held(x: float, like: Values) -> float:
     return to_single(x) if item_size(like) == 4 else x
 
 
-@portable
-def _store(out: Values, at: int, x: float) -> None:
-    fmt = format_of(out)
-    write_bits(out, at, round_float(x, fmt) if x == x else special_bits(NOT_A_NUMBER, fmt))
-
-
 @kernel("result")
 def _update(
     weights: Values, grads: Values, means: Values, squares: Values, how: Settings, cut: _Cut
@@ -62,9 +56,11 @@ def _update(
         square = _held(read(squares, at) * beta2, weights)
         square = _held(_add_product(square, grad, grad, 1 - how.beta2), weights)
         root = _held(_held(_sqrt(square), weights) / correction, weights)
-        _store(weights, at, _add_quotient(weight, mean, _held(root + eps, weights), how.rate))
-        _store(means, at, mean)
-        _store(squares, at, square)
+        write_rounded(
+            weights, at, _add_quotient(weight, mean, _held(root + eps, weights), how.rate)
+        )
+        write_rounded(means, at, mean)
+        write_rounded(squares, at, square)
     return 0
 
 

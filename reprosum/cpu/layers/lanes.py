@@ -1,0 +1,28 @@
+"""Estimates of long sums of float64, held one in each lane of a vector."""
+
+from typing import Any
+
+from reprosum._core.machine import portable
+from reprosum._core.summation import estimate
+from reprosum.cpu.runtime.vectors import LANES, broadcast, lane_of
+
+Sums = tuple[Any, Any, Any]
+
+
+@portable
+def no_sums() -> Sums:
+    return broadcast(0.0), broadcast(0.0), broadcast(0.0)
+
+
+@portable
+def absorb(sums: Sums, terms: Any) -> Sums:
+    return estimate.absorb(sums[0], sums[1], sums[2], terms)
+
+
+@portable
+def merged(sums: Sums) -> estimate.Estimate:
+    high = low = slack = 0.0
+    for i in range(LANES):
+        other = lane_of(sums[0], i), lane_of(sums[1], i), lane_of(sums[2], i)
+        high, low, slack = estimate.merge(high, low, slack, other)
+    return high, low, slack
