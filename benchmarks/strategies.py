@@ -147,7 +147,7 @@ STRATEGIES: dict[str, tuple[Any, ...]] = {
     ),
     "One kernel: a first AdamW step of 1e6": (
         partial(_in_mode_on, _adam_step, (10**6,), (10**6,)),
-        (adam, "_fits", lambda _: False),
+        (adam, "_addresses", lambda _: []),
     ),
     "Windows by rows: depthwise 3x3 of (16, 32, 32, 32)": (
         partial(_in_mode_on, torch.conv2d, (16, 32, 32, 32), (32, 1, 3, 3), groups=32),

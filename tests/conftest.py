@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import reprosum as rs
-from reprosum.cpu.matmul import attempt, levels
+from reprosum.cpu.matmul import attempt, levels, thin
 from reprosum.cpu.runtime import pool
 from reprosum.cpu.scatter import dense, grouping, small, table_pass
 from reprosum.cpu.scatter import strategy as scatters
@@ -93,6 +93,7 @@ def ran(monkeypatch):
     watch(small, "scatter")
     watch(attempt.Attempt, "retry_with")
     watch(levels, "_redo")
+    watch(thin, "_multiply_share")
     watch(moments, "resolve_moments")
     watch(prefixes, "resolve_prefixes")
     return counts

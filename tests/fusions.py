@@ -11,7 +11,7 @@ from torch.nn import functional
 import reprosum.torch as rt
 from reprosum._libraries.torch import planned
 from reprosum.cpu import elementwise
-from reprosum.torch._ops import normalisation, softmax
+from reprosum.torch._ops import losses, lstm_cell, normalisation, softmax
 from tests.cases import pick
 from tests.helpers import assert_same_bits, hard, tensor
 
@@ -31,6 +31,8 @@ def fusing(is_on):
             stack.enter_context(mock.patch.object(*threshold, 1 if is_on else math.inf))
         if not is_on:
             stack.enter_context(mock.patch.object(planned, "CALLS_BEFORE_PLANNING", math.inf))
+            stack.enter_context(mock.patch.object(lstm_cell, "try_fused", lambda *_: None))
+            stack.enter_context(mock.patch.object(losses, "_is_plain_mean", lambda *_: False))
         yield
 
 
@@ -76,9 +78,30 @@ def _group_norm(rng):
     return lambda x, *given: functional.group_norm(lay_out(x), groups, *given), [shape, *parameters]
 
 
+def _lstm(rng):
+    steps, batch, width = _sides(rng, [1, 3], [1, 4], [2, 9])
+    order, used = int(rng.integers(3)), pick(rng, [[0], [2], [0, 1, 2]])
+
+    def run(x, hidden, memory, *weights):
+        outs = torch.lstm(x, (hidden, memory), weights, False, 1, 0.0, True, False, False)
+        out = sum(outs[number] for number in used).expand(x.shape)
+        for _ in range(order):  # a penalty on the gradients, which is differentiated in its turn
+            grads = torch.autograd.grad(out.square().sum(), (x, memory), create_graph=True)
+            out = out + grads[0] * grads[1]
+        return out
+
+    return run, [[steps, batch, width], *[[1, batch, width]] * 2, *[[4 * width, width]] * 2]
+
+
+def _nll_loss(rng):
+    shape = _sides(rng, [1, 37], [1, 5]) + pick(rng, [[], [2, 3]])
+    classes = torch.from_numpy(rng.integers(shape[1], size=[shape[0], *shape[2:]]))
+    return lambda x: functional.nll_loss(x, classes).expand(shape), [shape]
+
+
 FAMILIES = {
     each.__name__[1:]: each
-    for each in (_activation, _softmax, _layer_norm, _batch_norm, _group_norm)
+    for each in (_activation, _softmax, _layer_norm, _batch_norm, _group_norm, _lstm, _nll_loss)
 }
 
 
@@ -87,7 +110,8 @@ def _results(function, operands, upstream):
     with rt.reproducible():
         outs = function(*leaves)
         outs = outs if isinstance(outs, tuple) else (outs,)
-        return [*outs, *torch.autograd.grad(outs[0], leaves, tensor(upstream))]
+        found = [*outs, *torch.autograd.grad(outs[0], leaves, tensor(upstream))]
+    return [x.masked_fill(x.isnan(), math.nan) for x in found]  # the mode leaves a NaN's sign free
 
 
 def check(rng, family, dtype, kinds):

@@ -5,7 +5,13 @@ from typing import Any
 from reprosum._api import arguments
 from reprosum._jobs.kinds import Call, Reduce
 from reprosum._jobs.scatter import Scatter
-from reprosum._libraries.choice import checked_once, is_tensor, lazy_library_of, library_of
+from reprosum._libraries.choice import (
+    add_few_rows,
+    checked_once,
+    is_tensor,
+    lazy_library_of,
+    library_of,
+)
 from reprosum._libraries.ndarrays import is_cupy
 from reprosum._libraries.protocol import Library
 
@@ -83,6 +89,10 @@ def _add(
     return out if given.ndim else out.reshape(())
 
 
+def _are_defaults(dim: Any, alpha: Any, fold: Any) -> bool:
+    return type(dim) is type(alpha) is int and dim == 0 and alpha == 1 and fold is None
+
+
 def scatter_add(input: Any, dim: int, index: Any, src: Any, *, fold: int | None = None) -> Any:
     """Return `torch.scatter_add(input, dim, index, src)`, with each cell exact and rounded once.
 
@@ -105,6 +115,9 @@ def scatter_add(input: Any, dim: int, index: Any, src: Any, *, fold: int | None 
 
 def scatter_add_(input: Any, dim: int, index: Any, src: Any, *, fold: int | None = None) -> Any:
     """Do `scatter_add` in place, and return `input`. After an error it is unchanged."""
+    is_flat = getattr(input, "ndim", 0) == 1
+    if is_flat and _are_defaults(dim, 1, fold) and add_few_rows(input, index, src):
+        return input
     return _add(input, index, src, Call.SCATTER_ADD, True, dim, 1, fold)
 
 
@@ -134,6 +147,8 @@ def index_add_(
     input: Any, dim: int, index: Any, source: Any, *, alpha: complex = 1, fold: int | None = None
 ) -> Any:
     """Do `index_add` in place, and return `input`. After an error it is unchanged."""
+    if _are_defaults(dim, alpha, fold) and add_few_rows(input, index, source):
+        return input
     return _add(input, index, source, Call.INDEX_ADD, True, dim, alpha, fold)
 
 

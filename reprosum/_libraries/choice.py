@@ -26,6 +26,15 @@ def checked_once(function: Callable[..., Any], given: tuple[Any, ...], *options:
     return registry.shortcut(function, given, options)
 
 
+def add_few_rows(target: Any, index: Any, src: Any) -> bool:
+    """Say whether a small index_add_ along the first axis could be done without any checks."""
+    if not is_tensor(target):
+        return False
+    import reprosum._libraries.torch.in_place as in_place
+
+    return in_place.add_few_rows(target, index, src)
+
+
 def library_named(name: str) -> Library:
     library: Library = pkgutil.resolve_name(f"reprosum._libraries.{_ADAPTERS[name]}:LIBRARY")
     return library

@@ -42,7 +42,7 @@ def trained(values, optimiser_class, options, lay_out=torch.clone):
 def test_the_same_bits_as_op_by_op(kind, dtype, fused, eager_threads, monkeypatch):
     values = hard(np.random.default_rng(0), kind, (4, 1003), dtype)
     ours = [trained(values, *each) for each in SETTINGS]
-    monkeypatch.setattr(adam, "_fits", lambda _: False)
+    monkeypatch.setattr(adam, "_addresses", lambda _: [])
     for found, each in zip(ours, SETTINGS, strict=True):
         for pair in zip(found, trained(values, *each), strict=True):
             assert_same_bits(*pair)

@@ -18,7 +18,7 @@ import reprosum as rs
 from reprosum.cpu.common import finish
 from reprosum.cpu.runtime.elements import NATIVE_FLOAT64
 from reprosum.cpu.sums import ladder
-from tests import replays, routes
+from tests import fusions, oracle, replays, routes
 from tests.backends import open_backend
 from tests.cases import pick, writable
 from tests.helpers import KINDS, LAYOUTS, ROOT, assert_same_bits, fenced
@@ -73,18 +73,26 @@ def on_emulator(seed: int) -> int:
         return sum(run_case(seed, number, backend, None) for number in range(BATCH))
 
 
-def by_replay(seed: int) -> int:
-    """Each recording serves ten cases."""
+def _by_tens(checks: Any, dtypes: list[Any], seed: int) -> int:
+    """Each drawn call serves ten cases."""
     right = 0
     for number in range(BATCH // 10):
         rng = np.random.default_rng([seed, number])
-        family, dtype = pick(rng, list(replays.FAMILIES)), pick(rng, ["f2", "f4", "f8"])
+        family, dtype = pick(rng, list(checks.FAMILIES)), pick(rng, dtypes)
         try:
-            replays.check(rng, family, dtype, [pick(rng, list(KINDS)) for _ in range(10)])
+            checks.check(rng, family, dtype, [pick(rng, list(KINDS)) for _ in range(10)])
             right += 10
         except Exception as error:
-            print(f"recording {number} of seed {seed}, {family}: {error!r}", flush=True)
+            print(f"call {number} of seed {seed}, {family}: {error!r}", flush=True)
     return right
+
+
+def by_replay(seed: int) -> int:
+    return _by_tens(replays, ["f2", "f4", "f8"], seed)
+
+
+def when_fused(seed: int) -> int:
+    return _by_tens(fusions, [*oracle.FLOATS, "f4", "f4"], seed)
 
 
 def _start_worker(is_checked: bool) -> None:
@@ -158,7 +166,8 @@ def sweep_the_mode() -> int:
 def main(cases: int = 1_000_000, first_seed: int = 0) -> int:
     _require_fences()
     wrong = 0
-    for run, percent in (with_bounds_checking, 10), (on_emulator, 4), (by_replay, 6), (on_cpu, 80):
+    percents = {with_bounds_checking: 10, on_emulator: 4, by_replay: 6, when_fused: 4, on_cpu: 76}
+    for run, percent in percents.items():
         seeds = range(first_seed, first_seed - -cases * percent // (100 * BATCH))
         right, count = _run_batches(run, seeds), len(seeds) * BATCH
         print(f"{right:,} of {count:,} cases right {run.__name__.replace('_', ' ')}", flush=True)

@@ -1,6 +1,7 @@
 """In-place scatters on tensors, at a cost that does not depend on the target's size."""
 
 import ctypes
+import functools
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from reprosum._jobs.dtypes import AnyArray
 from reprosum._jobs.scatter import Scatter
 from reprosum._libraries.torch import compat, scatters
 from reprosum._libraries.torch.registry import is_eager, needs_grad
-from reprosum._libraries.torch.tensors import view_of
+from reprosum._libraries.torch.tensors import NUMPY_DTYPES, address_of, view_of
+from reprosum.cpu.scatter import few
 
 _MAX_PLANNED_TERMS = 1 << 22
 
@@ -67,6 +69,35 @@ def _are_plainly_apart(target: Tensor, src: Tensor, index: Tensor) -> bool:
         if not other.is_contiguous() or -other.nbytes < other.data_ptr() - start < target.nbytes:
             return False
     return target.is_contiguous()
+
+
+@functools.lru_cache(maxsize=1024)
+def _for_few(table: Any, source: Any, index: Any, *dtypes: torch.dtype) -> Any:
+    terms, entries = map(NUMPY_DTYPES.get, dtypes[1:])
+    if dtypes[0] != dtypes[1] or terms is None or entries is None or entries.kind not in "iu":
+        return None
+    is_sparse = len(table) > 0 < len(source) and table[0] > source[0]
+    return few.prepare(table, source, index, (terms, entries)) if is_sparse else None
+
+
+def add_few_rows(target: Tensor, index: Any, src: Any) -> bool:
+    """Try index_add_ along the first axis, on unchecked operands. Say whether it is done."""
+    if index is None or src is None or not is_eager(target, index, src) or needs_grad(target, src):
+        return False
+    try:
+        run = _for_few(target.shape, src.shape, index.shape, target.dtype, src.dtype, index.dtype)
+        if run is None or not (target.is_cpu and src.is_cpu and index.is_cpu):
+            return False
+        table, terms, entries = address_of(target), address_of(src), address_of(index)
+    except RuntimeError:  # sparse or nested
+        return False
+    size = target.nbytes if table and terms and entries else 0
+    if not size or -src.nbytes < terms - table < size or -index.nbytes < entries - table < size:
+        return False
+    if target.is_inference() or run(table, terms, entries):
+        return False
+    torch.autograd.graph.increment_version(target)
+    return True
 
 
 def update(job: Scatter, target: Tensor, src: Tensor, index: Tensor) -> None:

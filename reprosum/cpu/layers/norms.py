@@ -124,7 +124,7 @@ def add_slopes(rows: _Rows, by_column: bool, planes: _Planes, start: int, stop: 
 
 
 class _Parts(NamedTuple):
-    """Sum j has the estimates at layer * step + j * run + i, for each layer and each i below run."""
+    """Sum j has the estimates at layer * step + j * run + i, for each layer and i below run."""
 
     layers: int
     step: int

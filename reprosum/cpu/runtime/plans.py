@@ -18,7 +18,7 @@ from reprosum.cpu.runtime.jit import kernel
 from reprosum.cpu.runtime.primitives import Words, skip, stack_words
 from reprosum.cpu.runtime.recording import CACHE_LINE, Launch, Recording
 
-MAX_ARRAYS, MAX_NUMBERS = 11, 6
+MAX_ARRAYS, MAX_NUMBERS = 13, 6
 MAX_SCRATCH = 16 << 20
 # Numbers stand in a recording as these, which no layout can produce.
 PLACEHOLDERS = tuple(1 + (2 * number + 1) * 2.0**-47 for number in range(MAX_NUMBERS))

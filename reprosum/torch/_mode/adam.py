@@ -1,17 +1,20 @@
 """Sends plain CPU parameters of Adam and AdamW through one kernel instead of nine ops."""
 
 import functools
-from collections.abc import Callable
-from itertools import pairwise
+from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from reprosum._libraries.torch import compat, registry
-from reprosum._libraries.torch.tensors import NUMPY_DTYPES
+from reprosum._libraries.torch.tensors import NUMPY_DTYPES, address_of
 from reprosum.cpu.layers import adam
 from reprosum.torch._mode import dispatch
+
+# A weight, its gradient, mean and square; their addresses; its step counter.
+_Group = tuple[Sequence[Tensor], list[int], Tensor]
 
 _TESTED = "2.13."
 _VARIANTS = "amsgrad", "maximize", "capturable", "differentiable", "has_complex"
@@ -29,29 +32,35 @@ def _is_plain(options: dict[str, Any]) -> bool:
     )
 
 
-def _fits(tensors: tuple[Tensor, ...]) -> bool:
-    first = tensors[0]
+def _addresses(tensors: Sequence[Tensor]) -> list[int]:
+    """Return where they lie, or nothing if the kernel cannot take them."""
+    first, found = tensors[0], []
     for x in tensors:
         if type(x) not in registry.PLAIN_TYPES or x.layout is not torch.strided or x.is_nested:
-            return False
-        if not (x.is_cpu and x.is_contiguous() and x.data_ptr()) or x.is_neg() or x.is_inference():
-            return False
-        if x.shape != first.shape or x.dtype != first.dtype:
-            return False
-    starts = sorted(x.data_ptr() for x in tensors)
-    is_apart = all(b - a >= first.nbytes for a, b in pairwise(starts))
-    return is_apart and first.dtype in (torch.float32, torch.float64)
+            return []
+        if not x.is_cpu or x.is_inference() or x.shape != first.shape or x.dtype != first.dtype:
+            return []
+        found.append(address_of(x))
+    a, b, c, d = sorted(found)
+    is_apart = a and min(b - a, c - b, d - c) >= first.nbytes
+    return found if is_apart and first.dtype in (torch.float32, torch.float64) else []
 
 
-def _fused(tensors: tuple[Tensor, ...], counter: Tensor, options: dict[str, Any]) -> None:
+def _settings(step: float, options: dict[str, Any]) -> adam.Settings:
     lr, beta1, beta2, eps, decay = (options[name] for name in _NUMBERS)
-    with compat.without_python_dispatch():
-        step = counter.add_(1).item()
     decays = (1 - lr * decay, 0) if options["decoupled_weight_decay"] else (1, decay)
     numbers = *decays, 1 - beta1, beta2, (1 - beta2**step) ** 0.5, eps, -(lr / (1 - beta1**step))
-    addresses, dtype = [x.data_ptr() for x in tensors], NUMPY_DTYPES[tensors[0].dtype]
-    adam.update(addresses, tensors[0].numel(), dtype, adam.Settings(*map(float, numbers)))
-    torch.autograd.graph.increment_version([tensors[0], *tensors[2:]])
+    return adam.Settings(*map(float, numbers))
+
+
+def _fused(groups: list[_Group], options: dict[str, Any]) -> None:
+    settings: dict[float, adam.Settings] = {}
+    with compat.without_python_dispatch():
+        for (weight, _, *moments), addresses, counter in groups:
+            step = counter.add_(1).item()
+            how = settings.get(step) or settings.setdefault(step, _settings(step, options))
+            adam.update(addresses, weight.numel(), NUMPY_DTYPES[weight.dtype], how)
+            torch.autograd.graph.increment_version([weight, *moments])
 
 
 @functools.cache
@@ -67,7 +76,7 @@ def _agrees(original: Callable[..., None]) -> bool:
     for options["decoupled_weight_decay"] in False, True:
         values = torch.arange(1, 1025, dtype=torch.float32, device="cpu").reshape(4, -1) / 777
         ours, theirs, two = values.clone(), values.clone(), values.new_full((), 2)
-        _fused(tuple(ours), two.clone(), options)
+        _fused([(tuple(ours), [x.data_ptr() for x in ours], two.clone())], options)
         original(*[[x] for x in theirs], [], [two], **options)
         results.append(torch.equal(ours, theirs))
     mode.calls = calls
@@ -82,9 +91,12 @@ def step(original: Callable[..., None], *lists: list[Tensor], **options: Any) ->
     if not (mode and is_unwatched and len(lists) == 6 and _is_plain(options) and _agrees(original)):
         original(*lists, **options)
         return
-    for *given, counter in zip(*lists[:4], lists[5], strict=True):
-        if _fits(tensors := tuple(given)):
-            _fused(tensors, counter, options)
-            mode.calls.update(("replaced", name) for name in _REPLACED)
+    each = zip(zip(*lists[:4], strict=True), lists[5], strict=True)
+    groups = [(tensors, _addresses(tensors), counter) for tensors, counter in each]
+    for fits, run in groupby(groups, lambda group: bool(group[1])):
+        if fits:
+            _fused(taken := list(run), options)
+            mode.calls.update({("replaced", name): len(taken) for name in _REPLACED})
         else:
-            original(*[[x] for x in tensors], [], [counter], **options)
+            for tensors, _, counter in run:
+                original(*[[x] for x in tensors], [], [counter], **options)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reprosum.torch._ops.arithmetic import are_plain
 from reprosum.torch._ops.common import converted
 from reprosum.torch._ops.table import REPLACED, Kind, Rule, always, call, require
 from reprosum.torch._sparse import to_dense
@@ -55,6 +56,13 @@ def _with_outs(rule: Rule, names: list[str]) -> Rule:
     )
 
 
+def _can_update(x: Tensor, y: Any, *alpha: Any) -> bool:
+    """Say whether torch's own in-place sum or product is safe, and cannot fail."""
+    if alpha or not are_plain(x, y) or x.layout is not torch.strided:
+        return False
+    return not isinstance(y, Tensor) or (y.ndim == 0 and y.device == x.device)
+
+
 def _foreach(name: str, is_in_place: bool) -> Rule:
     """Do the tensors one by one, so that grouping them changes nothing."""
 
@@ -62,9 +70,14 @@ def _foreach(name: str, is_in_place: bool) -> Rule:
         count, results = max(len(x) for x in arguments if isinstance(x, list)), []
         if name.startswith("addc") and len(arguments) > 3 and isinstance(arguments[3], Tensor):
             arguments = *arguments[:3], arguments[3].tolist()
-        for each in zip(
-            *[x if isinstance(x, list) else [x] * count for x in arguments], strict=True
-        ):
+        lists = [x if isinstance(x, list) else [x] * count for x in arguments]
+        calls = list(zip(*lists, strict=True))
+        is_simple = is_in_place and name in ("add", "sub", "mul") and not options
+        if is_simple and all(_can_update(*each) for each in calls):
+            for x, y in calls:
+                getattr(x, f"{name}_")(y)
+            return None
+        for each in calls:
             if name.startswith("addc") and len(each) > 3:
                 each, options = each[:3], {"value": each[3]}
             elif name == "linalg_vector_norm" and len(each) > 2:

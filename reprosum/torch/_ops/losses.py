@@ -35,28 +35,45 @@ def mse_loss_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -
     return apply(arithmetic.scaled_difference, x, target, grad, divisor_of(x, reduction) / 2)
 
 
-def _classes(x: Tensor, target: Tensor, weight: Tensor | None, ignored: int) -> tuple[Any, ...]:
-    """Return the axis of the classes, each sample's class there, its weight, and if it counts."""
+def _targets(x: Tensor, target: Tensor) -> tuple[int, Tensor]:
+    """Return the axis of the classes, and each sample's class there."""
     axis = min(x.ndim - 1, 1)
-    require_alike(x, weight)
-    require(
-        target.dtype in (torch.int64, torch.uint8)
-        and (weight is None or weight.shape == (x.shape[axis],))
-    )
+    require(target.dtype in (torch.int64, torch.uint8))
     require(
         target.shape == x.shape[:1] + x.shape[2:] if axis else target.numel() == 1 >= target.ndim
     )
-    target = target.long().unsqueeze(1) if axis else target.long().view(1)
+    return axis, target.long().unsqueeze(1) if axis else target.long().view(1)
+
+
+def _is_plain_mean(
+    x: Tensor, classes: Tensor, weight: Tensor | None, reduction: int, ignored: int
+) -> bool:
+    """Say whether every sample counts alike, and its class exists."""
+    if weight is not None or reduction != MEAN or x.ndim < 2 or x.itemsize < 4 or not x.numel():
+        return False
+    low, high = map(int, classes.aminmax())
+    return low >= 0 and high < x.shape[1] and not low <= ignored <= high
+
+
+def _weighted(
+    x: Tensor, axis: int, target: Tensor, weight: Tensor | None, ignored: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each sample's class, or 0 if it is ignored, its weight, and whether it counts."""
+    require_alike(x, weight)
+    require(weight is None or weight.shape == (x.shape[axis],))
     counts = target != ignored
     classes = target * counts
     require(((classes >= 0) & (classes < x.shape[axis])).all())
-    return axis, classes, counts.to(x.dtype) if weight is None else weight[classes] * counts, counts
+    return classes, counts.to(x.dtype) if weight is None else weight[classes] * counts, counts
 
 
 @exact("nll_loss_forward", "nll_loss2d_forward")
 def nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
     """Only a weighted mean is a recipe: the quotient of two exact sums, each in float64."""
-    axis, classes, weights, counts = _classes(x, target, weight, ignored)
+    axis, classes = _targets(x, target)
+    if _is_plain_mean(x, classes, weight, reduction, ignored):
+        return rs.mean(x.gather(axis, classes).neg_()), x.new_full((), classes.numel())
+    classes, weights, counts = _weighted(x, axis, classes, weight, ignored)
     terms = (-x.gather(axis, classes)).masked_fill(~counts, 0)
     if reduction == NONE:
         return (terms * weights).squeeze(axis), x.new_zeros(()) if axis else rs.sum(weights)
@@ -79,7 +96,11 @@ def nll_loss_backward(
     ignored: int,
     total: Tensor,
 ) -> Tensor:
-    axis, classes, weights, counts = _classes(x, target, weight, ignored)
+    axis, classes = _targets(x, target)
+    if grad.dtype == x.dtype and _is_plain_mean(x, classes, weight, reduction, ignored):
+        share = apply(arithmetic.scaled_difference, 0, 1, grad, classes.numel())
+        return x.new_zeros(x.shape).scatter_(axis, classes, share.expand(classes.shape))
+    classes, weights, counts = _weighted(x, axis, classes, weight, ignored)
     grad = grad.unsqueeze(1) if grad.ndim and reduction == NONE and axis else grad
     divisor = rs.sum(weights, dtype=WIDE) if reduction == MEAN else 1
     shares = apply(arithmetic.scaled_difference, 0, weights, grad, divisor).masked_fill(~counts, 0)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout, linear
 
+from reprosum.torch._ops import lstm_cell
 from reprosum.torch._ops.layers import at_least_float32
 from reprosum.torch._ops.table import composite, require
 
@@ -17,6 +18,8 @@ Cell = Callable[[Tensor, Tensor, State], State]
 
 
 def _lstm(given: Tensor, recalled: Tensor, state: State) -> State:
+    if fused := lstm_cell.try_fused(given, recalled, state[1]):
+        return fused
     enter, forget, candidate, leave = (given + recalled).chunk(4, -1)
     memory = forget.sigmoid() * state[1] + enter.sigmoid() * candidate.tanh()
     return [leave.sigmoid() * memory.tanh(), memory]
