@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import reprosum as rs
 from reprosum.cpu.matmul import attempt, levels, thin
-from reprosum.cpu.runtime import pool
+from reprosum.cpu.runtime import pool, tiers
 from reprosum.cpu.scatter import dense, grouping, small, table_pass
 from reprosum.cpu.scatter import strategy as scatters
 from reprosum.cpu.statistics import moments, prefixes
@@ -27,6 +27,7 @@ settings.register_profile(
 settings.register_profile("long", settings.get_profile("seeded"), max_examples=3000)
 settings.register_profile("quick", settings.get_profile("seeded"), max_examples=12)
 settings.load_profile("seeded")
+tiers.TERMS = 0  # or what a test reaches would depend on the cache and on the tests before it
 
 
 def pytest_collection_modifyitems(items):

@@ -4,11 +4,13 @@ from reprosum._jobs.tiling import DirectLimits
 from reprosum.cpu.common import schedule
 from reprosum.cpu.matmul import levels, regions, sliced, thin
 from reprosum.cpu.matmul import strategy as products
+from reprosum.cpu.runtime import tiers
 from reprosum.cpu.scatter import dense, small, table_pass
 from reprosum.cpu.scatter import strategy as scatters
 from reprosum.cpu.sums import ladder
 
 EAGER_THREADS = [(schedule, "MIN_TASK", 8), (schedule, "MIN_PIECE", 2)]
+NO_SPECIAL_KERNELS = tiers, "is_due", lambda *_: False
 
 _GENERAL = [(small, "is_plain", lambda *form: False)]
 _SORTED = [*_GENERAL, (table_pass, "scatter_into_tables", lambda *arguments: None)]
@@ -37,5 +39,6 @@ MULTIPLIERS = {
     "blas": [*_BLAS, (sliced, "CHUNK", 4)],
     "tiled": [*_BLAS, (regions, "TILE_WORDS", 1500), (regions, "MIN_SPAN", 16)],
     "own": [*_SLICED, (levels, "SMALL", 0), (levels, "RIVALS_BLAS", True), *_SMALL_BLOCKS],
+    "entries": [*_SLICED, NO_SPECIAL_KERNELS],
     "thin": [_NOT_DIRECT, (thin, "MIN_COLUMNS", 1)],
 }

@@ -15,6 +15,14 @@ from reprosum.cpu.runtime import notice
 notice.PATIENCE, sys.stderr = 0, sys.stdout
 reprosum.sum([1.0])
 """
+_TIERS = """
+import reprosum
+from reprosum.cpu.runtime import tiers
+from reprosum.cpu.sums.along_terms import sum_runs
+for calls in 1, tiers.CALLS:
+    assert {reprosum.sum([1e16, 1.0, -1e16]) for _ in range(calls)} == {1}
+    print(bool(sum_runs), end=" ")
+"""
 _NOT_LISTED = """
 import torch, reprosum.torch as rt
 from reprosum import _precompile
@@ -42,3 +50,8 @@ def test_compile_covers_what_training_needs():
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
     assert "100%" in done.stderr
     assert run_python(_NOT_LISTED) == "True set()"
+
+
+def test_a_special_kernel_waits_for_many_calls_unless_it_is_cached(tmp_path):
+    assert run_python(_TIERS, NUMBA_CACHE_DIR=str(tmp_path)) == "False True"
+    assert run_python(_TIERS, NUMBA_CACHE_DIR=str(tmp_path)) == "True True"

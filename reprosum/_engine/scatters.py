@@ -9,7 +9,6 @@ from reprosum._engine.backends import backend_of
 from reprosum._jobs.dtypes import AnyArray, DType
 from reprosum._jobs.kinds import Call
 from reprosum._jobs.scatter import BadIndex, BadOffsets, Scatter, without_repeats
-from reprosum.cpu.runtime import recording
 
 
 def _trimmed(job: Scatter, source: AnyArray, index: AnyArray) -> tuple[AnyArray, AnyArray]:
@@ -28,7 +27,6 @@ def _trimmed(job: Scatter, source: AnyArray, index: AnyArray) -> tuple[AnyArray,
 def _cells(job: Scatter, index: AnyArray) -> int:
     if job.size is not None and job.call != Call.BINCOUNT:
         return job.size
-    recording.spoil()
     return max(backend_of(index).cells_needed(index), job.size or 0)
 
 

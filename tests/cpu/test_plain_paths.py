@@ -1,5 +1,7 @@
 """Plain float64 sums, which stand only if the processor says that nothing rounded."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -14,7 +16,8 @@ from reprosum.cpu.runtime.primitives import Floats
 from reprosum.cpu.scatter import few
 from tests import oracle
 from tests.cases import pick
-from tests.helpers import assert_same_bits, hard, kinds, rngs, tensor
+from tests.helpers import assert_same_bits, hard, kinds, layouts, rngs, shapes, tensor
+from tests.routes import NO_SPECIAL_KERNELS
 
 F4 = np.dtype("f4")
 # In float64 the last term is lost, and with it what breaks the tie of the first two in float32.
@@ -102,3 +105,11 @@ def test_the_short_way_into_a_tensor_declines_whatever_needs_checking():
     assert not table.any() and table._version == 0
     assert in_place.add_few_rows(table, index, terms)
     assert table[3] == 2 and table._version == 1
+
+
+@given(rngs, kinds, layouts)
+def test_sums_before_their_special_kernels_are_compiled(eager_threads, rng, kind, layout):
+    x = hard(rng, kind, shapes(rng), pick(rng, oracle.FLOATS))
+    axis = pick(rng, [None, *range(x.ndim)])
+    with mock.patch.object(*NO_SPECIAL_KERNELS):
+        assert_same_bits(rs.sum(layout(x), axis), oracle.reduce(x, axis))

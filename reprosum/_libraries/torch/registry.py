@@ -122,10 +122,11 @@ def _attach(name: str, op: Op, compute: Op, count: int, rules: Derivatives) -> t
 
 def _planned(compute: Op, count: int, *arguments: Any) -> Tensor:
     options = [tuple(x) if type(x) is list else x for x in arguments[count:]]
-    return planned.run(compute, arguments[:count], tuple(options))
+    out: Tensor = planned.run(compute, arguments[:count], tuple(options))
+    return out
 
 
-def shortcut(function: Op, given: tuple[Any, ...], options: tuple[Any, ...]) -> Tensor:
+def shortcut(function: Op, given: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
     """Return function(*given, *options), with its checks skipped if they have passed before."""
     if is_eager(*given) and not needs_grad(*given):
         return planned.run(function, given, options)

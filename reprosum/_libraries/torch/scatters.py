@@ -13,7 +13,6 @@ from reprosum._jobs.scatter import Scatter
 from reprosum._libraries.torch.reductions import for_input, rescale
 from reprosum._libraries.torch.registry import Derivatives, Op, register
 from reprosum._libraries.torch.tensors import NUMPY_DTYPES, address_of, from_view, view_of
-from reprosum.cpu.runtime import recording
 from reprosum.cpu.scatter import indices, small
 
 _JOB = "int call, int dim, SymInt? size, Scalar alpha, int reduce, int fold"
@@ -30,7 +29,6 @@ def scatter_small(
     if not terms or not cells or base == 0 or dtype != src.dtype:
         return None
     if input is None and size is None and src.numel() <= small.MAX_TERMS:
-        recording.spoil()
         size = indices.cells_needed(view_of(index))
     dtypes = NUMPY_DTYPES[dtype], NUMPY_DTYPES[index.dtype]
     return small.scatter(base, shape, terms, src.shape, cells, index.shape, dtypes, dim, size)

@@ -5,12 +5,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from reprosum._jobs.dtypes import Array, DType, encoding_of
+from reprosum._core.summation.estimate import OPEN
+from reprosum._jobs.dtypes import Array, DType, as_words, encoding_of
 from reprosum._jobs.tiling import DirectLimits
 from reprosum.cpu.common.axes import coalesce
 from reprosum.cpu.common.layout import Axes, Factors, Layout, Terms, make_axes
 from reprosum.cpu.matmul import levels, thin
-from reprosum.cpu.matmul.attempt import Product, matrices_of
+from reprosum.cpu.matmul.attempt import Attempt, Product, Region, matrices_of
+from reprosum.cpu.matmul.packing import pack_panels
+from reprosum.cpu.runtime import tiers
 from reprosum.cpu.sums import passes
 from reprosum.cpu.sums.ladder import RESOLVE_SHARE, climb, make_target
 
@@ -39,6 +42,16 @@ def _finish_directly(product: Product, finish: Callable[..., None]) -> None:
     finish(terms, product.with_base().target, passes.Encodings(theirs, result, ours), factors)
 
 
+def _entry_by_entry(product: Product) -> int:
+    """Use only the kernels that a packed product needs for its open entries."""
+    out = product.target.out
+    as_words(out).fill(OPEN)
+    attempt = Attempt(product, Region(*map(range, out.shape)))
+    attempt.left_open = int(out.size)
+    attempt.retry()
+    return attempt.left_open
+
+
 def multiply_lines(left: Array, right: Array, bias: Array | None, dtype: DType, fold: int) -> Array:
     """Multiply real lines by lines, (*batch, line, inner), whose batch shapes are equal."""
     (*batch, rows, length), columns = left.shape, right.shape[-2]
@@ -58,6 +71,8 @@ def multiply_lines(left: Array, right: Array, bias: Array | None, dtype: DType, 
     # At level 0, packing repays however short the lines are.
     elif DIRECT.admit(items, rows, columns, max(length, is_plain * (DIRECT.uses + 1))):
         left_open, finish = out.size, climb
+    elif is_plain and not tiers.is_due(pack_panels, encodings.factor, out.size * length):
+        left_open, finish = _entry_by_entry(product), passes.resolve_open
     else:
         left_open, finish = levels.multiply(product), passes.resolve_open
     if left_open:

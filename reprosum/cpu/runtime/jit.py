@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import os
 from collections.abc import Callable
+from pathlib import Path
 from types import FunctionType
 from typing import Any, get_args, get_type_hints
 
@@ -12,6 +13,7 @@ import llvmlite.binding
 import numba
 from numba import types
 from numba.core import event
+from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 
 from reprosum._core.encoding import Encoding
@@ -75,6 +77,16 @@ def _entry(arguments: tuple[Any, ...]) -> Any:
     return count
 
 
+def _file_name(function: Callable[..., int], slots: dict[str, Any]) -> str:
+    """Give each variant a cache file of its own.
+
+    When two processes add variants to one file at once, Numba can file one's code under the other's
+    signature.
+    """
+    identity = f"{_build_key()} {function.__module__} {slots}"
+    return f"{function.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+
+
 def _compile(function: Callable[..., int], slots: dict[str, Any]) -> Any:
     hints = get_type_hints(function, include_extras=True)
     parameters = [
@@ -84,11 +96,7 @@ def _compile(function: Callable[..., int], slots: dict[str, Any]) -> Any:
 
     inlined = numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
     entry = FunctionType(_entry.__code__, {**globals(), "body": inlined})
-    # A cache file for each variant: when two processes add variants to one file at once, Numba
-    # can file one's code under the other's signature.
-    identity = f"{_build_key()} {function.__module__} {slots}"
-    variant = hashlib.sha256(identity.encode()).hexdigest()[:16]
-    entry.__qualname__ = f"{function.__name__}_{variant}"
+    entry.__qualname__ = _file_name(function, slots)
     options = {**_OPTIONS, "forceinline": False}  # or its wrapper would hold a second copy
     with linking_only(function.__qualname__), event.install_listener("numba:compile", notice.WAIT):
         try:
@@ -116,13 +124,21 @@ class Kernel(dict[Any, Compiled]):
     def __init__(self, function: Callable[..., int], slots: tuple[str, ...]) -> None:
         self.function, self.slots = function, slots
 
+    def _elements(self, key: Any) -> dict[str, Any]:
+        return dict(zip(self.slots, key if len(self.slots) != 1 else (key,), strict=True))
+
     def __missing__(self, key: Any) -> Compiled:
-        elements = key if len(self.slots) != 1 else (key,)
         with global_compiler_lock:
             if key not in self:
-                slots = dict(zip(self.slots, elements, strict=True))
-                self[key] = Compiled(_compile(self.function, slots))
+                self[key] = Compiled(_compile(self.function, self._elements(key)))
             return self[key]
+
+    def is_on_disk(self, key: Any) -> bool:
+        try:
+            folder = Path(FunctionCache(_entry).cache_path)
+        except RuntimeError:  # there is no writable directory
+            return False
+        return any(folder.glob(f"*.{_file_name(self.function, self._elements(key))}-*.nbi"))
 
 
 def kernel(*slots: str) -> Callable[[Callable[..., int]], Kernel]:

@@ -7,12 +7,13 @@ import numpy as np
 from reprosum._jobs.dtypes import Array
 from reprosum._jobs.scatter import BadIndex, BadOffsets
 from reprosum.cpu.common import schedule
-from reprosum.cpu.runtime import pool
+from reprosum.cpu.runtime import pool, recording
 from reprosum.cpu.scatter.grouping import position_dtype
 
 
 def cells_needed(index: Array) -> int:
     """Return max(index) + 1 for a 1-D index, or 0 if that is less."""
+    recording.spoil()
     if index.size == 0:
         return 0
     tasks = schedule.count_tasks(len(index) // 4)

@@ -22,7 +22,7 @@ from reprosum.cpu.common.finish import (
 )
 from reprosum.cpu.common.layout import Factors, Layout, Share, Target, Terms
 from reprosum.cpu.common.staging import stage
-from reprosum.cpu.runtime import recording
+from reprosum.cpu.runtime import recording, tiers
 from reprosum.cpu.runtime.jit import Compiled, Kernel
 from reprosum.cpu.runtime.vectors import LANES
 from reprosum.cpu.scatter.grouping import position_dtype
@@ -122,10 +122,12 @@ def _sum_kernel(
 ) -> tuple[Compiled, tuple[Any, ...]]:
     source = encodings.source
     layout, size, key = terms.layout, source.bits // 8, (source, position_type(terms))
-    if _sums_across(layout, terms.order is not None):
+    count = target.out.size * layout.positions // max(layout.cells, 1)
+    if _sums_across(layout, terms.order is not None) or not tiers.is_due(sum_runs, key, count):
         careful, pace = sum_rows[key], _pace(layout, size)
         is_narrow = source.precision <= FLOAT32.precision and layout.column_stride == size
-        if not is_narrow or layout.positions > plain_rows.MAX_TERMS * layout.cells:
+        is_short = layout.positions <= plain_rows.MAX_TERMS * layout.cells
+        if not (is_narrow and is_short and tiers.is_due(plain_rows.sum_rows_plainly, key, count)):
             return careful, (pace,)
         is_alike = _is_alike(target, encodings)
         return plain_rows.sum_rows_plainly[key], (

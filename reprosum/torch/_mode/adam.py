@@ -53,7 +53,7 @@ def _settings(step: float, options: dict[str, Any]) -> adam.Settings:
     return adam.Settings(*map(float, numbers))
 
 
-def _fused(groups: list[_Group], options: dict[str, Any]) -> None:
+def _fused(groups: Sequence[_Group], options: dict[str, Any]) -> None:
     settings: dict[float, adam.Settings] = {}
     with compat.without_python_dispatch():
         for (weight, _, *moments), addresses, counter in groups:

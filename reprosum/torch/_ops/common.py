@@ -40,7 +40,8 @@ def apply(formula: Formula, *operands: Any, dtype: torch.dtype | None = None) ->
 
     The result is laid out as the first full-sized tensor, and by default has the first's dtype.
     """
-    return planned.run(_apply, operands, (formula, dtype))
+    out: Tensor = planned.run(_apply, operands, (formula, dtype))
+    return out
 
 
 def _apply(*given: Any) -> Tensor:

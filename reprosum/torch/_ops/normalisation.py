@@ -78,7 +78,8 @@ def _fused_gradients(
     )
     views: Any = [y if y is None else view_of(y) for y in (grad, x, inverse, weight, *outs)]
     statistics = view_of(_mean(x, axes)), views[2]
-    return outs if norms.gradients(*views[:2], statistics, views[3], shape, views[4:]) else None
+    is_done = norms.gradients(views[0], views[1], statistics, views[3], shape, views[4:])
+    return outs if is_done else None
 
 
 def _try_fused(
