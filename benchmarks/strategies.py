@@ -14,22 +14,24 @@ import reprosum.torch as rt
 from benchmarks.harness import Call, best_time, draw, print_row, require_same_bits
 from reprosum._engine.accumulator import BufferedSums, Sums
 from reprosum._libraries.torch import planned
+from reprosum.cpu import elementwise
 from reprosum.cpu.accumulator import strategy as accumulator
 from reprosum.cpu.common import schedule
-from reprosum.cpu.matmul import levels, sliced
+from reprosum.cpu.matmul import levels, sliced, thin
 from reprosum.cpu.matmul import strategy as matmul
 from reprosum.cpu.runtime import pool
 from reprosum.cpu.scatter import dense, small
 from reprosum.cpu.scatter import strategy as scatter
 from reprosum.cpu.statistics import prefixes
-from reprosum.cpu.sums import ladder, passes
+from reprosum.cpu.sums import ladder, passes, plain_rows
 from reprosum.torch._mode import adam
-from reprosum.torch._ops import convolution
+from reprosum.torch._ops import convolution, lstm_cell, normalisation, softmax
 
 Patch = tuple[Any, str, Any]
 
 _NEVER = 1 << 62
 _BLAS: Patch = levels, "RIVALS_BLAS", False
+_NOT_THIN: Patch = thin, "MIN_COLUMNS", _NEVER
 
 
 def _scatter(terms: int, cells: int, columns: tuple[int, ...] = (), hub: float = 0) -> Call:
@@ -77,6 +79,30 @@ def _in_mode_on(function: Any, *shapes: tuple[int, ...], **options: Any) -> Call
     return partial(_in_mode, partial(function, *map(torch.randn, shapes), **options))
 
 
+def _gradient(function: Any, x: torch.Tensor, weight: torch.Tensor) -> Any:
+    leaves = x.detach().requires_grad_(), weight.detach().requires_grad_()
+    return torch.autograd.grad(function(*leaves), leaves, x)[0]
+
+
+def _layer_norm(x: torch.Tensor, weight: torch.Tensor) -> Any:
+    return torch.layer_norm(x, weight.shape, weight)
+
+
+def _lstm(x: torch.Tensor, weight: torch.Tensor) -> Any:
+    return torch.lstm(x, (x[:1], x[:1]), (weight, weight), False, 1, 0.0, True, False, False)[0]
+
+
+def _few_in_place() -> Call:
+    table, terms = np.zeros(10**7, "f4"), draw("normal", 1000, "f4")
+    index = np.random.default_rng(0).integers(0, len(table), len(terms))
+
+    def call() -> Any:
+        table[index] = 0
+        return rs.index_add_(table, 0, index, terms)[index]
+
+    return call
+
+
 def _accumulated(x: Any) -> Any:
     return rs.Accumulator(x.shape[1:]).add(x).result()
 
@@ -100,6 +126,14 @@ STRATEGIES: dict[str, tuple[Any, ...]] = {
         partial(_scatter, 1000, 10**7),
         (scatter, "SPARSE_FROM", _NEVER),
     ),
+    "A hash of cells: 1,000 into 1e7 in place": (
+        _few_in_place,
+        (scatter, "_update_few", lambda *_: False),
+    ),
+    "The inexact flag: scatter 1e4 x 128 into 2,000": (
+        partial(_scatter, 10**4, 2000, (128,)),
+        (plain_rows, "MAX_TERMS", 0),
+    ),
     "Pieces: sum of 3e7": (
         partial(_reduction, rs.sum, (3 * 10**7,)),
         (schedule, "MIN_PIECE", _NEVER),
@@ -119,11 +153,14 @@ STRATEGIES: dict[str, tuple[Any, ...]] = {
     "Direct products: matmul 1 x 2048 x 2048": (
         partial(_product, 1, 2048, 2048, "f4"),
         (matmul, "DIRECT", matmul.DIRECT._make([0, 0, 0])),
+        _NOT_THIN,
     ),
     "Quick estimate: the same": (
         partial(_product, 1, 2048, 2048, "f4"),
         (ladder, "QUICK_FROM", _NEVER),
+        _NOT_THIN,
     ),
+    "Thin products: the same": (partial(_product, 1, 2048, 2048, "f4"), _NOT_THIN),
     "Our gemm, not BLAS: float32 256^3": (partial(_product, 256, 256, 256, "f4"), _BLAS),
     "Our gemm, not BLAS: float32 1024^3": (partial(_product, 1024, 1024, 1024, "f4"), _BLAS),
     "Our gemm, not BLAS: float64 1024^3": (partial(_product, 1024, 1024, 1024, "f8"), _BLAS),
@@ -149,6 +186,22 @@ STRATEGIES: dict[str, tuple[Any, ...]] = {
         partial(_in_mode_on, _adam_step, (10**6,), (10**6,)),
         (adam, "_addresses", lambda _: []),
     ),
+    "Brackets: tanh of 1e6": (
+        partial(_in_mode_on, torch.tanh, (10**6,)),
+        (elementwise, "BRACKETS_FROM", _NEVER),
+    ),
+    "Fused softmax: 1024 x 1024": (
+        partial(_in_mode_on, torch.softmax, (1024, 1024), dim=1),
+        (softmax, "FUSED_FROM", _NEVER),
+    ),
+    "Fused gradients: layer norm of 2048 x 256": (
+        partial(_in_mode_on, partial(_gradient, _layer_norm), (2048, 256), (256,)),
+        (normalisation, "FUSED_FROM", _NEVER),
+    ),
+    "One node a cell: LSTM of 50 x 8 x 64, with gradients": (
+        partial(_in_mode_on, partial(_gradient, _lstm), (50, 8, 64), (256, 64)),
+        (lstm_cell, "try_fused", lambda *_: None),
+    ),
     "Windows by rows: depthwise 3x3 of (16, 32, 32, 32)": (
         partial(_in_mode_on, torch.conv2d, (16, 32, 32, 32), (32, 1, 3, 3), groups=32),
         (convolution, "_has_longer_rows", lambda *_: False),
@@ -163,7 +216,7 @@ def _race(name: str, build: Callable[[], Call], off: Patch, *shared: Patch) -> N
         for patch in shared:
             stack.enter_context(mock.patch.object(*patch))
         wanted, ours = call(), best_time(call)
-        with mock.patch.object(*off):
+        with mock.patch.object(*off), mock.patch.dict(planned.entries, clear=True):
             require_same_bits(call(), wanted)
             without = best_time(call)
         print_row(name, min(ours, best_time(call)), "without", without, 0.9)
