@@ -6,7 +6,7 @@ PYTHONS ?= python3.11 python3.13
 STACK := build/gpu-stack
 STACK_PYTHON ?= python3.12
 
-.PHONY: demo test test-quick test-gpu-stack lint format bench bench-gpu notebooks
+.PHONY: demo test test-quick test-gpu-stack lint format bench bench-cliffs bench-gpu notebooks
 .PHONY: sweep test-arm soak check-install coefficients chart ops-page
 
 # pip would byte-compile on one core. As it does, we pass over files for other Pythons.
@@ -43,8 +43,13 @@ format: $(READY)
 	$(BIN)/ruff check --fix .
 
 # Where they are set, these two variables slow NumPy's BLAS.
+RACE := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE OMP_NUM_THREADS=2 $(BIN)/python -m
+
 bench: $(READY)
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE OMP_NUM_THREADS=2 $(BIN)/python -m benchmarks $(ARGS)
+	$(RACE) benchmarks $(ARGS)
+
+bench-cliffs: $(READY)
+	$(RACE) benchmarks.cliffs $(ARGS)
 
 # .venv has no CUDA torch, so this runs in the machine's own Python. docs/cuda.md lists its needs.
 bench-gpu:

@@ -8,8 +8,18 @@ import reprosum.torch as rt
 from reprosum._core.elementwise.brackets import BRACKETS
 from reprosum._core.elementwise.formula import MAX_OPERANDS
 from reprosum.cpu import elementwise
-from reprosum.cpu.layers import norms, softmax
-from reprosum.torch._ops import losses, lstm_cell
+from reprosum.cpu.layers import norms, scans, softmax
+from reprosum.torch._ops import (
+    attention_blocks,
+    distances,
+    embeddings,
+    losses,
+    lstm_cell,
+    ordering,
+    ranking,
+    updates,
+    weighted,
+)
 from tests import fusions, oracle
 from tests.helpers import KINDS, assert_same_bits, hard
 
@@ -20,7 +30,16 @@ _WITNESSES = {
     **dict.fromkeys(("layer_norm", "batch_norm", "group_norm"), (norms, "gradients", bool)),
     "lstm": (lstm_cell, "try_fused", bool),
     "nll_loss": (losses, "_is_plain_mean", bool),
+    "attention": (attention_blocks, "backward", bool),
+    "cdist": (distances, "_by_kernel", torch.is_tensor),
+    "products": (scans, "multiply_scaled_along", lambda out: out is None),
+    "resampling": (weighted, "sum_runs", torch.is_tensor),
+    "bags": (embeddings, "sum_runs", torch.is_tensor),
+    "extremes": (ordering, "apply", torch.is_tensor),
+    "ranking": (ranking, "_best_places", torch.is_tensor),
+    "updates": (updates, "_suits", bool),
 }
+_SEEDS = {"attention": 60, "cdist": 30, "updates": 40, "ranking": 30}
 _OTHER_DTYPES = [pytest.param(x, marks=pytest.mark.slow) for x in (oracle.BFLOAT16, "f2", "f8")]
 
 
@@ -35,7 +54,7 @@ def test_fused_and_separate_steps_agree_on_hard_data(family, dtype, eager_thread
         return out
 
     monkeypatch.setattr(module, name, watched)
-    for seed in range(12 if dtype == "f4" else 3):
+    for seed in range(_SEEDS.get(family, 12) if dtype == "f4" else 3):
         fusions.check(np.random.default_rng(seed), family, dtype, KINDS)
     assert dtype != "f4" or True in verdicts
 
@@ -49,7 +68,7 @@ def test_a_bracket_holds_its_formulas_value(formula):
     for row in np.concatenate(rows).astype("f4").tolist():
         try:
             (low, high), value = sorted(BRACKETS[formula](row)), formula.evaluate(row, True)
-        except (ValueError, OverflowError):  # plain Python's way of giving a NaN
+        except (ValueError, ArithmeticError):  # plain Python's way of giving a NaN
             continue
         if low <= high and abs(value) > 1e-200:  # below that, all three round to zero
             known += 1

@@ -53,6 +53,17 @@ def squared_difference(x: float, y: float) -> float:
 
 
 @formula
+def greater(x: float, y: float) -> float:
+    """A NaN wins, and +0 is above -0."""
+    return x if x > y else y if y > x else x if (x == y) & (x != 0) else x + y
+
+
+@formula
+def lesser(x: float, y: float) -> float:
+    return x if x < y else y if y < x else x if (x == y) & (x != 0) else -(-x - y)
+
+
+@formula
 def lerp(start: float, end: float, weight: float) -> float:
     step = end - start
     return fma(weight, step, start) if abs(weight) < 0.5 else fma(weight - 1, step, end)

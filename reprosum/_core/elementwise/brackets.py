@@ -22,6 +22,8 @@ Ends = tuple[float, float]
 
 BRACKETS: dict[Formula, Callable[[Operands], Ends]] = {}
 TOLERANCE = power_of_two(-47)
+# It bounds the relative error of a rough share of a softmax, and the error of a rough logarithm.
+SOFTMAX_TOLERANCE = power_of_two(-44)
 _LIMIT = 700.0
 
 _expm1_over_r = series(SHORT_EXPM1)
@@ -111,3 +113,9 @@ def _tanh_gelu_slope(grad: float, x: float) -> Ends:
 def _log_softmax_slope(grad: float, out: float, total: float) -> Ends:
     below, above = _around(rough_exp(out))
     return fma(-below if out > -_LIMIT else -0.0, total, grad), fma(-above, total, grad)
+
+
+@_bracket(layers.share)
+def _share(x: float, peak: float, total: float) -> Ends:
+    rough = rough_exp(x - peak) / total
+    return rough * (1 - SOFTMAX_TOLERANCE), rough * (1 + SOFTMAX_TOLERANCE)

@@ -18,6 +18,12 @@ def exp_of_difference(x: float, y: float) -> float:
 
 
 @formula
+def share(x: float, peak: float, total: float) -> float:
+    """One element of a softmax."""
+    return exp_of_pair(two_sum(x, -peak))[0] / total
+
+
+@formula
 def less_both(x: float, y: float, z: float) -> float:
     return (x - y) - z
 

@@ -77,6 +77,17 @@ def combine(moment: Moment, squares: Estimate, real: Estimate, imag: Estimate) -
 
 
 @portable
+def must_be_zero(moment: Moment, variance: Estimate, squares: float, gap: float) -> bool:
+    """Say whether a variance is less than any that real terms can have unless they are all equal.
+
+    Two unequal terms differ by at least `gap` times the larger in size. It may be given as 0.
+    """
+    most = (abs(variance[0]) + abs(variance[1]) + 2 * variance[2]) * moment.divisor * moment.terms
+    is_real_variance = (moment.parts == 1) & (moment.terms > 0)
+    return is_real_variance & (4 * most < gap * gap * squares * power_of_two(moment.shift))
+
+
+@portable
 def result(moment: Moment, squares: wide.State, spread: wide.State, fmt: Format) -> int:
     """Return the moment's bits, given spread = -2**shift * |sum|**2. Spends both states."""
     if moment.terms == 0:

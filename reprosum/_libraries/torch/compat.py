@@ -54,6 +54,7 @@ def has_tangents() -> bool:
 CORE_LIBRARY = _private("_C.__file__", "")
 is_view = _private("Tensor._is_view", _always(True))
 is_zero_tensor = _private("Tensor._is_zerotensor", _always(False))
+is_batched = _private("_C._functorch.is_legacy_batchedtensor", _always(True))
 negated_view = _private("_neg_view", torch.ops.aten._neg_view)
 suggest_memory_format = _private("_prims_common.suggest_memory_format")
 FakeTensor = _private("_subclasses.fake_tensor.FakeTensor")

@@ -66,10 +66,14 @@ def _gradient(left: Tensor, right: Tensor, like: Tensor, batch: Any) -> Tensor:
     return _product_like(left, right, like).reshape(like.shape)
 
 
+def gradients(a: Tensor, b: Tensor, grad: Tensor, wanted: Any = (True, True)) -> tuple[Any, Any]:
+    to_a = _gradient(grad, b.conj(), a, grad.shape[:-2]) if wanted[0] else None
+    return to_a, _gradient(a.mH, grad.mT, b, grad.shape[:-2]) if wanted[1] else None
+
+
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (a, b), batch, wanted = ctx.saved_tensors, grad.shape[:-2], ctx.needs_input_grad
-    to_a = _gradient(grad, b.conj(), a, batch) if wanted[0] else None
-    to_b = _gradient(a.mH, grad.mT, b, batch) if wanted[1] else None
+    (a, b), wanted = ctx.saved_tensors, ctx.needs_input_grad
+    to_a, to_b = gradients(a, b, grad, wanted)
     if not wanted[2]:
         return to_a, to_b, None
     shape, dtype = ctx.bias

@@ -24,7 +24,7 @@ MAX_OPERAND_BYTES, MAX_RESULT_BYTES = 64 << 20, 16 << 20
 _MAX_ENTRIES = 4096
 # A result this small is kept as a model, since empty_like is the quickest way to allocate.
 _MAX_MODEL_BYTES = 16 << 10
-_MAX_WAIT = 1 << 10
+_MAX_WAIT, _RECORD_AGAIN_FROM = 1 << 10, 15
 _CPU = torch.device("cpu")
 _IMMUTABLE = int, float, str, torch.dtype, Formula, FunctionType, type(None)
 
@@ -41,6 +41,8 @@ class _Entry:
 
     def fail(self) -> None:
         self.wait, self.patience = self.patience, min(2 * self.patience + 1, _MAX_WAIT)
+        if self.wait >= _RECORD_AGAIN_FROM:  # this data may have a plan of its own
+            self.plan = None
 
 
 entries: dict[Any, _Entry] = {}

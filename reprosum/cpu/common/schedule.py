@@ -85,3 +85,10 @@ def cut(layout: Layout, offsets: NDArray[Any] | None, outputs: int, words: int) 
         return [(a, b, 1) for a, b in even_cuts(0, outputs, tasks)]
     cuts = _cut_cells(layout, offsets, -(-tasks * slab // outputs), words)
     return [(at + a, at + b, pieces) for at in range(0, outputs, slab) for a, b, pieces in cuts]
+
+
+def row_shares(*arrays: NDArray[Any]) -> list[list[NDArray[Any]]]:
+    """Cut contiguous arrays of one shape into rows, for each thread."""
+    rows = [x.reshape(-1, x.shape[-1]) for x in arrays]
+    tasks = min(count_tasks(rows[0].size), len(rows[0]), pool.get_threads())
+    return [[x[a:b] for x in rows] for a, b in even_cuts(0, len(rows[0]), tasks)]

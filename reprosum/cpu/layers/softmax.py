@@ -6,16 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from reprosum._core.elementwise import arithmetic, layers
-from reprosum._core.elementwise.brackets import rough_exp
+from reprosum._core.elementwise.brackets import SOFTMAX_TOLERANCE, rough_exp
 from reprosum._core.elementwise.elementary import log
-from reprosum._core.formats import FLOAT64, is_finite, power_of_two, round_float
+from reprosum._core.formats import FLOAT64, is_finite, round_float
 from reprosum._core.machine import bits_float, portable
 from reprosum._core.summation import estimate
 from reprosum._jobs.dtypes import Array, encoding_of
 from reprosum.cpu.common import schedule
 from reprosum.cpu.common.layout import Result
 from reprosum.cpu.layers import lanes
-from reprosum.cpu.runtime import pool, recording
+from reprosum.cpu.runtime import recording
 from reprosum.cpu.runtime.elements import (
     format_of,
     item_size,
@@ -29,8 +29,7 @@ from reprosum.cpu.runtime.jit import kernel
 from reprosum.cpu.runtime.primitives import Floats, invoke, skip
 from reprosum.cpu.runtime.vectors import LANES, add_lanes, broadcast, greater, lane_of, load, store
 
-# It bounds the relative error of a rough share, and the error of a rough logarithm.
-TOLERANCE = power_of_two(-44)
+TOLERANCE = SOFTMAX_TOLERANCE
 _BLOCK = 64 * LANES
 
 _exp_of_difference, _less_both = layers.exp_of_difference.function, layers.less_both.function
@@ -153,25 +152,20 @@ def softmax_slopes(grad: Result, shares: Result, out: Result, length: int, count
     return left_open
 
 
-def _shares(*arrays: Array) -> list[list[Array]]:
-    """Cut contiguous arrays of one shape into rows, for each thread."""
-    rows = [x.reshape(-1, x.shape[-1]) for x in arrays]
-    tasks = min(schedule.count_tasks(rows[0].size), len(rows[0]), pool.get_threads())
-    return [[x[a:b] for x in rows] for a, b in schedule.even_cuts(0, len(rows[0]), tasks)]
-
-
 def softmax(x: Array, out: Array, is_log: bool, masked: float) -> bool:
     """Both are contiguous, and of one dtype narrower than float64. Say whether it could."""
     encoding, length, form = encoding_of(x.dtype), x.shape[-1], Form(is_log, masked, TOLERANCE)
     how = length, form, precise_row[encoding].address
     tasks = [
         (*share, *how, recording.scratch((length + LANES,), np.float64), len(share[0]))
-        for share in _shares(x, out)
+        for share in schedule.row_shares(x, out)
     ]
     return not recording.launch(softmax_rows[encoding], tasks)
 
 
 def slopes(grad: Array, shares: Array, out: Array) -> bool:
     """The arrays are as for softmax. Say whether it could."""
-    tasks = [(*share, out.shape[-1], len(share[0])) for share in _shares(grad, shares, out)]
+    tasks = [
+        (*share, out.shape[-1], len(share[0])) for share in schedule.row_shares(grad, shares, out)
+    ]
     return not recording.launch(softmax_slopes[encoding_of(out.dtype)], tasks)

@@ -7,16 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reprosum._core.elementwise import arithmetic
-from reprosum._core.formats import NOT_A_NUMBER, special_bits
-from reprosum._core.summation.estimate import OPEN
+from reprosum._core.summation.slices import PLANE_NORMS
 from reprosum.cpu import elementwise
 from reprosum.cpu.common import schedule
 from reprosum.cpu.common.axes import coalesce
 from reprosum.cpu.common.layout import Axes, Target, make_axes
+from reprosum.cpu.matmul import patterns
 from reprosum.cpu.matmul.plain_proof import Bias, Entries, Window
 from reprosum.cpu.matmul.proving import retry
-from reprosum.cpu.matmul.slicing import Lines
+from reprosum.cpu.matmul.slicing import Lines, Planes, pack, prepare
 from reprosum.cpu.runtime import pool, recording
+from reprosum.cpu.runtime.elements import NATIVE_FLOAT64
 from reprosum.cpu.runtime.jit import Compiled
 from reprosum.cpu.runtime.vectors import LANES
 from reprosum.cpu.sums.dot_products import dot_run
@@ -28,6 +29,10 @@ Shapes = list[tuple[int, ...]]
 # An entry costs about 8 times as much in a direct estimate as in a float64 product. Above this
 # share of open entries, a few more products are cheaper.
 RETRY_SHARE = 0.35
+# Retrying an entry costs about as much as finding the patterns of this many lines.
+LINES_A_RETRY = 2
+# Lines that are not runs cost this many times as much to retry. Up to that many words are packed.
+STRIDED_COST, MAX_PACKED = 8, 1 << 21
 
 
 class Matrices(NamedTuple):
@@ -95,6 +100,11 @@ def lines_of(matrices: Matrices, region: Region, rows: range, inner: slice = sli
     )
 
 
+def packed_lines(plane: Array, length: int) -> Lines:
+    item_stride, row_stride, stride = plane.strides
+    return Lines(plane, Axes(1, item_stride, None), 0, plane.shape[1], row_stride, length, stride)
+
+
 def _bias_of(bias: Matrices | None, region: Region) -> Bias:
     if bias is None:
         return Bias(None, make_axes([]), 0, 0, 0)
@@ -113,47 +123,70 @@ class Attempt:
         first = (region.items.start * height + region.rows.start) * width + region.columns.start
         self.window = Window(first, height * width, width, len(region.rows), len(region.columns))
         self.entries = Entries(product.target.out, self.window, _bias_of(product.bias, region))
-        self.most_to_retry = math.ceil(RETRY_SHARE * math.prod(map(len, region)))
-        self.length = product.left.array.shape[-1]
+        self.size, self.length = math.prod(map(len, region)), product.left.array.shape[-1]
+        self.most_to_retry = math.ceil(RETRY_SHARE * self.size)
 
-    def run(self, kernel: Compiled, tasks: list[Any], may_retry: bool = False) -> int:
+    def run(self, kernel: Compiled, tasks: list[Any], tolerated: int = 0) -> int:
         if self.product.uses_blas:
             recording.spoil()
             # BLAS needs the cores next.
             return sum(pool.run_all(kernel.run, tasks, may_share=False))
-        tolerated = self.most_to_retry if may_retry else 0
         return sum(recording.launch(kernel, [task], tolerated) for task in tasks)
 
     def cuts(self, lines: int, work: int) -> list[tuple[int, int]]:
         tasks = schedule.count_tasks(work) if self.product.uses_blas else 1
         return schedule.even_cuts(0, lines, min(tasks, lines))
 
-    def by_lines(self, kernel: Compiled, arguments: Any, work: int, may_retry: bool = False) -> int:
+    def by_lines(self, kernel: Compiled, arguments: Any, work: int, tolerated: int = 0) -> int:
         cuts = self.cuts(len(self.region.items) * len(self.region.rows), work)
-        return self.run(kernel, [(*arguments, *cut) for cut in cuts], may_retry)
+        return self.run(kernel, [(*arguments, *cut) for cut in cuts], tolerated)
 
-    def write_nan(self, in_rows: Array, in_columns: Array) -> None:
-        """Settle the lines that hold a NaN, unless it stands for a long integer."""
-        source, result, factor = self.product.encodings
-        is_float = source.kind == "f" and factor is not None and factor.kind == "f"
-        if is_float and (in_rows.any() or in_columns.any()):
-            out = self.region.of(self.product.target.out).view(f"i{result.bits // 8}")
-            out[in_rows[:, :, None] | in_columns[:, None, :]] = special_bits(
-                NOT_A_NUMBER, result.format
+    def settle_by_pattern(self) -> None:
+        """Settle exact zeros and infinities, if so many entries are open that this may repay."""
+        (source, result, factor), (items, rows, columns) = self.product.encodings, self.region
+        assert factor is not None
+        few = (len(rows) + len(columns) + self.size // len(items) // 64) // LINES_A_RETRY
+        if source.kind != "f" or factor.kind != "f":  # a long integer may be packed as NaN
+            few = self.size
+        if self.left_open > few * len(items) or recording.is_wanted():
+            sides = (
+                patterns.Side(lines, pack[encoding].address, patterns.scratch_for(lines))
+                for lines, encoding in zip(self.operands(), (source, factor), strict=True)
             )
-            self.left_open = int(np.count_nonzero(out == OPEN))
+            arguments = self.entries, len(items), *sides, patterns.describe[()].address, few
+            settle = patterns.settle_by_pattern[result]
+            is_slow = self._is_strided() and not self._should_pack()
+            tolerated = self.most_to_retry // (STRIDED_COST if is_slow else 1) + 1
+            self.left_open = self.run(settle, [arguments], tolerated)
 
     def operands(self) -> tuple[Lines, Lines]:
         left, right, region = self.product.left, self.product.right, self.region
         return lines_of(left, region, region.rows), lines_of(right, region, region.columns)
 
+    def _is_strided(self) -> bool:
+        return any(side.array.strides[-1] != side.array.itemsize for side in self.product[:2])
+
+    def _should_pack(self) -> bool:
+        lines = len(self.region.items) * (len(self.region.rows) + len(self.region.columns))
+        return self._is_strided() and self.left_open > lines and lines * self.length <= MAX_PACKED
+
+    def _packed(self, lines: Lines, encoding: Any) -> Lines:
+        count, pitch = len(self.region.items) * lines.rows, pitch_of(self.length)
+        values = recording.scratch((len(self.region.items), lines.rows, pitch), np.float64)
+        planes = Planes(values, recording.scratch((PLANE_NORMS, count), np.float64), count, pitch)
+        self.run(prepare[()], [(lines, pack[encoding].address, planes, 0, False, 0, count)])
+        return packed_lines(values, self.length)
+
     def retry(self) -> None:
         """Estimate the open entries one by one."""
-        source, _, factor = self.product.encodings
-        self.retry_with(dot_run[source, factor], *self.operands())
+        (source, _, factor), (left, right) = self.product.encodings, self.operands()
+        if self._should_pack():
+            left, right = self._packed(left, source), self._packed(right, factor)
+            source = factor = NATIVE_FLOAT64
+        self.retry_with(dot_run[source, factor], left, right)
 
     def retry_with(self, dot: Compiled, left: Lines, right: Lines) -> None:
         encodings = self.product.encodings
         arguments = self.entries, make_finisher(encodings), dot.address, left, right
-        work = math.prod(map(len, self.region)) + self.left_open * self.length
+        work = self.size + self.left_open * self.length
         self.left_open = self.by_lines(retry[encodings.result], arguments, work)

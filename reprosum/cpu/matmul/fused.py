@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from reprosum._core.machine import portable
 from reprosum.cpu.matmul import zeros
 from reprosum.cpu.matmul.attempt import Array, Attempt, Product, Region, Shapes, carve, pitch_of
@@ -117,7 +115,4 @@ class FusedAttempt(Attempt):
         addresses = (each.address for each in (pack[source], pack_panels[factor], sparse, prove))
         steps = _Steps._make([*addresses, zeros.COST])
         arguments = *self.operands(), sizes[0], steps, self.entries, scratch
-        self.left_open = self.run(multiply_plainly[()], [arguments], may_retry=True)
-        if self.left_open:
-            in_columns = np.isnan(scratch.column_squares[:, : sizes[2]])
-            self.write_nan(np.isnan(scratch.row_squares), in_columns)
+        self.left_open = self.run(multiply_plainly[()], [arguments], self.size)

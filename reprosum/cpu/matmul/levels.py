@@ -1,15 +1,16 @@
 """The ladder of a matrix product: picks how many slices each tile needs."""
 
 import math
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
 
 from reprosum._core.formats import FLOAT32
 from reprosum._core.summation.slices import MAX_LENGTH, plane_pairs
-from reprosum.cpu.matmul.attempt import Product, Region, matrices_of
+from reprosum.cpu.matmul.attempt import Array, Attempt, Product, Region, matrices_of
 from reprosum.cpu.matmul.gemm import RIVALS_BLAS, roundings
-from reprosum.cpu.matmul.regions import attempts, has_room_to_slice, shares
+from reprosum.cpu.matmul.regions import MAGNITUDES, attempts, has_room_to_slice, shares
 from reprosum.cpu.runtime import pool, recording
 from reprosum.cpu.sums.ladder import RESOLVE_SHARE, make_target, open_outputs
 
@@ -22,6 +23,9 @@ _ONE_SLICE_DOUBT = 1280**2
 # An entry costs about this many times as much on rung 3 as in a float64 product.
 _RESOLVE_COST = 500
 _SAMPLE_LINES = 16
+# A glance at this many lines of each side costs about 2% of a product of that many terms.
+_GLANCE, LOOK_AHEAD_FROM = 3, 1 << 26
+_CANCELLED = 2.0**-20
 
 
 def first_level(product: Product) -> int:
@@ -39,19 +43,43 @@ def _needs_blas(product: Product, is_sliced: bool) -> bool:
     return not RIVALS_BLAS or sides[-1] > MAX_LENGTH or (is_sliced and not has_room_to_slice())
 
 
+def _open_after_patterns(attempt: Attempt) -> int:
+    attempt.settle_by_pattern()
+    return attempt.left_open
+
+
+def _spread(found: Array) -> Array:
+    return found[np.linspace(0, len(found) - 1, min(len(found), _SAMPLE_LINES), dtype=int)]
+
+
 def _level_for_sample(product: Product, region: Region, failed: int) -> int | None:
     """Return the cheapest level that settles a sample of the open entries, if one does."""
     is_open = open_outputs(region.of(product.target.out))
     item = int(is_open.sum(axis=(1, 2)).argmax())
-    rows, columns = (
-        part.start
-        + found[np.linspace(0, len(found) - 1, min(len(found), _SAMPLE_LINES), dtype=int)]
-        for part, found in (
-            (region.rows, is_open[item].any(1).nonzero()[0]),
-            (region.columns, is_open[item].any(0).nonzero()[0]),
-        )
-    )
-    item += region.items.start
+    rows = region.rows.start + _spread(is_open[item].any(1).nonzero()[0])
+    columns = region.columns.start + _spread(is_open[item].any(0).nonzero()[0])
+    levels = [MAGNITUDES] * (failed == 0) + list(range(max(failed, 0) + 1, MAX_LEVEL + 1))
+    return _cheapest(levels, product, region.items.start + item, rows, columns)
+
+
+def _level_foreseen(product: Product) -> int | None:
+    """Look at a few entries of a large product, to spare one that cancels its first attempt."""
+    left, right = (x.array[(0,) * (x.array.ndim - 2)] for x in (product.left, product.right))
+    if left.size * len(right) < LOOK_AHEAD_FROM or min(len(left), len(right)) < 16 * _GLANCE:
+        return None
+    ours, theirs = (x[len(x) // n :: len(x) // _GLANCE + 1] for x, n in ((left, 13), (right, 17)))
+    with np.errstate(all="ignore"):
+        terms = ours.astype(np.float64)[:, None] * theirs.astype(np.float64)
+        if (abs(terms.sum(2)) < _CANCELLED * abs(terms).sum(2)).mean() < 0.5:
+            return None
+    recording.spoil()
+    rows, columns = (_spread(np.arange(len(x))) for x in (left, right))
+    return _cheapest(range(first_level(product), MAX_LEVEL + 1), product, 0, rows, columns)
+
+
+def _cheapest(
+    levels: Iterable[int], product: Product, item: int, rows: Array, columns: Array
+) -> int | None:
     at = np.unravel_index(item, product.left.array.shape[:-2])
     left, right = product.left.array[at][rows], product.right.array[at][columns]
     out = np.empty((1, len(rows), len(columns)), product.target.out.dtype)
@@ -61,11 +89,11 @@ def _level_for_sample(product: Product, region: Region, failed: int) -> int | No
     sample = Product(*sides, bias, make_target(out), product.encodings, uses_blas).with_base()
     whole = Region(*map(range, out.shape))
     best, least_cost = None, math.inf
-    for level in range(failed + 1, MAX_LEVEL + 1):
-        products = len(plane_pairs(level))
+    for level in levels:
+        products = 2 if level == MAGNITUDES else len(plane_pairs(level))
         if products >= least_cost:
             break
-        share = sum(attempt.left_open for attempt in attempts(sample, whole, level)) / out.size
+        share = sum(map(_open_after_patterns, attempts(sample, whole, level))) / out.size
         cost = products + _RESOLVE_COST * share
         if share <= RESOLVE_SHARE and cost < least_cost:
             best, least_cost = level, cost
@@ -78,11 +106,11 @@ def _try_level(
     """Return how many entries are left for rung 3, and the tiles that want a higher level."""
     left_open, hard = 0, []
     for attempt in attempts(product, region, level):
-        entries = attempt.region.of(product.target.out).size
-        was_retried = 0 < attempt.left_open <= attempt.most_to_retry or bool(recording.current())
+        attempt.settle_by_pattern()
+        was_retried = 0 < attempt.left_open <= attempt.most_to_retry or recording.is_wanted()
         if was_retried:
             attempt.retry()
-        if attempt.left_open > RESOLVE_SHARE * entries:
+        if attempt.left_open > RESOLVE_SHARE * attempt.size:
             higher = _level_for_sample(product, attempt.region, level)
             if higher is not None:
                 hard.append((attempt.region, higher))
@@ -101,10 +129,11 @@ def _redo(product: Product, region: Region, level: int) -> int:
 
 def multiply(product: Product) -> int:
     """Return how many entries are left open."""
-    whole, level = Region(*map(range, product.target.out.shape)), first_level(product)
+    whole, foreseen = Region(*map(range, product.target.out.shape)), _level_foreseen(product)
+    level = first_level(product) if foreseen is None else foreseen
     if _needs_blas(product, level > 0):
         product = product.with_base()._replace(uses_blas=True)
-        tried = [_try_level(product, whole, first_level(product))]
+        tried = [_try_level(product, whole, max(level, first_level(product)))]
     else:
         product = product.with_base() if level else product
         regions = shares(whole, product.left.array.shape[-1])

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from reprosum._core.formats import FLOAT32, is_finite
+from reprosum._core.formats import FLOAT32, is_finite, special_bits, special_flags
 from reprosum._core.machine import multiply_add, portable
 from reprosum._core.summation import estimate, slices
 from reprosum.cpu.common.layout import Axes, Result, offset_of
@@ -63,7 +63,7 @@ def bias_at(bias: Bias, item: int, row: int) -> Result:
 
 @portable
 def _prove_singles(out: Result, count: int, sums: Floats, columns: Floats, reach: float) -> bool:
-    """Write whole vectors of entries, if none is in doubt. All the numbers must be finite."""
+    """Write whole vectors of entries, if none is in doubt. Only a bias may be infinite."""
     differences = broadcast(0.0)
     for i in range(0, count, LANES):
         total, norms = load(sums, i), load(columns, i)
@@ -75,7 +75,7 @@ def _prove_singles(out: Result, count: int, sums: Floats, columns: Floats, reach
 
 @portable
 def _note_bias(value: float, columns: Floats, i: int) -> None:
-    margin = abs(value) * estimate.FOUR_ROUNDOFFS
+    margin = abs(value) * estimate.FOUR_ROUNDOFFS if is_finite(value) else 0.0
     columns[_BIAS + i], columns[_BELOW + i], columns[_ABOVE + i] = (
         value,
         value - margin,
@@ -98,7 +98,7 @@ def prove_plainly(entries: Entries, item: int, top: int, rows: int, sums: Sums) 
             values = bias_at(bias, item, top + row)
             for i in range(count):
                 _note_bias(read(values, i * bias.stride), columns, i)
-                is_tame &= is_finite(columns[_BIAS + i])
+                is_tame &= columns[_BIAS + i] == columns[_BIAS + i]
         out = skip(entries.out, (first + item * item_stride + (top + row) * row_stride) * size)
         own, norm = skip(sums.values, row * sums.pitch), slices.norm_bound(sums.row_squares[row])
         slack, done = slices.slack_per_norm(sums.roundings[row]) * norm, 0
@@ -110,6 +110,8 @@ def prove_plainly(entries: Entries, item: int, top: int, rows: int, sums: Sums) 
         for i in range(count - done):
             total, error = estimate.two_sum(own[i], rest[_BIAS + i])
             bits, proved = estimate.settle_sum(total, error, slack * rest[i], fmt)
-            write_bits(out, i * size, bits if proved else estimate.OPEN)
-            left_open += not proved
+            # Nothing overflows at this level, so a sum that is not finite is right.
+            other = estimate.OPEN if is_finite(total) else special_bits(special_flags(total), fmt)
+            write_bits(out, i * size, bits if proved else other)
+            left_open += is_finite(total) & (not proved)
     return left_open

@@ -8,10 +8,12 @@ import numpy as np
 from reprosum._core.summation.slices import MAX_LENGTH
 from reprosum._jobs.tiling import halved, tiles
 from reprosum.cpu.common import schedule
-from reprosum.cpu.matmul import fused, sliced
+from reprosum.cpu.matmul import fused, magnitudes, sliced
 from reprosum.cpu.matmul.attempt import Attempt, Product, Region, words_for
 from reprosum.cpu.runtime import pool, recording
 
+# As a level, it stands for level 0 with the closer bound.
+MAGNITUDES = -1
 # Words of scratch in all. A thread that works without BLAS may take the second number for a tile
 # of one matrix, and the third for a group of them.
 TILE_WORDS = 12 << 20
@@ -75,21 +77,22 @@ def _even_size(size: int, most: int) -> int:
     return -(-size // -(-size // most))
 
 
-def _fused_attempts(product: Product, region: Region) -> Iterator[Attempt]:
+def _fused_attempts(product: Product, region: Region, level: int) -> Iterator[Attempt]:
+    attempt = fused.FusedAttempt if level == 0 else magnitudes.MagnitudeAttempt
+    shapes = fused.scratch_shapes if level == 0 else magnitudes.scratch_shapes
     items, rows, columns = map(len, region)
     rows, columns = _even_size(rows, FUSED_LINES), _even_size(columns, FUSED_COLUMNS)
     sizes = min(max(FUSED_LINES // (rows + columns), 1), items), rows, columns
-    scratch = recording.scratch(
-        (words_for(fused.scratch_shapes(sizes, product.left.array.shape[-1])),), np.float64
-    )
+    words = words_for(shapes(sizes, product.left.array.shape[-1]))
+    scratch = recording.scratch((words,), np.float64)
     for tile in tiles_of(region, sizes):
-        yield fused.FusedAttempt(product, tile, scratch)
+        yield attempt(product, tile, scratch)
 
 
 def attempts(product: Product, region: Region, level: int) -> Iterator[Attempt]:
     """Attempt each tile in turn. Each attempt's scratch is reused by the next."""
-    if not (level or product.uses_blas):
-        yield from _fused_attempts(product, region)
+    if level == MAGNITUDES or not (level or product.uses_blas):
+        yield from _fused_attempts(product, region, level)
         return
     sizes, span = _tile_sizes(product, region, level)
     scratch = recording.scratch(

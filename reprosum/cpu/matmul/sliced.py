@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from reprosum._core.summation.slices import CHUNK, DROPPED, PLANE_NORMS, count_planes, plane_pairs
+from reprosum._core.summation.slices import CHUNK, PLANE_NORMS, count_planes, plane_pairs
 from reprosum.cpu.common.finish import finish_tile
-from reprosum.cpu.common.layout import Axes
 from reprosum.cpu.matmul import gemm
 from reprosum.cpu.matmul.attempt import (
     Array,
@@ -16,12 +15,13 @@ from reprosum.cpu.matmul.attempt import (
     Shapes,
     carve,
     lines_of,
+    packed_lines,
     pitch_of,
 )
 from reprosum.cpu.matmul.gemm import DEPTH, Rows
 from reprosum.cpu.matmul.packing import multiply_planes, pack_panels, padded
 from reprosum.cpu.matmul.proving import Partials, prove
-from reprosum.cpu.matmul.slicing import Lines, Planes, pack, prepare
+from reprosum.cpu.matmul.slicing import Planes, pack, prepare
 from reprosum.cpu.runtime import recording
 from reprosum.cpu.runtime.elements import NATIVE_FLOAT64
 from reprosum.cpu.sums.dot_products import dot_run
@@ -32,11 +32,6 @@ def _count_chunks(product: Product, level: int, rows: int, columns: int, length:
     if level or not product.uses_blas:
         return 1
     return max(min(length // CHUNK, length * (rows + columns) // (rows * columns)), 1)
-
-
-def _lines(plane: Array, length: int) -> Lines:
-    item_stride, row_stride, stride = plane.strides
-    return Lines(plane, Axes(1, item_stride, None), 0, plane.shape[1], row_stride, length, stride)
 
 
 def scratch_shapes(product: Product, level: int, sizes: tuple[int, int, int], span: int) -> Shapes:
@@ -65,7 +60,6 @@ class PackedAttempt(Attempt):
         )
         self.is_packed = span >= self.length
         finish = finish_tile[product.encodings.result].address
-        has_nan: list[Any] = [False, False]
         for start in range(0, self.length, span):
             stop = min(start + span, self.length)
             self._prepare(slice(start, stop))
@@ -75,13 +69,8 @@ class PackedAttempt(Attempt):
                 self.products, number, level, roundings, between, start == 0, stop == self.length
             )
             arguments = product.target, finish, self.window, partials, self.left, self.right
-            self.left_open = self.by_lines(
-                prove[()], arguments, self.products.size, partials.is_last
-            )
-            for side, planes in enumerate((self.left, self.right)):
-                has_nan[side] |= np.isnan(planes.facts[DROPPED])
-        if self.left_open:
-            self.write_nan(*has_nan)
+            tolerated = self.size * partials.is_last
+            self.left_open = self.by_lines(prove[()], arguments, self.products.size, tolerated)
 
     def _prepare(self, inner: slice) -> None:
         product, region, tasks = self.product, self.region, list[Any]()
@@ -108,7 +97,14 @@ class PackedAttempt(Attempt):
             a, b = self.left.values[i], self.right.values[j]
             if not self.product.uses_blas:
                 ours, paneller = Rows(a, self.left.pitch), pack_panels[NATIVE_FLOAT64].address
-                arguments = ours, _lines(b, length), paneller, out, *out.shape[:2], self.panels
+                arguments = (
+                    ours,
+                    packed_lines(b, length),
+                    paneller,
+                    out,
+                    *out.shape[:2],
+                    self.panels,
+                )
                 self.run(multiply_planes[()], [arguments])
                 continue
             inner = slice(start, min(start + chunk, length))
@@ -120,5 +116,7 @@ class PackedAttempt(Attempt):
         if not self.is_packed:
             super().retry()
             return
-        left, right = (_lines(side.values[0], self.length) for side in (self.left, self.right))
+        left, right = (
+            packed_lines(side.values[0], self.length) for side in (self.left, self.right)
+        )
         self.retry_with(dot_run[NATIVE_FLOAT64, NATIVE_FLOAT64], left, right)

@@ -165,8 +165,11 @@ def _multiply_share(product: Product, share: Region) -> int:
     for region in tiles_of(share, (len(share.items), MAX_ROWS, MAX_COLUMNS)):
         attempt = Attempt(product, region)
         arguments = *attempt.operands(), len(region.items), steps, attempt.entries, packed
-        attempt.left_open = attempt.run(multiply_thinly[()], [arguments], may_retry=True)
-        if 0 < attempt.left_open <= attempt.most_to_retry or recording.current():
+        # A retry is as quick as any direct kernel where it reads each line in one run.
+        is_run = product.right.array.strides[-1] == product.right.array.itemsize
+        most = attempt.size if is_run else attempt.most_to_retry
+        attempt.left_open = attempt.run(multiply_thinly[()], [arguments], most)
+        if 0 < attempt.left_open <= most or recording.is_wanted():
             attempt.retry()
         left_open += attempt.left_open
     return left_open

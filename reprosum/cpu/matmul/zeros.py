@@ -1,8 +1,6 @@
-"""Multiplies lines that are mostly zeros, such as bags of words, by their other elements alone.
+"""Multiplies lines that are mostly zeros, such as bags of words, by their other elements alone."""
 
-A zero times an infinity is left out too. That line's norm is infinite, so its entries stay open.
-"""
-
+from reprosum._core.formats import is_finite
 from reprosum._core.machine import multiply_add, portable
 from reprosum.cpu.common.layout import Source
 from reprosum.cpu.matmul.gemm import WIDTH
@@ -55,6 +53,11 @@ def add_sparse_product(
     if length < MASK_BITS or not (is_along or lines.row_stride == size):
         return DECLINED
     if not _is_mostly_zeros(origin, runs, stride, length, cost):
+        return DECLINED
+    is_tame = True
+    for column in range(sums.pitch):
+        is_tame &= is_finite(sums.column_squares[column])
+    if not is_tame:  # a zero times an infinity counts
         return DECLINED
     for i in range(rows * sums.pitch if is_first else 0):
         sums.values[i] = 0.0

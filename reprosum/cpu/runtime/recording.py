@@ -47,6 +47,11 @@ def current() -> Recording | None:
     return under_way.get(threading.get_ident()) if under_way else None
 
 
+def is_wanted() -> bool:
+    """Say whether a plan may come of this call, which must then launch what other data needs."""
+    return (recording := current()) is not None and recording.is_sound
+
+
 def spoil() -> None:
     if recording := current():
         recording.is_sound = False

@@ -8,7 +8,7 @@ from numba.core import cgutils
 
 from reprosum._core.formats import FLOAT32, NOT_A_NUMBER, special_bits
 from reprosum.cpu.runtime.primitives import INT32, INT64, Emit, byte_offset, primitive
-from reprosum.cpu.runtime.vectors import LANES, VECTOR, lanes_type
+from reprosum.cpu.runtime.vectors import LANES, VECTOR, emit_broadcast, lanes_type
 
 _SINGLES, _BITS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(INT32, LANES)
 _HALVES = ir.VectorType(INT32, 2 * LANES)
@@ -28,6 +28,18 @@ def write_and_compare(out: Any, offset: Any, bounds: Any, differences: Any) -> t
             builder.xor(low, high), _BITS(0), _HALVES(list(range(2 * LANES)))
         )
         return builder.bitcast(builder.or_(builder.bitcast(seen, _HALVES), padded), VECTOR)
+
+    return lanes_type, emit
+
+
+@primitive
+def differences(x: Any, singles: Any, offset: Any) -> tuple[Any, Emit]:
+    """Return x less each of LANES adjacent float32, computed in float32."""
+
+    def emit(context: Any, builder: Any, value: Any, pointer: Any, at: Any) -> Any:
+        ours = emit_broadcast(builder, builder.fptrunc(value, ir.FloatType()))
+        theirs = builder.load(byte_offset(builder, pointer, at, _SINGLES), align=1)
+        return builder.fpext(builder.fsub(ours, theirs), VECTOR)
 
     return lanes_type, emit
 

@@ -149,6 +149,17 @@ def all_below(lanes: Any, limits: Any) -> tuple[Any, Emit]:
 
 
 @primitive
+def bits_below(lanes: Any, limits: Any) -> tuple[Any, Emit]:
+    """Return a bit for each lane, set if it is below its limit. NaN is not."""
+
+    def emit(context: Any, builder: Any, x: Any, y: Any) -> Any:
+        truths = builder.fcmp_ordered("<", x, y)
+        return builder.zext(builder.bitcast(truths, ir.IntType(LANES)), INT64)
+
+    return types.int64, emit
+
+
+@primitive
 def where_below(lanes: Any, limits: Any, values: Any) -> tuple[Any, Emit]:
     """Return the values in the lanes that are below their limits, and zero elsewhere."""
     return lanes_type, lambda _, b, x, y, z: b.select(b.fcmp_ordered("<", x, y), z, VECTOR(0.0))

@@ -59,6 +59,7 @@ def reduce_moment(x: Array, axes: tuple[int, ...], dtype: DType, moment: Moment)
         if moment.terms:
             passes.estimate_sums(terms, make_target(sums[number, ...]), encodings)
     target, encodings = make_target(out), Encodings(source, encoding_of(dtype))
-    if moments.finish_moments(target, encodings, moment, squares, sums):
-        moments.resolve_moments(plan.terms(parts[0]), target, encodings, moment)
+    terms = plan.terms(parts[0])
+    if moments.finish_moments(terms, target, encodings, moment, squares, sums):
+        moments.resolve_moments(terms, target, encodings, moment)
     return plan.in_result_order(out)

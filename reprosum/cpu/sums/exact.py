@@ -1,6 +1,6 @@
 """Rung 3: recomputes each open output in a full-width accumulator."""
 
-from reprosum._core.formats import NOT_A_NUMBER, is_finite
+from reprosum._core.formats import NOT_A_NUMBER, is_finite, special_flags
 from reprosum._core.machine import portable
 from reprosum._core.summation import wide
 from reprosum._core.summation.bins import BLOCK
@@ -66,6 +66,44 @@ def _add_by_buckets(state: Words, terms: Floats, count: int) -> bool:
         wide.add_word(state, _FIRST_LIMB + i, buckets[2 * i])
         wide.add_word(state, _FIRST_LIMB + i + 1, buckets[2 * i + 1])
     return True
+
+
+@portable
+def _flags_of(terms: Floats, factors: Floats, count: int) -> int:
+    flags = 0
+    for i in range(count):
+        is_tame = is_finite(terms[i]) & is_finite(factors[i])
+        flags |= 0 if is_tame else special_flags(terms[i] * factors[i])
+    return flags
+
+
+@portable
+def _specials(
+    terms: Terms,
+    stage: int,
+    factors: Factors,
+    output: int,
+    alpha: float,
+    share: Share,
+    buffer: Floats,
+) -> int:
+    """Return the flags of what add_terms would add, at a small part of its cost."""
+    outer, cell, column = locate(terms.layout, output)
+    origin, others, flags = origin_of(terms.layout, outer, column), skip(buffer, BLOCK), 0
+    start, stop = positions_of(terms, cell, share)
+    for i in range(0 if factors.stage else min(stop - start, STAGED_TERMS)):
+        others[i] = alpha
+    for position in range(start, stop, STAGED_TERMS):
+        count = min(STAGED_TERMS, stop - position)
+        staged = invoke(stage, (terms, origin, position, count, buffer))
+        if factors.stage:
+            staged = max(staged, stage_factors(terms, factors, output, position, count, others))
+        if staged > count:  # a long integer, in two parts
+            return 0
+        flags |= _flags_of(buffer, others, count)
+        if flags == NOT_A_NUMBER:
+            break
+    return flags
 
 
 @portable
@@ -139,7 +177,10 @@ def sum_exactly(terms: Terms, target: Target, stage: int, factors: Factors, shar
         for other in range(2 if target.complex_alpha else 1):
             cross = target.alpha_imag if output & 1 else -target.alpha_imag
             alpha = cross if other else target.alpha
-            count = add_terms(state, terms, stage, factors, output ^ other, alpha, share, buffer)
+            arguments = terms, stage, factors, output ^ other, alpha, share, buffer
+            flags = _specials(*arguments)
+            state[wide.FLAGS] |= flags
+            count = 1 if flags else add_terms(state, *arguments)
         if share.pieces > 1:
             continue
         if count == 0 and is_given(target.base):

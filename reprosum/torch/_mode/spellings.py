@@ -8,7 +8,7 @@ from torch import Tensor
 
 from reprosum.torch._ops.arithmetic import are_plain
 from reprosum.torch._ops.common import converted
-from reprosum.torch._ops.table import REPLACED, Kind, Rule, always, call, require
+from reprosum.torch._ops.table import REPLACED, UPDATES, Kind, Rule, Test, always, call, require
 from reprosum.torch._sparse import to_dense
 
 _FOREACH_NAMES = {
@@ -26,8 +26,10 @@ def _written(target: Tensor, result: Tensor) -> Tensor:
     return target.copy_(converted(result, target.dtype))
 
 
-def _in_place(rule: Rule) -> Rule:
+def _in_place(rule: Rule, shortcut: Test | None) -> Rule:
     def compute(x: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        if shortcut is not None and shortcut(x, *arguments, **options):
+            return x
         return _written(x, rule.compute(x, *arguments, **options))
 
     return rule._replace(compute=compute)
@@ -63,6 +65,12 @@ def _can_update(x: Tensor, y: Any, *alpha: Any) -> bool:
     return not isinstance(y, Tensor) or (y.ndim == 0 and y.device == x.device)
 
 
+def _is_sparse_update(given: Any) -> bool:
+    x, y = given[:2]
+    is_sparse = isinstance(y, Tensor) and y.is_sparse and x.layout is torch.strided
+    return is_sparse and x.is_floating_point() and (x.shape, x.dtype) == (y.shape, y.dtype)
+
+
 def _foreach(name: str, is_in_place: bool) -> Rule:
     """Do the tensors one by one, so that grouping them changes nothing."""
 
@@ -76,6 +84,11 @@ def _foreach(name: str, is_in_place: bool) -> Rule:
         if is_simple and all(_can_update(*each) for each in calls):
             for x, y in calls:
                 getattr(x, f"{name}_")(y)
+            return None
+        if is_in_place and name in ("add", "sub") and all(map(_is_sparse_update, calls)):
+            for x, *rest in calls:
+                if not UPDATES[name](x, *rest, **options):
+                    _written(x, call(name, x, *rest, **options))
             return None
         for each in calls:
             if name.startswith("addc") and len(each) > 3:
@@ -101,4 +114,4 @@ def spelled(op: Any, name: str, table: dict[str, Rule]) -> Rule | None:
         return _foreach(_FOREACH_NAMES.get(plain, plain), is_in_place)
     if name in table:
         return _with_outs(table[name], outs) if outs else table[name]
-    return _in_place(table[plain]) if plain in table else None
+    return _in_place(table[plain], UPDATES.get(plain)) if plain in table else None

@@ -17,7 +17,11 @@ from reprosum.torch._ops.table import exact, has_floats, ordered, require
 
 
 def _repeats(index: Tensor, dim: int = 0) -> bool:
-    return index.ndim > 0 and index.numel() > 1 and not index.sort(dim).values.diff(dim=dim).all()
+    if index.ndim == 0 or index.numel() < 2:
+        return False
+    lines = index.movedim(dim, -1)
+    lines = lines[tuple(slice(None if step else 1) for step in lines.stride()[:-1])]
+    return not lines.sort().values.diff().all()
 
 
 def _scatter_differs(
@@ -61,8 +65,10 @@ def _flat_index(x: Tensor, indices: list[Tensor | None]) -> tuple[list[int], Ten
         )
         for along in index.to(x.device).nonzero().T if is_mask else [index.to(x.device)]:
             size = x.shape[axis]
-            require(((along >= -size) & (along < size)).all())
-            flat = flat * size + torch.where(along < 0, along + size, along).long()
+            least, most = map(int, along.aminmax()) if along.numel() else (0, -1)
+            require(-size <= least and most < size)
+            along = along.long() % size if least < 0 else along.long()
+            flat = flat * size + along if axes else along
             axes, axis = [*axes, axis], axis + 1
     return axes, flat
 
@@ -74,25 +80,30 @@ def _put_differs(
         return has_floats(x)
     given = [index for index in indices if index is not None]
     may_repeat = any(index.dtype in INDEX_DTYPES and index.numel() > 1 for index in given)
-    return may_repeat and values.numel() > 1 and _repeats(_flat_index(x, indices)[1].view(-1))
+    return may_repeat and values.numel() > 1 and _repeats(_flat_index(x, indices)[1].reshape(-1))
+
+
+def as_rows(x: Tensor, indices: Any, values: Tensor) -> tuple[Tensor, int, Tensor, Tensor]:
+    """Return x with the addressed axes first, their number, positions in them, and the rows."""
+    require(x.dtype == values.dtype)
+    axes, flat = _flat_index(x, indices)
+    moved = x.movedim(axes, list(range(len(axes))))
+    rest, flat = moved.shape[len(axes) :], flat.contiguous()
+    # The index's axes stand where the addressed ones did if those are adjacent, and else first.
+    at = axes[0] if axes and axes[-1] - axes[0] == len(axes) - 1 else 0
+    values = values.to(x.device).expand((*rest[:at], *flat.shape, *rest[at:]))
+    values = values.movedim(list(range(at, at + flat.ndim)), list(range(flat.ndim)))
+    return moved, len(axes), flat.view(-1), values.reshape(flat.numel(), *rest)
 
 
 @exact("index_put", "_index_put_impl", "_unsafe_index_put", when=_put_differs)
 def index_put(
     x: Tensor, indices: Any, values: Tensor, accumulate: bool = False, unsafe: bool = False
 ) -> Tensor:
-    require(x.dtype == values.dtype)
-    (axes, flat), out = _flat_index(x, indices), x.clone()
-    moved = out.movedim(axes, list(range(len(axes))))
-    rest, flat = moved.shape[len(axes) :], flat.contiguous()
-    # The index's axes stand where the addressed ones did if those are adjacent, and else first.
-    at = axes[0] if axes and axes[-1] - axes[0] == len(axes) - 1 else 0
-    values = values.to(x.device).expand((*rest[:at], *flat.shape, *rest[at:]))
-    values = values.movedim(list(range(at, at + flat.ndim)), list(range(flat.ndim)))
-    rows = moved.reshape(math.prod(moved.shape[: len(axes)]), *rest)
-    update = rs.index_add if accumulate else index_copy
+    moved, axes, flat, terms = as_rows(out := x.clone(), indices, values)
+    rows = moved.reshape(math.prod(moved.shape[:axes]), *terms.shape[1:])
     moved.copy_(
-        update(rows, 0, flat.view(-1), values.reshape(flat.numel(), *rest)).view(moved.shape)
+        (rs.index_add if accumulate else index_copy)(rows, 0, flat, terms).view(moved.shape)
     )
     return out
 
@@ -104,6 +115,8 @@ def _flat_put(
     return x.reshape(-1), [index.reshape(-1)], source.reshape(-1), accumulate
 
 
-@exact("put", when=lambda *arguments: _put_differs(*_flat_put(*arguments)))
+@exact(
+    "put", when=lambda x, *rest: _put_differs(*_flat_put(x.new_empty(()).expand(x.numel()), *rest))
+)
 def put(x: Tensor, *rest: Any) -> Tensor:
     return index_put(*_flat_put(x, *rest)).view(x.shape)

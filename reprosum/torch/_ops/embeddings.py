@@ -10,7 +10,7 @@ from reprosum._core.elementwise import arithmetic
 from reprosum.torch._ops.common import WIDE, apply
 from reprosum.torch._ops.ordering import choose
 from reprosum.torch._ops.table import exact, recipe, require
-from reprosum.torch._ops.weighted import Taps, gather_sums
+from reprosum.torch._ops.weighted import Taps, gather_sums, suits_kernel, sum_runs
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -27,8 +27,8 @@ def embedding_backward(
 
 
 def _bags_of(indices: Tensor, offsets: Tensor) -> Tensor:
-    places = torch.arange(len(indices), device=indices.device)
-    return torch.searchsorted(offsets.long().contiguous(), places, right=True) - 1
+    starts = offsets.new_zeros(len(indices) + 1, dtype=torch.int64)
+    return starts.index_add_(0, offsets, starts.new_ones(len(offsets)))[:-1].cumsum(0).sub_(1)
 
 
 def _maxima(weight: Tensor, taps: Taps, bags: int) -> tuple[Tensor, Tensor]:
@@ -59,20 +59,23 @@ def embedding_bag(
     require(
         weight.ndim == 2 and indices.ndim == offsets.ndim == 1 and not indices.is_floating_point()
     )
-    require(((indices >= 0) & (indices < len(weight))).all() and (offsets.diff() >= 0).all())
+    least, most = map(int, indices.aminmax()) if len(indices) else (0, -1)
+    require(least >= 0 and most < len(weight) and (offsets.diff() >= 0).all())
     require(len(offsets) == 0 or (offsets[0] == 0 and offsets[-1] <= len(indices)))
     require(scales is None or (scales.dtype == weight.dtype and scales.shape == indices.shape))
     bags, cells = len(offsets) - has_last_offset, _bags_of(indices, offsets)
-    taps = Taps(cells, indices.long(), scales).where(
-        (indices != padding) & (cells >= 0) & (cells < bags)
-    )
-    sizes = chosen = torch.bincount(taps.cells, minlength=bags)
+    taps = Taps(cells, indices.long(), scales)
+    if least <= padding <= most or (len(cells) and not 0 <= cells[-1] < bags):
+        taps = taps.where((indices != padding) & (cells >= 0) & (cells < bags))
+    ends = torch.searchsorted(taps.cells, torch.arange(bags + 1, device=cells.device))
+    sizes = chosen = ends.diff()
+    divisors = sizes if mode == _MEAN else None
     if mode == _MAX:
         out, chosen = _maxima(weight, taps, bags)
+    elif suits_kernel(weight, taps.sources, scales):
+        out = sum_runs(weight, ends, taps, divisors)
     else:
-        used, sources = taps.sources.unique(return_inverse=True)  # the table may be vast
-        divisors = sizes if mode == _MEAN else None
-        out = gather_sums(weight[used], taps._replace(sources=sources), bags, divisors)
+        out = gather_sums(weight, taps, bags, divisors)
     dtype = torch.promote_types(indices.dtype, offsets.dtype)
     return out, *(x.to(dtype, copy=True) for x in (cells, sizes, chosen))
 

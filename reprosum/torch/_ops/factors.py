@@ -1,17 +1,24 @@
 """prod and its derivatives, which must not follow the order of the factors."""
 
+import contextlib
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from reprosum._core.elementwise import arithmetic
 from reprosum._libraries.torch import compat
+from reprosum._libraries.torch.tensors import view_of
+from reprosum.cpu.layers import scans
 from reprosum.torch._dispatch_keys import ABOVE_AUTOGRAD
-from reprosum.torch._ops.common import WIDE, apply, axes_of, converted, rounded
+from reprosum.torch._ops.common import WIDE, apply, axes_of, can_fuse, converted, rounded
 from reprosum.torch._ops.reductions import gives_floats
+from reprosum.torch._ops.stand_ins import is_unwatched
 from reprosum.torch._ops.table import derivative, recipe
 
+# Fewer elements than this do not repay compiling a kernel.
+FUSED_FROM = 1 << 12
 # A float64 in [0.5, 1), or zero or not finite, and the power of two that scales it. Products of
 # these round as float64 does, but no order of factors can overflow them.
 Scaled = tuple[Tensor, Tensor]
@@ -50,6 +57,13 @@ def _lines(x: Tensor, dim: int | None) -> Tensor:
     return x.reshape(-1) if dim is None else torch.atleast_1d(x).movedim(dim, 0)
 
 
+def _sorting(x: Tensor) -> Tensor:
+    """Return an order of the first axis, with any order among equals. NumPy's is much quicker."""
+    if x.numel() < FUSED_FROM or not can_fuse(x):
+        return x.argsort(0)
+    return torch.from_numpy(np.argsort(view_of(x.movedim(0, -1).contiguous()))).movedim(-1, 0)
+
+
 @recipe("prod", when=gives_floats)
 def product(
     x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None
@@ -60,7 +74,7 @@ def product(
     if x.dtype == WIDE:
         (out,) = _in_pairs(wide, lambda a, b: (a[0] * b[0],), lambda y: (y,))
     else:
-        out = _unscaled(_in_pairs(wide.sort(0).values, _times, _scaled))
+        out = _unscaled(_in_pairs(wide.gather(0, _sorting(wide)), _times, _scaled))
     out = rounded(out, x.dtype).contiguous()
     return out.unsqueeze(axes[0]) if keepdim and axes else out
 
@@ -68,11 +82,28 @@ def product(
 def _products_before(x: Tensor) -> Scaled:
     """Combine each place with the one 1, 2, 4... places before it."""
     parts, step = _scaled(torch.cat([torch.ones_like(x[:1]), x[:-1]])), 1
+    if x.numel() >= FUSED_FROM and can_fuse(x):
+        fractions, exponents = (y.movedim(0, -1).contiguous().to(WIDE) for y in parts)
+        scans.multiply_scaled_along(view_of(fractions), view_of(exponents))
+        return fractions.movedim(-1, 0), exponents.long().movedim(-1, 0)
     while step < len(x):
         later = _times((parts[0][:-step], parts[1][:-step]), (parts[0][step:], parts[1][step:]))
         parts = torch.cat([parts[0][:step], later[0]]), torch.cat([parts[1][:step], later[1]])
         step *= 2
     return parts
+
+
+def _products_of_others(x: Tensor) -> Tensor:
+    wide = x.to(WIDE)
+    sizes = wide.abs().gather(0, order := _sorting(wide.abs()))
+    after = _products_before(sizes.flip(0))
+    others = _unscaled(_times(_products_before(sizes), (after[0].flip(0), after[1].flip(0))))
+    # Equal factors all take the first one's, since their order among themselves is arbitrary.
+    places = torch.ones_like(order).cumsum(0) - 1
+    firsts = places.masked_fill(sizes == sizes.roll(1, 0), 0).cummax(0).values
+    others = torch.zeros_like(others).scatter(0, order, others.gather(0, firsts))
+    is_negative = wide.signbit().sum(0) % 2 != wide.signbit()
+    return torch.where(is_negative, -others, others).to(x.dtype)
 
 
 class _Others(torch.autograd.Function):
@@ -82,16 +113,8 @@ class _Others(torch.autograd.Function):
 
     @staticmethod
     def forward(x: Tensor) -> Tensor:
-        wide = x.to(WIDE)
-        sizes, order = wide.abs().sort(dim=0, stable=True)
-        after = _products_before(sizes.flip(0))
-        others = _unscaled(_times(_products_before(sizes), (after[0].flip(0), after[1].flip(0))))
-        # Equal factors all take the first one's, since their order among themselves is arbitrary.
-        places = torch.ones_like(order).cumsum(0) - 1
-        firsts = places.masked_fill(sizes == sizes.roll(1, 0), 0).cummax(0).values
-        others = others.gather(0, firsts).gather(0, order.argsort(0))
-        is_negative = wide.signbit().sum(0) % 2 != wide.signbit()
-        return torch.where(is_negative, -others, others).to(x.dtype)
+        with compat.without_python_dispatch() if is_unwatched(x) else contextlib.nullcontext():
+            return _products_of_others(x)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

@@ -1,4 +1,4 @@
-"""Ties that torch leaves open: -0 is below +0, and the lower index comes first."""
+"""Ties that torch leaves open: -0 is below +0 in a maximum, a minimum or a clamp."""
 
 import functools
 from collections.abc import Callable
@@ -7,11 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reprosum.torch._ops.common import axes_of
-from reprosum.torch._ops.table import always, has_floats, ordered, require
+from reprosum._core.elementwise import arithmetic
+from reprosum._core.elementwise.formula import Formula
+from reprosum.torch._ops.common import apply, axes_of, can_fuse
+from reprosum.torch._ops.table import has_floats, ordered
 
 aten = torch.ops.aten
 
+# Fewer elements than this do not repay compiling a formula.
+FORMULA_FROM = 1 << 13
 _KEEPS_MINUS_ZERO = bool(torch.relu(torch.full((67,), -0.0, device="cpu")).signbit().all())
 
 
@@ -40,14 +44,21 @@ def _like(x: Tensor, other: Any) -> list[Tensor]:
     return [x.to(dtype), given.to(dtype)]
 
 
+def _pairwise(function: Any, formula: Formula, x: Tensor, y: Any) -> Tensor:
+    x, y = _like(x, y)
+    if max(x.numel(), y.numel()) >= FORMULA_FROM and can_fuse(x, y):
+        return apply(formula, x, y)
+    return choose(function, x, y)
+
+
 @ordered("maximum")
 def maximum(x: Tensor, y: Any) -> Tensor:
-    return choose(torch.maximum, *_like(x, y))
+    return _pairwise(torch.maximum, arithmetic.greater, x, y)
 
 
 @ordered("minimum")
 def minimum(x: Tensor, y: Any) -> Tensor:
-    return choose(torch.minimum, *_like(x, y))
+    return _pairwise(torch.minimum, arithmetic.lesser, x, y)
 
 
 for _name in "fmax", "fmin":
@@ -92,37 +103,3 @@ for _name in "max", "min":  # along an axis, they already take the first
 @ordered("aminmax")
 def aminmax(x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> tuple[Tensor, ...]:
     return tuple(choose(f, x, axes_of(x, dim), keepdim) for f in (aten.amin, aten.amax))
-
-
-@ordered("sort", when=lambda *_, stable=False, **__: not stable)
-def sort(x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
-    return tuple(torch.sort(x, stable=True, dim=dim, descending=descending))
-
-
-@ordered("topk", when=always)
-def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    require(0 <= k <= (x.shape[dim] if x.ndim else 1))
-    return tuple(y.narrow(dim, 0, k).contiguous() if x.ndim else y for y in sort(x, dim, largest))
-
-
-def _ranked(x: Tensor, rank: Tensor | int, dim: int, keepdim: bool) -> tuple[Tensor, ...]:
-    if x.ndim == 0:
-        return tuple(sort(x, dim))
-    at = torch.zeros_like(x.narrow(dim, 0, 1), dtype=torch.int64) + rank
-    found = [y.gather(dim, at) for y in sort(x, dim)]
-    return tuple(found if keepdim else [y.squeeze(dim) for y in found])
-
-
-@ordered("kthvalue", when=always)
-def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
-    require(1 <= k <= (x.shape[dim] if x.ndim else 1))
-    return _ranked(x, k - 1, dim, keepdim)
-
-
-@ordered("median", when=lambda x, *_: x.numel() > 0)
-def median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    """NaN sorts last, and the first of them is the median."""
-    if dim is None:
-        return median(x.reshape(-1), 0)[0]
-    size, missing = x.shape[dim] if x.ndim else 1, x.isnan().sum(dim, True)
-    return _ranked(x, torch.where(missing > 0, size - missing, (size - 1) // 2), dim, keepdim)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import reprosum as rs
 from reprosum._core.elementwise import arithmetic, functions, philox
-from reprosum.torch._ops import ordering
+from reprosum.torch._ops import ranking
 from reprosum.torch._ops.common import WIDE, apply
 from reprosum.torch._ops.keys import Stream
 from reprosum.torch._ops.table import Unsupported, always, composite, recipe, require
@@ -174,7 +174,7 @@ def multinomial(
     shape = (*weights.shape[:-1], count) if replaces else weights.shape
     stream = Stream(shape, weights.device, generator, has_rows=weights.ndim == 2)
     if not replaces:  # the first few of a race of exponential clocks
-        return ordering.topk(weights / stream.draw(philox.exponential, WIDE, 1), count)[1]
+        return ranking.topk(weights / stream.draw(philox.exponential, WIDE, 1), count)[1]
     edges = rs.cumsum(weights, -1, dtype=WIDE)
     return torch.searchsorted(
         edges, (1 - stream.draw(philox.uniform, WIDE, 0, 1)) * edges[..., -1:]

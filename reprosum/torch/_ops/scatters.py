@@ -46,15 +46,17 @@ def _products(terms: Tensor, cells: Tensor, count: int) -> Tensor:
     """A recipe: sort each cell's terms, then multiply in float64 with steps of 1, 2, 4..."""
     if terms.is_complex():
         raise Unsupported("for a product of complex numbers")
-    order = terms.argsort(stable=True)
+    bits = terms.double().view(torch.int64)  # integers sort several times as fast
+    order = torch.where(bits < 0, ~bits ^ torch.iinfo(torch.int64).min, bits).argsort(stable=True)
     order = order[cells[order].argsort(stable=True)]
-    cells, wide, step = cells[order], terms[order].double(), 1
-    while (is_same := cells[step:] == cells[:-step]).any():
-        wide[:-step], step = wide[:-step] * wide[step:].masked_fill(~is_same, 1), 2 * step
-    is_first = cells.diff(prepend=cells[:1] - 1) != 0
-    return terms.new_ones(count).index_copy(
-        0, cells[is_first], rounded(wide[is_first], terms.dtype)
-    )
+    cells, wide = cells[order], terms[order].double()
+    sizes = torch.bincount(cells, minlength=count)
+    ranks = numbered(cells) - (sizes.cumsum(0) - sizes)[cells]
+    while ranks.any():  # each term of even rank takes in the next, if that is of its cell
+        wide = wide * wide.roll(-1).masked_fill(ranks.roll(-1) == 0, 1)
+        (kept,) = (ranks & 1 == 0).nonzero(as_tuple=True)
+        wide, ranks = wide[kept], ranks[kept] >> 1
+    return terms.new_ones(count).masked_scatter(sizes > 0, rounded(wide, terms.dtype))
 
 
 @exact("scatter_reduce")

@@ -10,9 +10,14 @@ from torch import Tensor
 import reprosum as rs
 from reprosum._core.elementwise import arithmetic, functions
 from reprosum._engine.statistics import DDOF_BITS
-from reprosum.torch._ops.common import WIDE, apply, axes_of, converted, rounded, total
+from reprosum._libraries.torch.tensors import view_of
+from reprosum.cpu.layers import scans
+from reprosum.torch._ops.common import WIDE, apply, axes_of, can_fuse, converted, rounded, total
 from reprosum.torch._ops.reductions import gives_floats
 from reprosum.torch._ops.table import Unsupported, call, exact, recipe, require
+
+# Fewer elements than this do not repay compiling a kernel.
+FUSED_FROM = 1 << 12
 
 
 def _variance(x: Tensor, dim: Any, correction: Any, keepdim: bool, dtype: torch.dtype) -> Any:
@@ -122,6 +127,11 @@ def _scan(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int, dtyp
 
 @recipe("cumprod", when=gives_floats)
 def cumprod(x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+    x = converted(x, dtype)
+    if x.numel() >= FUSED_FROM and x.ndim and can_fuse(x):
+        lines = x.movedim(dim, -1).contiguous()
+        scans.multiply_along(view_of(lines), view_of(out := torch.empty_like(lines)))
+        return out.movedim(-1, dim).contiguous()
     return _scan(torch.mul, x, dim, dtype)
 
 

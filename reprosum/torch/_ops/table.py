@@ -34,6 +34,8 @@ REPLACED: dict[str, Rule] = {}
 COMPOSITES: dict[str, Rule] = {}
 # Caught there too, since torch's derivative would follow the order of the terms.
 DERIVATIVES: dict[str, Rule] = {}
+# Ways to spare an in-place op the whole of its target. Each says whether it has done the op.
+UPDATES: dict[str, Test] = {}
 
 
 def is_inexact(dtype: torch.dtype | None) -> bool:
@@ -68,6 +70,14 @@ def _declarer(table: dict[str, Rule], kind: Kind) -> Callable[..., Callable[[Fun
 exact, recipe, ordered = (_declarer(REPLACED, kind) for kind in Kind)
 exact_composite, composite = _declarer(COMPOSITES, Kind.EXACT), _declarer(COMPOSITES, Kind.RECIPE)
 derivative = _declarer(DERIVATIVES, Kind.RECIPE)
+
+
+def update(*names: str) -> Callable[[Function], Function]:
+    def enter(function: Function) -> Function:
+        UPDATES.update(dict.fromkeys(names, function))
+        return function
+
+    return enter
 
 
 def require(condition: Any) -> None:

@@ -8,11 +8,18 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 import reprosum as rs
 from reprosum._core.elementwise import arithmetic
-from reprosum.torch._ops.common import WIDE, apply, total
+from reprosum._libraries.torch.tensors import view_of
+from reprosum.cpu.layers import bags
+from reprosum.cpu.sums.ladder import open_outputs
+from reprosum.torch._ops.common import WIDE, apply, can_fuse, total
+from reprosum.torch._ops.table import require
 
+# Fewer terms than this do not repay compiling the CPU's kernel.
+FUSED_FROM = 1 << 12
 # About this many terms are gathered at a time.
 TILE_TERMS = 1 << 21
 # Up to this many taps a cell, cells are grouped by their exact number; then by powers of two.
@@ -40,11 +47,44 @@ def _ending_with(x: Tensor, value: int) -> Tensor:
     return torch.cat([x, x.new_full((1, *x.shape[1:]), value)])
 
 
-def gather_sums(rows: Tensor, taps: Taps, cells: int, divisors: Tensor | None = None) -> Tensor:
-    """Return (cell, column) from (row, column). Only plain sums may have divisors, one a cell.
+def suits_kernel(rows: Tensor, sources: Tensor, weights: Tensor | None) -> bool:
+    is_vast = rows.stride(1) != 1 and len(rows) > len(sources)  # and would be copied
+    return len(sources) * rows.shape[1] >= FUSED_FROM and not is_vast and can_fuse(rows, weights)
 
-    Cells with about as many taps are padded alike, with a row of zeros, and summed together.
-    """
+
+def sum_runs(rows: Tensor, offsets: Tensor, taps: Taps, divisors: Tensor | None) -> Tensor:
+    """Do as gather_sums by the CPU's kernel. The taps are in range, and in order of their cells."""
+    rows = rows if rows.stride(1) == 1 else rows.clone(memory_format=torch.contiguous_format)
+    out = rows.new_empty(len(offsets) - 1, rows.shape[1])
+    starts, sources = (view_of(x.long().contiguous()) for x in (offsets, taps.sources))
+    given = taps.weights, None if divisors is None else divisors.clamp(min=1)
+    weights, counts = (None if x is None else view_of(x.to(WIDE).contiguous()) for x in given)
+    if bags.add_rows(view_of(rows), starts, sources, weights, counts, view_of(out)):
+        is_open = torch.from_numpy(open_outputs(view_of(out)).any(1))
+        left = taps.where(is_open[taps.cells])
+        left = left._replace(cells=(is_open.cumsum(0) - 1)[left.cells])
+        divisors = None if divisors is None else divisors[is_open]
+        out[is_open] = _by_padding(rows, left, int(is_open.sum()), divisors)
+    return out
+
+
+def gather_sums(rows: Tensor, taps: Taps, cells: int, divisors: Tensor | None = None) -> Tensor:
+    """Return (cell, column) from (row, column). Only plain sums may have divisors, one a cell."""
+    if not suits_kernel(rows, taps.sources, taps.weights):
+        return _by_padding(rows, taps, cells, divisors)
+    (least, most), counts = taps.sources.aminmax(), torch.bincount(taps.cells, minlength=cells)
+    require(least >= 0 and most < len(rows) and len(counts) == cells)
+    if (taps.cells.diff() < 0).any():
+        order = taps.cells.argsort(stable=True)
+        taps = Taps._make(None if x is None else x[order] for x in taps)
+    return sum_runs(rows, functional.pad(counts.cumsum(0), (1, 0)), taps, divisors)
+
+
+def _by_padding(rows: Tensor, taps: Taps, cells: int, divisors: Tensor | None) -> Tensor:
+    """Cells with about as many taps are padded alike, with a row of zeros, and summed together."""
+    if len(taps.sources) < len(rows):  # the table may be vast
+        used, sources = taps.sources.unique(return_inverse=True)
+        rows, taps = rows.index_select(0, used), taps._replace(sources=sources)
     out, order = rows.new_zeros(cells, rows.shape[1]), taps.cells.argsort(stable=True)
     counts = torch.bincount(taps.cells, minlength=cells)
     starts, widths = counts.cumsum(0) - counts, counts.clone()

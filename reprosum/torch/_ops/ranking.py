@@ -1,0 +1,94 @@
+"""Sorting and selection. Of equal values, the one with the lower index comes first."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reprosum.torch._ops.table import always, ordered, require
+
+# Lines shorter than this are simply sorted.
+SELECTION_FROM = 64
+_SPARE = 16
+
+
+@ordered("sort", when=lambda *_, stable=False, **__: not stable)
+def sort(x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
+    return tuple(torch.sort(x, stable=True, dim=dim, descending=descending))
+
+
+def _can_select(x: Tensor, dim: int) -> bool:
+    return x.ndim > 0 and x.numel() > 0 and x.shape[dim] >= SELECTION_FROM and x.dtype != torch.bool
+
+
+def _first(found: Any, k: int, dim: int) -> tuple[Tensor, ...]:
+    return tuple(y.narrow(dim, 0, k).contiguous() for y in found)
+
+
+def _before(x: Tensor, y: Tensor, largest: bool = False) -> Tensor:
+    """NaN is greater than any number."""
+    x, y = (y, x) if largest else (x, y)
+    return (x < y) | (y.isnan() & ~x.isnan()) if y.isnan().any() else x < y
+
+
+def _equal(x: Tensor, y: Tensor) -> Tensor:
+    return (x == y) | (x.isnan() & y.isnan()) if y.isnan().any() else x == y
+
+
+def _best_places(x: Tensor, last: Tensor, k: int, dim: int, largest: bool) -> Tensor:
+    """Return where the k best lie, in order of place, given the value of the last of them."""
+    is_better, is_equal = _before(x, last, largest), _equal(x, last)
+    is_kept = is_better | (is_equal & (is_equal.cumsum(dim) <= k - is_better.sum(dim, True)))
+    lines = is_kept.movedim(dim, -1)
+    return lines.nonzero()[:, -1].view(*lines.shape[:-1], k).movedim(-1, dim)
+
+
+@ordered("topk", when=always)
+def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    require(0 <= k <= (x.shape[dim] if x.ndim else 1))
+    if not (k and _can_select(x, dim)) or 2 * k + _SPARE > x.shape[dim]:
+        return _first(sort(x, dim, largest), k, dim) if x.ndim else sort(x)
+    # torch's own choice stands if it has no ties, and is only put in order if it has them all.
+    values, places = found = x.topk(k + k // 4 + _SPARE // 2, dim, largest)
+    beats = torch.gt if largest else torch.lt
+    if beats(values.narrow(dim, 0, k), values.narrow(dim, 1, k)).all():
+        return _first(found, k, dim)
+    last = values.narrow(dim, k - 1, 1)
+    if beats(last, values.narrow(dim, -1, 1)).all():
+        places = places.sort(dim).values
+    else:
+        places = _best_places(x, last, k, dim, largest)
+    values, order = _first(sort(x.gather(dim, places), dim, largest), k, dim)
+    return values, places.gather(dim, order)
+
+
+def _ranked(x: Tensor, rank: Any, dim: int, keepdim: bool, select: Any) -> tuple[Tensor, ...]:
+    """select returns torch's own answer, which has the right value but any of its places."""
+    if x.ndim == 0:
+        return tuple(sort(x, dim))
+    if _can_select(x, dim):
+        value, at = select()
+        if (is_equal := _equal(x, value)).count_nonzero() > value.numel():
+            earlier = rank - _before(x, value).sum(dim, True)
+            at = (is_equal.cumsum(dim) <= earlier).sum(dim, True)
+        found = [x.gather(dim, at), at]
+    else:
+        at = torch.zeros_like(x.narrow(dim, 0, 1), dtype=torch.int64) + rank
+        found = [y.gather(dim, at) for y in sort(x, dim)]
+    return tuple(found if keepdim else [y.squeeze(dim) for y in found])
+
+
+@ordered("kthvalue", when=always)
+def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
+    require(1 <= k <= (x.shape[dim] if x.ndim else 1))
+    return _ranked(x, k - 1, dim, keepdim, lambda: x.kthvalue(k, dim, True))
+
+
+@ordered("median", when=lambda x, *_: x.numel() > 0)
+def median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """NaN sorts last, and the first of them is the median."""
+    if dim is None:
+        return median(x.reshape(-1), 0)[0]
+    size, missing = x.shape[dim] if x.ndim else 1, x.isnan().sum(dim, True)
+    rank = torch.where(missing > 0, size - missing, (size - 1) // 2)
+    return _ranked(x, rank, dim, keepdim, lambda: x.median(dim, True))
