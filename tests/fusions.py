@@ -198,7 +198,7 @@ def _bags(rng):
             indices, table, offsets, mode=mode, per_sample_weights=scales, **options
         )
 
-    return run, [[9, pick(rng, [1, 8, 13])], *[[40]] * is_weighted]
+    return run, [[9, pick(rng, [1, 8, 13, 64, 77])], *[[40]] * is_weighted]
 
 
 def _extremes(rng):

@@ -36,7 +36,9 @@ _UPDATES: dict[str, Callable[..., Call]] = {
     "scatter_reduce_ amax": _scatter_reduce("amax"),
     "index_copy_": lambda table, index, terms: partial(table.index_copy_, 0, index // 8192, terms),
     "add_ of a sparse gradient": lambda table, index, terms: partial(
-        table.add_, torch.sparse_coo_tensor(index[None], terms, table.shape), alpha=-0.1
+        table.add_,
+        torch.sparse_coo_tensor(index[None], terms, table.shape, check_invariants=True),
+        alpha=-0.1,
     ),
 }
 

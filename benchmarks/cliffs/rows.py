@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import reprosum.torch as rt
@@ -42,8 +42,9 @@ def race(ours: Call, theirs: Call, seconds: float, in_mode: bool = True) -> tupl
     return min(x for x, _ in times), min(x for _, x in times)
 
 
-def print_table(heads: Sequence[str], rows: Iterable[Row]) -> None:
-    print(f"\n| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
+def print_table(heads: Sequence[str], rows: Sequence[Row]) -> None:
+    if rows:
+        print(f"\n| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
     for name, ours, theirs, target, notes in sorted(rows, key=lambda row: -row.ours / row.theirs):
         cells = [name, show(ours), show(theirs), f"{ours / theirs:.2f}", *notes]
         if heads[-1] == "Target":

@@ -15,6 +15,8 @@ def entries(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def positions(coordinates: Tensor, shape: Any) -> Tensor:
+    if len(coordinates) == 1:
+        return coordinates[0]
     flat = coordinates.new_zeros(coordinates.shape[1])
     for along, size in zip(coordinates, shape, strict=False):
         flat = flat * size + along

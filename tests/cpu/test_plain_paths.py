@@ -76,14 +76,16 @@ def test_thin_products_with_any_bias(ran, rng, kind):
 
 @given(rngs, kinds)
 def test_a_few_rows_into_a_large_table(rng, kind):
-    dtype, rest = pick(rng, oracle.FLOATS), pick(rng, [(), (1,), (3,), (2, 5)])
+    dtype, rest = pick(rng, oracle.FLOATS), pick(rng, [(), (1,), (3,), (2, 5), (23,)])
     rows = pick(rng, [1, 9, 200])
     table, terms = (hard(rng, kind, (n, *rest), dtype) for n in (9000, rows))
     index = rng.choice(rng.integers(0, 9000, pick(rng, [2, 500])), rows).astype(pick(rng, "iq"))
     named, wanted = np.unique(index), table.copy()
-    wanted[named] = oracle.scatter(table[named], 0, np.searchsorted(named, index), terms)
-    assert_same_bits(rs.index_add_(tensor(table), 0, tensor(index), tensor(terms)), wanted)
-    assert_same_bits(rs.index_add_(table, 0, index, terms), wanted)
+    alpha, slots = pick(rng, [1, 1, -0.1, 3, 1e-300, 1e300]), np.searchsorted(named, index)
+    wanted[named] = oracle.scatter(table[named], 0, slots, terms, alpha=alpha)
+    as_tensors = tensor(table), 0, tensor(index), tensor(terms)
+    assert_same_bits(rs.index_add_(*as_tensors, alpha=alpha), wanted)
+    assert_same_bits(rs.index_add_(table, 0, index, terms, alpha=alpha), wanted)
 
 
 def test_the_short_way_into_a_tensor_declines_whatever_needs_checking():

@@ -80,7 +80,7 @@ def _for_few(table: Any, source: Any, index: Any, *dtypes: torch.dtype) -> Any:
     return few.prepare(table, source, index, (terms, entries)) if is_sparse else None
 
 
-def add_few_rows(target: Tensor, index: Any, src: Any) -> bool:
+def add_few_rows(target: Tensor, index: Any, src: Any, alpha: float = 1.0) -> bool:
     """Try index_add_ along the first axis, on unchecked operands. Say whether it is done."""
     if index is None or src is None or not is_eager(target, index, src) or needs_grad(target, src):
         return False
@@ -94,7 +94,7 @@ def add_few_rows(target: Tensor, index: Any, src: Any) -> bool:
     size = target.nbytes if table and terms and entries else 0
     if not size or -src.nbytes < terms - table < size or -index.nbytes < entries - table < size:
         return False
-    if target.is_inference() or run(table, terms, entries):
+    if target.is_inference() or run(table, terms, entries, alpha):
         return False
     torch.autograd.graph.increment_version(target)
     return True

@@ -21,10 +21,13 @@ from reprosum.cpu.runtime.primitives import (
     prefetch,
     skip,
 )
+from reprosum.cpu.runtime.recording import CACHE_LINE
 from reprosum.cpu.runtime.vectors import LANES, broadcast, load, store
 from reprosum.cpu.sums.ladder import Divisors, make_target
 
-_BATCH, _TAPS_AHEAD = 8, 12
+_BATCH, _TAPS_AHEAD, _STRIP = 8, 12, 4 * LANES
+# A term costs this many times less than one of an ordinary sum.
+_TERMS_A_STEP = 4
 # Once a plain sum has rounded, this many tiles are summed carefully from the start.
 _TILES_IN_DOUBT = 4
 
@@ -52,6 +55,27 @@ def _add_tap(state: Any, x: Any, weight: Any, is_weighted: bool, is_careful: boo
 
 
 @portable
+def _add_strip(bags: _Bags, cell: int, column: int, sums: Floats, is_weighted: bool) -> None:
+    """Add _STRIP columns plainly, in registers."""
+    rows, size = skip(bags.rows, column * item_size(bags.rows)), item_size(bags.rows)
+    a = b = c = d = zero = broadcast(0.0)
+    for tap in range(bags.offsets[cell], bags.offsets[cell + 1]):
+        ahead = bags.sources[min(tap + _TAPS_AHEAD, bags.taps - 1)] * bags.row_stride
+        for at in range(0, _STRIP * size, CACHE_LINE):
+            prefetch(rows, ahead + at)
+        row = skip(rows, bags.sources[tap] * bags.row_stride)
+        weight = broadcast(bags.weights[tap] if is_weighted else 1.0)
+        a = multiply_add(read_some(row, 0, LANES), weight, a)
+        b = multiply_add(read_some(row, LANES, LANES), weight, b)
+        c = multiply_add(read_some(row, 2 * LANES, LANES), weight, c)
+        d = multiply_add(read_some(row, 3 * LANES, LANES), weight, d)
+    for number, total in enumerate((a, b, c, d)):
+        store(sums, number * LANES, total)
+        store(sums, LOW + number * LANES, zero)
+        store(sums, SLACK + number * LANES, zero)
+
+
+@portable
 def _add_cell(
     bags: _Bags,
     cell: int,
@@ -61,12 +85,15 @@ def _add_cell(
     is_weighted: bool,
     is_careful: bool,
 ) -> None:
+    while width >= _STRIP and not is_careful:
+        _add_strip(bags, cell, column, sums, is_weighted)
+        column, width, sums = column + _STRIP, width - _STRIP, skip(sums, _STRIP)
     rows, zero = skip(bags.rows, column * item_size(bags.rows)), broadcast(0.0)
     start, stop = bags.offsets[cell], bags.offsets[cell + 1]
     for i in range(0, width, LANES):
         for plane in 0, LOW, SLACK:
             store(sums, plane + i, zero)
-    for first in range(start, stop, _BATCH):
+    for first in range(start, stop if width else start, _BATCH):
         for i in range(0, width, LANES):
             state = load(sums, i), zero, zero
             if is_careful:
@@ -127,7 +154,8 @@ def add_rows(
     columns, encoding = rows.shape[1], encoding_of(rows.dtype)
     bags = _Bags(rows, rows.strides[0], columns, offsets, sources, weights, len(sources))
     target = make_target(out, divisors=None if divisors is None else Divisors(divisors, columns))
-    tasks = min(schedule.count_tasks(len(sources) * columns + out.size), len(out))
+    work = len(sources) * columns + out.size
+    tasks = min(schedule.count_tasks(work // _TERMS_A_STEP), len(out))
     arguments = [
         (bags, target, finish_tile[encoding].address, *cut, np.empty(3 * PLANE))
         for cut in schedule.even_cuts(0, len(out), tasks)

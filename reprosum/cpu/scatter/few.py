@@ -1,6 +1,6 @@
 """Adds a few rows to a large table in place, finding the cells that repeat by a hash.
 
-It handles the plain case and nothing else. On a bad index or an open output it writes nothing.
+It handles plain sums and nothing else. On a bad index or an open output it writes nothing.
 """
 
 import functools
@@ -21,6 +21,7 @@ from reprosum.cpu.runtime.primitives import (
     as_floats,
     as_shorts,
     in_range,
+    is_given,
     rarely,
     skip,
     stack_words,
@@ -28,9 +29,9 @@ from reprosum.cpu.runtime.primitives import (
 
 Shape = tuple[int, ...]
 
-MAX_TERMS = 4096
-_PLANE = MAX_TERMS + 8
-_LOW, _SLACK = _PLANE, 2 * _PLANE
+MAX_ROWS, MAX_TERMS = 4096, 1 << 16
+# The estimates of no more terms than rows can be are kept on the stack. A gap parts their planes.
+_GAP = 8
 _GOLDEN = 0x9E3779B97F4A7C15 - (1 << 64)
 # With this many buckets a row, a search seldom takes a second step.
 _SPARSENESS = 8
@@ -59,11 +60,15 @@ def _first_row(named: Words, row: int, buckets: Any, bits: int) -> int:
 
 
 @kernel("result", "index")
-def _update(table: Result, terms: Result, indices: Index, sizes: _Sizes) -> int:
+def _update(
+    table: Result, terms: Result, indices: Index, sizes: _Sizes, alpha: float, room: Words
+) -> int:
     """A cell's estimates are kept in the places of its first row."""
     (rows, cells, columns, bits), size, fmt = sizes, item_size(table), format_of(table)
-    words, named = stack_words(3 * _PLANE), stack_words(MAX_TERMS)
-    planes, buckets = as_floats(words), as_shorts(stack_words(_SPARSENESS * MAX_TERMS // 4))
+    on_stack, named = stack_words(3 * (MAX_ROWS + _GAP)), stack_words(MAX_ROWS)
+    words = room if is_given(room) else on_stack
+    planes, buckets = as_floats(words), as_shorts(stack_words(_SPARSENESS * MAX_ROWS // 4))
+    low, slack = rows * columns + _GAP, 2 * (rows * columns + _GAP)
     for row in range(rows):
         named[row] = read_integer(indices, row * item_size(indices))
         if not in_range(named[row], cells):
@@ -75,25 +80,34 @@ def _update(table: Result, terms: Result, indices: Index, sizes: _Sizes) -> int:
         for row in range(rows):
             for i in range(columns):
                 planes[row * columns + i] = read(table, (named[row] * columns + i) * size)
-    for i in range(rows * columns):
-        planes[i], planes[_LOW + i] = estimate.two_sum(planes[i], read(terms, i * size))
-        planes[_SLACK + i] = 0.0
+    if alpha == 1:
+        for i in range(rows * columns):
+            planes[i], planes[low + i] = estimate.two_sum(planes[i], read(terms, i * size))
+            planes[slack + i] = 0.0
+    else:
+        for i in range(rows * columns):
+            term = estimate.scale(read(terms, i * size), 0.0, 0.0, alpha)
+            planes[i], planes[low + i], planes[slack + i] = estimate.absorb(
+                term[0], term[1], term[2], planes[i]
+            )
     for i in range(1 << bits):
         buckets[i] = 0
     for row in range(rows):
         first = _first_row(named, row, buckets, bits)
         if rarely(first != row):
             for i in range(columns):
-                own, term = (
-                    skip(planes, first * columns + i),
-                    read(terms, (row * columns + i) * size),
-                )
-                own[0], own[_LOW], own[_SLACK] = estimate.absorb(
-                    own[0], own[_LOW], own[_SLACK], term
-                )
+                own = skip(planes, first * columns + i)
+                term = read(terms, (row * columns + i) * size), 0.0, 0.0
+                if alpha != 1:
+                    term = estimate.scale(term[0], 0.0, 0.0, alpha)
+                own[0], own[low], own[slack] = estimate.merge(own[0], own[low], own[slack], term)
     left_open = 0
     for i in range(rows * columns):
-        words[i], proved = estimate.settle(planes[i], planes[_LOW + i], planes[_SLACK + i], fmt)
+        high, rest, doubt = planes[i], planes[low + i], planes[slack + i]
+        if alpha == 1:
+            words[i], proved = estimate.settle(high, rest, doubt, fmt)
+        else:  # a factor such as 0.1 brings many sums within a hair of a tie
+            words[i], proved = estimate.settle_closely(high, rest, doubt, fmt)
         left_open += not proved
     # Backwards, so that each cell ends with what its first row holds.
     if columns == 1:
@@ -109,10 +123,11 @@ def _update(table: Result, terms: Result, indices: Index, sizes: _Sizes) -> int:
 @functools.lru_cache(maxsize=1024)
 def prepare(
     table: Shape, source: Shape, index: Shape, dtypes: tuple[DType, DType]
-) -> Callable[[Any, Any, Any], int] | None:
+) -> Callable[[Any, Any, Any, float], int] | None:
     """Return an update along the first axis, if these suit. dtypes are the terms' and the index's.
 
-    It takes the three operands, as contiguous arrays or addresses, and returns 0 if it is done.
+    It takes the three operands, as contiguous arrays or addresses, and a factor that
+    estimate.can_scale allows. It returns 0 if it is done.
     """
     if (
         dtypes[0].kind not in "fV"
@@ -120,9 +135,12 @@ def prepare(
         or not 0 < math.prod(source) <= MAX_TERMS
     ):
         return None
-    if table[1:] != source[1:] or index != source[:1]:
+    if table[1:] != source[1:] or index != source[:1] or source[0] > MAX_ROWS:
         return None
     bits = (_SPARSENESS * source[0] - 1).bit_length()
     sizes = _Sizes(source[0], table[0], math.prod(source[1:]), bits)
     run = _update[tuple(map(encoding_of, dtypes))].run
-    return lambda table, terms, indices: run((table, terms, indices, sizes))
+    if math.prod(source) <= MAX_ROWS:
+        return lambda table, terms, indices, alpha: run((table, terms, indices, sizes, alpha, None))
+    words = 3 * (math.prod(source) + _GAP)
+    return lambda *given: run((*given[:3], sizes, given[3], np.empty(words, np.int64)))

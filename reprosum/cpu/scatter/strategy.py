@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from reprosum._core.summation import estimate
 from reprosum._jobs.dtypes import Array, DType, as_3d, as_pairs, is_integral, part_dtype
 from reprosum._jobs.kinds import Call
 from reprosum._jobs.scatter import Scatter
@@ -111,10 +112,11 @@ def _copies_as_it_goes(
 
 def _update_few(job: Scatter, target: Array, source: Array, index: Array) -> bool:
     is_contiguous = all(x.flags.c_contiguous for x in (target, source, index))
-    if job.dim or not (is_contiguous and small.is_plain(job) and source.dtype == target.dtype):
+    is_plain = small.is_plain(job._replace(alpha=1)) and estimate.can_scale(job.alpha)
+    if job.dim or not (is_contiguous and is_plain and source.dtype == target.dtype):
         return False
     run = few.prepare(target.shape, source.shape, index.shape, (source.dtype, index.dtype))
-    return run is not None and not run(target, source, index)
+    return run is not None and not run(target, source, index, float(job.alpha.real))
 
 
 def update(job: Scatter, target: Array, source: Array, index: Array, has_base: bool = True) -> None:

@@ -85,8 +85,8 @@ class _InBlocks(torch.autograd.Function):
                 to_q, to_k, to_v = blocks.backward(heads, grads[0])
             return to_v, to_q, to_k.mT, None, None, None
         fills = [functools.partial(*pair) for pair in zip(ctx.fillers, stand_ins, strict=True)]
-        *to_factors, to_values = _whole_backward(heads, turned_k, fills, grads)
-        return to_values, *to_factors, None, None, None
+        to_q, to_turned_k, to_v = _whole_backward(heads, turned_k, fills, grads)
+        return to_v, to_q, to_turned_k, None, None, None
 
 
 def _suits_blocks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, form: Form) -> bool:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 import reprosum as rs
 from reprosum._core.elementwise import arithmetic
@@ -28,7 +29,8 @@ def embedding_backward(
 
 def _bags_of(indices: Tensor, offsets: Tensor) -> Tensor:
     starts = offsets.new_zeros(len(indices) + 1, dtype=torch.int64)
-    return starts.index_add_(0, offsets, starts.new_ones(len(offsets)))[:-1].cumsum(0).sub_(1)
+    starts[0] = -1
+    return starts.index_add_(0, offsets, starts.new_ones(len(offsets)))[:-1].cumsum(0)
 
 
 def _maxima(weight: Tensor, taps: Taps, bags: int) -> tuple[Tensor, Tensor]:
@@ -67,7 +69,10 @@ def embedding_bag(
     taps = Taps(cells, indices.long(), scales)
     if least <= padding <= most or (len(cells) and not 0 <= cells[-1] < bags):
         taps = taps.where((indices != padding) & (cells >= 0) & (cells < bags))
-    ends = torch.searchsorted(taps.cells, torch.arange(bags + 1, device=cells.device))
+    if taps.cells is cells and not has_last_offset:
+        ends = functional.pad(offsets.long(), (0, 1), value=len(cells))
+    else:
+        ends = torch.searchsorted(taps.cells, torch.arange(bags + 1, device=cells.device))
     sizes = chosen = ends.diff()
     divisors = sizes if mode == _MEAN else None
     if mode == _MAX:
@@ -77,7 +82,7 @@ def embedding_bag(
     else:
         out = gather_sums(weight, taps, bags, divisors)
     dtype = torch.promote_types(indices.dtype, offsets.dtype)
-    return out, *(x.to(dtype, copy=True) for x in (cells, sizes, chosen))
+    return out, cells.to(dtype), sizes.to(dtype), chosen.to(dtype, copy=True)
 
 
 @recipe("_embedding_bag_backward")

@@ -77,13 +77,29 @@ def scatter_reduce(
     return torch.where(is_named, rs.scatter(terms, cells, 0, x.numel(), "mean").view(x.shape), x)
 
 
+def _slice_means(x: Tensor, dim: int, index: Tensor, source: Tensor, include_self: bool) -> Any:
+    size = x.shape[dim]
+    is_named = torch.bincount(index, minlength=size) > 0
+    if include_self:
+        index = torch.cat([index, torch.arange(size, device=index.device)])
+        source = torch.cat([source, x], dim)
+    means = rs.scatter(source, index, dim, size, "mean")
+    return means if is_named.all() else torch.where(is_named.view(_along(x, dim)), means, x)
+
+
+def _along(x: Tensor, dim: int) -> list[int]:
+    return [-1 if axis == dim % x.ndim else 1 for axis in range(x.ndim)]
+
+
 @exact("index_reduce")
 def index_reduce(
-    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **options: Any
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Any:
-    shape = [-1 if axis == dim % source.ndim else 1 for axis in range(source.ndim)]
-    index = index.long().view(shape).expand(source.shape)
-    return scatter_reduce(x, dim, index, source, reduce, **options)
+    is_whole = x.ndim == source.ndim > 0 < source.numel() and x.dtype == source.dtype
+    if reduce == "mean" and is_whole and x.select(dim, 0).shape == source.select(dim, 0).shape:
+        return _slice_means(x, dim, index.long().reshape(-1), source, include_self)
+    index = index.long().view(_along(source, dim)).expand(source.shape)
+    return scatter_reduce(x, dim, index, source, reduce, include_self=include_self)
 
 
 @exact("bincount", when=lambda x, weights=None, minlength=0: weights is not None)

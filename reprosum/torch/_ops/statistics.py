@@ -64,6 +64,8 @@ def vector_norm(
     require(dtype is None or torch.promote_types(dtype, x.dtype).to_real() == dtype.to_real())
     if x.layout is not torch.strided:
         raise Unsupported("for sparse tensors")
+    if order == 2 and dim is dtype is None and not keepdim and x.is_floating_point():
+        return rs.norm(x)
     axes, dtype = axes_of(x, dim), (dtype or x.dtype).to_real()
     if order in (2, None):
         return rs.norm(x, dim=dim, keepdim=keepdim, dtype=dtype)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 import reprosum as rs
+from reprosum._core.summation import estimate
+from reprosum._libraries.torch.in_place import add_few_rows
 from reprosum.torch._ops import assignment, scatters
 from reprosum.torch._ops.scatters import INDEX_DTYPES
 from reprosum.torch._ops.table import require, update
@@ -33,6 +35,8 @@ def _in_rows(x: Tensor, axes: int, flat: Tensor, change: Callable[..., Tensor]) 
 
 
 def _add_rows(x: Tensor, axes: int, flat: Tensor, terms: Tensor, alpha: Any = 1) -> None:
+    if axes == 1 and estimate.can_scale(alpha) and add_few_rows(x, flat, terms, float(alpha)):
+        return
     if x.is_contiguous() and x.untyped_storage().data_ptr() != terms.untyped_storage().data_ptr():
         rs.index_add_(x.flatten(0, axes - 1), 0, flat, terms, alpha=alpha)
     else:
@@ -45,6 +49,9 @@ def index_put(
 ) -> bool:
     if not _suits(x, values.numel()):
         return False
+    names_rows = len(indices) == 1 and getattr(indices[0], "dtype", None) in INDEX_DTYPES
+    if accumulate and names_rows and add_few_rows(x, indices[0], values):
+        return True
     moved, axes, flat, terms = assignment.as_rows(x, indices, values)
     if not (axes and _suits(x, terms.numel())):
         return False
@@ -115,6 +122,13 @@ update("scatter")(functools.partial(_by_elements, assignment.scatter))
 def scatter_reduce(
     x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> bool:
+    is_alike = x.dtype == src.dtype and index.dtype in INDEX_DTYPES and index.shape == src.shape
+    is_by_rows = is_alike and dim == 0 < index.ndim and not any(index.stride()[1:])
+    if is_by_rows and x.shape[1:] == src.shape[1:] and _suits(x, src.numel()):
+        rows = index.as_strided(index.shape[:1], index.stride()[:1]).contiguous()
+        if reduce == "sum" and include_self and add_few_rows(x, rows, src):
+            return True
+        return _by_slices(scatters.index_reduce, x, 0, rows, src, reduce, include_self=include_self)
     is_plain = reduce == "sum" and include_self and x.dtype == src.dtype
     is_apart = x.untyped_storage().data_ptr() != src.untyped_storage().data_ptr()
     if is_plain and is_apart and _suits(x, index.numel()):
