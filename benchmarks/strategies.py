@@ -17,7 +17,7 @@ from reprosum._libraries.torch import planned
 from reprosum.cpu import elementwise
 from reprosum.cpu.accumulator import strategy as accumulator
 from reprosum.cpu.common import schedule
-from reprosum.cpu.matmul import levels, sliced, thin
+from reprosum.cpu.matmul import attempt, levels, sliced, thin
 from reprosum.cpu.matmul import strategy as matmul
 from reprosum.cpu.runtime import pool
 from reprosum.cpu.scatter import dense, small
@@ -25,7 +25,15 @@ from reprosum.cpu.scatter import strategy as scatter
 from reprosum.cpu.statistics import prefixes
 from reprosum.cpu.sums import ladder, passes, plain_rows
 from reprosum.torch._mode import adam
-from reprosum.torch._ops import convolution, lstm_cell, normalisation, softmax
+from reprosum.torch._ops import (
+    attention,
+    convolution,
+    distances,
+    lstm_cell,
+    normalisation,
+    softmax,
+    weighted,
+)
 
 Patch = tuple[Any, str, Any]
 
@@ -45,8 +53,8 @@ def _product(rows: int, length: int, columns: int, dtype: str) -> Call:
     return partial(rs.matmul, a, b)
 
 
-def _by_its_inverse() -> Call:
-    a = draw("normal", (400, 400), "f8")
+def _by_its_inverse(side: int) -> Call:
+    a = draw("normal", (side, side), "f8")
     return partial(rs.matmul, a, np.linalg.inv(a))
 
 
@@ -101,6 +109,20 @@ def _few_in_place() -> Call:
         return rs.index_add_(table, 0, index, terms)[index]
 
     return call
+
+
+def _triangles() -> Call:
+    a, b = np.tril(draw("normal", (2, 512, 512), "f4"))
+    return partial(rs.matmul, a, b)
+
+
+def _sharp() -> Call:
+    shares = (20 * torch.from_numpy(draw("normal", (512, 512), "f4"))).softmax(1).numpy()
+    return partial(rs.matmul, shares, shares.T)
+
+
+def _attend(x: Any) -> Any:
+    return torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
 
 
 def _accumulated(x: Any) -> Any:
@@ -169,7 +191,22 @@ STRATEGIES: dict[str, tuple[Any, ...]] = {
         (sliced, "CHUNK", _NEVER),
         _BLAS,
     ),
-    "Higher levels: float64 400^3 by its inverse": (_by_its_inverse, (levels, "MAX_LEVEL", 0)),
+    "Higher levels: float64 400^3 by its inverse": (
+        partial(_by_its_inverse, 400),
+        (levels, "MAX_LEVEL", 0),
+    ),
+    "A look ahead: float64 512^3 by its inverse": (
+        partial(_by_its_inverse, 512),
+        (levels, "LOOK_AHEAD_FROM", _NEVER),
+    ),
+    "Patterns: 512^3, two lower triangles": (
+        _triangles,
+        (attempt.Attempt, "settle_by_pattern", lambda _: None),
+    ),
+    "Magnitudes: a sharp softmax of 512^2 by its transpose": (
+        _sharp,
+        (levels, "_level_for_sample", lambda *_: None),
+    ),
     "Condensing: Accumulator.add of 1e5 x 64": (
         partial(_reduction, _accumulated, (10**5, 64)),
         (accumulator, "MANY_ROWS", _NEVER),
@@ -201,6 +238,18 @@ STRATEGIES: dict[str, tuple[Any, ...]] = {
     "One node a cell: LSTM of 50 x 8 x 64, with gradients": (
         partial(_in_mode_on, partial(_gradient, _lstm), (50, 8, 64), (256, 64)),
         (lstm_cell, "try_fused", lambda *_: None),
+    ),
+    "Blocks: causal attention, 4 heads of 2,048": (
+        partial(_in_mode_on, _attend, (4, 2048, 64)),
+        (attention, "BLOCKS_FROM", _NEVER),
+    ),
+    "One kernel: cdist of 300 x 300 x 128": (
+        partial(_in_mode_on, torch.cdist, (300, 128), (300, 128)),
+        (distances, "BLOCKS_FROM", _NEVER),
+    ),
+    "Rows without gathering: avg_pool of (16, 64, 32, 32)": (
+        partial(_in_mode_on, torch.nn.functional.avg_pool2d, (16, 64, 32, 32), kernel_size=3),
+        (weighted, "FUSED_FROM", _NEVER),
     ),
     "Windows by rows: depthwise 3x3 of (16, 32, 32, 32)": (
         partial(_in_mode_on, torch.conv2d, (16, 32, 32, 32), (32, 1, 3, 3), groups=32),

@@ -97,13 +97,39 @@ def draw_scatter(rng, kind, dtype, most=1200):
     return base, dim, draw_index(rng, src.shape[dim], cells), src
 
 
+def _masked(value, where):
+    def change(rng, x):
+        x[..., where(rng, *np.indices(x.shape[-2:]))] = value
+
+    return change
+
+
+def _peaked(rng, x):
+    """Make a few elements of each line dwarf the rest, as in a sharp softmax."""
+    with np.errstate(all="ignore"):
+        x *= np.exp2(-60 * rng.random(x.shape) ** 0.3).astype(x.dtype)
+
+
+STRUCTURES = {
+    "triangular": _masked(0, lambda rng, i, j: i < j),
+    "block-diagonal": _masked(-0.0, lambda rng, i, j: i // 5 != j // 5),
+    "sparse": _masked(0, lambda rng, i, j: rng.random(i.shape) < 0.9),
+    "an infinite column": _masked(np.inf, lambda rng, i, j: j == 1),
+    "a mask": _masked(-np.inf, lambda rng, i, j: i < j),
+    "peaked": _peaked,
+}
+
+
 def draw_factors(rng, kind, left, right, most=2500):
     while True:
         rows, columns = rng.choice([0, 1, 1, 2, 3, 5, 9, 18], 2)
         length = rng.choice([0, 1, 2, 7, 8, 9, 33, 70, 300])
         if rows * columns * length < most:
-            ours, theirs = BATCHES[rng.integers(len(BATCHES))]
-            a = hard(rng, kind, (*ours, rows, length), left)
-            return a, hard(
-                rng, rng.choice([kind, "normal", "zeros"]), (*theirs, length, columns), right
-            )
+            break
+    ours, theirs = BATCHES[rng.integers(len(BATCHES))]
+    a = hard(rng, kind, (*ours, rows, length), left)
+    b = hard(rng, rng.choice([kind, "normal", "zeros"]), (*theirs, length, columns), right)
+    if rng.random() < 0.25:
+        for x in a, b.mT:
+            pick(rng, list(STRUCTURES.values()))(rng, x)
+    return a, b

@@ -29,12 +29,14 @@ settings.register_profile("quick", settings.get_profile("seeded"), max_examples=
 settings.load_profile("seeded")
 tiers.TERMS = 0  # or what a test reaches would depend on the cache and on the tests before it
 
+_PROCESS_STARTERS = {"run_python", "run_script", "launch", "subprocess"}
+
 
 def pytest_collection_modifyitems(items):
     """Whatever uses the GPU emulator, starts a process or has a complex oracle is slow."""
     for item in items:
         code = getattr(getattr(item, "function", None), "__code__", None)
-        starts_process = {"run_python", "launch", "subprocess"} & set(getattr(code, "co_names", ()))
+        starts_process = _PROCESS_STARTERS & set(getattr(code, "co_names", ()))
         if (
             starts_process
             or re.search(r"emulat|\[.*complex", item.nodeid)

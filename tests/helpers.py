@@ -164,10 +164,14 @@ def fenced(x, at_end):
     return copy
 
 
-def run_python(code, *, cwd=ROOT, **environment):
+def run_python(code, **settings):
     """Run code in a new interpreter, and return what it prints."""
+    return run_script("-c", code, **settings)
+
+
+def run_script(*arguments, cwd=ROOT, **environment):
     done = subprocess.run(
-        [sys.executable, "-c", code],
+        [sys.executable, *arguments],
         cwd=cwd,
         env={**os.environ, **environment},
         capture_output=True,

@@ -2,7 +2,7 @@
 
 from reprosum._jobs.tiling import DirectLimits
 from reprosum.cpu.common import schedule
-from reprosum.cpu.matmul import levels, regions, sliced, thin
+from reprosum.cpu.matmul import attempt, levels, regions, sliced, thin
 from reprosum.cpu.matmul import strategy as products
 from reprosum.cpu.runtime import tiers
 from reprosum.cpu.scatter import dense, small, table_pass
@@ -32,6 +32,12 @@ _SMALL_BLOCKS = [
     (regions, "THREAD_WORDS", 5000),
     (regions, "MIN_SPAN", 32),
 ]
+
+
+def _magnitudes_for_level_0(product):
+    return levels.first_level(product) or regions.MAGNITUDES
+
+
 MULTIPLIERS = {
     "direct": [*_DIRECT, (ladder, "QUICK_FROM", 10**9)],
     "quick": [*_DIRECT, (ladder, "QUICK_FROM", 0)],
@@ -40,5 +46,7 @@ MULTIPLIERS = {
     "tiled": [*_BLAS, (regions, "TILE_WORDS", 1500), (regions, "MIN_SPAN", 16)],
     "own": [*_SLICED, (levels, "SMALL", 0), (levels, "RIVALS_BLAS", True), *_SMALL_BLOCKS],
     "entries": [*_SLICED, NO_SPECIAL_KERNELS],
+    "patterns": [*_SLICED, (attempt, "LINES_A_RETRY", 10**9)],
+    "magnitudes": [*_SLICED, (levels, "_level_foreseen", _magnitudes_for_level_0)],
     "thin": [_NOT_DIRECT, (thin, "MIN_COLUMNS", 1)],
 }

@@ -19,7 +19,7 @@ from tests import models
 _NEW_TOKENS = 24
 
 
-def _update(form: Callable[..., Call], rows: int) -> Call:
+def update(form: Callable[..., Call], rows: int) -> Call:
     return form(torch.ones(rows, 64), torch.randint(rows, (256,)), torch.randn(256, 64))
 
 
@@ -29,7 +29,7 @@ def _scatter_reduce(reduce: str) -> Callable[..., Call]:
     )
 
 
-_UPDATES: dict[str, Callable[..., Call]] = {
+UPDATES: dict[str, Callable[..., Call]] = {
     "index_put_": lambda table, index, terms: partial(table.index_put_, (index,), terms, True),
     "scatter_reduce_ sum": _scatter_reduce("sum"),
     "scatter_reduce_ mean": _scatter_reduce("mean"),
@@ -82,8 +82,8 @@ _SMOL = {
 }
 CASES: dict[str, tuple[Callable[[], Call], float]] = {
     **{
-        f"{name}, 256 rows into 1e{power} x 64": (partial(_update, form, 10**power), 10)
-        for name, form in _UPDATES.items()
+        f"{name}, 256 rows into 1e{power} x 64": (partial(update, form, 10**power), 10)
+        for name, form in UPDATES.items()
         for power in (5, 6)
     },
     "topk(5) of 50,000": (lambda: partial(torch.randn(50_000).topk, 5), 2),

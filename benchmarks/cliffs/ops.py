@@ -40,7 +40,7 @@ def _has_no_formula(out: Tensor) -> bool:
     return "NotImplemented" in out.grad_fn.name()
 
 
-def _peak_bytes(call: Call) -> int:
+def peak_bytes(call: Call) -> int:
     """Return the most that torch held, plus the most that NumPy did."""
     tracemalloc.start()
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
@@ -56,8 +56,8 @@ def _measure(function: Callable[..., Any], size: int) -> tuple[float, float, int
     call = with_gradient(function, size)
     times = race(call, call, 0.02)
     with rt.reproducible():
-        ours = _peak_bytes(call)
-    return *times, ours, _peak_bytes(call)
+        ours = peak_bytes(call)
+    return *times, ours, peak_bytes(call)
 
 
 def _row(name: str) -> Row:

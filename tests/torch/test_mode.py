@@ -234,3 +234,15 @@ def test_channels_last_is_kept_as_torch_keeps_it_and_changes_no_bit(layer):
 
 def test_the_list_of_ops_is_the_tables():
     assert (ROOT / "docs" / "ops.md").read_text() == ops_page.page()
+
+
+def test_a_vectorised_jacobian_has_the_bits_of_a_loop():
+    lstm, norm = torch.nn.LSTM(4, 4), torch.nn.LayerNorm(4)
+
+    def model(x):
+        return (norm(lstm(x)[0]) @ x.T).softmax(1).var(0) + x.sum(1)
+
+    x = torch.randn(5, 4)
+    with rt.reproducible():
+        found = [torch.autograd.functional.jacobian(model, x, vectorize=v) for v in (False, True)]
+    assert_same_bits(*found)

@@ -45,7 +45,9 @@ def is_eager(*tensors: Tensor | None) -> bool:
     ):
         return False
     for tensor in tensors:
-        if tensor is not None and (type(tensor) not in PLAIN_TYPES or tensor.is_meta):
+        if tensor is not None and (
+            type(tensor) not in PLAIN_TYPES or tensor.is_meta or compat.is_batched(tensor)
+        ):
             return False
     return True
 
@@ -59,7 +61,7 @@ def is_only_our_mode_on() -> bool:
 
 def _is_plain(x: Tensor | None) -> bool:
     """The mode has recipes of its own for torch's complex arithmetic."""
-    return x is None or (type(x) in PLAIN_TYPES and not x.is_complex())
+    return x is None or (type(x) in PLAIN_TYPES and not (x.is_complex() or compat.is_batched(x)))
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:

@@ -62,6 +62,12 @@ def _level_for_sample(product: Product, region: Region, failed: int) -> int | No
     return _cheapest(levels, product, region.items.start + item, rows, columns)
 
 
+def _widened(x: Array) -> Array:
+    if x.dtype.kind == "V":  # bfloat16, which is the top half of a float32
+        x = (x.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return x.astype(np.float64)
+
+
 def _level_foreseen(product: Product) -> int | None:
     """Look at a few entries of a large product, to spare one that cancels its first attempt."""
     left, right = (x.array[(0,) * (x.array.ndim - 2)] for x in (product.left, product.right))
@@ -69,7 +75,7 @@ def _level_foreseen(product: Product) -> int | None:
         return None
     ours, theirs = (x[len(x) // n :: len(x) // _GLANCE + 1] for x, n in ((left, 13), (right, 17)))
     with np.errstate(all="ignore"):
-        terms = ours.astype(np.float64)[:, None] * theirs.astype(np.float64)
+        terms = _widened(ours)[:, None] * _widened(theirs)
         if (abs(terms.sum(2)) < _CANCELLED * abs(terms).sum(2)).mean() < 0.5:
             return None
     recording.spoil()

@@ -101,6 +101,10 @@ class Dispatcher(compat.DispatchMode):
     def watch_newest(self) -> None:
         """A replaced op's result has its place in the graph only once the op has returned."""
         out, self.newest = None if self.newest is None else self.newest(), None
+        self.watch(out)
+
+    def watch(self, out: Tensor | None) -> None:
+        """Have a result's node warn if backward() runs it outside the mode."""
         # Asking a view for its grad_fn can rebuild that, which must not happen below autograd.
         if out is not None and not compat.is_view(out) and out.grad_fn is not None:
             out.grad_fn.register_prehook(functools.partial(_warn_if_outside, self))

@@ -15,7 +15,7 @@ from reprosum.torch._ops import keys
 from reprosum.torch._ops.attention_blocks import Form, Heads
 from reprosum.torch._ops.common import require_alike
 from reprosum.torch._ops.layers import at_least_float32
-from reprosum.torch._ops.stand_ins import Filler, is_unwatched, plus, stand_in
+from reprosum.torch._ops.stand_ins import Filler, is_unwatched, plus, result_of, stand_in
 from reprosum.torch._ops.table import composite, require
 
 aten = torch.ops.aten
@@ -35,7 +35,7 @@ def _whole(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, form: Form) -> 
     return functional.dropout(aten._safe_softmax(scores, -1), form.dropout) @ v
 
 
-def _whole_backward(heads: Heads, turned_k: Tensor, fills: Any, grads: Any) -> list[Tensor | None]:
+def _whole_backward(heads: Heads, turned_k: Tensor, fills: Any, grads: Any) -> list[Any]:
     """Take the steps that autograd would for _whole, in its order, to q, turned_k and v."""
     (q, k, v, mask, _, form), (grad, to_shares, to_weights), to_v = heads, grads, None
     with compat.without_python_dispatch(), torch.no_grad():
@@ -84,9 +84,9 @@ class _InBlocks(torch.autograd.Function):
             with compat.without_python_dispatch():
                 to_q, to_k, to_v = blocks.backward(heads, grads[0])
             return to_v, to_q, to_k.mT, None, None, None
-        fills = [functools.partial(*pair) for pair in zip(ctx.fillers, stand_ins, strict=True)]
-        to_q, to_turned_k, to_v = _whole_backward(heads, turned_k, fills, grads)
-        return to_v, to_q, to_turned_k, None, None, None
+        fills = [functools.partial(ctx.fillers[i], stand_ins[i]) for i in range(2)]
+        found = _whole_backward(heads, turned_k, fills, grads)
+        return found[2], *found[:2], None, None, None
 
 
 def _suits_blocks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, form: Form) -> bool:
@@ -114,7 +114,7 @@ def _in_blocks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, form: Form)
             draws = tuple(x.expand(shape) if isinstance(x, Tensor) else x for x in draws)
         k, v = (x if x.shape[:-2] == shape[:-2] else x.expand(*shape[:-2], -1, -1) for x in (k, v))
         mask = None if mask is None else mask.expand(shape)
-        return _InBlocks.apply(v, q, k.mT, mask, draws, form)[0]  # type: ignore[no-untyped-call]
+        return result_of(_InBlocks, v, q, k.mT, mask, draws, form)
 
 
 @composite("scaled_dot_product_attention", when=lambda query, *_, **__: not query.is_nested)

@@ -12,7 +12,7 @@ from reprosum._libraries.torch import compat, registry
 from reprosum._libraries.torch.tensors import view_of
 from reprosum.cpu.layers import distances as fused
 from reprosum.torch._ops.common import require_alike
-from reprosum.torch._ops.stand_ins import Filler, is_unwatched, plus, stand_in
+from reprosum.torch._ops.stand_ins import Filler, is_unwatched, plus, result_of, stand_in
 from reprosum.torch._ops.statistics import vector_norm
 from reprosum.torch._ops.table import composite, require
 
@@ -122,5 +122,5 @@ def distances(x: Tensor, y: Tensor, order: float = 2.0, compute_mode: Any = None
     if registry.needs_grad(x, y):
         least = GRADIENT_BLOCKS_FROM if 1 <= order < math.inf else math.inf
     if x.is_floating_point() and is_unwatched(x, y) and _shape(x, y).numel() >= least:
-        return _Distances.apply(x, y, order)[0]  # type: ignore[no-untyped-call]
+        return result_of(_Distances, x, y, order)
     return _whole(x, y, order)

@@ -48,7 +48,13 @@ def is_unwatched(*tensors: Tensor | None) -> bool:
     if not registry.is_only_our_mode_on():
         return False
     given = [x for x in tensors if x is not None]
-    if not all(x.layout is torch.strided and not compat.is_batched(x) for x in given):
+    if not all(x.layout is torch.strided for x in given):
         return False
     with compat.without_python_dispatch():
         return registry.is_eager(*given) and not any(x.is_nested for x in given)
+
+
+def result_of(node: Any, *arguments: Any) -> Any:
+    """Apply a node whose other results are stand-ins. The operands are unwatched."""
+    compat.mode_at(0).watch(out := node.apply(*arguments)[0])
+    return out

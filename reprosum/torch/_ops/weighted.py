@@ -14,6 +14,7 @@ import reprosum as rs
 from reprosum._core.elementwise import arithmetic
 from reprosum._libraries.torch.tensors import view_of
 from reprosum.cpu.layers import bags
+from reprosum.cpu.scatter.indices import sort_by_cell
 from reprosum.cpu.sums.ladder import open_outputs
 from reprosum.torch._ops.common import WIDE, apply, can_fuse, total
 from reprosum.torch._ops.table import require
@@ -75,8 +76,8 @@ def gather_sums(rows: Tensor, taps: Taps, cells: int, divisors: Tensor | None = 
     (least, most), counts = taps.sources.aminmax(), torch.bincount(taps.cells, minlength=cells)
     require(least >= 0 and most < len(rows) and len(counts) == cells)
     if (taps.cells.diff() < 0).any():
-        order = taps.cells.argsort(stable=True)
-        taps = Taps._make(None if x is None else x[order] for x in taps)
+        order = torch.from_numpy(sort_by_cell(view_of(taps.cells), cells)[2]).long()
+        taps = Taps._make(None if x is None else x.index_select(0, order) for x in taps)
     return sum_runs(rows, functional.pad(counts.cumsum(0), (1, 0)), taps, divisors)
 
 

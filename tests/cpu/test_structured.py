@@ -1,0 +1,82 @@
+"""Data with zeros, infinities or a wide range in a pattern is settled exactly, and early."""
+
+import numpy as np
+import pytest
+
+import reprosum as rs
+from reprosum.cpu.matmul import attempt, levels
+from tests import oracle
+from tests.cases import STRUCTURES
+from tests.helpers import assert_same_bits, hard
+
+
+@pytest.fixture
+def retried(monkeypatch):
+    """Hold how many entries of a product were done one by one."""
+    counts, retry = [], attempt.Attempt.retry_with
+
+    def counted(self, *arguments):
+        counts.append(self.left_open)
+        return retry(self, *arguments)
+
+    monkeypatch.setattr(attempt.Attempt, "retry_with", counted)
+    return counts
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("structure", [name for name in STRUCTURES if name != "peaked"])
+def test_zeros_and_infinities_need_no_arithmetic(structure, dtype, retried):
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal((2, 70, 70)).astype(dtype)
+    for x in a, b:
+        STRUCTURES[structure](rng, x)
+    bias = hard(rng, "specials", (70,), dtype)
+    assert_same_bits(rs.matmul(a, b), oracle.matmul(a, b, dtype))
+    assert_same_bits(rs.linear(a, b, bias), oracle.matmul(a, b.T, dtype, bias))
+    assert sum(retried) < 300
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_large_elements_that_do_not_meet_get_the_closer_bound(order, ran, monkeypatch):
+    points = np.linspace(0, 24, 90)
+    kernel = np.exp(-((points[:, None] - points) ** 2) / 3.5).astype("f4", order)
+    chosen, cheapest = [], levels._cheapest
+    monkeypatch.setattr(levels, "_cheapest", lambda *x: chosen.append(cheapest(*x)) or chosen[-1])
+    assert_same_bits(rs.matmul(kernel, kernel), oracle.matmul(kernel, kernel, "f4"))
+    assert set(chosen) == {levels.MAGNITUDES} and not ran["resolve_open"]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_product_that_cancels_skips_its_first_level(dtype, ran, monkeypatch):
+    q = np.linalg.qr(np.random.default_rng(0).standard_normal((60, 60)))[0].astype(dtype)
+    wanted = oracle.matmul(q.T, q, dtype)
+    for least in 2**62, 0:
+        ran.clear()
+        monkeypatch.setattr(levels, "LOOK_AHEAD_FROM", least)
+        assert_same_bits(rs.matmul(q.T, q), wanted)
+        assert bool(ran["_redo"]) == bool(least)
+
+
+@pytest.mark.parametrize("dtype", [*oracle.FLOATS, ">f4", "i2", "i8", "?"], ids=str)
+@pytest.mark.parametrize("kind", ["normal", "zeros", "specials"])
+def test_the_look_ahead_reads_any_dtype(dtype, kind, monkeypatch):
+    monkeypatch.setattr(levels, "LOOK_AHEAD_FROM", 0)
+    with np.errstate(all="ignore"):
+        x = hard(np.random.default_rng(0), kind, (2, 50, 6), "f4").astype(dtype)
+    assert_same_bits(rs.matmul(x, x.mT, dtype="f4"), oracle.matmul(x, x.mT, "f4"))
+
+
+@pytest.mark.parametrize("dtype", oracle.FLOATS, ids=str)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_constant_and_infinite_rows_of_a_variance(dtype, axis, ran):
+    rows = np.repeat(np.random.default_rng(0).standard_normal((12, 1)), 700, 1).astype(dtype)
+    rows[9:, 5] = -np.inf, np.inf, np.nan
+
+    def check():
+        x = rows if axis else rows.T.copy()
+        assert_same_bits(rs.var(x, axis), oracle.moment(x, axis, dtype, 0))
+
+    check()
+    assert not ran["resolve_moments"]
+    rows.view(f"i{rows.itemsize}")[:9, 77] += 1  # the least by which a row can vary
+    check()
