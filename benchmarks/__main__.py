@@ -7,6 +7,7 @@ import torch
 
 import reprosum as rs
 from benchmarks import (
+    algebra,
     distributed,
     everyday,
     harness,
@@ -25,7 +26,7 @@ def main(pattern: str = "") -> None:
     print("| Case | reprosum | Fastest peer | Ratio | Target |\n|---|---|---|---|---|")
     cases = [
         case
-        for case in (*everyday.CASES, *scatters.CASES, *sums.CASES, *products.CASES)
+        for case in (*everyday.CASES, *scatters.CASES, *sums.CASES, *products.CASES, *algebra.CASES)
         if re.search(pattern, case.name)
     ]
     for case in cases:

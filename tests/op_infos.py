@@ -59,7 +59,7 @@ def _significant_strides(x):
     return [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()]
 
 
-def assert_agrees(name, dtype, most=40, keep=None):
+def assert_agrees(name, dtype, most=40, keep=None, has_torchs_strides=True):
     """Return the mode's report."""
     op, mode, tolerance = OPS[name], rt.reproducible(), TOLERANCES[dtype]
     has_gradients = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
@@ -85,7 +85,7 @@ def assert_agrees(name, dtype, most=40, keep=None):
                 msg=lambda text, sample=sample: f"{text} {sample.summary()}",
             )
         for ours, theirs in zip(got[0], wanted[0], strict=True):
-            if ours.layout == torch.strided:
+            if ours.layout == torch.strided and has_torchs_strides:
                 assert _significant_strides(ours) == _significant_strides(theirs), sample.summary()
     return mode.report()
 

@@ -39,6 +39,10 @@ def scaled_tail(t: mpf) -> mpf:
     return mpmath.ncdf(-x) * mpmath.exp(x * x / 2)
 
 
+def log_gamma_near_two(t: mpf) -> mpf:
+    return mpmath.loggamma(2 + t) / t if abs(t) > 2**-100 else mpmath.digamma(2)
+
+
 def source() -> str:
     with mpmath.workprec(1400):
         bits = int(2 / mpmath.pi * 2 ** (24 * 50))
@@ -48,11 +52,14 @@ def source() -> str:
             "LOG2_E": parts(1 / mpmath.ln2, 2),
             "LOG10_E": parts(1 / mpmath.ln10, 2),
             "HALF_PI": parts(mpmath.pi / 2, 3),
+            "LOG_PI": parts(mpmath.log(mpmath.pi), 2),
         }
         lines = ['"""Written by `make coefficients`. A series starts at its constant term."""', ""]
         lines += [f"{name} = {value!r}" for name, value in constants.items()]
         lines += ["# The fraction of 2 / pi, in base 2**24.", "TWO_OVER_PI = ("]
         lines += [f"    0x{bits >> 24 * at & 0xFFFFFF:06X}," for at in reversed(range(50))] + [")"]
+        lines += ["# The Bernoulli numbers B(2), B(4) and so on.", "BERNOULLI = ("]
+        lines += [f"    {float(mpmath.bernoulli(2 * k))!r}," for k in range(1, 13)] + [")"]
         for row in (
             ("EXPM1", "expm1(r) / r", lambda r: mpmath.hyp1f1(1, 2, r), -0.35, 0.35, 14, 3),
             (
@@ -80,6 +87,7 @@ def source() -> str:
             ("ROUGH_TAIL", "Q(x) exp(x**2 / 2) in (x - 4) / (x + 4)", scaled_tail, -1, 0.82, 18, 0),
             ("ERF", "erf(x) / x in x**2", of_square(lambda x: mpmath.erf(x) / x), 0, 1, 15, 4),
             ("ERFC", "erfc(x) exp(x**2) in (x - 1) / (x + 2)", scaled_erfc, 0, 0.9, 25, 3),
+            ("LOG_GAMMA", "lgamma(2 + t) / t", log_gamma_near_two, -0.5, 0.5, 22, 4),
         ):
             lines += series(*row)
     return "\n".join(lines) + "\n"

@@ -52,3 +52,26 @@ def merged(x: Tensor, keeps_minus_zero: bool = False) -> Tensor:
 
 def to_dense(x: Tensor) -> Tensor:
     return (merged(x) if may_have_duplicates(x) else x).to_dense()
+
+
+def with_values(x: Tensor, values: Tensor) -> Tensor:
+    out = x.to(values.dtype, copy=True)
+    (out._values() if out.is_sparse else out.values()).copy_(values)
+    return out
+
+
+def from_entries(coordinates: Tensor, values: Tensor, shape: Any) -> Tensor:
+    return torch.sparse_coo_tensor(coordinates, values, shape, check_invariants=False)
+
+
+def laid_out_as(x: Tensor, model: Tensor) -> Tensor:
+    """x is coalesced. Give it the model's layout, and the dtype of its indices."""
+    if model.is_sparse:
+        return x
+    if model.layout is torch.strided:
+        return x.to_dense()
+    if model.layout is torch.sparse_csc:
+        return laid_out_as(x.mT.coalesce(), model.mT).mT
+    x, dtype = x.to_sparse_csr(), model.col_indices().dtype
+    indices = x.crow_indices().to(dtype), x.col_indices().to(dtype)
+    return torch.sparse_csr_tensor(*indices, x.values(), x.shape, check_invariants=False)

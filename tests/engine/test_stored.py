@@ -115,8 +115,8 @@ def test_pickles_that_name_private_modules_and_libraries():
     grads.add()
     grads.finish()
     assert weight.grad.tolist() == [4, 4]
-    with copy.deepcopy(unpickled("block")) as mode, pytest.warns(match="aten.lgamma"):
-        torch.ones(2).sum().lgamma()
+    with copy.deepcopy(unpickled("block")) as mode, pytest.warns(match="aten.i0"):
+        torch.ones(2).sum().i0()
     assert mode.report()["replaced"] == {"aten.sum": 2}
 
 

@@ -130,19 +130,19 @@ def test_fake_cuda_tensors_take_the_cpus_route():
 
 def test_an_unsupported_op_and_nested_blocks():
     with rt.reproducible() as outer:
-        with pytest.raises(NotImplementedError, match=r'aten.lgamma .*unsupported="warn"'):
-            ONES.lgamma()
-        with rt.reproducible("warn") as inner, pytest.warns(match="aten.lgamma") as caught:
-            assert [ONES.lgamma().sum().item() for _ in range(2)] == [0, 0]
-        with pytest.raises(NotImplementedError, match=r"aten\.lgamma"):
-            torch.arange(3).lgamma()
+        with pytest.raises(NotImplementedError, match=r'aten.i0 .*unsupported="warn"'):
+            ONES.i0()
+        with rt.reproducible("warn") as inner, pytest.warns(match="aten.i0") as caught:
+            assert [ONES.i0().sum().item() > len(ONES) for _ in range(2)] == [True, True]
+        with pytest.raises(NotImplementedError, match=r"aten\.i0"):
+            torch.arange(3).i0()
         assert torch.arange(3).bitwise_not().sum() == -6
     assert len(caught) == 1 and inner.report() == {
         "replaced": {"aten.sum": 2},
         "safe": {"aten._local_scalar_dense": 2},
-        "unsupported": {"aten.lgamma": 2},
+        "unsupported": {"aten.i0": 2},
     }
-    assert outer.report()["unsupported"] == {"aten.lgamma": 4}
+    assert outer.report()["unsupported"] == {"aten.i0": 4}
     with pytest.raises(ValueError, match="unsupported must be"):
         rt.reproducible("ignore")
 
@@ -246,3 +246,18 @@ def test_a_vectorised_jacobian_has_the_bits_of_a_loop():
     with rt.reproducible():
         found = [torch.autograd.functional.jacobian(model, x, vectorize=v) for v in (False, True)]
     assert_same_bits(*found)
+
+
+@pytest.mark.parametrize(
+    ("call", "advice"),
+    [
+        (lambda: torch.linalg.eig(torch.eye(2)), "torch.linalg.eigh"),
+        (lambda: torch.linalg.inv(torch.eye(2) * 1j), "view_as_real"),
+        (lambda: torch.special.bessel_j0(ONES), "constant table"),
+        (lambda: torch.special.legendre_polynomial_p(ONES, 2), "recurrence"),
+        (lambda: torch.igamma(ONES, ONES), "docs/ops.md"),
+    ],
+)
+def test_a_refusal_advises_and_says_what_the_way_out_costs(call, advice):
+    with rt.reproducible(), pytest.raises(NotImplementedError, match=f"{advice}.*gives up the guarantee"):
+        call()

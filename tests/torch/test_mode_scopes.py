@@ -61,15 +61,15 @@ def test_overlapping_tasks():
         assert [stayed for stayed, _ in overlap(*blocks)] == [True, True]
 
 
-def is_lgamma_allowed():
+def is_i0_allowed():
     try:
-        return TERMS.lgamma() is not None
+        return TERMS.i0() is not None
     except NotImplementedError:
         return False
 
 
 def test_each_task_keeps_its_own_policy():
-    found = overlap(rt.reproducible(), rt.reproducible(allow=["aten.lgamma"]), is_lgamma_allowed)
+    found = overlap(rt.reproducible(), rt.reproducible(allow=["aten.i0"]), is_i0_allowed)
     assert found == [(True, [False] * 2), (True, [True] * 4)]
 
 
@@ -140,14 +140,14 @@ def test_decorators():
 
 
 def test_allow():
-    with rt.reproducible(allow=["aten.lgamma", "aten.sum"]) as mode:
-        assert is_lgamma_allowed() and is_on()
-        with pytest.raises(NotImplementedError, match=r"allow=\['aten.digamma'\]"):
-            TERMS.digamma()
+    with rt.reproducible(allow=["aten.i0", "aten.sum"]) as mode:
+        assert is_i0_allowed() and is_on()
+        with pytest.raises(NotImplementedError, match=r"allow=\['aten.special_i1'\]"):
+            torch.special.i1(TERMS)
         with rt.reproducible():
-            assert not is_lgamma_allowed()
-    assert mode.report()["unsupported"] == {"aten.digamma": 1, "aten.lgamma": 2}
-    for error, allow in (ValueError, ["lgamma"]), (TypeError, [torch.lgamma]), (TypeError, None):
+            assert not is_i0_allowed()
+    assert mode.report()["unsupported"] == {"aten.special_i1": 1, "aten.i0": 2}
+    for error, allow in (ValueError, ["i0"]), (TypeError, [torch.i0]), (TypeError, None):
         with pytest.raises(error, match=r"^allow "):
             rt.enable(allow=allow)
 
@@ -160,22 +160,22 @@ def test_enable_and_disable_reach_threads():
 
         earlier.submit(is_on).result()
         mode = rt.enable()
-        assert where() == [True, False, True] and not is_lgamma_allowed()
+        assert where() == [True, False, True] and not is_i0_allowed()
         rt.disable()
         assert where() == [False] * 3
         assert mode.report()["replaced"]["aten.sum"] == 2
         rt.enable()
-        rt.enable(allow=["aten.lgamma"])
-        assert where() == [True, False, True] and later.submit(is_lgamma_allowed).result()
+        rt.enable(allow=["aten.i0"])
+        assert where() == [True, False, True] and later.submit(is_i0_allowed).result()
         earlier.submit(rt.disable).result()
         assert where() == [False] * 3
 
 
 def test_enable_and_blocks_in_any_order():
     with rt.reproducible():
-        rt.enable(allow=["aten.lgamma"])
-        assert not is_lgamma_allowed()
-    assert is_on() and is_lgamma_allowed()
+        rt.enable(allow=["aten.i0"])
+        assert not is_i0_allowed()
+    assert is_on() and is_i0_allowed()
     with rt.reproducible():
         rt.disable()
         assert is_on()
@@ -194,7 +194,7 @@ class Data(torch.utils.data.Dataset):
     def __len__(self):
         return 1
     def __getitem__(self, _):
-        return min(total(), AT_THE_TOP, 1 + torch.ones(()).lgamma().item())
+        return min(total(), AT_THE_TOP, torch.zeros(()).i0().item())
 
 if __name__ == "__main__":
     found = [total()]
@@ -220,7 +220,7 @@ def python(*arguments, cwd=ROOT):
 def test_run_covers_a_script_its_threads_and_its_workers(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     (tmp_path / "helper.py").touch()
-    run = "-m", "reprosum", "run", "--allow", "aten.lgamma"
+    run = "-m", "reprosum", "run", "--allow", "aten.i0"
     done = python(*run, tmp_path / "script.py", "--trace", "fork", "spawn", "forkserver")
     assert (done.returncode, json.loads(done.stdout)) == (7, [[1] * 5, "--trace"]), done.stderr
     done = python(*run, "-m", "script", "-m", cwd=tmp_path)

@@ -178,3 +178,32 @@ def test_fingerprint_of_plain_values_an_optimiser_and_all_buffers():
     assert rt.fingerprint(layer) == before != rt.fingerprint({"m": layer}, all_buffers=True)
     with pytest.raises(TypeError, match="holds a object"):
         rt.fingerprint([object()])
+
+
+@pytest.mark.parametrize("scales", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (torch.optim.AdamW, {}),
+        (torch.optim.Adam, {"amsgrad": True, "maximize": True}),
+        (torch.optim.SGD, {"momentum": 0.9, "nesterov": True}),
+        (torch.optim.Adagrad, {"lr_decay": 0.1}),
+    ],
+)
+def test_fused_optimisers_give_the_plain_ones_bits(kind, options, scales):
+    def train(fused):
+        weights = [torch.linspace(-1, 2, n).requires_grad_() for n in (3, 500)]
+        optimiser = kind(weights, lr=0.1, weight_decay=0.1, fused=fused, **options)
+        scaler = torch.amp.GradScaler("cpu", 1000.0, growth_interval=2, enabled=scales)
+        for step in range(6):
+            optimiser.zero_grad()
+            overflows = scales and step in (0, 3)
+            scaler.scale(sum((w**4).sum() for w in weights) * (1e38 if overflows else 1)).backward()
+            scaler.step(optimiser)
+            scaler.update()
+        return weights
+
+    with rt.reproducible():
+        ours = train(True)
+        assert rt.fingerprint(ours) == rt.fingerprint(train(None))
+    torch.testing.assert_close(ours, train(None))

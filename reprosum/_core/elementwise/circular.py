@@ -126,3 +126,19 @@ def atan2(y: float, x: float) -> Pair:
     angle = _less_than_turns(1.0, angle) if is_steep else angle
     angle = _less_than_turns(2.0, angle) if float_bits(x) < 0 else angle
     return signed(normalised(angle), float_bits(y) < 0) if (x == x) & (y == y) else (math.nan, 0.0)
+
+
+@portable
+def sine_of_turns(steps: float, count: float, quarters: float) -> Pair:
+    """Return sin(2 pi steps / count + quarters * pi / 2). It is exact at each quarter of a turn."""
+    whole = pairs.nearest_integer(4 * steps / count)
+    rest = pairs.divide((fma(-pairs.as_float(whole), count, 4 * steps), 0.0), (count, 0.0))
+    turned = whole + pairs.nearest_integer(quarters)
+    high, low = sine_of(turned, multiply(rest, (HALF_PI[0], HALF_PI[1])))
+    return high + 0.0, low
+
+
+@portable
+def sine_of_half_turns(x: float, quarters: float) -> Pair:
+    """Return sin(pi x + quarters * pi / 2), for any finite x."""
+    return sine_of_turns(x - 2 * pairs.whole_part(x / 2), 2.0, quarters)

@@ -86,11 +86,17 @@ def log(x: float) -> Pair:
 
 
 @portable
-def log1p(x: float) -> Pair:
-    whole, lost = two_sum(1.0, x)
-    plain, ratio = log(whole), divide((lost, 0.0), (whole, 0.0))
+def log_of_pair(x: Pair) -> Pair:
+    """x is normalised."""
+    plain, ratio = log(x[0]), divide((x[1], 0.0), (x[0], 0.0))
     total = add(plain, (ratio[0], fma(-0.5 * ratio[0], ratio[0], ratio[1])))
-    return (x, 0.0) if x == 0 else normalised(total) if is_finite(plain[0]) else plain
+    return normalised(total) if is_finite(plain[0]) else plain
+
+
+@portable
+def log1p(x: float) -> Pair:
+    total = log_of_pair(two_sum(1.0, x))
+    return (x, 0.0) if x == 0 else total
 
 
 @portable

@@ -13,7 +13,7 @@ exp, expm1 = Formula(elementary.exp), Formula(elementary.expm1)
 log, log1p = Formula(elementary.log), Formula(elementary.log1p)
 erf, erfc = Formula(elementary.erf), Formula(elementary.erfc)
 tanh, power = Formula(elementary.tanh), Formula(elementary.power)
-atan2 = Formula(circular.atan2)
+atan2, sine_of_turns = Formula(circular.atan2), Formula(circular.sine_of_turns)
 sin = Formula(circular.moderate_sin, circular.MODERATE, circular.large_sin)
 cos = Formula(circular.moderate_cos, circular.MODERATE, circular.large_cos)
 

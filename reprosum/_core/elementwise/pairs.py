@@ -3,6 +3,7 @@
 Nothing here branches, so all of it vectorises.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,6 +31,14 @@ def as_float(n: int) -> float:
 
 
 @portable
+def whole_part(x: float) -> float:
+    """Round towards zero."""
+    near = (abs(x) + 2.0**52) - 2.0**52
+    size = abs(x) if abs(x) >= 2.0**52 else near - 1 if near > abs(x) else near
+    return -size if x < 0 else size
+
+
+@portable
 def normalised(x: Pair) -> Pair:
     """Return the sum rounded, and its error. The first part is the larger, or zero."""
     total = x[0] + x[1]
@@ -52,6 +61,13 @@ def multiply(x: Pair, y: Pair) -> Pair:
 def divide(x: Pair, y: Pair) -> Pair:
     quotient = x[0] / y[0]
     return quotient, fma(-quotient, y[1], fma(-quotient, y[0], x[0]) + x[1]) / y[0]
+
+
+@portable
+def root(x: Pair) -> Pair:
+    """x is normalised."""
+    high = math.sqrt(x[0])
+    return high, (fma(-high, high, x[0]) + x[1]) / (2 * high) if high > 0 else 0.0
 
 
 @portable

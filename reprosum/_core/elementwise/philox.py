@@ -1,6 +1,7 @@
 """Philox4x32-10 (Salmon, Moraes, Dror and Shaw), and formulas that draw from it.
 
-An element's counter is its index, start + place. Its key is two 32-bit words.
+An element's counter is its index, start + place, and the number of an attempt. Its key is two
+32-bit words.
 """
 
 import math
@@ -32,22 +33,20 @@ def philox(counter: Words, first_key: int, second_key: int) -> Words:
 
 
 @portable
-def _draw(start: float, place: float, first_key: float, second_key: float) -> Words:
+def draw(start: float, place: float, key: float, other_key: float, attempt: int) -> Words:
     index = nearest_integer(start + place)
-    return philox(
-        (index, index >> 32, 0, 0), nearest_integer(first_key), nearest_integer(second_key)
-    )
+    return philox((index, index >> 32, 0, attempt), nearest_integer(key), nearest_integer(other_key))
 
 
 @portable
-def _fraction(high: int, low: int) -> float:
+def fraction(high: int, low: int) -> float:
     """Return 53 bits as a number in [0, 1)."""
     return as_float(high) * _HIGH_UNIT + as_float(low >> 11) * _LOW_UNIT
 
 
 @formula
 def word(start: float, place: float, key: float, other_key: float, second: float) -> float:
-    words = _draw(start, place, key, other_key)
+    words = draw(start, place, key, other_key, 0)
     return as_float(words[1] if second else words[0])
 
 
@@ -55,31 +54,35 @@ def word(start: float, place: float, key: float, other_key: float, second: float
 def uniform(
     start: float, place: float, key: float, other_key: float, low: float, high: float
 ) -> float:
-    words = _draw(start, place, key, other_key)
-    return fma(_fraction(words[0], words[1]), high - low, low)
+    words = draw(start, place, key, other_key, 0)
+    return fma(fraction(words[0], words[1]), high - low, low)
 
 
 @formula
 def bernoulli(start: float, place: float, key: float, other_key: float, p: float) -> float:
-    words = _draw(start, place, key, other_key)
-    return 1.0 if _fraction(words[0], words[1]) < p else 0.0
+    words = draw(start, place, key, other_key, 0)
+    return 1.0 if fraction(words[0], words[1]) < p else 0.0
 
 
 @formula
 def exponential(start: float, place: float, key: float, other_key: float, rate: float) -> float:
     """It is never zero."""
-    words = _draw(start, place, key, other_key)
-    return -log(_fraction(words[0], words[1] | 1 << 11))[0] / rate
+    words = draw(start, place, key, other_key, 0)
+    return -log(fraction(words[0], words[1] | 1 << 11))[0] / rate
+
+
+@portable
+def standard_normal(words: Words) -> float:
+    """Box and Muller's transform."""
+    radius = math.sqrt(-2 * log(1 - fraction(words[0], words[1]))[0])
+    quarters = 4 * fraction(words[2], words[3])
+    whole = nearest_integer(quarters)
+    angle = pairs.multiply((quarters - as_float(whole), 0.0), (HALF_PI[0], HALF_PI[1]))
+    return radius * circular.sine_of(whole, angle)[0]
 
 
 @formula
 def normal(
     start: float, place: float, key: float, other_key: float, mean: float, scale: float
 ) -> float:
-    """Box and Muller's transform."""
-    words = _draw(start, place, key, other_key)
-    radius = math.sqrt(-2 * log(1 - _fraction(words[0], words[1]))[0])
-    quarters = 4 * _fraction(words[2], words[3])
-    whole = nearest_integer(quarters)
-    angle = pairs.multiply((quarters - as_float(whole), 0.0), (HALF_PI[0], HALF_PI[1]))
-    return fma(radius * circular.sine_of(whole, angle)[0], scale, mean)
+    return fma(standard_normal(draw(start, place, key, other_key, 0)), scale, mean)

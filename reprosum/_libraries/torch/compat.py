@@ -105,6 +105,10 @@ MODE_FLAGS = (
 )
 FOREACH_DEVICES = "_get_foreach_kernels_supported_devices"
 ADAM = importlib.import_module("torch.optim.adam"), "_single_tensor_adam"
+FUSED_STEPS = [
+    (importlib.import_module(f"torch.optim.{name}"), f"_fused_{name}")
+    for name in ("adam", "sgd", "adagrad")
+]
 decompositions = _private("_decomp.decompositions")
 plain_pad = _private("_C._nn.pad")
 

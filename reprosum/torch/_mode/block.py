@@ -25,10 +25,10 @@ def _policy(unsupported: Any, allow: Any) -> Policy:
     names = [allow] if isinstance(allow, str) else list(allow)
     for name in names:
         if not isinstance(name, str):
-            raise TypeError(f'allow holds {name!r}, but an op\'s name is text, as in "aten.lgamma"')
+            raise TypeError(f'allow holds {name!r}, but an op\'s name is text, as in "aten.i0"')
         if name.count(".") != 1:
             raise ValueError(
-                f'allow holds {name!r}, but ops are named as in report(), such as "aten.lgamma"'
+                f'allow holds {name!r}, but ops are named as in report(), such as "aten.i0"'
             )
     return Policy(unsupported, frozenset(names), set())
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from reprosum._libraries.torch import compat
 from reprosum.torch._dispatch_keys import ABOVE_AUTOGRAD, IMPLICIT
+from reprosum.torch._mode.advice import advised
 from reprosum.torch._mode.routes import BUILT_FROM_OPS, Route, Way, route_of
 from reprosum.torch._ops import keys
 from reprosum.torch._ops.arithmetic import are_plain
@@ -26,10 +27,6 @@ _routes: dict[int, Route] = {}
 observers: list[Callable[..., Any]] = []
 _ARITHMETIC = {f"aten.{name}{suffix}" for name in ("add", "sub", "mul") for suffix in ("", "_")}
 _ARGUMENT_ERRORS = ValueError, TypeError, IndexError, RuntimeError, ZeroDivisionError
-_ADVICE = (
-    "Write it with other ops to keep the guarantee. With allow=[{!r}], or "
-    'unsupported="warn", torch runs its own, whose bits can differ.'
-)
 
 
 class Policy(NamedTuple):
@@ -199,7 +196,7 @@ class Dispatcher(compat.DispatchMode):
         if route.name in policy.allowed or route.name in policy.warned:
             return
         if policy.unsupported == "raise":
-            raise NotImplementedError(f"{message}. {_ADVICE.format(route.name)}") from None
+            raise NotImplementedError(advised(message, route.name)) from None
         policy.warned.add(route.name)
         warnings.warn(f"{message}. Running torch's own, whose bits can differ.", stacklevel=2)
 

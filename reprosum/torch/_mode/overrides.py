@@ -16,7 +16,7 @@ import torch.optim.swa_utils
 from torch.optim import optimizer
 
 from reprosum._libraries.torch import compat
-from reprosum.torch._mode import adam
+from reprosum.torch._mode import adam, unfused
 from reprosum.torch._mode.dispatch import current
 from reprosum.torch._mode.routes import BUILT_FROM_OPS, route_of
 
@@ -73,6 +73,7 @@ _OVERRIDES: list[tuple[Any, str, Callable[..., Any]]] = [
     (torch.ScriptFunction, "__call__", _run_script),
     (torch.ScriptMethod, "__call__", _run_script),
     (compat.OpOverload, "decompose", _decompose),
+    *((*each, unfused.step) for each in compat.FUSED_STEPS),
     # This one changes no bit. It only saves time.
     (*compat.ADAM, adam.step),
 ]

@@ -1,6 +1,8 @@
 """Arithmetic and conversions, for the arguments with which torch's kernels differ."""
 
 import functools
+import math
+import sys
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 
 import reprosum as rs
 from reprosum._core.elementwise import arithmetic as formulas
+from reprosum._core.elementwise import special
 from reprosum.torch._ops import duplicates, sparse
 from reprosum.torch._ops.common import HALVES, WIDE, apply, common_dtype, converted, floating
 from reprosum.torch._ops.table import (
@@ -16,7 +19,6 @@ from reprosum.torch._ops.table import (
     exact,
     is_inexact,
     recipe,
-    refusal,
     require,
 )
 from reprosum.torch._sparse import may_have_duplicates
@@ -46,7 +48,7 @@ def _is_sparse(x: Any) -> bool:
     return isinstance(x, Tensor) and x.layout is not torch.strided
 
 
-def _as_tensors(x: Any, y: Any, dtype: torch.dtype) -> list[Tensor]:
+def as_tensors(x: Any, y: Any, dtype: torch.dtype) -> list[Tensor]:
     """Put both on the device: CUDA would divide by a scalar through its reciprocal."""
     device = x.device if isinstance(x, Tensor) and not x.is_cpu else getattr(y, "device", None)
     device = device or x.device
@@ -59,7 +61,7 @@ def _as_tensors(x: Any, y: Any, dtype: torch.dtype) -> list[Tensor]:
 
 
 def _in_float32(function: Any, x: Any, y: Any, dtype: torch.dtype, **options: Any) -> Tensor:
-    out = function(*_as_tensors(x, y, torch.float32 if dtype in HALVES else dtype), **options)
+    out = function(*as_tensors(x, y, torch.float32 if dtype in HALVES else dtype), **options)
     return out.to(dtype)  # type: ignore[no-any-return]
 
 
@@ -75,7 +77,7 @@ def add(x: Any, y: Any, alpha: Any = 1) -> Tensor:
         return sparse.add(x, y, alpha)
     if not dtype.is_complex:
         return apply(formulas.add_multiple, x, y, alpha, dtype=dtype)
-    x, y = _as_tensors(x, y, dtype)
+    x, y = as_tensors(x, y, dtype)
     if isinstance(alpha, complex):
         y, alpha = multiply(y, alpha), 1
     parts = (
@@ -107,7 +109,7 @@ def multiply(x: Any, y: Any) -> Tensor:
     dtype = torch.result_type(x, y)
     if not dtype.is_complex:
         return _in_float32(torch.mul, x, y, dtype)
-    x, y = _as_tensors(x, y, dtype)
+    x, y = as_tensors(x, y, dtype)
     real = apply(formulas.sum_of_products, x.real, y.real, x.imag, y.imag, -1)
     return torch.complex(real, apply(formulas.sum_of_products, x.real, y.imag, x.imag, y.real, 1))
 
@@ -126,7 +128,9 @@ def divide(x: Any, y: Any, rounding_mode: str | None = None) -> Tensor:
         return _in_float32(torch.div, x, y, dtype, rounding_mode=rounding_mode)
     require(rounding_mode is None)
     if isinstance(y, complex) or (isinstance(y, Tensor) and y.is_complex()):
-        raise Unsupported("for a complex divisor")
+        x, y = as_tensors(x, y, dtype)
+        parts = (x.real, x.imag), (x.imag, -x.real)
+        return torch.complex(*(apply(special.real_quotient, *z, y.real, y.imag) for z in parts))
     x = x.to(dtype)
     return torch.complex(*(_in_float32(torch.div, z, y, dtype.to_real()) for z in (x.real, x.imag)))
 
@@ -142,8 +146,8 @@ def _is_complex(x: Tensor) -> bool:
 
 @exact("abs", when=_is_complex)
 def modulus(x: Tensor) -> Tensor:
-    if _is_sparse(x):
-        raise Unsupported("for sparse complex tensors")
+    if x.dtype == torch.complex64 and not x.isnan().any():
+        return apply(special.hypot, x.real, x.imag)
     return torch.empty_like(x.real).copy_(rs.norm(x[..., None], dim=-1))
 
 
@@ -156,8 +160,16 @@ def _remainder(function: Any, x: Any, y: Any) -> Tensor:
     return _in_float32(function, x, y, torch.result_type(x, y))
 
 
-recipe("reciprocal", when=_is_complex)(refusal("for complex numbers"))
-recipe("round", when=lambda x, decimals=0: decimals != 0)(refusal("with decimals"))
+@recipe("round", when=lambda x, decimals=0: decimals != 0)
+def round_to_decimals(x: Tensor, *, decimals: int) -> Tensor:
+    """These are torch's steps on a CPU."""
+    require(x.is_floating_point())
+    size = float(10 ** abs(decimals)) if abs(decimals) <= sys.float_info.max_10_exp else math.inf
+    wide, scale = as_tensors(x, torch.tensor(size, dtype=WIDE, device="cpu"), WIDE if x.dtype == WIDE else torch.float32)
+    out = (wide * scale).round_() / scale if decimals > 0 else (wide / scale).round_() * scale
+    return out.to(x.dtype)
+
+
 for _name in "fmod", "remainder":
     recipe(_name, when=_mixes_halves)(functools.partial(_remainder, getattr(torch, _name)))
 

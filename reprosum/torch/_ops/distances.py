@@ -124,3 +124,10 @@ def distances(x: Tensor, y: Tensor, order: float = 2.0, compute_mode: Any = None
     if x.is_floating_point() and is_unwatched(x, y) and _shape(x, y).numel() >= least:
         return result_of(_Distances, x, y, order)
     return _whole(x, y, order)
+
+
+@composite("pdist")
+def pairwise_distances(x: Tensor, order: float = 2.0) -> Any:
+    require(x.ndim == 2)
+    rows, columns = torch.triu_indices(len(x), len(x), 1, device=x.device)
+    return distances(x, x, order)[rows, columns]

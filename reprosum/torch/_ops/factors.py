@@ -12,6 +12,7 @@ from reprosum._libraries.torch import compat
 from reprosum._libraries.torch.tensors import view_of
 from reprosum.cpu.layers import scans
 from reprosum.torch._dispatch_keys import ABOVE_AUTOGRAD
+from reprosum.torch._ops import scaled
 from reprosum.torch._ops.common import WIDE, apply, axes_of, can_fuse, converted, rounded
 from reprosum.torch._ops.reductions import gives_floats
 from reprosum.torch._ops.stand_ins import is_unwatched
@@ -19,37 +20,6 @@ from reprosum.torch._ops.table import derivative, recipe
 
 # Fewer elements than this do not repay compiling a kernel.
 FUSED_FROM = 1 << 12
-# A float64 in [0.5, 1), or zero or not finite, and the power of two that scales it. Products of
-# these round as float64 does, but no order of factors can overflow them.
-Scaled = tuple[Tensor, Tensor]
-
-
-def _scaled(x: Tensor) -> Scaled:
-    fractions, exponents = torch.frexp(x)
-    return fractions, exponents.long().masked_fill(~x.isfinite(), 0)
-
-
-def _times(a: Scaled, b: Scaled) -> Scaled:
-    fractions, exponents = _scaled(a[0] * b[0])
-    return fractions, exponents + a[1] + b[1]
-
-
-def _unscaled(x: Scaled) -> Tensor:
-    """Only the last of three steps can round, unless the result is zero."""
-    out, exponents = x[0], x[1].clamp(-1100, 1100)
-    third = exponents // 3
-    for step in third, third, exponents - 2 * third:
-        out = out * ((step + 1023) << 52).view(WIDE)
-    return out
-
-
-def _in_pairs(x: Tensor, times: Any, scale: Any) -> Any:
-    """Multiply neighbours along the first axis, and then their products."""
-    size = 1 << max(len(x) - 1, 0).bit_length()
-    parts = scale(torch.cat([x, x.new_ones(size - len(x), *x.shape[1:])]))
-    while len(parts[0]) > 1:
-        parts = times(*(tuple(part[start::2] for part in parts) for start in range(2)))
-    return tuple(part[0] for part in parts)
 
 
 def _lines(x: Tensor, dim: int | None) -> Tensor:
@@ -72,22 +42,22 @@ def product(
     axes, x = axes_of(x, dim), converted(x, dtype)
     wide = _lines(apply(arithmetic.times, x, 1, 1, dtype=WIDE), dim)
     if x.dtype == WIDE:
-        (out,) = _in_pairs(wide, lambda a, b: (a[0] * b[0],), lambda y: (y,))
+        (out,) = scaled.in_pairs(wide, lambda a, b: (a[0] * b[0],), lambda y: (y,))
     else:
-        out = _unscaled(_in_pairs(wide.gather(0, _sorting(wide)), _times, _scaled))
+        out = scaled.joined(scaled.in_pairs(wide.gather(0, _sorting(wide))))
     out = rounded(out, x.dtype).contiguous()
     return out.unsqueeze(axes[0]) if keepdim and axes else out
 
 
-def _products_before(x: Tensor) -> Scaled:
+def _products_before(x: Tensor) -> scaled.Scaled:
     """Combine each place with the one 1, 2, 4... places before it."""
-    parts, step = _scaled(torch.cat([torch.ones_like(x[:1]), x[:-1]])), 1
+    parts, step = scaled.split(torch.cat([torch.ones_like(x[:1]), x[:-1]])), 1
     if x.numel() >= FUSED_FROM and can_fuse(x):
         fractions, exponents = (y.movedim(0, -1).contiguous().to(WIDE) for y in parts)
         scans.multiply_scaled_along(view_of(fractions), view_of(exponents))
         return fractions.movedim(-1, 0), exponents.long().movedim(-1, 0)
     while step < len(x):
-        later = _times((parts[0][:-step], parts[1][:-step]), (parts[0][step:], parts[1][step:]))
+        later = scaled.times((parts[0][:-step], parts[1][:-step]), (parts[0][step:], parts[1][step:]))
         parts = torch.cat([parts[0][:step], later[0]]), torch.cat([parts[1][:step], later[1]])
         step *= 2
     return parts
@@ -97,7 +67,7 @@ def _products_of_others(x: Tensor) -> Tensor:
     wide = x.to(WIDE)
     sizes = wide.abs().gather(0, order := _sorting(wide.abs()))
     after = _products_before(sizes.flip(0))
-    others = _unscaled(_times(_products_before(sizes), (after[0].flip(0), after[1].flip(0))))
+    others = scaled.joined(scaled.times(_products_before(sizes), (after[0].flip(0), after[1].flip(0))))
     # Equal factors all take the first one's, since their order among themselves is arbitrary.
     places = torch.ones_like(order).cumsum(0) - 1
     firsts = places.masked_fill(sizes == sizes.roll(1, 0), 0).cummax(0).values

@@ -12,11 +12,11 @@ from reprosum.torch._ops.common import WIDE, apply, floating, require_alike
 from reprosum.torch._ops.table import always, is_inexact, recipe, require
 
 
-def _unary(formula: Formula, *constants: float) -> Any:
+def unary(formula: Formula, *constants: float) -> Any:
     return lambda x: apply(formula, x, *constants, dtype=floating(x))
 
 
-def _binary(formula: Formula) -> Any:
+def binary(formula: Formula) -> Any:
     return lambda x, y: apply(formula, x, y, dtype=floating(x, y))
 
 
@@ -35,15 +35,15 @@ for _name in (
     "erfc",
     "erfinv",
 ):
-    recipe(_name, when=always)(_unary(getattr(functions, _name)))
-recipe("sinh", when=always)(_unary(functions.hyperbolic, -1))
-recipe("cosh", when=always)(_unary(functions.hyperbolic, 1))
-recipe("deg2rad", when=always)(_unary(arithmetic.times, math.pi / 180, 1))
-recipe("rad2deg", when=always)(_unary(arithmetic.times, 180 / math.pi, 1))
-recipe("atan", when=always)(_unary(functions.atan2, 1))
-recipe("atan2", when=always)(_binary(functions.atan2))
-recipe("logaddexp")(_binary(functions.logaddexp))
-recipe("xlogy", when=always)(_binary(functions.xlogy))
+    recipe(_name, when=always)(unary(getattr(functions, _name)))
+recipe("sinh", when=always)(unary(functions.hyperbolic, -1))
+recipe("cosh", when=always)(unary(functions.hyperbolic, 1))
+recipe("deg2rad", when=always)(unary(arithmetic.times, math.pi / 180, 1))
+recipe("rad2deg", when=always)(unary(arithmetic.times, 180 / math.pi, 1))
+recipe("atan", when=always)(unary(functions.atan2, 1))
+recipe("atan2", when=always)(binary(functions.atan2))
+recipe("logaddexp")(binary(functions.logaddexp))
+recipe("xlogy", when=always)(binary(functions.xlogy))
 
 
 @recipe("tan", when=always)

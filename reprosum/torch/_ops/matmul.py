@@ -12,6 +12,7 @@ from reprosum._libraries.torch.matmul import matmul
 from reprosum.torch._ops import sparse
 from reprosum.torch._ops.table import exact, exact_composite, has_floats, require
 from reprosum.torch._ops.weighted import scaled_parts
+from reprosum.torch._sparse import laid_out_as
 
 # A scaled base joins the product, times an identity matrix of up to this size.
 _IDENTITY = 128
@@ -43,9 +44,10 @@ def _product(
     shape, dtype = (*a.shape[:-1], b.shape[-1]), a.dtype
     if base is not None and base.layout is torch.strided:
         base = base.expand(shape)
-    base = None if beta == 0 else base
+    model, base = a if base is None else base, None if beta == 0 else base
     if any(x is not None and x.layout is not torch.strided for x in (a, b, base)):
-        return sparse.product(a, b, alpha, base, beta)
+        out = sparse.product(a, b, alpha, base, beta)
+        return laid_out_as(out, model) if out.is_sparse else out
     if alpha == 0:
         a, b = a[..., :0], b[..., :0, :]
     elif alpha != 1:
@@ -71,7 +73,7 @@ def mv(a: Tensor, x: Tensor) -> Tensor:
     return _product(a, x[..., None], 2).view(-1)
 
 
-@exact("mm")
+@exact("mm", "_sparse_sparse_matmul")
 def mm(a: Tensor, b: Tensor) -> Tensor:
     return _product(a, b, 2)
 

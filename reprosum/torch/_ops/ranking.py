@@ -92,3 +92,24 @@ def median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     size, missing = x.shape[dim] if x.ndim else 1, x.isnan().sum(dim, True)
     rank = torch.where(missing > 0, size - missing, (size - 1) // 2)
     return _ranked(x, rank, dim, keepdim, lambda: x.median(dim, True))
+
+
+@ordered("nanmedian", when=lambda x, *_: x.numel() > 0)
+def nanmedian(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    if dim is None:
+        return nanmedian(x.reshape(-1), 0)[0]
+    rank = ((x == x).sum(dim, True) - 1).clamp(min=0) // 2
+    return _ranked(x, rank, dim, keepdim, lambda: x.nanmedian(dim, True))
+
+
+@ordered("mode", when=lambda x, *_: x.numel() > 0)
+def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
+    """It is the least of the commonest values, at the last place that holds it."""
+    if x.ndim == 0:
+        return tuple(sort(x, dim))
+    values, places = sort(x.movedim(dim, -1))
+    steps = torch.arange(values.shape[-1], device=x.device)
+    starts = (steps * (values != values.roll(1, -1))).cummax(-1).values
+    at = (steps - starts).argmax(-1, True)
+    found = [y.gather(-1, at).movedim(-1, dim).contiguous() for y in (values, places)]
+    return tuple(found if keepdim else [y.squeeze(dim) for y in found])

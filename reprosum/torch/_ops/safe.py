@@ -29,7 +29,8 @@ _GROUPS = {
     "Sparse structure": """_sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors
         sparse_coo_tensor sparse_compressed_tensor _sparse_compressed_tensor_with_dims _nnz
         sparse_dim dense_dim is_coalesced _coalesced sparse_mask sparse_resize
-        sparse_resize_and_clear copy_sparse_to_sparse resize_as_sparse""",
+        sparse_resize_and_clear copy_sparse_to_sparse resize_as_sparse _sparse_sum_backward
+        _sparse_mask_projection _spdiags""",
 }
 SAFE_GROUPS = {group: names.split() for group, names in _GROUPS.items()}
 SAFE = {name for names in SAFE_GROUPS.values() for name in names}

@@ -1,6 +1,7 @@
 """The table of replaced ops. Each is named as in aten, for all its overloads and spellings."""
 
 import enum
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -70,6 +71,25 @@ def _declarer(table: dict[str, Rule], kind: Kind) -> Callable[..., Callable[[Fun
 exact, recipe, ordered = (_declarer(REPLACED, kind) for kind in Kind)
 exact_composite, composite = _declarer(COMPOSITES, Kind.EXACT), _declarer(COMPOSITES, Kind.RECIPE)
 derivative = _declarer(DERIVATIVES, Kind.RECIPE)
+
+
+def extend(*names: str, when: Test) -> Callable[[Function], Function]:
+    """Give some arguments of ops that already have a rule to another function."""
+
+    def either(special: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(usual)
+        def compute(*arguments: Any, **options: Any) -> Any:
+            return (special if when(*arguments, **options) else usual)(*arguments, **options)
+
+        return compute
+
+    def enter(function: Function) -> Function:
+        for name in names:
+            rule = REPLACED[name]
+            REPLACED[name] = rule._replace(compute=either(function, rule.compute))
+        return function
+
+    return enter
 
 
 def update(*names: str) -> Callable[[Function], Function]:

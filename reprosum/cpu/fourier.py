@@ -1,0 +1,166 @@
+"""Stockham's fast Fourier transform in float64, for lengths whose factors are small.
+
+Several lines are interleaved, and each meets the same IEEE operations whatever its company.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from reprosum._core.machine import fma, portable
+from reprosum._jobs.dtypes import Array, encoding_of
+from reprosum.cpu.common import schedule
+from reprosum.cpu.common.layout import Result, Source
+from reprosum.cpu.runtime import pool
+from reprosum.cpu.runtime.elements import item_size, read, write_rounded
+from reprosum.cpu.runtime.jit import kernel
+from reprosum.cpu.runtime.primitives import Floats, Words, as_floats, invoke, skip, stack_words
+from reprosum.cpu.runtime.vectors import LANES, broadcast, load, store
+
+MAX_RADIX = 64
+# Lines are interleaved as long as they hold no more points than this together.
+_MOST_POINTS = 1 << 15
+_IMAGINARY = MAX_RADIX * LANES
+_ROOM = 2 * _IMAGINARY
+
+
+class _Plan(NamedTuple):
+    length: int
+    turns: Floats  # the cosine of each 2 pi k / length, and then its sine
+    radices: Words
+    passes: int
+    plane: int  # from a real part in scratch to its imaginary one
+
+
+class _Shape(NamedTuple):
+    lines: int
+    points: int
+    parts: int
+
+
+@portable
+def _butterfly(x: Floats, apart: int, out: Floats, pairs: Floats, radix: int, plan: _Plan) -> None:
+    """Points j and radix - j meet the same cosine, and opposite sines."""
+    half, plane, zero = (radix - 1) // 2, plan.plane, broadcast(0.0)
+    for j in range(1, half + 1):
+        for part in range(2):
+            a, b = load(x, part * plane + j * apart), load(x, part * plane + (radix - j) * apart)
+            store(pairs, part * _IMAGINARY + j * LANES, a + b)
+            store(pairs, part * _IMAGINARY + (radix - j) * LANES, a - b)
+    for k in range(radix // 2 + 1):
+        real, imag, real_odd, imag_odd = load(x, 0), load(x, plane), zero, zero
+        if radix % 2 == 0:
+            a, b = load(x, radix // 2 * apart), load(x, plane + radix // 2 * apart)
+            real, imag = (real - a, imag - b) if k % 2 else (real + a, imag + b)
+        is_paired = 0 < k <= half
+        for j in range(1, half + 1):
+            angle = j * k % radix * (plan.length // radix)
+            cosine, sine = broadcast(plan.turns[angle]), broadcast(plan.turns[plan.length + angle])
+            real = fma(cosine, load(pairs, j * LANES), real)
+            imag = fma(cosine, load(pairs, _IMAGINARY + j * LANES), imag)
+            if is_paired:
+                real_odd = fma(sine, load(pairs, _IMAGINARY + (radix - j) * LANES), real_odd)
+                imag_odd = fma(sine, load(pairs, (radix - j) * LANES), imag_odd)
+        store(out, k * LANES, real + real_odd)
+        store(out, _IMAGINARY + k * LANES, imag - imag_odd)
+        if is_paired:
+            store(out, (radix - k) * LANES, real - real_odd)
+            store(out, _IMAGINARY + (radix - k) * LANES, imag + imag_odd)
+
+
+@portable
+def _pass(x: Floats, y: Floats, radix: int, done: int, run: int, plan: _Plan) -> None:
+    """A short run spills past its end, onto what is written later."""
+    groups = plan.length // (done * radix)
+    out, pairs = as_floats(stack_words(_ROOM)), as_floats(stack_words(_ROOM))
+    for group in range(groups):
+        for start in range(0, run, LANES):
+            at = min(start, max(run - LANES, 0))
+            _butterfly(skip(x, group * run + at), groups * run, out, pairs, radix, plan)
+            for k in range(radix):
+                real, imag = load(out, k * LANES), load(out, _IMAGINARY + k * LANES)
+                if k:
+                    turn = skip(plan.turns, group * k * done)
+                    cosine, sine = broadcast(turn[0]), broadcast(turn[plan.length])
+                    real, imag = fma(cosine, real, sine * imag), fma(cosine, imag, -(sine * real))
+                store(y, (group * radix + k) * run + at, real)
+                store(y, plan.plane + (group * radix + k) * run + at, imag)
+
+
+@kernel()
+def transform_interleaved(room: Floats, width: int, plan: _Plan) -> int:
+    """Return where in the room the result lies. The usual radices are unrolled."""
+    done, x, y = 1, room, skip(room, 2 * plan.plane)
+    for number in range(plan.passes):
+        radix = plan.radices[number]
+        if radix == 4:
+            _pass(x, y, 4, done, done * width, plan)
+        elif radix == 3:
+            _pass(x, y, 3, done, done * width, plan)
+        elif radix == 5:
+            _pass(x, y, 5, done, done * width, plan)
+        else:
+            _pass(x, y, radix, done, done * width, plan)
+        done, x, y = done * radix, y, x
+    return plan.passes % 2 * 2 * plan.plane
+
+
+class _Steps(NamedTuple):
+    transform: int  # its address
+    width: int
+    is_inverse: bool
+    divisor: float
+
+
+@kernel("source", "result")
+def transform_lines(
+    x: Source, given: _Shape, out: Result, kept: _Shape, steps: _Steps, plan: _Plan, room: Floats
+) -> int:
+    """Exchanging the real and imaginary parts, before and after, gives the inverse."""
+    for first in range(0, given.lines, steps.width):
+        width = min(steps.width, given.lines - first)
+        for part in range(2):
+            plane = skip(room, (part ^ steps.is_inverse) * plan.plane)
+            for i in range(0 if part < given.parts else width * plan.length):
+                plane[i] = 0.0
+            for line in range(width if part < given.parts else 0):
+                start = (first + line) * given.points * given.parts + part
+                for i in range(given.points):
+                    plane[i * width + line] = read(x, (start + i * given.parts) * item_size(x))
+        found = skip(room, invoke(steps.transform, (room, width, plan)))
+        for part in range(kept.parts):
+            plane = skip(found, (part ^ steps.is_inverse) * plan.plane)
+            for i in range(0 if steps.divisor == 1 else width * kept.points):
+                plane[i] /= steps.divisor
+            for line in range(width):
+                start = (first + line) * kept.points * kept.parts + part
+                for i in range(kept.points):
+                    at = (start + i * kept.parts) * item_size(out)
+                    write_rounded(out, at, plane[i * width + line])
+    return 0
+
+
+def radices_of(length: int) -> list[int] | None:
+    """Return fours, and then the other factors in rising order, unless one is too large."""
+    found = []
+    for radix in 4, *range(2, MAX_RADIX):
+        while length % radix == 0:
+            found.append(radix)
+            length //= radix
+    return found if length == 1 else None
+
+
+def transform(x: Array, out: Array, turns: Array, is_inverse: bool, divisor: float) -> None:
+    """Both are (line, point, part) and contiguous. out may keep only the first points or part."""
+    lines, length, _ = x.shape
+    radices: Any = np.array(radices_of(length), np.int64)
+    width = max(min(LANES, _MOST_POINTS // length), 1)
+    plan = _Plan(length, turns, radices, len(radices), length * width + LANES)
+    steps = _Steps(transform_interleaved[()].address, width, is_inverse, divisor)
+    tasks = min(schedule.count_tasks(x.size * len(radices)), lines, pool.get_threads())
+    shares = [(x[a:b], out[a:b]) for a, b in schedule.even_cuts(0, lines, tasks)]
+    arguments = [
+        (a, _Shape(*a.shape), b, _Shape(*b.shape), steps, plan, np.zeros(4 * plan.plane))
+        for a, b in shares
+    ]
+    pool.run_all(transform_lines[encoding_of(x.dtype), encoding_of(out.dtype)].run, arguments)
