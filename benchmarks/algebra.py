@@ -42,7 +42,12 @@ CASES = [
         ("solve, 512 x 512, 512 right sides", 10, linalg.solve, partial(_positive, 512), _LARGE),
         ("eigh, 256 x 256", 30, linalg.eigh, _SMALL),
         ("svd, 256 x 256", 30, linalg.svd, _SMALL),
-        ("10,000 inverses of 3 x 3", 3, linalg.inv, lambda: torch.randn(10**4, 3, 3) + 6 * torch.eye(3)),
+        (
+            "10,000 inverses of 3 x 3",
+            3,
+            linalg.inv,
+            lambda: torch.randn(10**4, 3, 3) + 6 * torch.eye(3),
+        ),
         ("Whisper's stft, 30 s of sound", 4, _spectrum, partial(torch.randn, 480_000)),
     ]
 ]

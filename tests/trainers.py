@@ -24,13 +24,19 @@ with warnings.catch_warnings(action="ignore"):
 
 def tiny_gpt():
     sizes = {"n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 16, "vocab_size": 200}
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, eos_token_id=0, bos_token_id=0))
+    return transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(**sizes, eos_token_id=0, bos_token_id=0)
+    )
 
 
 def _by_trainer(model):
-    texts = [{"input_ids": x, "labels": x} for x in torch.randint(model.config.vocab_size, (16, 12))]
+    texts = [
+        {"input_ids": x, "labels": x} for x in torch.randint(model.config.vocab_size, (16, 12))
+    ]
     with tempfile.TemporaryDirectory() as folder:
-        trainer = transformers.Trainer(model, transformers.TrainingArguments(folder), train_dataset=texts)
+        trainer = transformers.Trainer(
+            model, transformers.TrainingArguments(folder), train_dataset=texts
+        )
         trainer.train()
     assert trainer.optimizer.defaults["fused"]
     return model
@@ -76,10 +82,16 @@ def _stepped(model, loss):
 def whisper():
     sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
     sizes = {f"{half}_{name}": n for half in ("encoder", "decoder") for name, n in sizes.items()}
-    model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(d_model=16, **sizes))
+    model = transformers.WhisperForConditionalGeneration(
+        transformers.WhisperConfig(d_model=16, **sizes)
+    )
     sound, labels = torch.randn(16_000).numpy(), torch.randint(100, (1, 5))
-    features = transformers.WhisperFeatureExtractor()(sound, sampling_rate=16_000, return_tensors="pt")
-    return features["input_features"], _stepped(model, lambda: model(**features, labels=labels).loss)
+    features = transformers.WhisperFeatureExtractor()(
+        sound, sampling_rate=16_000, return_tensors="pt"
+    )
+    return features["input_features"], _stepped(
+        model, lambda: model(**features, labels=labels).loss
+    )
 
 
 def _radius_graph(positions, r, **_):

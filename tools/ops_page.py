@@ -7,12 +7,19 @@ from collections.abc import Iterable
 from reprosum.torch._ops.safe import SAFE_GROUPS
 from reprosum.torch._ops.table import COMPOSITES, DERIVATIVES, REPLACED, Kind
 
-_INTRODUCTION = """# The ops of the torch mode
+# How many of OpInfo's ops run, and of how many. The sweep's test holds these to what it finds.
+OP_INFO_COUNTS = 628, 677
+_INTRODUCTION = f"""# The ops of the torch mode
 
 Written by `make ops-page` from the mode's table. Each name stands for all its overloads, and for
 its in-place, `out=` and `_foreach` forms. An op that torch builds from others, such as `outer`,
 `cross_entropy` or `l1_loss`, is covered if those are. [The recipes' page](recipes.md) says
 what the kinds mean, and where an exact op has a form that is a recipe.
+
+Of the {OP_INFO_COUNTS[1]} ops in torch 2.13's OpInfo database that have float32 samples on a CPU, \
+{OP_INFO_COUNTS[0]} run in the
+mode, forward and backward. The sweep counts them. Most of the rest are Bessel functions and
+orthogonal polynomials.
 """
 _HEADINGS = {
     Kind.EXACT: "Exact",

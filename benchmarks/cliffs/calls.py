@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, linalg
 from torch.nn import functional as nn
 
 aten = torch.ops.aten
@@ -31,6 +31,7 @@ def _makers(size: int) -> dict[str, Callable[[], Any]]:
         "indices": partial(torch.randint, side, (side, side)),
         "sparse": partial(_sparse, side, size // 8),
         "csr": lambda: _sparse(side, size // 8).coalesce().to_sparse_csr(),
+        "matrix": partial(_positive, side // 2),
         "z": partial(torch.randn, side, side, dtype=torch.complex64),
     }
 
@@ -38,6 +39,11 @@ def _makers(size: int) -> dict[str, Callable[[], Any]]:
 def _sparse(side: int, entries: int) -> Tensor:
     parts = torch.randint(side, (2, entries)), torch.randn(entries)
     return torch.sparse_coo_tensor(*parts, (side, side), check_invariants=False)
+
+
+def _positive(side: int) -> Tensor:
+    a = torch.randn(side, side)
+    return a @ a.T / side + torch.eye(side)
 
 
 def operands(function: Callable[..., Any], size: int) -> list[Tensor]:
@@ -125,13 +131,46 @@ def _reductions(reduce: str) -> dict[str, Any]:
     }
 
 
-_UNARY = """acos asin atan atanh cos cosh deg2rad erf erfc erfinv exp exp2 expm1 log log10 log1p
+def _quantised(unit: Tensor, has_channels: bool) -> Any:
+    scales, axis = unit[:, 0] if has_channels else unit[0, :1], [0] * has_channels
+    kind = "channel" if has_channels else "tensor"
+    learnt = getattr(torch, f"_fake_quantize_learnable_per_{kind}_affine")
+    fixed = getattr(torch, f"fake_quantize_per_{kind}_affine")
+    zeros = torch.zeros_like(scales, dtype=torch.int32)
+    return learnt(unit, scales, scales, *axis, -8, 7) + fixed(
+        unit, scales.detach(), zeros, *axis, -8, 7
+    )
+
+
+def _observed(x: Tensor) -> Tensor:
+    on, state = (
+        torch.ones(1, dtype=torch.int64),
+        (*(torch.empty(0) for _ in range(3)), torch.empty(0).int()),
+    )
+    return torch.fused_moving_avg_obs_fake_quant(x, on, on, *state, 0.1, -128, 127, 0, True)
+
+
+def _solved_by_lu(matrix: Tensor) -> Tensor:
+    factors = linalg.lu_factor(matrix)
+    return linalg.lu_solve(*factors, torch.lu_unpack(*factors)[2])
+
+
+def _reflected(matrix: Tensor) -> Tensor:
+    packed = matrix.detach().geqrf()
+    return torch.ormqr(*packed, linalg.householder_product(*packed))
+
+
+_WINDOWS = "hann_window hamming_window blackman_window bartlett_window kaiser_window"
+_FACTORISATIONS = "cholesky det eigh inv lu matrix_exp pinv qr slogdet svdvals"
+_UNARY = """asinh digamma lgamma sinc
+    acos asin atan atanh cos cosh deg2rad erf erfc erfinv exp exp2 expm1 log log10 log1p
     log2 logit rad2deg reciprocal rsqrt sigmoid sin sinh sqrt tan tanh"""
 _ACTIVATIONS = """celu elu gelu hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu
     relu6 silu softplus softshrink dropout"""
-_BINARY = "atan2 dist fmax fmin fmod floor_divide logaddexp maximum minimum pow remainder xlogy"
+_BINARY = """atan2 dist fmax fmin fmod floor_divide hypot ldexp logaddexp logaddexp2 maximum minimum
+    pow remainder xlogy"""
 _ALONG = """amax amin cumprod cumsum log_softmax logcumsumexp logsumexp mean median nansum prod
-    softmax sort std std_mean sum var var_mean"""
+    mode nanmedian softmax sort std std_mean sum var var_mean"""
 _LOSSES = """binary_cross_entropy binary_cross_entropy_with_logits huber_loss mse_loss
     smooth_l1_loss soft_margin_loss"""
 _GATES = {"rnn_relu": 1, "rnn_tanh": 1, "gru": 3, "lstm": 4}
@@ -148,12 +187,17 @@ CALLS: dict[str, Callable[..., Any]] = {
     **_each(torch, "addcdiv addcmul lerp addmm", lambda f: lambda x, x2, unit: f(x, x2, unit)),
     **_each(torch, "mm matmul", lambda f: lambda x, x2: f(x, x2)),
     **_each(torch, "dot vdot", lambda f: lambda line, line2: f(line, line2)),
-    **_each(torch, "abs sgn", lambda f: lambda z: f(z), " of complex numbers"),
+    **_each(
+        torch,
+        "abs angle exp log reciprocal sgn sqrt",
+        lambda f: lambda z: f(z),
+        " of complex numbers",
+    ),
     **_each(torch, "rand randn", lambda f: lambda x: f(x.shape)),
     **_each(torch, "rand_like randn_like bernoulli", lambda f: lambda unit: f(unit.detach())),
     **_each(
         Tensor,
-        "uniform_ normal_ log_normal_ exponential_ bernoulli_ random_",
+        "uniform_ normal_ log_normal_ exponential_ bernoulli_ random_ cauchy_",
         lambda f: lambda x: f(x.detach()),
     ),
     **{name: _recurrent(name, n, False) for name, n in _GATES.items()},
@@ -266,5 +310,43 @@ CALLS: dict[str, Callable[..., Any]] = {
     "add of a sparse tensor": lambda x, sparse: x + sparse,
     "sparse mm": lambda sparse, x: torch.sparse.mm(sparse, x[:, :64]),
     "sparse mm with a mean": lambda csr, x: torch.sparse.mm(csr, x[:, :64].contiguous(), "mean"),
+    **_each(linalg, _FACTORISATIONS, lambda f: lambda matrix: f(matrix)),
+    **_each(linalg, "solve lstsq", lambda f: lambda matrix, matrix2: f(matrix, matrix2)),
+    **_each(torch, _WINDOWS, lambda f: lambda line: f(len(line))),
+    **_each(torch.fft, "fft rfft irfft fft2", lambda f: lambda x: f(x)),
+    **_each(torch, "_standard_gamma poisson", lambda f: lambda unit: f(unit * 9)),
+    **_each(
+        torch.sparse, "sum softmax log_softmax", lambda f: lambda sparse: f(sparse, 1), ", sparse"
+    ),
+    "solve_triangular": lambda matrix: linalg.solve_triangular(matrix, matrix, upper=True),
+    "triangular_solve": lambda matrix: aten.triangular_solve(matrix, matrix),
+    "cholesky_solve": lambda matrix: matrix.cholesky_solve(aten.cholesky(matrix)),
+    "cholesky_inverse": lambda matrix: matrix.cholesky_inverse(),
+    "lu_solve": _solved_by_lu,
+    "geqrf and ormqr": _reflected,
+    "acosh": lambda unit: (unit + 1).acosh(),
+    "entr": lambda unit: torch.special.entr(unit),
+    "xlog1py": lambda x, unit: torch.special.xlog1py(x, unit),
+    "zeta": lambda unit: torch.special.zeta(2.5, unit),
+    "polygamma": lambda unit: unit.detach().polygamma(1).polygamma_(2),
+    "mvlgamma": lambda unit: (unit + 1).mvlgamma(2),
+    "round to decimals": lambda x: x.round(decimals=2),
+    "logspace": lambda line: torch.logspace(0, 1, len(line)),
+    "pdist": lambda x: torch.pdist(x[:, :32]),
+    "histogram": lambda x: x.detach().histogram(100),
+    "histogramdd": lambda x: torch.histogramdd(
+        y := x.detach()[:, :2], torch.histogramdd(y, [9, 9])[1]
+    )[0],
+    "dirichlet": lambda unit: torch.distributions.Dirichlet(unit).rsample(),
+    "binomial": lambda unit: torch.binomial(torch.full_like(unit, 50), unit.detach()),
+    "geometric_": lambda x: x.detach().geometric_(0.1),
+    "rrelu": lambda x: nn.rrelu(x, training=True),
+    "fake quantisation": lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 0, -8, 7),
+    "fake quantisation, learnt": lambda unit: _quantised(unit, False),
+    "fake quantisation of channels": lambda unit: _quantised(unit, True),
+    "fake quantisation, observed": _observed,
+    "sparse times sparse": lambda sparse: torch.sparse.mm(sparse, sparse),
+    "sum of CSR": lambda csr: aten._sparse_csr_sum(csr.detach(), [1], True),
+    "sparse mm with a maximum": lambda csr, x: torch.sparse.mm(csr, x[:, :64].contiguous(), "max"),
     "sampled_addmm": lambda csr, x: torch.sparse.sampled_addmm(csr, x[:, :64], x[:64]),
 }

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional as nn
 
 import reprosum.torch as rt
+from reprosum._selftest import mathematics
 from reprosum._selftest.core import HASH_DIGITS
 
 Check = Callable[[Tensor, Tensor], Any]
@@ -146,6 +147,7 @@ VALUES: dict[str, Check] = {
     ],
     "samples": _sampled,
     "chains": _chains,
+    **mathematics.CHECKS,
 }
 WITH_GRADIENTS: dict[str, Check] = {
     **_each(torch, "sigmoid tanh"),
@@ -158,6 +160,7 @@ WITH_GRADIENTS: dict[str, Check] = {
     **_each(
         nn, "mse_loss huber_loss smooth_l1_loss soft_margin_loss", lambda f, x, y: f(x, y.detach())
     ),
+    "rrelu": lambda x, y: nn.rrelu(x, training=True),
     "logit with eps": lambda x, y: x.logit(0.1),
     "gelu by tanh": lambda x, y: nn.gelu(x, approximate="tanh"),
     "binary_cross_entropy": lambda x, y: nn.binary_cross_entropy(x.sigmoid(), y.detach().sigmoid()),

@@ -64,14 +64,6 @@ def from_entries(coordinates: Tensor, values: Tensor, shape: Any) -> Tensor:
     return torch.sparse_coo_tensor(coordinates, values, shape, check_invariants=False)
 
 
-def laid_out_as(x: Tensor, model: Tensor) -> Tensor:
-    """x is coalesced. Give it the model's layout, and the dtype of its indices."""
-    if model.is_sparse:
-        return x
-    if model.layout is torch.strided:
-        return x.to_dense()
-    if model.layout is torch.sparse_csc:
-        return laid_out_as(x.mT.coalesce(), model.mT).mT
-    x, dtype = x.to_sparse_csr(), model.col_indices().dtype
-    indices = x.crow_indices().to(dtype), x.col_indices().to(dtype)
-    return torch.sparse_csr_tensor(*indices, x.values(), x.shape, check_invariants=False)
+def in_layout(x: Tensor, layout: torch.layout) -> Tensor:
+    """x is coalesced."""
+    return x.to_dense() if layout is torch.strided else x.to_sparse(layout=layout)

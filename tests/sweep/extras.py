@@ -86,7 +86,9 @@ EXTRAS = {
     "sparse softmax": lambda x: torch.sparse.softmax(x.to_sparse(), 1),
     "sparse square": lambda x: torch.sparse.mm(x[0].to_sparse(), x[0].T.to_sparse()),
     "sparse projection": lambda x: aten._sparse_mask_projection(*[x.detach().to_sparse()] * 2),
-    "sparse diagonals": lambda x: torch.sparse.spdiags(x[0, :1].detach(), torch.tensor([1]), (5, 5)),
+    "sparse diagonals": lambda x: torch.sparse.spdiags(
+        x[0, :1].detach(), torch.tensor([1]), (5, 5)
+    ),
     "sparse cell": lambda x: x[1][2][3] * 1,
     "sparse into dense": lambda x: torch.ones(x.shape, dtype=x.dtype).mul_(x.detach()),
     "csr with duplicates": _csr_with_duplicates,

@@ -14,6 +14,7 @@ import torch
 
 import reprosum.torch as rt
 from tests.helpers import run_python
+from tests.op_infos import OPS
 from tests.sweep import checks
 from tests.sweep.cases import NAMES, cases_of
 
@@ -59,6 +60,14 @@ class Findings:
     def __init__(self):
         self.faults, self.comparisons = [], collections.Counter()
         self.safe, self.ran = set(), set()
+        self.sampled, self.refused = set(), set()  # of OpInfo's ops, in float32
+
+
+def _runs(case, block):
+    with contextlib.suppress(checks.Inapplicable):
+        checks.run(case, block)
+        return True
+    return False
 
 
 def _checks_of(name, dtype):
@@ -85,10 +94,13 @@ def sweep(names, most=None, make_block=rt.reproducible):
                             found.comparisons[check.__name__] += 1
                             if differs:
                                 found.faults.append(f"{name}, {dtype}, case {number}: {label}")
-                with contextlib.suppress(checks.Inapplicable):
-                    checks.run(case, mode := rt.reproducible())
+                if has_run := _runs(case, mode := rt.reproducible()):
                     found.safe |= set(mode.report()["safe"])
                     found.ran.add(name)
+                if dtype == torch.float32 and name in OPS:
+                    found.sampled.add(name)
+                    if not has_run and _runs(case, contextlib.nullcontext()):
+                        found.refused.add(name)
     return found
 
 

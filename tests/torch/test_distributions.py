@@ -42,14 +42,19 @@ def test_gamma(shape):
     with rt.reproducible():
         sample = torch._standard_gamma(many(shape))
     assert distance(sample, lambda x: special.gammainc(torch.tensor(shape).double(), x)) < BOUND
-    assert distance(sample, lambda x: special.gammainc(torch.tensor(shape * 1.1).double(), x)) > BOUND
+    assert (
+        distance(sample, lambda x: special.gammainc(torch.tensor(shape * 1.1).double(), x)) > BOUND
+    )
 
 
 @pytest.mark.parametrize(
     ("make", "parameters"),
     [
         *((distributions.Poisson, [rate]) for rate in (0.0, 0.3, 15.9, 16.0, 41.5, 3e6)),
-        *((distributions.Binomial, each) for each in ([1, 0.3], [9, 0.5], [500, 0.01], [40, 0.97], [1e7, 0.4])),
+        *(
+            (distributions.Binomial, each)
+            for each in ([1, 0.3], [9, 0.5], [500, 0.01], [40, 0.97], [1e7, 0.4])
+        ),
     ],
 )
 def test_counts(make, parameters):
@@ -61,8 +66,14 @@ def test_counts(make, parameters):
 @pytest.mark.parametrize(
     ("draw", "cdf"),
     [
-        (lambda: distributions.Beta(many(0.5), many(0.5)).sample(), lambda x: x.sqrt().asin() * 2 / math.pi),
-        (lambda: distributions.Dirichlet(torch.tensor([1, 0.5, 2.5])).sample([COUNT])[:, 0], lambda x: 1 - (1 - x) ** 3),
+        (
+            lambda: distributions.Beta(many(0.5), many(0.5)).sample(),
+            lambda x: x.sqrt().asin() * 2 / math.pi,
+        ),
+        (
+            lambda: distributions.Dirichlet(torch.tensor([1, 0.5, 2.5])).sample([COUNT])[:, 0],
+            lambda x: 1 - (1 - x) ** 3,
+        ),
         (lambda: torch.empty(COUNT).cauchy_(1, 2), lambda x: ((x - 1) / 2).atan() / math.pi + 0.5),
         (lambda: torch.empty(COUNT, dtype=torch.int32).geometric_(0.2), lambda x: 1 - 0.8**x),
         (lambda: -functional.rrelu(-torch.ones(COUNT), 0.1, 0.5, True), lambda x: (x - 0.1) / 0.4),
@@ -77,11 +88,19 @@ def test_other_distributions(draw, cdf):
 def test_tiny_concentrations_pick_a_corner():
     with rt.reproducible():
         sample = distributions.Beta(1e-4, 1e-4).sample([2000])
-    assert ((sample > 0) & (sample < 1)).all() and 0.45 < sample.mean() < 0.55 and sample.std() > 0.49
+    assert (
+        ((sample > 0) & (sample < 1)).all() and 0.45 < sample.mean() < 0.55 and sample.std() > 0.49
+    )
 
 
 @pytest.mark.parametrize(
-    "draw", [torch._standard_gamma, torch._sample_dirichlet, torch.poisson, lambda x: torch.binomial(x.round(), x / 99)]
+    "draw",
+    [
+        torch._standard_gamma,
+        torch._sample_dirichlet,
+        torch.poisson,
+        lambda x: torch.binomial(x.round(), x / 99),
+    ],
 )
 def test_a_samples_draws_do_not_depend_on_its_batch(draw):
     parameters = torch.rand(5, 30) * 50
@@ -109,10 +128,14 @@ def test_the_slope_of_a_gamma_draw(shape):
     for x in 1e-9, shape / 2, shape + 0.99, shape + 1.01, 2 * shape + 30:
         with mpmath.workprec(200):
             ends, sign = ((0, x), -1) if x < shape else ((x, mpmath.inf), 1)
-            rise = mpmath.diff(lambda a, ends=ends: mpmath.gammainc(a, *ends, regularized=True), shape)
+            rise = mpmath.diff(
+                lambda a, ends=ends: mpmath.gammainc(a, *ends, regularized=True), shape
+            )
             true = sign * rise * mpmath.gamma(shape) * mpmath.exp(x) / mpmath.mpf(x) ** (shape - 1)
         with rt.reproducible():
-            assert_close(torch._standard_gamma_grad(*torch.tensor([shape, x], dtype=torch.float64)), true)
+            assert_close(
+                torch._standard_gamma_grad(*torch.tensor([shape, x], dtype=torch.float64)), true
+            )
 
 
 @pytest.mark.parametrize(("a", "b"), [(0.25, 0.25), (1, 1), (2.5, 0.125), (0.5, 300), (80, 120)])
@@ -122,7 +145,9 @@ def test_the_slope_of_a_beta_draw(a, b):
             rise = mpmath.diff(lambda p, x=x: mpmath.betainc(p, b, 0, x, regularized=True), a)
             true = -rise * mpmath.beta(a, b) / (mpmath.mpf(x) ** (a - 1) * mpmath.mpf(1 - x) ** b)
         with rt.reproducible():
-            assert_close(torch._dirichlet_grad(*torch.tensor([x, a, a + b], dtype=torch.float64)), true)
+            assert_close(
+                torch._dirichlet_grad(*torch.tensor([x, a, a + b], dtype=torch.float64)), true
+            )
 
 
 def test_reparametrised_gradients_have_the_right_mean():

@@ -65,7 +65,14 @@ def matrices(size):
     plain = torch.randn(size, size, dtype=torch.float64)
     graded = plain * torch.logspace(0, -12, size, dtype=torch.float64)
     cycle = torch.eye(size).roll(1, 0).double()
-    return [plain, graded, plain[:, :2] @ plain[:2], torch.ones_like(plain), cycle + cycle.T, plain * 1e-25]
+    return [
+        plain,
+        graded,
+        plain[:, :2] @ plain[:2],
+        torch.ones_like(plain),
+        cycle + cycle.T,
+        plain * 1e-25,
+    ]
 
 
 @DTYPES
@@ -86,11 +93,17 @@ def test_residuals_are_no_worse_than_torchs(residuals, prepare, size, dtype):
     for a in (prepare(x.to(dtype)) for x in matrices(size)):
         with rt.reproducible():
             ours = residuals(a)
-        scales = float(a.double().norm(dim=0).max() if dtype == torch.float64 else a.abs().max()), 1, 1
+        scales = (
+            float(a.double().norm(dim=0).max() if dtype == torch.float64 else a.abs().max()),
+            1,
+            1,
+        )
         for own, torchs, scale in zip(ours, residuals(a), scales, strict=False):
             # In float64 both have errors of one kind, which vary from matrix to matrix.
             share = 1 if dtype == torch.float32 else 2
-            assert abs(own).max() <= share * (abs(torchs).max() + 2 * scale * torch.finfo(dtype).eps)
+            assert abs(own).max() <= share * (
+                abs(torchs).max() + 2 * scale * torch.finfo(dtype).eps
+            )
 
 
 def _by_mpmath(function):
@@ -99,7 +112,10 @@ def _by_mpmath(function):
 
 SOLVED = {
     "inv": (linalg.inv, _by_mpmath(mpmath.inverse)),
-    "solve": (lambda a: linalg.solve(a, a.flip(0)[:, :1] + 1), lambda a: mpmath.lu_solve(a.tolist(), (a.flip(0)[:, 0] + 1).tolist())),
+    "solve": (
+        lambda a: linalg.solve(a, a.flip(0)[:, :1] + 1),
+        lambda a: mpmath.lu_solve(a.tolist(), (a.flip(0)[:, 0] + 1).tolist()),
+    ),
     "det": (linalg.det, _by_mpmath(lambda a: [mpmath.det(a)])),
     "slogdet": (lambda a: a.slogdet()[1], _by_mpmath(lambda a: [mpmath.log(abs(mpmath.det(a)))])),
     "matrix_exp": (linalg.matrix_exp, _by_mpmath(mpmath.expm)),
@@ -126,7 +142,10 @@ def test_at_most_torchs_error_plus_one_ulp_of_the_largest(name, dtype):
 
 
 CALLS = {
-    **{name: getattr(linalg, name) for name in "qr svd eigh inv det slogdet matrix_exp pinv lu".split()},  # noqa: SIM905
+    **{
+        name: getattr(linalg, name)
+        for name in ["qr", "svd", "eigh", "inv", "det", "slogdet", "matrix_exp", "pinv", "lu"]
+    },
     "cholesky": linalg.cholesky,
     "solve": lambda a: linalg.solve(a, a.mT),
     "triangular": lambda a: linalg.solve_triangular(a, a.mT, upper=True),
@@ -136,7 +155,10 @@ CALLS = {
 @pytest.mark.parametrize("size", [5, 67])
 @pytest.mark.parametrize("name", CALLS)
 def test_a_matrix_has_the_same_bits_in_any_batch_and_layout(name, size):
-    batch = positive(torch.randn(3, size, size).double()) * torch.tensor([1e-3, 0.1, 1e-9])[:, None, None]
+    batch = (
+        positive(torch.randn(3, size, size).double())
+        * torch.tensor([1e-3, 0.1, 1e-9])[:, None, None]
+    )
     with rt.reproducible():
         whole = CALLS[name](batch)
         for i, a in enumerate(batch):

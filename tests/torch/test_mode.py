@@ -259,5 +259,8 @@ def test_a_vectorised_jacobian_has_the_bits_of_a_loop():
     ],
 )
 def test_a_refusal_advises_and_says_what_the_way_out_costs(call, advice):
-    with rt.reproducible(), pytest.raises(NotImplementedError, match=f"{advice}.*gives up the guarantee"):
+    with (
+        rt.reproducible(),
+        pytest.raises(NotImplementedError, match=f"{advice}.*gives up the guarantee"),
+    ):
         call()

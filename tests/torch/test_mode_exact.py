@@ -293,3 +293,18 @@ def test_on_the_emulator(name):
     with emulated_gpu(seed=1) as gpu, gpu.tensors():
         got = results()
     assert gpu.launches and rt.fingerprint(got) == rt.fingerprint(results())
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_products_heed_lazy_conjugates_and_negatives():
+    z = torch.randn(3, 4, 4, dtype=torch.complex128)
+    for lazy in z.conj(), z.conj().imag:
+        found = []
+        for x in lazy, lazy.resolve_conj().resolve_neg():
+            sparse = x[0].clone().to_sparse_csr()
+            with rt.reproducible():
+                scaled = [x.baddbmm(x, x, beta=3, alpha=2), x[0].addbmm(x, x, beta=3, alpha=2)]
+                found.append(
+                    rt.fingerprint([*scaled, x[1].mT @ sparse, x[0].addmm(x[1], x[2], beta=3)])
+                )
+        assert found[0] == found[1]

@@ -27,7 +27,8 @@ _REAL = """
     histc histogram histogramdd logspace round.decimals_3 round.decimals_neg_3 mode nanmedian hypot
     sinc asinh acosh logaddexp2 special.entr special.xlog1py special.zeta lgamma digamma
     polygamma.polygamma_n_2 mvlgamma.mvlgamma_p_3 fft.rfft fft.rfftn fft.ihfft2 sparse.mm.reduce
-    cholesky cholesky_solve cholesky_inverse triangular_solve geqrf ormqr lu_unpack matrix_exp logdet
+    cholesky cholesky_solve cholesky_inverse triangular_solve geqrf ormqr lu_unpack matrix_exp
+    logdet
 """
 _LINALG = """
     cholesky_ex det slogdet inv lu lu_factor_ex lu_solve solve solve_triangular qr eigvalsh svdvals
@@ -69,7 +70,9 @@ def test_op(name):
         *([torch.complex128] if name in _COMPLEX.split() else []),
     ):
         most = 20 if dtype == torch.float64 else 4
-        replaced |= op_infos.assert_agrees(name, dtype, most, keep, name not in _OWN_STRIDES)["replaced"]
+        replaced |= op_infos.assert_agrees(name, dtype, most, keep, name not in _OWN_STRIDES)[
+            "replaced"
+        ]
     assert replaced or name in _SAFE_WITHOUT_DUPLICATES
     if name not in _LAXER:
         op_infos.assert_same_errors(name)

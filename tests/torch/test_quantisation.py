@@ -37,7 +37,8 @@ def test_fixed_grids(call, dtype):
         out = call(x := values(dtype).requires_grad_())
         return out, torch.autograd.grad(out, x, x.detach())
 
-    torch.testing.assert_close(*both(run), rtol=0, atol=0)
+    # torch rounds some float64 results to float32.
+    torch.testing.assert_close(*both(run), rtol=1e-7 * (dtype == torch.float64), atol=0)
 
 
 @pytest.mark.parametrize("has_channels", [False, True])
@@ -53,7 +54,10 @@ def test_learnt_grids(has_channels):
 
     torch.testing.assert_close(*both(run), rtol=1e-5, atol=1e-4)
     orders = [torch.arange(40).roll(shift) for shift in range(9)]
-    assert [len(x) > 1 for x in both(lambda: {rt.fingerprint(run(at)[2:]) for at in orders})] == [False, True]
+    assert [len(x) > 1 for x in both(lambda: {rt.fingerprint(run(at)[2:]) for at in orders})] == [
+        False,
+        True,
+    ]
 
 
 @pytest.mark.parametrize("part", ["activation", "weight"])

@@ -128,8 +128,8 @@ def test_the_selftest_passes_covers_every_recipe_and_can_fail(capsys, monkeypatc
         for name, rule in rules.items()
         if rule.kind is table.Kind.RECIPE and name.removesuffix("_") not in met
     }
-    # These are other names of rules that were met, or only refuse.
-    assert unmet == {"_logcumsumexp", "_native_batch_norm_legit", "reciprocal", "round"}
+    # These are other names of rules that were met.
+    assert unmet == {"_logcumsumexp", "_native_batch_norm_legit"}
     monkeypatch.setattr(recipes, "hashes", lambda device: {"exp": "0"})
     assert _selftest.main() == 1
     assert "these differ: exp\nFAIL" in capsys.readouterr().out
@@ -193,7 +193,7 @@ def test_fingerprint_of_plain_values_an_optimiser_and_all_buffers():
 def test_fused_optimisers_give_the_plain_ones_bits(kind, options, scales):
     def train(fused):
         weights = [torch.linspace(-1, 2, n).requires_grad_() for n in (3, 500)]
-        optimiser = kind(weights, lr=0.1, weight_decay=0.1, fused=fused, **options)
+        optimiser = kind(weights, lr=0.01, weight_decay=0.1, fused=fused, **options)
         scaler = torch.amp.GradScaler("cpu", 1000.0, growth_interval=2, enabled=scales)
         for step in range(6):
             optimiser.zero_grad()

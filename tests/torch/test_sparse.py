@@ -81,7 +81,9 @@ def test_sums_and_softmax_of_hybrid_tensors_agree_with_torch(rank):
         assert_agrees(lambda a, axes=axes: torch.sparse.sum(a, axes), x)
         for keeps in False, True:
             assert_agrees(lambda a, axes=axes, keeps=keeps: a.sum(axes, keeps), x, False)
-    for function, axis in itertools.product([torch.sparse.softmax, torch.sparse.log_softmax], range(3)):
+    for function, axis in itertools.product(
+        [torch.sparse.softmax, torch.sparse.log_softmax], range(3)
+    ):
         assert_agrees(lambda a, function=function, axis=axis: function(a, axis), x)
 
 
@@ -104,7 +106,9 @@ def test_functions_have_the_dense_bits(layout):
         for name in "sqrt", "tanh", "log1p", "asinh", "erfinv", "sin":
             out = getattr(x.to_sparse(layout=layout), name)()
             assert out.layout == layout and torch.equal(out.to_dense(), getattr(x, name)())
-            assert torch.equal(getattr(x.to_sparse(layout=layout), f"{name}_")().to_dense(), out.to_dense())
+            assert torch.equal(
+                getattr(x.to_sparse(layout=layout), f"{name}_")().to_dense(), out.to_dense()
+            )
     assert_agrees(lambda a: a.pow(-0.5), x.to_sparse())
 
 

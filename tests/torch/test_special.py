@@ -13,7 +13,9 @@ import reprosum.torch as rt
 from tests.core.test_elementwise import SPECIALS
 
 RANDOM = np.random.default_rng(0)
-ANY = np.concatenate([RANDOM.standard_normal(60) * scale for scale in (1e-20, 1e-4, 1, 9, 1e5, 1e12)])
+ANY = np.concatenate(
+    [RANDOM.standard_normal(60) * scale for scale in (1e-20, 1e-4, 1, 9, 1e5, 1e12)]
+)
 POSITIVE = np.concatenate([abs(ANY), RANDOM.uniform(0, 14, 200), 1 + ANY[60:120], 2 + ANY[60:120]])
 # Away from the zeros of lgamma and digamma, where they are ill conditioned.
 NEGATIVE = -RANDOM.integers(5, 90, 100) - RANDOM.uniform(0.1, 0.5, 100)
@@ -23,11 +25,21 @@ FUNCTIONS = {
     "sinc": (torch.sinc, mpmath.sincpi, [ANY], 0.7),
     "asinh": (torch.asinh, mpmath.asinh, [ANY], 0.7),
     "acosh": (torch.acosh, mpmath.acosh, [1 + POSITIVE], 0.7),
-    "lgamma": (torch.lgamma, lambda x: mpmath.loggamma(x).real, [np.append(POSITIVE, NEGATIVE)], 0.8),
+    "lgamma": (
+        torch.lgamma,
+        lambda x: mpmath.loggamma(x).real,
+        [np.append(POSITIVE, NEGATIVE)],
+        0.8,
+    ),
     "digamma": (torch.digamma, mpmath.digamma, [np.append(POSITIVE, NEGATIVE)], 2),
     "trigamma": (lambda x: x.polygamma(1), lambda x: mpmath.psi(1, x), [POSITIVE[60::4]], 0.7),
     "below zero": (lambda x: x.polygamma(3), lambda x: mpmath.psi(3, x), [NEGATIVE[:20]], 2),
-    "zeta": (special.zeta, mpmath.zeta, [1 + RANDOM.uniform(0, 9, 40), RANDOM.uniform(0, 30, 40)], 0.7),
+    "zeta": (
+        special.zeta,
+        mpmath.zeta,
+        [1 + RANDOM.uniform(0, 9, 40), RANDOM.uniform(0, 30, 40)],
+        0.7,
+    ),
     "entr": (special.entr, lambda x: -x * mpmath.log(x), [POSITIVE], 1.5),
     "xlog1py": (special.xlog1py, lambda x, y: x * mpmath.log1p(y), [ANY, abs(ANY)], 1.5),
     "ldexp": (torch.ldexp, lambda x, y: x * 2**y, [ANY, RANDOM.uniform(-40, 40, len(ANY))], 1.5),
@@ -66,7 +78,9 @@ def test_ldexp_rounds_once_over_the_whole_range():
     x = torch.tensor([5e-324, 1.5e-323, 1.0000000000000002, -1.7e308, 0.0], dtype=torch.float64)
     exponents = torch.tensor([-5000, -2097, -1075, -1074, -1030, -2, -1, 0, 1023, 2097, 5000])
     with rt.reproducible(), np.errstate(over="ignore"):
-        assert (x[:, None].ldexp(exponents).numpy() == np.ldexp(x.numpy()[:, None], exponents.numpy())).all()
+        assert (
+            x[:, None].ldexp(exponents).numpy() == np.ldexp(x.numpy()[:, None], exponents.numpy())
+        ).all()
 
 
 def test_a_narrow_modulus_is_the_exact_norm():

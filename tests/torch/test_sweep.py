@@ -7,6 +7,7 @@ import pytest
 from reprosum.torch._ops.safe import SAFE
 from tests.sweep import checks, runs
 from tests.sweep.extras import EXTRAS
+from tools import ops_page
 
 pytestmark = pytest.mark.slow
 
@@ -19,6 +20,7 @@ def test_nothing_changes_a_bit_and_every_safe_op_is_covered():
     assert found.faults == []
     assert all(found.comparisons[check.__name__] > 100 for check in checks.CHECKS)
     assert found.ran >= set(EXTRAS)
+    assert (len(found.sampled - found.refused), len(found.sampled)) == ops_page.OP_INFO_COUNTS
     covered = {name.removeprefix("aten.").removesuffix("_") for name in found.safe}
     assert SAFE - covered == NEED_A_GPU
 

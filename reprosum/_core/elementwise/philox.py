@@ -35,7 +35,9 @@ def philox(counter: Words, first_key: int, second_key: int) -> Words:
 @portable
 def draw(start: float, place: float, key: float, other_key: float, attempt: int) -> Words:
     index = nearest_integer(start + place)
-    return philox((index, index >> 32, 0, attempt), nearest_integer(key), nearest_integer(other_key))
+    return philox(
+        (index, index >> 32, 0, attempt), nearest_integer(key), nearest_integer(other_key)
+    )
 
 
 @portable

@@ -92,7 +92,9 @@ def ldexp(x: float, y: float) -> float:
     steps = pairs.nearest_integer(whole)
     last = min(max(steps, -1000), 1000)
     middle = min(max(steps - last, -1000), 1000)
-    return x * rest * power_of_two(steps - last - middle) * power_of_two(middle) * power_of_two(last)
+    return (
+        x * rest * power_of_two(steps - last - middle) * power_of_two(middle) * power_of_two(last)
+    )
 
 
 @formula

@@ -54,6 +54,20 @@ def eliminate(panels: Floats, sizes: Sizes, pivots: Words, may_pivot: bool) -> i
 
 
 @kernel()
+def clear_noise(factors: Floats, sizes: Sizes, share: float) -> int:
+    """Make a pivot zero if it is at most that share of a finite product that it lost."""
+    for item in range(sizes.items):
+        both = skip(factors, item * sizes.lines * sizes.length)
+        for j in range(min(sizes.lines, sizes.length)):
+            lost = 0.0
+            for k in range(j):
+                lost = max(lost, abs(both[k * sizes.length + j] * both[j * sizes.length + k]))
+            if abs(both[j * sizes.length + j]) <= share * lost < math.inf:
+                both[j * sizes.length + j] = 0
+    return 0
+
+
+@kernel()
 def exchange(orders: Words, sizes: Sizes, pivots: Words, count: int) -> int:
     """Fill each line with the order in which that many pivots, all in range, leave the rows."""
     for item in range(sizes.items):
@@ -67,7 +81,9 @@ def exchange(orders: Words, sizes: Sizes, pivots: Words, count: int) -> int:
 
 
 @kernel()
-def substitute(sides: Floats, sizes: Sizes, triangles: Floats, is_upper: bool, is_unit: bool) -> int:
+def substitute(
+    sides: Floats, sizes: Sizes, triangles: Floats, is_upper: bool, is_unit: bool
+) -> int:
     """Each row loses its multiples of the solved ones, in the order in which those were solved."""
     side = sizes.lines
     for item in range(sizes.items):

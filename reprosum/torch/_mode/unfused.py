@@ -26,4 +26,6 @@ def step(
     if "capturable" in options:
         options["capturable"] = False
     name = original.__name__.replace("_fused", "_single_tensor")
-    getattr(sys.modules[original.__module__], name)(*lists, grad_scale=None, found_inf=None, **options)
+    getattr(sys.modules[original.__module__], name)(
+        *lists, grad_scale=None, found_inf=None, **options
+    )

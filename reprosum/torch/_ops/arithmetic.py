@@ -14,7 +14,6 @@ from reprosum._core.elementwise import special
 from reprosum.torch._ops import duplicates, sparse
 from reprosum.torch._ops.common import HALVES, WIDE, apply, common_dtype, converted, floating
 from reprosum.torch._ops.table import (
-    Unsupported,
     always,
     exact,
     is_inexact,
@@ -165,7 +164,9 @@ def round_to_decimals(x: Tensor, *, decimals: int) -> Tensor:
     """These are torch's steps on a CPU."""
     require(x.is_floating_point())
     size = float(10 ** abs(decimals)) if abs(decimals) <= sys.float_info.max_10_exp else math.inf
-    wide, scale = as_tensors(x, torch.tensor(size, dtype=WIDE, device="cpu"), WIDE if x.dtype == WIDE else torch.float32)
+    wide, scale = as_tensors(
+        x, torch.tensor(size, dtype=WIDE, device="cpu"), WIDE if x.dtype == WIDE else torch.float32
+    )
     out = (wide * scale).round_() / scale if decimals > 0 else (wide / scale).round_() * scale
     return out.to(x.dtype)
 

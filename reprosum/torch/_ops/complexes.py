@@ -56,7 +56,9 @@ def sqrt(x: Tensor) -> Tensor:
     larger = larger.masked_fill_(size == math.inf, math.inf)
     smaller = (wide.imag.abs() / (larger + larger)).masked_fill_(larger == 0, 0)
     smaller = smaller.masked_fill_(wide.imag.isinf(), math.inf)
-    real, imaginary = (torch.where(x.real < 0, *pair) for pair in ((smaller, larger), (larger, smaller)))
+    real, imaginary = (
+        torch.where(x.real < 0, *pair) for pair in ((smaller, larger), (larger, smaller))
+    )
     return _joined(real, imaginary.copysign(wide.imag), x.dtype)
 
 

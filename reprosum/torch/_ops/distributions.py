@@ -14,7 +14,9 @@ from reprosum.torch._ops.table import always, call, recipe, require
 def _draw(formula: Any, generator: Any, *parameters: Tensor) -> Tensor:
     require_alike(*parameters)
     first, shape = parameters[0], torch.broadcast_shapes(*(x.shape for x in parameters))
-    return Stream(shape, first.device, generator).draw(formula, first.dtype, *parameters).contiguous()
+    return (
+        Stream(shape, first.device, generator).draw(formula, first.dtype, *parameters).contiguous()
+    )
 
 
 def _logarithms(shapes: Tensor, generator: Any, has_rows: bool = True) -> Tensor:
@@ -93,7 +95,13 @@ def random_relu(
 
 @recipe("rrelu_with_noise_backward")
 def random_relu_backward(
-    grad: Tensor, x: Tensor, noise: Tensor, low: float, high: float, is_training: bool, is_result: bool
+    grad: Tensor,
+    x: Tensor,
+    noise: Tensor,
+    low: float,
+    high: float,
+    is_training: bool,
+    is_result: bool,
 ) -> Any:
     if is_training:
         return grad * noise

@@ -14,8 +14,8 @@ KEEP_DUPLICATES = frozenset(
     """add addmm any bmm cat clone _coalesce _coalesced copy copy_sparse_to_sparse dense_dim empty
     empty_like index_select is_coalesced is_pinned mm mv narrow_copy neg _nnz _pin_memory
     resize_as_sparse _sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors
-    sparse_dim sparse_resize sparse_resize_and_clear _sparse_sparse_matmul sub sum _to_dense _to_sparse _to_sparse_csc
-    _to_sparse_csr zero""".split()  # noqa: SIM905
+    sparse_dim sparse_resize sparse_resize_and_clear _sparse_sparse_matmul sub sum _to_dense
+    _to_sparse _to_sparse_csc _to_sparse_csr zero""".split()  # noqa: SIM905
 )
 # Views in name, which add up a cell when they remove the last sparse axis.
 SELECTIONS = frozenset(["select", "unbind"])

@@ -57,7 +57,9 @@ def _products_before(x: Tensor) -> scaled.Scaled:
         scans.multiply_scaled_along(view_of(fractions), view_of(exponents))
         return fractions.movedim(-1, 0), exponents.long().movedim(-1, 0)
     while step < len(x):
-        later = scaled.times((parts[0][:-step], parts[1][:-step]), (parts[0][step:], parts[1][step:]))
+        later = scaled.times(
+            (parts[0][:-step], parts[1][:-step]), (parts[0][step:], parts[1][step:])
+        )
         parts = torch.cat([parts[0][:step], later[0]]), torch.cat([parts[1][:step], later[1]])
         step *= 2
     return parts
@@ -67,7 +69,9 @@ def _products_of_others(x: Tensor) -> Tensor:
     wide = x.to(WIDE)
     sizes = wide.abs().gather(0, order := _sorting(wide.abs()))
     after = _products_before(sizes.flip(0))
-    others = scaled.joined(scaled.times(_products_before(sizes), (after[0].flip(0), after[1].flip(0))))
+    others = scaled.joined(
+        scaled.times(_products_before(sizes), (after[0].flip(0), after[1].flip(0)))
+    )
     # Equal factors all take the first one's, since their order among themselves is arbitrary.
     places = torch.ones_like(order).cumsum(0) - 1
     firsts = places.masked_fill(sizes == sizes.roll(1, 0), 0).cummax(0).values

@@ -76,7 +76,7 @@ def _laid_out(out: Tensor, x: Tensor, dims: list[int], fixed: int) -> Tensor:
     """torch puts the other axes first. Each group keeps x's order, but for the last few dims."""
     free = dims[: len(dims) - fixed]
     groups = [axis for axis in range(x.ndim) if axis not in dims], free
-    order = [axis for group in groups for axis in sorted(group, key=lambda a: -x.stride(a))]
+    order = [axis for group in groups for axis in sorted(group, key=lambda a: -x.stride()[a])]
     order += dims[len(free) :]
     return out.permute(order).contiguous().permute([order.index(a) for a in range(x.ndim)])
 

@@ -22,7 +22,9 @@ def _edges(column: Tensor, bins: int, limits: Sequence[float] | None) -> Tensor:
 
 @recipe("_histogramdd_bin_edges")
 def even_edges(x: Tensor, bins: list[int], *, range: Any = None, **_: Any) -> list[Tensor]:
-    require(x.ndim >= 2 and len(bins) == x.shape[-1] and (range is None or len(range) == 2 * len(bins)))
+    require(
+        x.ndim >= 2 and len(bins) == x.shape[-1] and (range is None or len(range) == 2 * len(bins))
+    )
     return [
         _edges(x[..., axis], count, range and range[2 * axis : 2 * axis + 2])
         for axis, count in enumerate(bins)
@@ -40,7 +42,9 @@ def between_edges(
     points, shape = x.flatten(0, -2), [len(each) - 1 for each in edges]
     cells, is_inside = points.new_zeros(len(points), dtype=torch.int64), True
     for column, each in zip(points.T.contiguous(), edges, strict=True):
-        cells = cells * (len(each) - 1) + torch.searchsorted(each[1:-1].contiguous(), column, right=True)
+        cells = cells * (len(each) - 1) + torch.searchsorted(
+            each[1:-1].contiguous(), column, right=True
+        )
         is_inside = is_inside & (column >= each[0]) & (column <= each[-1])
     terms = points.new_ones(len(points)) if weight is None else weight.reshape(-1)
     terms, cells = terms[is_inside].to(WIDE if density else x.dtype), cells[is_inside]

@@ -12,7 +12,7 @@ from reprosum._libraries.torch.matmul import matmul
 from reprosum.torch._ops import sparse
 from reprosum.torch._ops.table import exact, exact_composite, has_floats, require
 from reprosum.torch._ops.weighted import scaled_parts
-from reprosum.torch._sparse import laid_out_as
+from reprosum.torch._sparse import in_layout
 
 # A scaled base joins the product, times an identity matrix of up to this size.
 _IDENTITY = 128
@@ -33,6 +33,11 @@ def _with_scaled_base(a: Tensor, b: Tensor, base: Tensor, beta: complex) -> Tens
     return out
 
 
+def _resolved(x: Tensor) -> Tensor:
+    """torch hands a product its lazy conjugates and negatives, which most ops down here ignore."""
+    return x.resolve_conj().resolve_neg() if x.is_conj() or x.is_neg() else x
+
+
 def _product(
     a: Tensor, b: Tensor, ndim: int, base: Tensor | None = None, beta: Any = 0, alpha: Any = 1
 ) -> Tensor:
@@ -42,12 +47,14 @@ def _product(
     require(a.dtype == b.dtype and a.device == b.device and (base is None or base.dtype == a.dtype))
     require(a.is_complex() or not isinstance(alpha * beta, complex))
     shape, dtype = (*a.shape[:-1], b.shape[-1]), a.dtype
+    a, b, base = _resolved(a), _resolved(b), None if base is None else _resolved(base)
     if base is not None and base.layout is torch.strided:
         base = base.expand(shape)
-    model, base = a if base is None else base, None if beta == 0 else base
+    layout = base.layout if base is not None else a.layout if a.is_sparse else torch.sparse_csr
+    base = None if beta == 0 else base
     if any(x is not None and x.layout is not torch.strided for x in (a, b, base)):
         out = sparse.product(a, b, alpha, base, beta)
-        return laid_out_as(out, model) if out.is_sparse else out
+        return in_layout(out, layout) if out.is_sparse else out
     if alpha == 0:
         a, b = a[..., :0], b[..., :0, :]
     elif alpha != 1:

@@ -138,7 +138,11 @@ def observe_and_quantise(
     has_channels: bool = False,
     is_symmetric: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    rows = x.movedim(axes_of(x, axis), [0]).reshape(x.shape[axis], -1) if has_channels else x.reshape(1, -1)
+    rows = (
+        x.movedim(axes_of(x, axis), [0]).reshape(x.shape[axis], -1)
+        if has_channels
+        else x.reshape(1, -1)
+    )
     if has_channels and least.numel() == 0:
         for each, start in (least, math.inf), (most, -math.inf), (scale, 1), (zero, 0):
             each.resize_(len(rows)).fill_(start)
@@ -150,6 +154,8 @@ def observe_and_quantise(
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     ranges = zip(least.view(-1).tolist(), most.view(-1).tolist(), strict=True)
     found = [_fitted(*each, low, high, is_symmetric) for each in ranges]
-    for each, values in zip((scale, zero), torch.tensor(found, dtype=WIDE, device="cpu").T, strict=True):
+    for each, values in zip(
+        (scale, zero), torch.tensor(found, dtype=WIDE, device="cpu").T, strict=True
+    ):
         each.copy_(values.view(each.shape))
     return _grid(x, scale, zero, low, high, axis if has_channels else None).snapped(x)

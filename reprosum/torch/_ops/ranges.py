@@ -44,7 +44,14 @@ def linspace(
 
 @recipe("logspace", when=always)
 def logspace(
-    start: Any, end: Any, steps: int, base: float = 10.0, *, dtype: Any = None, device: Any = None, **_: Any
+    start: Any,
+    end: Any,
+    steps: int,
+    base: float = 10.0,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    **_: Any,
 ) -> Tensor:
     dtype = dtype or torch.get_default_dtype()
     if dtype.is_complex:
@@ -109,6 +116,8 @@ def bartlett(places: Tensor, period: int) -> Tensor:
 
 @_window("kaiser")
 def kaiser(places: Tensor, period: int, beta: float = 12.0) -> Tensor:
-    squares = apply(formulas.scaled_difference, places * (period - places), 0, beta * beta, period**2)
+    squares = apply(
+        formulas.scaled_difference, places * (period - places), 0, beta * beta, period**2
+    )
     peak = apply(special.bessel_series, places.new_full((1,), beta * beta / 4))
     return apply(special.bessel_series, squares) / peak

@@ -10,7 +10,7 @@ from torch import Tensor
 import reprosum as rs
 from reprosum.torch._ops.table import Unsupported, call, exact, recipe, require
 from reprosum.torch._ops.weighted import TILE_TERMS, Taps, gather_sums, scaled_parts
-from reprosum.torch._sparse import entries, from_entries, laid_out_as, merged, positions, with_values
+from reprosum.torch._sparse import entries, from_entries, in_layout, merged, positions, with_values
 
 _EXTREMES = {"max": "amax", "amax": "amax", "min": "amin", "amin": "amin"}
 
@@ -30,7 +30,7 @@ def add(x: Tensor, y: Tensor, alpha: complex) -> Tensor:
         require_plain_layouts(x)
         (ours, own), values = entries(x), values if alpha == 1 else call("mul", values, alpha)
         out = from_entries(torch.cat([ours, coordinates], 1), torch.cat([own, values]), x.shape)
-        return out if x.is_sparse else laid_out_as(merged(out), x)
+        return out if x.is_sparse else in_layout(merged(out), x.layout)
     rows = x.reshape(math.prod(x.shape[: len(coordinates)]), *values.shape[1:])
     cells = positions(coordinates, x.shape)
     return rs.index_add(rows, 0, cells, values.to(x.dtype), alpha=alpha).view(x.shape)  # type: ignore[no-any-return]
@@ -67,7 +67,9 @@ def product(a: Tensor, b: Tensor, alpha: complex, base: Tensor | None, beta: com
     """Return alpha * a @ b + beta * base, where a factor is sparse."""
     is_sparse = [x is not None and x.layout is not torch.strided for x in (a, b, base)]
     if a.ndim != 2 or (is_sparse[2] and not all(is_sparse)):
-        raise Unsupported("for a batch of sparse matrices, or a dense product added to a sparse one")
+        raise Unsupported(
+            "for a batch of sparse matrices, or a dense product added to a sparse one"
+        )
     if a.layout is torch.strided:
         return product(b.mT, a.mT, alpha, None if base is None else base.mT, beta).mT.contiguous()
     (cells, sources), values = entries(a)
@@ -126,7 +128,9 @@ def _extremes(a: Tensor, b: Tensor, reduce: str) -> tuple[Tensor, Tensor]:
         at, out = cells[:, None].expand_as(terms), terms.new_zeros(len(a), part.shape[1])
         out = call("scatter_reduce", out, 0, at, terms, reduce, include_self=False)
         winners = keys.where((terms == out[cells]) | terms.isnan(), len(b) * count)
-        least = keys.new_full(out.shape, -1).scatter_reduce_(0, at, winners, "amin", include_self=False)
+        least = keys.new_full(out.shape, -1).scatter_reduce_(
+            0, at, winners, "amin", include_self=False
+        )
         found.append((out, (least % max(count, 1)).masked_fill_(least < 0, count)))
     outs, chosen = zip(*found, strict=True)
     return torch.cat(outs, 1), torch.cat(chosen, 1).to(a.col_indices().dtype)

@@ -16,15 +16,15 @@ from reprosum.torch._ops.table import REPLACED, call, exact, extend, recipe, req
 from reprosum.torch._sparse import (
     entries,
     from_entries,
-    laid_out_as,
+    in_layout,
     may_have_duplicates,
     merged,
     positions,
     with_values,
 )
 
-_KEEP_ZERO = """abs asin asinh atan atanh deg2rad erf erfinv expm1 log1p rad2deg relu sgn sin sinh sqrt
-    tan tanh""".split()  # noqa: SIM905
+_KEEP_ZERO = """abs asin asinh atan atanh deg2rad erf erfinv expm1 log1p rad2deg relu sgn sin sinh
+    sqrt tan tanh""".split()  # noqa: SIM905
 
 
 def _is_sparse(x: Any, *_: Any, **__: Any) -> bool:
@@ -72,7 +72,7 @@ def sparse_sum(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any 
     coordinates = coordinates.repeat_interleave(copies, 1)
     coordinates[summed] = 0
     out = from_entries(coordinates[[axis for axis in kept if axis < rank]], values, sizes)
-    return laid_out_as(merged(out), x)
+    return in_layout(merged(out), x.layout)
 
 
 exact("_sparse_sum", "_sparse_csr_sum", when=reductions.gives_floats)(sparse_sum)

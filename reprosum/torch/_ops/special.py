@@ -55,7 +55,9 @@ def _zeta(s: Tensor, q: Tensor, factor: float, dtype: torch.dtype) -> Tensor:
 @recipe("special_zeta", when=always)
 def zeta(s: Any, q: Any) -> Tensor:
     device = (s if isinstance(s, Tensor) else q).device
-    given = (x if isinstance(x, Tensor) else torch.tensor(x, dtype=WIDE, device=device) for x in (s, q))
+    given = (
+        x if isinstance(x, Tensor) else torch.tensor(x, dtype=WIDE, device=device) for x in (s, q)
+    )
     return _zeta(next(given), next(given), 1, floating(s, q))
 
 

@@ -11,6 +11,7 @@ from reprosum.cpu.linalg import panels as steps
 from reprosum.torch._ops import scaled
 from reprosum.torch._ops.common import WIDE, apply, total
 from reprosum.torch._ops.linalg.matrices import (
+    PANEL,
     by_columns,
     identity,
     on_host,
@@ -32,13 +33,18 @@ class _Factors(NamedTuple):
     both: Tensor  # in the working form
     pivots: Tensor  # counted from 0
 
-    def as_results(self, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        batch, is_zero = like.shape[:-2], self.both.diagonal(0, 1, 2) == 0
+    def info(self, like: Tensor) -> Tensor:
+        """The place of the first zero pivot, from 1, or 0."""
+        is_zero = self.both.diagonal(0, 1, 2) == 0
         info = torch.zeros(len(is_zero), dtype=torch.int32, device=like.device)
         if is_zero.any():
             info += (is_zero.byte().argmax(1) + 1) * is_zero.any(1)
+        return info.view(like.shape[:-2])
+
+    def as_results(self, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        batch = like.shape[:-2]
         pivots = (self.pivots + 1).int().view(*batch, self.pivots.shape[1])
-        return by_columns(self.both, batch, like.dtype), pivots, info.view(batch)
+        return by_columns(self.both, batch, like.dtype), pivots, self.info(like)
 
 
 def _order(pivots: Tensor, rows: int) -> Tensor:
@@ -71,21 +77,14 @@ def _factor(a: Tensor, may_pivot: bool = True) -> _Factors:
             substitute(x[:, at, at], x[:, at, later], False, True)
         pivots[:, at] += at.start
     if a.dtype != WIDE:
-        _clear_noise(x[:, :size, :size])
+        on_host(steps.clear_noise, x.mT, _NOISE)
     return _Factors(x, pivots)
-
-
-def _clear_noise(x: Tensor) -> None:
-    """Make a pivot zero if it is only the float64 steps' rounding. torch's often rounds to zero."""
-    diagonal = x.diagonal(0, 1, 2)
-    if diagonal.numel():
-        lost = (x * x.mT).abs_().tril_(-1).amax(2)
-        diagonal.masked_fill_((diagonal.abs() <= _NOISE * lost) & lost.isfinite(), 0)
 
 
 def _solve(factors: _Factors, sides: Tensor, is_transposed: bool = False) -> Tensor:
     """The right sides may be overwritten."""
     both, order = factors.both, _order(factors.pivots, sides.shape[1])[..., None].expand_as(sides)
+    both = both.contiguous() if both.shape[1] <= PANEL and not is_transposed else both  # only once
     if not is_transposed:
         return substitute(both, substitute(both, sides.gather(1, order), False, True), True)
     x = substitute(both.mT, substitute(both.mT, sides, False), True, True)
@@ -138,7 +137,8 @@ def lu_unpack(
 
 @recipe("linalg_lu")
 def lu(a: Tensor, *, pivot: bool = True) -> tuple[Tensor, ...]:
-    return lu_unpack(*lu_factor(a, pivot=pivot)[:2], True, pivot)
+    both, pivots, _ = lu_factor(a, pivot=pivot)
+    return lu_unpack(both, pivots, True, pivot)
 
 
 @recipe("linalg_lu_solve")
@@ -172,7 +172,7 @@ def inverse(a: Tensor, *, check_errors: bool = False) -> tuple[Tensor, Tensor]:
     require_matrices(a)
     factors = _factor(a)
     x = _solve(factors, identity(factors.both, a.shape[-1]))
-    info = _checked(factors.as_results(a)[2], "linalg.inv_ex", check_errors)
+    info = _checked(factors.info(a), "linalg.inv_ex", check_errors)
     return by_columns(x, a.shape[:-2], a.dtype), info
 
 

@@ -24,13 +24,15 @@ from reprosum.torch._ops.linalg.matrices import (
 from reprosum.torch._ops.linalg.qr import reflections_of
 from reprosum.torch._ops.table import recipe, require
 
+_Failure = torch.linalg.LinAlgError  # type: ignore[attr-defined]
+
 MAX_SWEEPS = 60
 # A correction must be so small that its square does not count.
 _MOST_CORRECTION = 2.0**-28
 
 
 def _near_one(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Scale each matrix. Return it, its power of two, and whether it was not finite and is now 0."""
+    """Return each matrix scaled, its power of two, and whether it was not finite and is now 0."""
     largest = x.abs().amax((1, 2), True) if x.numel() else x.new_zeros(len(x), 1, 1)
     is_lost, powers = ~largest.isfinite(), scaled.split(largest)[1]
     return scaled.joined((x.masked_fill(is_lost, 0), -powers)), powers[:, 0], is_lost
@@ -42,7 +44,7 @@ def _make_orthogonal(x: Tensor, measured: int) -> Tensor:
     for _ in range(MAX_SWEEPS):
         if not on_host(rotations.sweep, rows, room, is_active, measured):
             return rows.to(x.device)
-    raise torch.linalg.LinAlgError(f"Jacobi's method did not converge in {MAX_SWEEPS} sweeps")
+    raise _Failure(f"Jacobi's method did not converge in {MAX_SWEEPS} sweeps")
 
 
 def _straightened(rows: Tensor) -> Tensor:
@@ -68,7 +70,7 @@ def _refined(a: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _finished(a: Tensor, left: Tensor, right: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """Return the values and both sets of vectors. A right one's first largest element is positive."""
+    """Return the values and the vectors. A right one's first largest element is positive."""
     if dtype == WIDE:
         left, right = _refined(a, left, right)
     values = product(product(left, a)[:, :, None], right[..., None])[..., 0, 0]
@@ -113,7 +115,7 @@ def _decomposed(a: Tensor, is_full: bool = False) -> tuple[Tensor, Tensor, Tenso
         u, values, v = _decomposed(a.mT, is_full)
         return v.mT, values, u.mT
     if a.isnan().any():
-        raise torch.linalg.LinAlgError("linalg.svd: the input matrix contains NaN")
+        raise _Failure("linalg.svd: the input matrix contains NaN")
     (x, powers, is_lost), (height, size) = _near_one(widened(a)), a.shape[-2:]
     r = (outer := reflections_of(x)).packed[:, :size].triu()
     rows = _make_orthogonal(torch.cat([r, identity(r, size)], 2), size)
