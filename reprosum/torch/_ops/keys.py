@@ -19,10 +19,53 @@ from reprosum.torch._ops.common import WIDE, apply
 from reprosum.torch._scopes import Scopes
 
 
+Integers = NDArray[np.int64]
+
+# A ragged counter holds an element's last two coordinates, and stays exact in float64.
+_MOST_LINES, _MOST_PLACES = 1 << 25, 1 << 26
+
+
+def _ranks(owners: Integers) -> Integers:
+    """Number each sample's rows from 0, in their order."""
+    order = np.argsort(owners, kind="stable")
+    ranks = np.empty_like(owners)
+    ranks[order] = np.arange(len(owners)) - np.searchsorted(owners[order], owners[order])
+    return ranks
+
+
 @dataclasses.dataclass(eq=False)
 class Batch:
-    ids: NDArray[np.int64]
+    ids: Integers
     salt: tuple[int, int]  # two words of the seed and step; torch's generator keeps only 32 bits
+    is_ragged: bool = False
+    rows: tuple[Integers, ...] = ()  # each gives, for every row, its sample's position in ids
+
+    def owners(self, shape: Sequence[int]) -> Integers:
+        """Return the position in ids of the sample of each of a tensor's rows."""
+        count, length = len(self.ids), shape[0]
+        found = [vector for vector in self.rows if len(vector) == length]
+        is_even = length % count == 0 if count else length == 0
+        if is_even and (not self.rows or count == 1 or length in (0, count)):
+            found.append(np.arange(count).repeat(length // max(count, 1)))
+        if found and all(np.array_equal(each, found[0]) for each in found[1:]):
+            return found[0]
+        start = f"a random op has shape {tuple(shape)}, but inside samples()"
+        if found:
+            raise ValueError(
+                f"{start} two different vectors among ids and rows have length {length}, so its "
+                "rows could belong to either"
+            )
+        wanted = f"a multiple of len(ids), which is {count}"
+        if self.rows:
+            lengths = [len(vector) for vector in self.rows]
+            wanted = f"len(ids), which is {count}, or the length of one of rows, {lengths}"
+        raise ValueError(f"{start} its leading dimension must be {wanted}")
+
+    def keys(self, owners: Integers, of_op: tuple[int, int]) -> Integers:
+        """Return two words for each row."""
+        ids = self.ids
+        counter: Any = ids, ids >> 32, *(np.full_like(ids, word) for word in self.salt)
+        return np.array(philox(counter, *of_op)[:2])[:, owners]
 
 
 class Batches(Scopes[Batch]):
@@ -88,38 +131,57 @@ def _next_key(generator: torch.Generator | None, batch: Batch | None) -> tuple[i
     return philox((offset, offset >> 32, 0, 0), seed, seed >> 32)[:2]
 
 
+def _by_position(shape: Sequence[int], device: Any, row_size: int) -> list[Tensor]:
+    """Element i of a row, in C order, has the counter i."""
+    width = shape[-1] if shape else 1
+    places = torch.arange(width, device=device).view(tuple(shape[-1:]))
+    lines = torch.arange(math.prod(shape[:-1]), device=device).view((*shape[:-1], 1)[: len(shape)])
+    counters = [lines * width, places]
+    return [x % row_size for x in counters] if row_size else counters
+
+
+def _by_coordinates(shape: Sequence[int], ranks: Integers, words: Integers) -> list[Any]:
+    """The last two coordinates make the counter, and each other one is chained into the key.
+
+    The first coordinate is the row's rank in its sample.
+    """
+    coordinates = list(np.ix_(ranks, *map(np.arange, shape[1:])))
+    keys: Any = words.reshape(2, *coordinates[0].shape)
+    for axis, coordinate in enumerate(coordinates[:-2]):
+        counter: Any = coordinate, coordinate >> 32, axis, 1
+        keys = philox(counter, *keys)[:2]
+    if len(shape) == 1:
+        return [np.zeros(1), coordinates[0], *keys]
+    lines, places = coordinates[-2:]
+    if lines.max(initial=0) >= _MOST_LINES or shape[-1] > _MOST_PLACES:
+        raise ValueError(
+            f"a random op has shape {tuple(shape)}, but with ragged=True a sample's last two "
+            f"dimensions may be at most {_MOST_LINES} and {_MOST_PLACES}"
+        )
+    return [lines * _MOST_PLACES, places, *keys]
+
+
 class Stream:
-    """One op's draws. Element i of a row, in C order, has the counter i under the row's key."""
+    """One op's draws: for each element, a counter in two parts and a key in two words."""
 
     def __init__(
         self, shape: Sequence[int], device: Any, generator: Any, has_rows: bool = True
     ) -> None:
         innermost = batches.innermost(batches.in_force)
         batch = innermost if has_rows and shape else None
-        rows = len(batch.ids) if batch else 1
-        if batch and (shape[0] % rows if rows else shape[0]):
-            raise ValueError(
-                f"a random op has shape {tuple(shape)}, but inside samples() its leading dimension "
-                f"must be a multiple of len(ids), which is {rows}"
-            )
-        keys: Any = _next_key(generator, innermost)
-        width, row_size = shape[-1] if shape else 1, max(math.prod(shape) // max(rows, 1), 1)
-        places = torch.arange(width, device=device).view(tuple(shape[-1:]))
-        starts = (
-            torch.arange(math.prod(shape[:-1]), device=device).view((*shape[:-1], 1)[: len(shape)])
-            * width
-        )
-        if batch:
-            ids, salt = batch.ids, batch.salt
-            counter: Any = ids, ids >> 32, *(np.full_like(ids, word) for word in salt)
-            words = np.array(philox(counter, *keys)[:2]).repeat(shape[0] // max(rows, 1), 1)
-            keys = (
-                torch.from_numpy(words)
-                .to(starts.device, WIDE)
-                .view(2, shape[0], *[1] * (len(shape) - 1))
-            )
-            starts, places = starts % row_size, places % row_size
-        self.operands = starts.to(WIDE), places.to(WIDE), *keys
+        if batch is None:
+            counters = (x.to(WIDE) for x in _by_position(shape, device, 0))
+            self.operands: tuple[Any, ...] = *counters, *_next_key(generator, innermost)
+            return
+        owners = batch.owners(shape)  # it may raise, so no key is drawn yet
+        words = batch.keys(owners, _next_key(generator, innermost))
+        if batch.is_ragged:
+            operands = _by_coordinates(shape, _ranks(owners), words)
+        else:
+            row_size = max(math.prod(shape) // max(len(batch.ids), 1), 1)
+            keys = words.reshape(2, shape[0], *[1] * (len(shape) - 1))
+            operands = [*_by_position(shape, device, row_size), *keys]
+        self.operands = tuple(torch.as_tensor(x).to(device, WIDE) for x in operands)
 
     def draw(self, formula: Formula, dtype: torch.dtype, *parameters: Any) -> Tensor:
         return apply(formula, *self.operands, *parameters, dtype=dtype)

@@ -1,0 +1,176 @@
+"""The terms that one use of a tensor gives its gradient, held as their factors.
+
+A piece can add itself exactly to bins, or roughly to an estimate. An estimate is two planes: the
+sum in float64, and a bound on the sum of the terms' magnitudes.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reprosum._engine.totals import ExactTotals
+from reprosum._jobs.tiling import tiles_within
+from reprosum.torch._batch import bins, cells
+from reprosum.torch._ops.common import WIDE
+
+# A gemm sums at most this many terms, which bounds its error, for at most this many lines a side.
+LONGEST_SUM, _MOST_LINES = 2048, 1024
+# One cell by itself costs about as much as this many in a gemm of slices.
+_COST_OF_A_CELL = 64
+
+Pair = tuple[Tensor, Tensor]
+
+
+@dataclasses.dataclass(eq=False)
+class Terms:
+    """values * factors, unrounded. `where` has their dimensions, and may have size 1 in some."""
+
+    where: Tensor
+    values: Tensor
+    factors: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        if self.factors is not None:
+            self.values, self.factors = torch.broadcast_tensors(self.values, self.factors)
+            self.factors = self.factors[None]
+        # With one more axis, no tensor is 0-d.
+        self.values = self.values[None]
+        self.where = cells.compact(self.where.expand(self.values.shape), range(self.values.ndim))
+
+    def tensors(self) -> list[Tensor]:
+        return [self.values] if self.where.is_meta else [self.values, self.where]
+
+    def is_worth_keeping(self, count: int) -> bool:
+        """A few rows of a large table take less memory than the table's bins."""
+        is_plain = self.factors is None and self.where.shape == self.values.shape
+        return is_plain and self.values.dtype != WIDE and 2 * self.values.numel() <= count
+
+    def add_exactly(self, totals: ExactTotals) -> None:
+        if self.factors is None:
+            bins.add_terms(totals, self.where, self.values)
+        else:
+            bins.add_products(totals, self.where, self.values, self.factors)
+
+    def add_roughly(self, estimate: Tensor) -> int:
+        """Return the most additions that this made to one cell."""
+        cells.add_at(estimate, self.where, torch.stack([self.values, self.values.abs()]).to(WIDE))
+        return cells.repeats(self.where, estimate.device)
+
+    def add_chosen(self, totals: ExactTotals, is_chosen: Tensor, chosen: Tensor) -> bool:
+        """Add to the totals of the chosen cells alone. Say whether that was worth doing."""
+        found, at = cells.find(self.where, is_chosen)
+        if len(at):
+            bins.add_rows(totals, self.values[found][:, None], torch.searchsorted(chosen, at))
+        return True
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    """Concatenate lines in float64, laid out as the first are."""
+    (items, lines, _), length = parts[0].shape, sum(part.shape[-1] for part in parts)
+    if parts[0].stride(1) == 1:
+        out = parts[0].new_empty(items, length, lines, dtype=WIDE).mT
+    else:
+        out = parts[0].new_empty(items, lines, length, dtype=WIDE)
+    for run, part in zip(out.split([x.shape[-1] for x in parts], -1), parts, strict=True):
+        run.copy_(part)
+    return out
+
+
+@dataclasses.dataclass(eq=False)
+class Product:
+    """The sum of left @ right.mT over some pairs. Each of the four kinds of axis may be several.
+
+    `where` is (*items, *rows, *columns), left (*items, *rows, *inner), right (*items, *columns,
+    *inner).
+    """
+
+    where: Tensor
+    pairs: list[Pair]
+    item_axes: int
+    row_axes: int
+
+    def tensors(self) -> list[Tensor]:
+        held = [x for pair in self.pairs for x in pair]
+        return held if self.where.is_meta else [*held, self.where]
+
+    def is_worth_keeping(self, count: int) -> bool:
+        return all(x.dtype != WIDE for x in self.tensors())
+
+    def layout(self) -> Any:
+        """Products with equal layouts can be joined, as a recurrent layer's many short ones are."""
+        where = self.where
+        cells = (where.shape, where.stride(), where.storage_offset()) if where.is_meta else id(self)
+        return cells, self.item_axes, self.row_axes
+
+    def _sides(self, per_axis: Any) -> tuple[Any, Any]:
+        """Split something that has an entry for each axis of `where` between left and right."""
+        stop = self.item_axes + self.row_axes
+        return tuple(per_axis[:stop]), (*per_axis[: self.item_axes], *per_axis[stop:])
+
+    def _runs(self) -> list[list[Pair]]:
+        runs: list[list[Pair]] = []
+        outer, length = self.item_axes + self.row_axes, LONGEST_SUM
+        for left, right in self.pairs:
+            for tile in tiles_within(left.shape[outer:], LONGEST_SUM):
+                pair = left[..., *tile], right[..., *tile]
+                more = math.prod(pair[0].shape[outer:])
+                if length + more > LONGEST_SUM:
+                    runs.append([])
+                    length = 0
+                runs[-1].append(pair)
+                length += more
+        return runs
+
+    def _blocks(self, runs: list[list[Pair]]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yield tiles of `where`, each with 3-D float64 factors."""
+        shape, stop = self.where.shape, self.item_axes + self.row_axes
+        rows, columns = shape[self.item_axes : stop], shape[stop:]
+        widest = max(math.prod(rows), math.prod(columns))
+        for items in tiles_within(shape[: self.item_axes], max(_MOST_LINES // widest, 1)):
+            count = math.prod(self.where[items].shape[: self.item_axes])
+
+            def lines(run: list[Pair], side: int, tile: Any, count: int = count) -> Tensor:
+                parts = [pair[side][tile] for pair in run]
+                height = math.prod(parts[0].shape[self.item_axes : len(tile)])
+                return _joined([part.reshape(count, height, -1) for part in parts])
+
+            for run in runs:
+                for across in tiles_within(columns, _MOST_LINES):
+                    right = lines(run, 1, (*items, *across))
+                    for down in tiles_within(rows, _MOST_LINES):
+                        left = lines(run, 0, (*items, *down))
+                        yield self.where[*items, *down, *across], left, right
+
+    def add_exactly(self, totals: ExactTotals) -> None:
+        is_long = not self.is_worth_keeping(0)
+        for where, left, right in self._blocks(self._runs()):
+            bins.add_matmul(totals, where, left, right, is_long)
+
+    def add_roughly(self, estimate: Tensor) -> int:
+        runs = self._runs()
+        for where, left, right in self._blocks(runs):
+            both = left.new_empty(2, len(left), left.shape[1], right.shape[1])
+            torch.bmm(left, right.mT, out=both[0])
+            lengths = [x.square().sum(-1).sqrt_() for x in (left, right)]  # Cauchy and Schwarz
+            torch.mul(lengths[0][..., None], lengths[1][:, None], out=both[1])
+            cells.add_at(estimate, where, both)
+        return len(runs) * cells.repeats(self.where, estimate.device)
+
+    def add_chosen(self, totals: ExactTotals, is_chosen: Tensor, chosen: Tensor) -> bool:
+        found, at = cells.find(self.where, is_chosen)
+        if len(at) * _COST_OF_A_CELL > max(self.where.numel(), 1 << 12):
+            return False
+        slots, runs = torch.searchsorted(chosen, at), self._runs()
+        for tile in tiles_within(at.shape, bins.TILE // LONGEST_SUM):
+            of_left, of_right = self._sides([each[tile] for each in found])
+            for run in runs:
+                products = [(x[of_left].to(WIDE) * y[of_right]).flatten(1) for x, y in run]
+                bins.add_terms(totals, slots[tile][:, None], torch.cat(products, 1))
+        return True
+
+
+Piece = Terms | Product

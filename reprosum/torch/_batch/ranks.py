@@ -1,0 +1,81 @@
+"""How the ranks of one batch talk.
+
+Every exchange starts with a round in which each rank says what it is doing. A rank that has failed
+says so in its next round, and one that has no more parts keeps answering, so nobody waits in vain.
+"""
+
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from reprosum._engine.totals import ExactTotals
+from reprosum.torch import _merging
+
+_FAILED, _DONE = "failed", "the end of the block"
+
+
+class Ranks:
+    def __init__(self, group: Any) -> None:
+        is_alone = group is None and not (dist.is_available() and dist.is_initialized())
+        self.group = group
+        self.rank, self.size = (0, 1) if is_alone else (dist.get_rank(group), dist.get_world_size(group))
+        if self.rank < 0:
+            raise ValueError("this rank is not in the group that was given to global_batch()")
+        self.failure: Exception | None = None  # all ranks know of it, so no more rounds follow
+
+    def _round(self, topic: str, message: Any) -> list[tuple[str, Any]]:
+        if self.failure is not None:
+            raise self.failure
+        said: list[Any] = [(topic, message)] * self.size
+        if self.size > 1:
+            dist.all_gather_object(said, said[0], self.group)
+        for rank, (other, text) in enumerate(said):
+            if other == _FAILED:
+                self.fail(RuntimeError(f"rank {rank} failed inside global_batch(): {text}"))
+        return said
+
+    def fail(self, error: Exception) -> None:
+        """Raise an error that every rank has found alike."""
+        self.failure = error
+        raise error
+
+    def tell(self, error: BaseException) -> None:
+        """Pass on an error of this rank's own."""
+        if self.failure is None and self.size > 1:
+            said = [None] * self.size
+            dist.all_gather_object(said, (_FAILED, f"{type(error).__name__}: {error}"), self.group)
+
+    def _require_one_topic(self, said: list[tuple[str, Any]]) -> None:
+        """Only ranks without a part may be done before the others."""
+        busy = [(rank, x) for rank, (x, message) in enumerate(said) if x != _DONE or message]
+        for rank, topic in busy:
+            if topic != busy[0][1]:
+                first = f"rank {busy[0][0]} is at {busy[0][1]}"
+                self.fail(RuntimeError(f"in global_batch(), {first}, but rank {rank} at {topic}"))
+
+    def gather(self, topic: str, message: Any) -> list[Any]:
+        """Return the messages of the ranks that are not done, in their order."""
+        said = self._round(topic, message)
+        self._require_one_topic(said)
+        return [message for other, message in said if other == topic]
+
+    def wait_for_all(self, has_parts: bool) -> None:
+        while True:
+            said = self._round(_DONE, has_parts)
+            self._require_one_topic(said)
+            if all(topic == _DONE for topic, _ in said):
+                return
+
+    def add(self, planes: list[Tensor]) -> None:
+        """Sum contiguous tensors in place, in no fixed order."""
+        if self.size > 1:
+            self.gather("a sum", None)
+            _merging.add_across_ranks(planes, self.group)
+
+    def merge(self, totals: list[ExactTotals]) -> None:
+        if self.size > 1:
+            own = [_merging.needs(each, self.size) for each in totals]
+            everyones = zip(*self.gather("an exact sum", own), strict=True)
+            needs = [[max(each) for each in zip(*rows, strict=True)] for rows in everyones]
+            _merging.merge_ranks(totals, needs, self.group)

@@ -1,0 +1,121 @@
+"""One tensor's unrounded gradient, and the memory that all of them share."""
+
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reprosum._core.summation import limbs
+from reprosum._engine.totals import ExactTotals
+from reprosum._libraries.torch.tensors import NUMPY_DTYPES, from_view, view_of
+from reprosum.torch._batch import bins
+from reprosum.torch._batch.pieces import LONGEST_SUM, Piece, Product
+from reprosum.torch._ops.common import WIDE
+
+# Bins and kept factors together stay within this many bytes a parameter...
+BYTES_A_PARAMETER = 36
+# ...except that factors may always take this many, since folding a few at a time is slow.
+LEAST_BYTES = 1 << 25
+
+_LEAST_EXPONENT = -1074
+
+
+class Tally:
+    """The terms are either folded into bins, or kept as their factors, which is far quicker."""
+
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+        self.shape, self.dtype, self.device = tuple(shape), dtype, device
+        self.clear()
+
+    def clear(self) -> None:
+        self.totals = bins.no_totals(math.prod(self.shape), self.device)
+        self.kept: dict[Any, Piece] = {}
+        self.versions: list[tuple[Tensor, int]] = []
+        self.storages: dict[int, int] = {}  # the bytes at each address that is kept alive
+
+    def add(self, piece: Piece) -> None:
+        if self.dtype == WIDE or not piece.is_worth_keeping(self.totals.cells):
+            piece.add_exactly(self.totals)
+            return
+        for x in piece.tensors():
+            self.versions.append((x, x._version))
+            self.storages[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        held = self.kept.setdefault(piece.layout() if isinstance(piece, Product) else piece, piece)
+        if held is not piece and isinstance(held, Product) and isinstance(piece, Product):
+            held.pairs += piece.pairs
+
+    def _pieces(self) -> list[Piece]:
+        if any(x._version != version for x, version in self.versions):
+            raise RuntimeError(
+                "an activation or a gradient was changed in place after backward() had used it, "
+                "but global_batch() reads it later; change a copy"
+            )
+        return list(self.kept.values())
+
+    def fold(self) -> None:
+        for piece in self._pieces():
+            piece.add_exactly(self.totals)
+        self.kept, self.versions, self.storages = {}, [], {}
+
+    def estimate(self, more_additions: int) -> Tensor:
+        """Return each cell's sum in float64, and twice a bound on its error.
+
+        A term that passes through n additions, in any order, errs by at most n / 2**53 of itself.
+        """
+        planes = torch.zeros(2, self.totals.cells, dtype=WIDE, device=self.device)
+        if self.totals.nbytes:
+            planes += from_view(self.totals.result(NUMPY_DTYPES[WIDE]))
+            planes[1].abs_()
+        additions = sum(piece.add_roughly(planes) for piece in self._pieces())
+        planes[1] *= (LONGEST_SUM + additions + more_additions) * 2.0**-52
+        if self.totals.first * limbs.WIDTH < _LEAST_EXPONENT:
+            planes[1] += 2.0**-1022
+        return planes
+
+    def exactly(self, is_chosen: Tensor, chosen: Tensor) -> ExactTotals:
+        """Return the totals of some cells. The tally is of no use afterwards."""
+        totals = bins.no_totals(len(chosen), self.device)
+        if not len(chosen):
+            return totals
+        for piece in self._pieces():
+            if not piece.add_chosen(totals, is_chosen, chosen):
+                piece.add_exactly(self.totals)
+        if self.totals.nbytes:
+            planes, flags = self.totals.words, self.totals.flags
+            folded = ExactTotals(
+                view_of(from_view(planes)[:, chosen]) if len(planes) else totals.words[:0],
+                self.totals.first,
+                None if flags is None else view_of(from_view(flags)[chosen]),
+            )
+            folded.load = self.totals.load
+            totals.merge(folded)
+        return totals
+
+
+class Budget:
+    """Folds the tallies that keep the most for their size, whenever too much is kept."""
+
+    def __init__(self, parameters: int) -> None:
+        self.most = BYTES_A_PARAMETER * parameters
+        self.tallies: dict[Tally, None] = {}
+        self.bytes = 0  # at least what is kept
+
+    def _kept(self) -> int:
+        return sum({at: size for each in self.tallies for at, size in each.storages.items()}.values())
+
+    def add(self, tally: Tally, piece: Piece) -> None:
+        self.tallies[tally] = None
+        self.bytes += sum(x.untyped_storage().nbytes() for x in piece.tensors())
+        tally.add(piece)
+        while self.bytes > (allowed := self._allowed()):
+            self.bytes = self._kept()
+            if self.bytes > allowed:
+                max(self.tallies, key=lambda x: sum(x.storages.values()) / x.totals.cells).fold()
+
+    def _allowed(self) -> int:
+        if self.bytes <= LEAST_BYTES:
+            return LEAST_BYTES
+        return max(self.most - sum(each.totals.nbytes for each in self.tallies), LEAST_BYTES)
