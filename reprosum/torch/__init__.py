@@ -9,12 +9,13 @@ from reprosum.torch._fingerprint import fingerprint
 from reprosum.torch._gradients import GradAccumulator
 
 if _typing.TYPE_CHECKING or not _compat.missing:
+    from reprosum.torch._batch.block import global_batch
     from reprosum.torch._mode.block import reproducible
     from reprosum.torch._mode.process import disable, enable
     from reprosum.torch._samples import samples
     from reprosum.torch._trace.block import trace
 else:
-    reproducible = enable = disable = samples = trace = _compat.refuse
+    reproducible = enable = disable = global_batch = samples = trace = _compat.refuse
 
 __all__ = [
     "GradAccumulator",
@@ -24,6 +25,7 @@ __all__ = [
     "enable",
     "fan_out",
     "fingerprint",
+    "global_batch",
     "reproducible",
     "samples",
     "trace",

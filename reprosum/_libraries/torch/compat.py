@@ -118,18 +118,23 @@ def never_compile(function: Callable[..., Any]) -> None:
     _set_frame_strategy(function.__code__, _FrameStrategy(_SKIP, _SKIP))
 
 
-# Where an op stands, for traces.
+# Where an op stands, for traces and whole batches.
 call_of_a_module = _private("nn.Module._call_impl")
 start_of_backward = _private("autograd.graph._engine_run_backward")
 running_node = _private("_C._current_autograd_node")
 next_node_number = _private("_C._autograd._get_sequence_nr")
+LeafNode = _private("_C._functions.AccumulateGrad")
 has_slot, get_slot = _private("_C._is_key_in_tls"), _private("_C._get_obj_in_tls")
 set_slot, clear_slot = _private("_C._stash_obj_in_tls"), _private("_C._remove_obj_from_tls")
 
 # These are used in place, as attributes of torch's objects.
 for _path in (
     *(f"Tensor.{name}" for name in ("_base", "_indices", "_values", "_nnz")),
-    *(f"ops.aten.add.Tensor.{name}" for name in ("_op", "_op_dk", "_schema")),
+    *(f"Tensor.{name}" for name in ("_version", "_backward_hooks", "_post_accumulate_grad_hooks")),
+    *(f"_C._functions.AccumulateGrad.{name}" for name in ("_input_metadata", "_sequence_nr")),
+    *(f"ops.aten.add.Tensor.{name}" for name in ("_op", "_op_dk", "_schema", "_overloadname")),
+    "autograd._engine_run_backward",
+    "nn.functional._verify_batch_size",
     *(f"utils._python_dispatch.{flag}" for flag in MODE_FLAGS),
     *(f"optim.{module}.{FOREACH_DEVICES}" for module in ("optimizer", "swa_utils")),
     *(f"Script{kind}._debug_flush_compilation_cache" for kind in ("Function", "Method")),

@@ -58,7 +58,7 @@ def compact(where: Tensor, axes: Sequence[int]) -> Tensor:
     return where
 
 
-def _is_distinct(where: Tensor) -> bool:
+def is_distinct(where: Tensor) -> bool:
     """Say whether the strides alone show that no two elements have one cell."""
     reach = 0
     for stride, size in sorted(zip(where.stride(), where.shape, strict=True)):
@@ -70,7 +70,7 @@ def _is_distinct(where: Tensor) -> bool:
 
 def repeats(where: Tensor, device: torch.device) -> int:
     """Return the most elements that have one cell."""
-    if _is_distinct(where):
+    if is_distinct(where):
         return 1
     cells = listed(where, device).reshape(-1)
     return int(torch.bincount(cells - NOWHERE, minlength=2)[1:].max())
@@ -84,7 +84,7 @@ def _window(planes: Tensor, where: Tensor) -> Tensor:
 
 def add_at(planes: Tensor, where: Tensor, values: Tensor) -> None:
     """planes is (plane, cell), with adjacent cells. values has a where's worth for each plane."""
-    if _is_distinct(where):
+    if is_distinct(where):
         _window(planes, where).add_(values.view(len(planes), *where.shape))
         return
     cells, values = listed(where, planes.device).reshape(-1), values.reshape(len(planes), -1)

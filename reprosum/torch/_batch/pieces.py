@@ -7,7 +7,7 @@ sum in float64, and a bound on the sum of the terms' magnitudes.
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -40,6 +40,11 @@ class Terms:
         # With one more axis, no tensor is 0-d.
         self.values = self.values[None]
         self.where = cells.compact(self.where.expand(self.values.shape), range(self.values.ndim))
+
+    def to(self, device: torch.device) -> Self:
+        self.values = self.values.to(device)
+        self.factors = None if self.factors is None else self.factors.to(device)
+        return self
 
     def tensors(self) -> list[Tensor]:
         return [self.values] if self.where.is_meta else [self.values, self.where]
@@ -92,6 +97,10 @@ class Product:
     pairs: list[Pair]
     item_axes: int
     row_axes: int
+
+    def to(self, device: torch.device) -> Self:
+        self.pairs = [(left.to(device), right.to(device)) for left, right in self.pairs]
+        return self
 
     def tensors(self) -> list[Tensor]:
         held = [x for pair in self.pairs for x in pair]

@@ -89,6 +89,7 @@ class Dispatcher(compat.DispatchMode):
         self.has_warned_of_backward, self.batches = False, keys.batches.own
         self.batches.modes_entered += 1
         self.newest: weakref.ref[Tensor] | None = None
+        self.batch: Any = None  # the recorder of an open global_batch()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -115,8 +116,12 @@ class Dispatcher(compat.DispatchMode):
             return op(*args, **kwargs)
         route = _routes.get(id(op)) or _routes.setdefault(id(op), route_of(op))
         if observers and route.way not in BUILT_FROM_OPS:
-            return observers[0](op, lambda *a, **k: self.follow(op, route, a, k), args, kwargs)
-        return self.follow(op, route, args, kwargs)
+            out = observers[0](op, lambda *a, **k: self.follow(op, route, a, k), args, kwargs)
+        else:
+            out = self.follow(op, route, args, kwargs)
+        if self.batch is not None:
+            self.batch.note(op, args, kwargs, out)
+        return out
 
     def follow(self, op: Any, route: Route, args: Any, kwargs: Any) -> Any:
         if route.adds_duplicates and getattr(args[0], "is_sparse", False):
@@ -168,7 +173,10 @@ class Dispatcher(compat.DispatchMode):
 
     def compose(self, op: Any, route: Route, arguments: Any, options: Any) -> Any:
         try:
-            out = route.rule.compute(*arguments, **options)
+            if self.batch is None:
+                out = route.rule.compute(*arguments, **options)
+            else:
+                out = self.batch.compose(route.name, route.rule.compute, arguments, options)
         except (ValueError, TypeError, IndexError):
             _raise_as_torch_would(op, arguments, options)
             raise

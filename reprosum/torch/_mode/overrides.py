@@ -55,6 +55,36 @@ def _max_pool(_: Any, *arguments: Any) -> Any:
     return torch.ops.aten.max_pool3d_with_indices(*arguments)
 
 
+def _in_a_batch(replacement: Callable[..., Any]) -> Callable[..., Any]:
+    """The replacement gets the open global_batch()'s recorder first."""
+
+    def either(original: Any, /, *arguments: Any, **options: Any) -> Any:
+        batch = getattr(current(), "batch", None)
+        if batch is None:
+            return original(*arguments, **options)
+        return replacement(batch, original, *arguments, **options)
+
+    return either
+
+
+def _without_ddp(_: Any, __: Any, ddp: Any, /, *inputs: Any, **options: Any) -> Any:
+    """The batch sums over the ranks itself, and some of them may have no part."""
+    if ddp.device_ids:
+        given = inputs, options
+        inputs, options = compat.tree_map_only(torch.Tensor, lambda x: x.to(ddp.device), given)
+    return ddp.module(*inputs, **options)
+
+
+def _verify_batch_size(batch: Any, original: Any, size: Any) -> None:
+    """One value per channel is enough if other ranks have more."""
+    if batch.state.ranks.size == 1:
+        original(size)
+
+
+def _as_batch_norm(_: Any, __: Any, module: Any, x: torch.Tensor) -> Any:
+    return super(torch.nn.SyncBatchNorm, module).forward(x)
+
+
 # (owner, name, what runs in the mode). That gets the original, and then its arguments.
 _OVERRIDES: list[tuple[Any, str, Callable[..., Any]]] = [
     # The transformer layers' fused inference.
@@ -74,6 +104,10 @@ _OVERRIDES: list[tuple[Any, str, Callable[..., Any]]] = [
     (torch.ScriptMethod, "__call__", _run_script),
     (compat.OpOverload, "decompose", _decompose),
     *((*each, unfused.step) for each in compat.FUSED_STEPS),
+    (torch.autograd, "_engine_run_backward", _in_a_batch(lambda x, *a, **k: x.run_backward(*a, **k))),
+    (torch.nn.parallel.DistributedDataParallel, "forward", _in_a_batch(_without_ddp)),
+    (torch.nn.functional, "_verify_batch_size", _in_a_batch(_verify_batch_size)),
+    (torch.nn.SyncBatchNorm, "forward", _in_a_batch(_as_batch_norm)),
     # This one changes no bit. It only saves time.
     (*compat.ADAM, adam.step),
 ]

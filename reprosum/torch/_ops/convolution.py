@@ -27,7 +27,7 @@ class Geometry(NamedTuple):
     groups: int
 
 
-def _windows(
+def windows_of(
     x: Tensor, kernel: list[int], sizes: list[int], geometry: Geometry, is_last: bool
 ) -> Tensor:
     """View x, padded, as (group, channel, *kernel, sample, *sizes), channels last or not."""
@@ -86,7 +86,7 @@ def _correlate_by_rows(
     out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
 ) -> None:
     groups, length, inner = geometry.groups, math.prod(weight.shape[2:]), weight.ndim - 1
-    windows = _windows(x, list(weight.shape[3:]), list(out.shape[2:]), geometry, False)
+    windows = windows_of(x, list(weight.shape[3:]), list(out.shape[2:]), geometry, False)
     added = None if bias is None else bias.view(groups, -1, 1)
     results = out.unflatten(1, (groups, -1)).movedim(0, 2)
     tiles = tiles_within(results.shape[2:], TILE_ELEMENTS // max(groups * length, 1))
@@ -104,7 +104,7 @@ def _correlate(
     if _has_longer_rows(out, x, weight):
         _correlate_by_rows(out, x, weight, bias, geometry)
         return
-    windows = _windows(x, list(weight.shape[3:]), list(out.shape[2:]), geometry, True)
+    windows = windows_of(x, list(weight.shape[3:]), list(out.shape[2:]), geometry, True)
     windows = windows.permute(0, *range(2 + axes, 3 + 2 * axes), *range(2, 2 + axes), 1)
     filters = weight.movedim(2, -1).flatten(2).mT
     added = None if bias is None else bias.view(groups, 1, -1)
@@ -143,7 +143,7 @@ def _weight_gradient(out: Tensor, x: Tensor, grad: Tensor, geometry: Geometry) -
     """Each element's terms, from every sample and position, are in one product."""
     groups, length = geometry.groups, len(grad) * math.prod(grad.shape[2:])
     results = out.unflatten(0, (groups, -1))
-    windows = _windows(x, list(out.shape[2:]), list(grad.shape[2:]), geometry, False)
+    windows = windows_of(x, list(out.shape[2:]), list(grad.shape[2:]), geometry, False)
     grads = grad.transpose(0, 1).reshape(groups, results.shape[1], length)
     tiles = tiles_within(windows.shape[: out.ndim], 2 * TILE_ELEMENTS // length)
     for tile, copy in _contiguous(windows, tiles):
@@ -158,7 +158,7 @@ def _new(shape: torch.Size, x: Tensor, weight: Tensor) -> Tensor:
     return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
 
 
-def _geometry(x: Tensor, groups: int, *parameters: list[int]) -> Geometry:
+def geometry_of(x: Tensor, groups: int, *parameters: list[int]) -> Geometry:
     return Geometry._make([*(each_axis(values, x.ndim - 2) for values in parameters), groups])
 
 
@@ -184,7 +184,7 @@ def convolution(
     require(0 not in out.shape[2:] and (bias is None or bias.shape == out.shape[1:2]))
     if out.numel():
         compute = _correlate_transposed if transposed else _correlate
-        geometry = _geometry(x, groups, stride, padding, dilation)
+        geometry = geometry_of(x, groups, stride, padding, dilation)
         compute(
             out,
             x,
@@ -209,7 +209,7 @@ def convolution_backward(
     groups: int,
     wanted: list[bool],
 ) -> tuple[Tensor | None, ...]:
-    geometry = _geometry(x, groups, stride, padding, dilation)
+    geometry = geometry_of(x, groups, stride, padding, dilation)
     to_x = None
     to_weight = None
     to_bias = None

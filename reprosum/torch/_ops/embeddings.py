@@ -13,7 +13,7 @@ from reprosum.torch._ops.ordering import choose
 from reprosum.torch._ops.table import exact, recipe, require
 from reprosum.torch._ops.weighted import Taps, gather_sums, suits_kernel, sum_runs
 
-_SUM, _MEAN, _MAX = range(3)
+_SUM, _MEAN, MAX = range(3)
 
 
 @exact("embedding_dense_backward")
@@ -75,7 +75,7 @@ def embedding_bag(
         ends = torch.searchsorted(taps.cells, torch.arange(bags + 1, device=cells.device))
     sizes = chosen = ends.diff()
     divisors = sizes if mode == _MEAN else None
-    if mode == _MAX:
+    if mode == MAX:
         out, chosen = _maxima(weight, taps, bags)
     elif suits_kernel(weight, taps.sources, scales):
         out = sum_runs(weight, ends, taps, divisors)
@@ -83,6 +83,21 @@ def embedding_bag(
         out = gather_sums(weight, taps, bags, divisors)
     dtype = torch.promote_types(indices.dtype, offsets.dtype)
     return out, cells.to(dtype), sizes.to(dtype), chosen.to(dtype, copy=True)
+
+
+def _divided(taps: Taps, divisors: Tensor) -> Taps:
+    weights = torch.ones_like(divisors) if taps.weights is None else taps.weights
+    return taps._replace(weights=weights.to(WIDE) / divisors)
+
+
+def backward_taps(
+    bags: int, indices: Tensor, offsets: Tensor, sizes: Tensor, mode: int, scales: Any, padding: int
+) -> Taps:
+    """Return the terms that the bags give the table's rows, for a sum or a mean."""
+    cells = _bags_of(indices, offsets)
+    is_used = (indices != padding) & (cells >= 0) & (cells < bags)
+    taps = Taps(indices.long(), cells, scales).where(is_used)
+    return _divided(taps, sizes[taps.sources]) if mode == _MEAN else taps
 
 
 @recipe("_embedding_bag_backward")
@@ -101,17 +116,12 @@ def embedding_bag_backward(
     padding: int = -1,
 ) -> Any:
     """It is exact, except that a mean or a frequency becomes a float64 weight."""
-    if mode == _MAX:
+    if mode == MAX:
         filled = sizes[: len(grad)] > 0
         return rs.scatter_add(grad.new_zeros(rows, grad.shape[1]), 0, chosen[filled], grad[filled])
-    cells, indices = _bags_of(indices, offsets), indices.long()
-    taps = Taps(indices, cells, scales).where(
-        (indices != padding) & (cells >= 0) & (cells < len(grad))
-    )
-    divisors = [sizes[taps.sources]] if mode == _MEAN else []
-    for divisor in divisors + ([torch.bincount(indices)[taps.cells]] if by_frequency else []):
-        weights = torch.ones_like(divisor) if taps.weights is None else taps.weights
-        taps = taps._replace(weights=weights.to(WIDE) / divisor)
+    taps = backward_taps(len(grad), indices, offsets, sizes, mode, scales, padding)
+    if by_frequency:
+        taps = _divided(taps, torch.bincount(indices)[taps.cells])
     if not sparse:
         return gather_sums(grad, taps, rows)
     factors = 1 if taps.weights is None else taps.weights[:, None]

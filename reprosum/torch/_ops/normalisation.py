@@ -1,6 +1,7 @@
 """Layer, batch and group norm: exact means and variances in float64, and one formula."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -30,13 +31,13 @@ Sizes = tuple[int, ...]
 FUSED_FROM = 1 << 12
 
 
-def _mean(x: Tensor, axes: Sizes) -> Tensor:
+def mean_of(x: Tensor, axes: Sizes) -> Tensor:
     mean = reductions.reduce(x, None, axes, WIDE, Reduce.MEAN, 0)
     return mean.view([1 if axis in axes else size for axis, size in enumerate(x.shape)])
 
 
 def _moments(x: Tensor, axes: Sizes) -> tuple[Tensor, Tensor]:
-    mean = _mean(x, axes)
+    mean = mean_of(x, axes)
     return mean, statistics.moment(x, axes, WIDE, Reduce.VARIANCE, 0.0).view(mean.shape)
 
 
@@ -77,7 +78,7 @@ def _fused_gradients(
         *(like.new_empty(count) if is_wanted else None for is_wanted in wanted[1:]),
     )
     views: Any = [y if y is None else view_of(y) for y in (grad, x, inverse, weight, *outs)]
-    statistics = view_of(_mean(x, axes)), views[2]
+    statistics = view_of(mean_of(x, axes)), views[2]
     is_done = norms.gradients(views[0], views[1], statistics, views[3], shape, views[4:])
     return outs if is_done else None
 
@@ -111,15 +112,32 @@ def _gradients(
     """shape is the weight's, with x's dimensions. A mean is given only if it is a constant."""
     if mean is None and (fused := _try_fused(grad, x, inverse, weight, axes, shape, wanted)):
         return fused
-    unit = apply(
-        layers.normalise, x, _mean(x, axes) if mean is None else mean, inverse, 1, 0, dtype=WIDE
-    )
+    if mean is not None:
+        return gradients_about(grad, x, (mean, inverse), weight, shape, wanted, lambda *_: (0, 0))
+
+    def average(*terms: Tensor) -> list[Tensor]:
+        return [mean_of(each, axes) for each in terms]
+
+    return gradients_about(grad, x, (mean_of(x, axes), inverse), weight, shape, wanted, average)
+
+
+def gradients_about(
+    grad: Tensor,
+    x: Tensor,
+    statistics: tuple[Tensor, Tensor],
+    weight: Maybe,
+    shape: Sizes,
+    wanted: Sequence[bool],
+    average: Callable[[Tensor, Tensor], Any],
+) -> list[Maybe]:
+    """The statistics are the mean and the inverse deviation. `average` gives two tensors' means."""
+    unit, inverse = apply(layers.normalise, x, *statistics, 1, 0, dtype=WIDE), statistics[1]
     shared = [axis for axis, size in enumerate(shape) if size == 1]
     dtype = (x if weight is None else weight).dtype
     found: list[Maybe] = [None] * 3
     if wanted[0]:
         scaled = apply(arithmetic.times, grad, _shaped(weight, shape, 1), 1, dtype=WIDE)
-        means = (_mean(scaled, axes), _mean(scaled * unit, axes)) if mean is None else (0, 0)
+        means = average(scaled, scaled * unit)
         found[0] = apply(layers.normalise_slope, scaled, unit, *means, inverse, dtype=x.dtype)
     if wanted[1]:
         found[1] = total(apply(arithmetic.times, unit, grad, 1), shared, dtype).view(-1)
@@ -156,20 +174,24 @@ def layer_norm_backward(
     )
 
 
-def _by_channel(x: Tensor) -> tuple[Sizes, Sizes]:
+def by_channel(x: Tensor) -> tuple[Sizes, Sizes]:
     return (0, *range(2, x.ndim)), (1, x.shape[1], *[1] * (x.ndim - 2))
 
 
 def _by_running_moments(x: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
-    (*running, epsilon), shape = rest, _by_channel(x)[1]
+    (*running, epsilon), shape = rest, by_channel(x)[1]
     mean, variance = (_shaped(each, shape, 0) for each in running)
     return _normalise(x, mean, variance, epsilon, shape, weight, bias)[0]
 
 
-def _by_batch_moments(x: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
+def _by_batch_moments(x: Tensor, *rest: Any) -> Any:
+    return by_given_moments(x, _moments(x, by_channel(x)[0]), x.numel() // x.shape[1], *rest)
+
+
+def by_given_moments(x: Tensor, moments: tuple[Tensor, Tensor], count: int, *rest: Any) -> Any:
     """Return the result, two statistics to save, and the new running ones."""
-    (axes, shape), (*running, momentum, epsilon) = _by_channel(x), rest
-    (mean, variance), count = _moments(x, axes), x.numel() // x.shape[1]
+    (mean, variance), shape = moments, by_channel(x)[1]
+    weight, bias, *running, momentum, epsilon = rest
     out, *saved = _normalise(x, mean, variance, epsilon, shape, weight, bias)
     unbiased = apply(arithmetic.scaled_difference, variance, 0, count, count - 1)
     updated = [
@@ -209,7 +231,7 @@ def batch_norm_backward(
     epsilon: float,
     wanted: list[bool],
 ) -> Any:
-    (axes, shape), fixed = _by_channel(x), None
+    (axes, shape), fixed = by_channel(x), None
     if not is_training:
         inverse = apply(layers.inverse_deviation, running_variance, epsilon, dtype=WIDE)
         fixed = running_mean.view(shape)
@@ -222,7 +244,7 @@ def without_cudnn(*arguments: Any) -> Tensor:
     return torch.native_batch_norm(*arguments[:-1])[0]
 
 
-def _grouped(x: Tensor, groups: int) -> tuple[Tensor, Sizes, Sizes]:
+def in_groups(x: Tensor, groups: int) -> tuple[Tensor, Sizes, Sizes]:
     x = x.unflatten(1, (groups, x.shape[1] // groups))
     return x, tuple(range(2, x.ndim)), (1, *x.shape[1:3], *[1] * (x.ndim - 3))
 
@@ -230,7 +252,7 @@ def _grouped(x: Tensor, groups: int) -> tuple[Tensor, Sizes, Sizes]:
 @recipe("native_group_norm")
 def group_norm(x: Tensor, weight: Maybe, bias: Maybe, *sizes: Any) -> Any:
     *_, groups, epsilon = sizes
-    grouped, axes, shape = _grouped(x, groups)
+    grouped, axes, shape = in_groups(x, groups)
     out, *saved = in_one_plan(_by_own_moments, (grouped, weight, bias, epsilon), axes, shape)
     return formatted_like(out.flatten(1, 2), x), *(each.view(len(x), groups) for each in saved)
 
@@ -240,7 +262,7 @@ def group_norm_backward(
     grad: Tensor, x: Tensor, mean: Tensor, inverse: Tensor, weight: Maybe, *sizes: Any
 ) -> Any:
     *_, groups, wanted = sizes
-    (grouped, axes, shape), grad = _grouped(x, groups), _grouped(grad, groups)[0]
+    (grouped, axes, shape), grad = in_groups(x, groups), in_groups(grad, groups)[0]
     inverse = inverse.view(*inverse.shape, *[1] * len(axes))
     to_x, *others = _gradients(grad, grouped, axes, inverse, weight, shape, wanted)
     return to_x if to_x is None else formatted_like(to_x.flatten(1, 2), x), *others

@@ -1,0 +1,98 @@
+"""Checks a graph before backward() runs it: no sum over samples may be rounded on the way."""
+
+from collections.abc import Callable
+from typing import Any
+
+from reprosum._libraries.torch import compat
+from reprosum.torch._batch.state import State
+
+_BROADCASTS = {
+    f"{name}Backward{number}"
+    for name in ("Add", "Sub", "Mul", "Div", "Expand", "Repeat", "Where", "Addcmul", "Lerp")
+    for number in (0, 1)
+}
+# The edges of these nodes along which a layer's weights come.
+_WEIGHT_EDGES = {
+    "ConvolutionBackward0": (1, 2),
+    "EmbeddingBackward0": (0,),
+    "AddmmBackward0": (0, 2),
+    "MmBackward0": (1,),
+    "ReprosumMatmulBackward": (1, 2),
+    "GeneratedBackwardFor_reprosum_matmul_defaultBackward": (1, 2),
+    **{f"Native{kind}NormBackward0": (1, 2) for kind in ("Layer", "Group", "Batch")},
+}
+
+Follows = Callable[[Any, int, Any, int], bool]  # (node, edge, child, the child's result)
+
+
+def _walk(roots: list[Any], follows: Follows | None = None) -> dict[Any, Any]:
+    """Return each node that can be reached, with the node that led to it."""
+    parents, waiting = dict.fromkeys(roots), list(roots)
+    while waiting:
+        node = waiting.pop()
+        for at, (child, result) in enumerate(node.next_functions):
+            is_new = child is not None and child not in parents
+            if is_new and (follows is None or follows(node, at, child, result)):
+                parents[child] = node
+                waiting.append(child)
+    return parents
+
+
+def _culprit(state: State, node: Any, parents: dict[Any, Any]) -> tuple[str, str]:
+    """Return the op at which a parameter met samples without being cut, and why that matters."""
+    path = [node]
+    while parents[path[-1]] is not None:
+        path.append(parents[path[-1]])
+    for each in path[1:]:
+        if each._sequence_nr() in state.provenance.meetings:
+            return state.provenance.meetings[each._sequence_nr()], ""
+        if hasattr(each, "_forward_cls"):
+            return each._forward_cls.__name__, "an autograd function that it cannot see into"
+    why = "which ran outside the block, or under a transform of torch.func"
+    return path[min(1, len(path) - 1)].name(), why
+
+
+def require_no_leak(state: State, roots: list[Any]) -> dict[Any, Any]:
+    parents = _walk(roots)
+    for node in parents:
+        if isinstance(node, compat.LeafNode) and id(node.variable) in state.places.numbers:
+            name = state.ledger.names[state.places.numbers[id(node.variable)]]
+            raise state.refusal(name, *_culprit(state, node, parents))
+    return parents
+
+
+def _shape(node: Any, result: int) -> tuple[int, ...]:
+    return tuple(node._input_metadata[result].shape)
+
+
+def require_exact(state: State, roots: list[Any], samples: int | None) -> None:
+    """A tensor from outside the model counts as a sample's. If it is not, the cut came too early.
+
+    That shows when the result can reach the loss only by being repeated for the whole batch.
+    """
+
+    def is_not_repeated(node: Any, _: int, child: Any, result: int) -> bool:
+        if node.name() not in _BROADCASTS:
+            return True
+        whole, part = _shape(node, 0), _shape(child, result)
+        if whole[:1] in ((), (1,)) or (len(part) == len(whole) and part[0] != 1):
+            return True
+        return samples == 1 or (samples != whole[0] and samples in part)  # the batch is not first
+
+    def is_not_a_weight(node: Any, at: int, child: Any, result: int) -> bool:
+        is_weight = at in _WEIGHT_EDGES.get(node.name(), ())
+        is_batched = "atmul" in node.name() and len(_shape(child, result)) > 2
+        return (is_batched or not is_weight) and is_not_repeated(node, at, child, result)
+
+    nodes = [x for x in require_no_leak(state, roots) if hasattr(x, "cut") and x.cut.is_first]
+    masked = [x for x in nodes if x.cut.keeps_shape]
+    for cuts, follows in (nodes, is_not_repeated), (masked, is_not_a_weight):
+        reached = _walk(roots, follows) if cuts else {}
+        for node in cuts:
+            if node not in reached:
+                why = (
+                    "whose other operand is random or comes from outside the model, and whose "
+                    "result serves the whole batch. If that operand is the same for all samples, "
+                    "make it a buffer or expand it to the batch"
+                )
+                raise state.refusal(node.cut.names(), node.cut.op, why)

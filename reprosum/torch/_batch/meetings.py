@@ -1,0 +1,258 @@
+"""Catches each op that has a weight among its arguments, and follows or cuts that weight."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reprosum._libraries.torch import compat
+from reprosum.torch._batch import batch_norm, cells, places
+from reprosum.torch._batch.cuts import Call, Cut, Entry, Tap
+from reprosum.torch._batch.places import Place
+from reprosum.torch._batch.plain import AUTOCASTS, KEY, plain, tensors_in
+from reprosum.torch._batch.state import State
+from reprosum.torch._batch.terms import RULES
+from reprosum.torch._dispatch_keys import IMPLICIT, has_kernel, overloads
+from reprosum.torch._mode.dispatch import current
+
+Weights = dict[Tensor, Place]
+
+# Like the ops that torch tags as pointwise, these broadcast their tensors against each other.
+_BROADCASTING = {
+    *("where", "masked_fill", "copy", "rsub", "lerp", "complex", "polar", "native_dropout"),
+    *("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss"),
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
+}
+# In these an element's gradient is no sum over samples.
+_ONE_TO_ONE = {
+    *("cat", "stack", "index_put", "_index_put_impl", "index_add", "index_copy", "index_fill"),
+    *("scatter", "scatter_add", "scatter_reduce", "masked_scatter"),
+    *("slice_scatter", "select_scatter", "nll_loss_forward", "nll_loss2d_forward"),
+}
+# Their second float tensor is 0-d, or is a table of class weights.
+_FIRST_ONLY = {"masked_fill", "index_fill", "nll_loss_forward", "nll_loss2d_forward"}
+_RECURRENT = {
+    f"aten.{name}{suffix}"
+    for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+    for suffix in ("", "_cell")
+}
+
+
+def _name(op: Any) -> str:
+    name: str = op.overloadpacket.__name__
+    return name.removesuffix("_")
+
+
+def _broadcasts(op: Any) -> bool:
+    tags = [each.tags for each in overloads(_name(op))] if hasattr(torch.ops.aten, _name(op)) else []
+    return _name(op) in _BROADCASTING or any(torch.Tag.pointwise in each for each in tags)
+
+
+def _is_first(samples: list[Tensor]) -> bool:
+    return all(x.grad_fn is None for x in samples)
+
+
+def _repeat_nothing(place: Place, shape: Any) -> bool:
+    with plain():
+        return all(cells.is_distinct(where.expand(shape)) for _, where in place)
+
+
+def entered(
+    state: State, x: Tensor, place: Place, op: str, shape: Any = None, is_first: bool = False
+) -> Tensor:
+    """Return a copy of a weight, expanded to this shape, as a sample's tensor."""
+    with plain():
+        values = x.clone() if shape is None else x.clone().expand(shape)
+    keeps_shape = is_first and shape is not None and _repeat_nothing(place, shape)
+    cut = Cut(state, op, {0: place}, is_first, keeps_shape)
+    with KEY.skipped():
+        out: Tensor = Entry.apply(state.anchor, values, cut)  # type: ignore[no-untyped-call]
+    return out
+
+
+def _enter_in_place(state: State, x: Tensor, op: str, is_first: bool) -> None:
+    base = x if x._base is None else x._base
+    if base.grad_fn is not None and (place := state.place_of(base)) is not None:
+        copy = entered(state, base, place, op, base.shape, is_first)
+        base.detach_().copy_(copy)
+
+
+def _enter_all(state: State, op: Any, arguments: Any, weights: Weights, is_first: bool) -> Any:
+    """Return the arguments, with each weight expanded as far as the op would."""
+    name, label, given = _name(op), str(op.overloadpacket), tensors_in(*arguments)
+    broadcasts = _broadcasts(op)
+    shape = torch.broadcast_shapes(*(x.shape for x in given)) if broadcasts else None
+    if name in ("index_put", "_index_put_impl") and arguments[2] in weights:
+        with plain():
+            stand_in = arguments[0].new_zeros((), dtype=torch.bool).expand(arguments[0].shape)
+            shape = torch.ops.aten.index(stand_in, arguments[1]).shape
+
+    def replaced(x: Any, at: int) -> Any:
+        if isinstance(x, list | tuple):
+            return [replaced(each, at) for each in x]
+        if not isinstance(x, Tensor) or x not in weights or (at and name in _FIRST_ONLY):
+            return x
+        if at == 0 and op._schema.is_mutable:
+            _enter_in_place(state, x, label, is_first)
+            return x
+        place, wanted = weights[x], shape if broadcasts or at == 2 else None
+        if x.ndim == 0 and wanted:  # a 0-d tensor yields its dtype and device to the others
+            floats = [y.dtype for y in given if y.ndim and y.is_floating_point()] or [x.dtype]
+            with plain():
+                device = next(y.device for y in given if y.ndim)
+                x = x.to(device, functools.reduce(torch.promote_types, floats))
+        while wanted is not None and x.ndim > len(wanted):  # index_put drops leading ones
+            wanted = 1, *wanted
+        return entered(state, x, place, label, wanted, is_first)
+
+    return [replaced(x, at) for at, x in enumerate(arguments)]
+
+
+def _tapped(
+    state: State, op: Any, run: Callable[..., Any], arguments: Any, options: Any, weights: Weights
+) -> Any:
+    label, positions = str(op.overloadpacket), RULES[_name(op)].positions
+    tensors = {at: x for at, x in enumerate(arguments) if isinstance(x, Tensor)}
+    is_first = _is_first([x for x in tensors.values() if x not in weights])
+    arguments, tapped = list(arguments), {}
+    for at, x in tensors.items():
+        if x in weights and at in positions:
+            tapped[at] = weights[x]
+        elif x in weights:
+            arguments[at] = entered(state, x, weights[x], label, None, is_first)
+    with plain():
+        detached = [x.detach() if at in tapped else x for at, x in enumerate(arguments)]
+    out = run(*detached, **options)
+    first, *others = tensors_in(out)
+    state.provenance.unshare(first)
+    if not tapped:
+        return out
+    saved = [at for at in tensors if at not in tapped and not state.provenance.is_shared(arguments[at])]
+    rest = [None if at in saved else x for at, x in enumerate(arguments)]
+    is_masked = _name(op) == "mul" and is_first
+    keeps_shape = is_masked and all(_repeat_nothing(x, first.shape) for x in tapped.values())
+    cut = Cut(state, label, tapped, is_first, keeps_shape)
+    call = Call(run, rest, options, saved, others)
+    with compat.without_python_dispatch():
+        samples = [arguments[at] for at in saved]
+        first = Tap.apply(first, state.anchor, cut, call, *samples)  # type: ignore[no-untyped-call]
+    return (first, *others) if others else first
+
+
+def _selected(state: State, op: Any, arguments: Any, options: Any, weights: Weights) -> Any:
+    with plain():
+        table = arguments[0].detach()
+    out = op(table, *arguments[1:], **options)
+    (place,) = places.moved(op, arguments, options, weights, [out])
+    cut = Cut(state, str(op.overloadpacket), {0: place}, True, False)
+    return Entry.apply(state.anchor, out, cut)  # type: ignore[no-untyped-call]
+
+
+def _note_sparse(state: State, name: str, arguments: Any, weights: Weights) -> None:
+    at = {"embedding": 4, "_embedding_bag": 5}.get(name, len(arguments))
+    if at < len(arguments) and arguments[at]:
+        state.ledger.sparse |= {x for x, _ in weights.get(arguments[0], ()) if isinstance(x, int)}
+
+
+def _meet(state: State, op: Any, arguments: Any, options: Any) -> Any:
+    name, given = _name(op), tensors_in(*arguments, *options.values())
+    run = batch_norm.runner(state, op, arguments) if name == "native_batch_norm" else op
+    needy = [x for x in given if x.requires_grad] if torch.is_grad_enabled() else []
+    shared = [x for x in needy if state.provenance.is_shared(x)]
+    if not shared:
+        return run(*arguments, **options)
+    is_mixed = name == "native_dropout" or not all(map(state.provenance.is_shared, given))
+    if not is_mixed and (name not in places.MOVES or op._schema.is_mutable):
+        return run(*arguments, **options)
+    weights = {x: place for x in shared if (place := state.places.of(x)) is not None}
+    counts_uses = name == "embedding" and len(arguments) > 3 and arguments[3]
+    if not weights or counts_uses:
+        return run(*arguments, **options)
+    _note_sparse(state, name, arguments, weights)
+    if not is_mixed:
+        outs = tensors_in(out := op(*arguments, **options))
+        if outs and outs[0].requires_grad and all(x in weights for x in needy):
+            state.places.keep(outs, places.moved(op, arguments, options, weights, outs))
+        return out
+    if name in places.SELECTIONS:
+        return _selected(state, op, arguments, options, weights)
+    if name in RULES and not any(x.is_complex() for x in given):
+        if not op._schema.is_mutable:
+            return _tapped(state, op, run, arguments, options, weights)
+        # The product saves its factors, so it gets a copy of the one that is overwritten.
+        target, plain_op = arguments[0], getattr(getattr(torch.ops.aten, name), op._overloadname)
+        copy = _meet(state, torch.ops.aten.clone.default, (target,), {})
+        result = _meet(state, plain_op, (copy, *arguments[1:]), options)
+        return _meet(state, torch.ops.aten.copy_.default, (target, result), {})
+    if name in _ONE_TO_ONE or _broadcasts(op):
+        is_first = _is_first([x for x in given if x not in weights])
+        arguments = _enter_all(state, op, arguments, weights, is_first)
+    return run(*arguments, **options)
+
+
+def _open_state() -> State | None:
+    mode = current()
+    is_on = mode is not None and mode.batch is not None and not compat.has_transforms()
+    return mode.batch.state if mode is not None and is_on else None
+
+
+def _catch(op: Any, casts: list[Any], keys: Any, *arguments: Any, **options: Any) -> Any:
+    if any(map(keys.has, casts)):  # autocast calls the op afresh, so we shall see it again
+        return op.redispatch(keys.remove(KEY.key), *arguments, **options)
+    state = _open_state()
+    with KEY.skipped():
+        return op(*arguments, **options) if state is None else _meet(state, op, arguments, options)
+
+
+def _catch_instance_norm(op: Any, keys: Any, *arguments: Any) -> Any:
+    """torch builds it from a batch norm that has a channel for each sample."""
+    state = _open_state()
+    if state is None:
+        return op.redispatch(keys.remove(KEY.key), *arguments)
+    state.is_in_instance_norm = True
+    try:
+        return op.redispatch(keys.remove(KEY.key), *arguments)
+    finally:
+        state.is_in_instance_norm = False
+        for running in tensors_in(arguments[3:5]) if arguments[5] else ():
+            state.provenance.unshare(running)
+
+
+def compose(state: State, name: str, compute: Callable[..., Any], arguments: Any, options: Any) -> Any:
+    """Run one of the mode's composites, so that the ops on its weights are seen."""
+    if name in _RECURRENT:  # a first state is each sample's own, though it be zeros or a weight
+
+        def own(x: Tensor) -> Tensor:
+            if (place := state.place_of(x)) is not None and torch.is_grad_enabled():
+                return entered(state, x, place, name)
+            if state.provenance.is_shared(x):
+                state.provenance.unshare(x := x.clone())
+            return x
+
+        at = 2 if name == name.removesuffix("_cell") and not isinstance(arguments[3], bool) else 1
+        hidden = compat.tree_map_only(Tensor, own, arguments[at])
+        return compute(*arguments[:at], hidden, *arguments[at + 1 :], **options)
+    given = tensors_in(*arguments, *options.values())
+    shared = [x for x in given if state.provenance.is_shared(x)]
+    if len(shared) < len(given) and not any(x.requires_grad for x in shared):
+        return compute(*arguments, **options)
+    with state.watched():
+        return compute(*arguments, **options)
+
+
+@functools.cache
+def register() -> None:
+    listed = {*places.MOVES, *_BROADCASTING, *_ONE_TO_ONE, *RULES} - {"matmul"}
+    names = {x[6:].partition(".")[0] for x in compat.op_names() if x.startswith("aten::")}
+    every = [op for name in names if not name.endswith("__") for op in overloads(name)]
+    listed |= {_name(op) for op in every if torch.Tag.pointwise in op.tags}
+    for op in torch.ops.reprosum.matmul.default, *(x for x in every if _name(x) in listed):
+        has_out = any(argument.is_out for argument in op._schema.arguments)
+        is_leaf = compat.is_dispatched(op.name()) and not has_kernel(op, IMPLICIT)
+        if is_leaf and not has_out and torch.Tag.inplace_view not in op.tags:
+            casts = [key for key in AUTOCASTS if has_kernel(op, key)]
+            KEY.catch(op, functools.partial(_catch, op, casts))
+    instance_norm = torch.ops.aten.instance_norm.default
+    KEY.catch(instance_norm, functools.partial(_catch_instance_norm, instance_norm))

@@ -1,0 +1,38 @@
+"""The dispatch key on which a batch sees ops, and a way past it for our own bookkeeping."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reprosum._libraries.torch import compat
+from reprosum.torch._dispatch_keys import ABOVE_AUTOGRAD, SpareKey
+
+# It lies below ABOVE_AUTOGRAD, and above autocast and autograd.
+KEY = SpareKey("TESTING_ONLY_GenericWrapper")
+AUTOCASTS = compat.Key.AutocastCPU, compat.Key.AutocastCUDA
+_NO_CASTS = compat.KeySet(AUTOCASTS[0]) | compat.KeySet(AUTOCASTS[1])
+_SKIPPED = KEY.as_set | ABOVE_AUTOGRAD.as_set | _NO_CASTS
+
+
+def without_autocast() -> Any:
+    return compat.excluding(_NO_CASTS)
+
+
+@contextlib.contextmanager
+def plain() -> Iterator[None]:
+    """Run torch's own ops, unseen by the mode and by autograd."""
+    with compat.excluding(_SKIPPED), compat.without_python_dispatch(), torch.no_grad():
+        yield
+
+
+def tensors_in(*given: Any) -> list[Tensor]:
+    found = []
+    for x in given:
+        if isinstance(x, Tensor):
+            found.append(x)
+        elif isinstance(x, list | tuple):
+            found += tensors_in(*x)
+    return found

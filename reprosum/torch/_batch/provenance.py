@@ -1,0 +1,117 @@
+"""Tells shared tensors, which hold no sample's data, from the rest.
+
+The unit is the storage, so a view is whatever its base is. In doubt a tensor counts as a sample's.
+"""
+
+import enum
+import functools
+import sys
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reprosum._libraries.torch import compat
+from reprosum.torch._batch.plain import plain, tensors_in
+
+
+class _Kind(enum.Enum):
+    VIEW = enum.auto()
+    FACTORY = enum.auto()  # it reads no tensor's values
+    LITERAL = enum.auto()
+    RANDOM = enum.auto()
+    OTHER = enum.auto()
+
+
+@functools.cache
+def _facts(op: Any) -> tuple[_Kind, bool]:
+    """Return an op's kind, and whether it writes to an argument."""
+    if not isinstance(op, compat.OpOverload):
+        return _Kind.RANDOM, False
+    name, kind = op.overloadpacket.__name__, _Kind.OTHER
+    takes_tensors = any("Tensor" in str(x.type) and not x.is_out for x in op._schema.arguments)
+    if name.startswith("lift_fresh"):
+        kind = _Kind.LITERAL
+    elif op.is_view or torch.Tag.inplace_view in op.tags or name == "_unsafe_view":
+        kind = _Kind.VIEW
+    elif torch.Tag.nondeterministic_seeded in op.tags or "empty" in name:
+        kind = _Kind.RANDOM
+    elif name.startswith("new_") or not takes_tensors:
+        kind = _Kind.FACTORY
+    return kind, op._schema.is_mutable
+
+
+def _storage(x: Tensor) -> Any:
+    if x.layout is torch.strided:
+        return x.untyped_storage()
+    with plain():
+        return (x._values() if x.is_sparse else x.values()).untyped_storage()
+
+
+def _is_in_a_module() -> bool:
+    """A checkpoint runs part of a module again during backward()."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code is not compat.call_of_a_module.__code__:
+        frame = frame.f_back
+    return frame is not None or compat.running_node() is not None
+
+
+class Provenance:
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self._shared: weakref.WeakSet[Any] = weakref.WeakSet(map(_storage, parameters))
+        self._modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+        self.buffers: list[tuple[str, Tensor]] = []
+        self.meetings: dict[int, str] = {}  # by its node's number, each op that kept its weights
+
+    def is_shared(self, x: Tensor) -> bool:
+        return _storage(x) in self._shared
+
+    def unshare(self, x: Tensor) -> None:
+        self._shared.discard(_storage(x))
+
+    def adopt(self, module: torch.nn.Module) -> None:
+        """Share what a module and its children hold, before they can have seen this batch."""
+        if module in self._modules:
+            return
+        for prefix, each in module.named_modules(prefix=type(module).__name__):
+            if each in self._modules:
+                continue
+            self._modules.add(each)
+            buffers = dict(each.named_buffers(prefix, recurse=False))
+            self.buffers += [x for x in buffers.items() if not torch.nn.parameter.is_lazy(x[1])]
+            # An attribute that is a slice could be one of the data set.
+            owned = [x for x in vars(each).values() if isinstance(x, Tensor) and _is_whole(x)]
+            for x in *each.parameters(recurse=False), *buffers.values(), *owned:
+                if not (x.requires_grad or torch.nn.parameter.is_lazy(x)):
+                    self._shared.add(_storage(x))
+
+    def note(self, op: Any, arguments: Any, options: Any, out: Any) -> None:
+        """Follow an op that has just run below autograd."""
+        kind, writes = _facts(op)
+        if kind is _Kind.VIEW:
+            return
+        results = tensors_in(out, arguments[:1] if writes else None)
+        if kind is _Kind.OTHER:
+            given = tensors_in(*arguments, *options.values())
+            shared = [x for x in given if self.is_shared(x)]
+            is_shared = len(shared) == len(given)
+            if not is_shared and any(x.requires_grad for x in shared):
+                self.meetings[compat.next_node_number() - 1] = str(op.overloadpacket)
+        elif kind is _Kind.RANDOM or not results:
+            is_shared = False
+        elif kind is _Kind.LITERAL:
+            is_shared = results[0].ndim == 0 and _is_in_a_module()
+        else:
+            are_positions = "arange" in op.name() and not results[0].is_floating_point()
+            is_shared = results[0].ndim == 0 or are_positions or _is_in_a_module()
+        if is_shared:
+            self._shared.update(map(_storage, results))
+        elif writes:
+            for x in results:
+                self.unshare(x)
+
+
+def _is_whole(x: Tensor) -> bool:
+    return x.layout is not torch.strided or x.nbytes >= x.untyped_storage().nbytes()
