@@ -44,10 +44,10 @@ def _culprit(state: State, node: Any, parents: dict[Any, Any]) -> tuple[str, str
     while parents[path[-1]] is not None:
         path.append(parents[path[-1]])
     for each in path[1:]:
-        if each._sequence_nr() in state.provenance.meetings:
-            return state.provenance.meetings[each._sequence_nr()], ""
         if hasattr(each, "_forward_cls"):
             return each._forward_cls.__name__, "an autograd function that it cannot see into"
+        if each._sequence_nr() in state.provenance.meetings:
+            return state.provenance.meetings[each._sequence_nr()], ""
     why = "which ran outside the block, or under a transform of torch.func"
     return path[min(1, len(path) - 1)].name(), why
 

@@ -37,7 +37,7 @@ class Transformed:
     """The result of arithmetic on parameters alone."""
 
     edge: GradientEdge
-    values: Tensor
+    values: Tensor  # a copy, since samples may be written into the tensor
     parameters: tuple[int, ...]
 
 
@@ -97,7 +97,7 @@ class Places:
         with plain():
             if node is None:
                 return ((numbers[0], cells.whole(x.shape)),)
-            source = Transformed(GradientEdge(node, x.output_nr), x.detach(), (*sorted(numbers),))
+            source = Transformed(GradientEdge(node, x.output_nr), x.clone(), (*sorted(numbers),))
             return ((source, cells.whole(x.shape)),)
 
     def keep(self, outs: list[Tensor], places: list[Place]) -> None:
