@@ -8,6 +8,7 @@ import torch
 import reprosum as rs
 from benchmarks import (
     algebra,
+    batches,
     distributed,
     everyday,
     harness,
@@ -31,7 +32,8 @@ def main(pattern: str = "") -> None:
     ]
     for case in cases:
         harness.run(case)
-    for name, run in (everyday.RUNS | distributed.RUNS | mode.RUNS | strategies.RUNS).items():
+    runs = everyday.RUNS | distributed.RUNS | mode.RUNS | batches.RUNS | strategies.RUNS
+    for name, run in runs.items():
         if re.search(pattern, name):
             run()
     print(f"\n{harness.met.count(False)} of {len(harness.met)} rows missed their target")

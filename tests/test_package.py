@@ -26,6 +26,7 @@ LAYERS = [
     "_api",
     "__init__",
     "torch",
+    "transformers",
     "_selftest",
     "_demo",
     "_precompile",

@@ -147,6 +147,7 @@ FORMULAS = {
         lambda x, b: functional.scaled_dot_product_attention(x, x, x, b.permute(2, 1, 0)),
         (4, 4, 1),
     ),
+    "prototypes": (lambda x, w: torch.cdist(x, w) + torch.cdist(x, w, 1), (5, 6)),
     "regulariser": (lambda x, w: (x @ w).sum(1) + 0.01 * w.square().sum(), (6,)),
     "unused": (lambda x, w, _: x * w, (6,), (3,)),
 }

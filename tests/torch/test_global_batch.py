@@ -211,7 +211,7 @@ class Opaque(torch.autograd.Function):
 
 REFUSED = {
     "Opaque": lambda x, w: Opaque.apply(x, w[0]),
-    "aten._cdist_forward": torch.cdist,
+    "aten.masked_fill": lambda x, w: x.masked_fill(x > 0, w[0, 0]),
     "aten.embedding": lambda x, w: functional.embedding((x > 0).long(), w, scale_grad_by_freq=True),
     "aten.mul.*outside the model": lambda x, w: x @ (w * torch.ones(4, 4)),
     "aten.add.*outside the model": lambda x, w: x + (w[0] + torch.ones(4)).exp(),
