@@ -62,12 +62,14 @@ def bert() -> None:
     rounds = [[best_time(step, 1.5) for step in steps.values()] for _ in range(3)]
     usual, *times = map(min, zip(*rounds, strict=True))
     for parts, time, target in zip([*steps][1:], times, (1.3, 2, 4), strict=True):
-        print_row(f"BERT step in global_batch, {parts} x {16 // parts}", time, "the mode", usual, target)
+        print_row(
+            f"BERT step in global_batch, {parts} x {16 // parts}", time, "the mode", usual, target
+        )
     usual, *peaks = (launch(f"benchmarks.batches:peak_{parts}", 1)[0] for parts in (0, 16, 48))
     for parts, peak in zip((16, 48), peaks, strict=True):
         harness.met.append(peak - usual <= 40)
-        name = f"Its peak in bytes a parameter, {parts} x 4"
-        print(f"| {name} | {peak:.0f} | one part in the mode {usual:.0f} | {peak - usual:+.0f} | +40 |")
+        name, peer = f"Its peak in bytes a parameter, {parts} x 4", f"the mode, 1 x 4, {usual:.0f}"
+        print(f"| {name} | {peak:.0f} | {peer} | {peak - usual:+.0f} | +40 |")
 
 
 RUNS = {"global_batch": bert}

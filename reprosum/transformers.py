@@ -76,13 +76,18 @@ class Trainer(transformers.Trainer):
         processes = 1 if self.accelerator.split_batches else self.accelerator.num_processes
         return int(self.args.train_batch_size * processes)
 
-    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: Any
+    ) -> Any:
         """A sample's id is its position in the global batch."""
         accelerator, batches = self.accelerator, []
         self._parts: list[tuple[range, Any]] = []
         for number, inputs in zip(range(num_batches), epoch_iterator, strict=False):
             size, loader = find_batch_size(inputs), accelerator.gradient_state
-            if size * accelerator.num_processes != self._round_size() and not loader.end_of_dataloader:
+            if (
+                size * accelerator.num_processes != self._round_size()
+                and not loader.end_of_dataloader
+            ):
                 raise NotImplementedError(
                     "reprosum's Trainer needs one row for each sample, so it cannot pack them, but "
                     f"the collator returned {size} rows"
@@ -100,8 +105,11 @@ class Trainer(transformers.Trainer):
         return batches, None
 
     def _unreduced(self, model: Any, inputs: Any) -> tuple[Tensor, Any]:
-        with self.compute_loss_context_manager(), _Means() as means:
-            loss: Any = self.compute_loss(model, self._prepare_inputs(inputs), num_items_in_batch=None)
+        means = _Means()
+        with self.compute_loss_context_manager(), means:
+            loss: Any = self.compute_loss(
+                model, self._prepare_inputs(inputs), num_items_in_batch=None
+            )
         if isinstance(loss, tuple):
             return loss[0], loss[1]
         if loss.ndim:
@@ -113,7 +121,7 @@ class Trainer(transformers.Trainer):
                 f"parts do not add up to the whole batch's. {_HOW_TO_UNREDUCE}"
             )
         self._factors = found[2]
-        return found[:2]
+        return found[0], found[1]
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """The last step of an accumulation runs all of its parts."""
@@ -124,6 +132,8 @@ class Trainer(transformers.Trainer):
         getattr(self.optimizer, "train", lambda: None)()
         with _rt.global_batch(model) as batch:
             for ids, part in self._parts:
-                with _rt.samples(ids, step=self.state.global_step, seed=self.args.seed, ragged=True):
+                with _rt.samples(
+                    ids, step=self.state.global_step, seed=self.args.seed, ragged=True
+                ):
                     batch.backward(*self._unreduced(model, part))
         return batch.loss

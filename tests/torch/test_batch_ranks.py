@@ -33,7 +33,9 @@ TRANSFORMS = "transformed and ragged", "queries", "weight norm", "sparse Embeddi
 def use_gradients(name, parts):
     torch.manual_seed(1)
     model, x = USES[name](), torch.randn(12, 4, 6)
-    return rt.fingerprint(batches.gradients(model, lambda f, ids, _: (f(x[ids]).sin(), None), parts))
+    return rt.fingerprint(
+        batches.gradients(model, lambda f, ids, _: (f(x[ids]).sin(), None), parts)
+    )
 
 
 def resumed(first, second, group=None):
@@ -48,7 +50,9 @@ def resumed(first, second, group=None):
         torch.save([model.state_dict(), optimiser.state_dict()], saved)
         model = batches.built(batches.language_model)[0]
         optimiser = torch.optim.AdamW(model.parameters(), 0.01)
-        for each, state in zip((model, optimiser), torch.load(io.BytesIO(saved.getvalue())), strict=True):
+        for each, state in zip(
+            (model, optimiser), torch.load(io.BytesIO(saved.getvalue())), strict=True
+        ):
             each.load_state_dict(state)
     return batches.train(model, losses, optimiser, second, range(2, 4), group)
 
@@ -70,7 +74,9 @@ def failures(rank):
     return {
         "ZeroDivisionError": outcome(lambda b, f, x: b.backward(f[0](x) * (1 / rank))),
         "division by zero": outcome(lambda b, f, x: b.backward(f(x * (1 / rank)))),
-        "whole batch at once": outcome(lambda b, f, x: [b.backward(f(x)) for _ in range(1 + (rank == 1))]),
+        "whole batch at once": outcome(
+            lambda b, f, x: [b.backward(f(x)) for _ in range(1 + (rank == 1))]
+        ),
         "is at": outcome(lambda b, f, x: b.backward(f(x) if rank else f[0](x))),
         "use only one": outcome(plain_on_one),
         "rank 0 has 2 parameters": outcome(lambda *_: None, nn.Sequential(nn.Linear(2, 2 + rank))),
@@ -101,7 +107,9 @@ def ranks():
 
 @pytest.mark.parametrize("builder", [*batches.MODELS, batches.with_batch_norm])
 def test_any_ranks_train_to_the_hash_of_one_process(ranks, builder):
-    hashes = [x for found, *_ in ranks for (name, _), x in found.items() if name == builder.__name__]
+    hashes = [
+        x for found, *_ in ranks for (name, _), x in found.items() if name == builder.__name__
+    ]
     assert len(hashes) >= 11
     assert set(hashes) == {batches.trained(builder, batches.WHOLE)}
 

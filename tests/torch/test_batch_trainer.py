@@ -25,13 +25,19 @@ def torchrun(processes, *script):
 @pytest.mark.parametrize(("script", "processes", "size"), [("any_split", 3, 7), ("trainer", 2, 3)])
 def test_an_example_prints_one_hash_for_any_processes(script, processes, size):
     path = f"examples/{script}.py"
-    alone, shared = run_script(path, "12", PYTHONPATH=str(ROOT)), torchrun(processes, path, str(size))
+    alone, shared = (
+        run_script(path, "12", PYTHONPATH=str(ROOT)),
+        torchrun(processes, path, str(size)),
+    )
     assert "weights" in alone.splitlines()[-1]
     assert shared.splitlines()[-1] == alone.splitlines()[-1]
 
 
 def causal():
-    return batches.language_model()[0], [{"input_ids": x, "labels": x} for x in torch.randint(60, (29, 7))]
+    texts = torch.randint(60, (29, 7))
+    labels = texts.index_fill(1, torch.tensor(0), -100)  # or the usual Trainer would count it
+    rows = [{"input_ids": x, "labels": y} for x, y in zip(texts, labels, strict=True)]
+    return batches.language_model()[0], rows
 
 
 def classifier(labels=lambda: torch.randint(2, ()), **config):
@@ -63,7 +69,7 @@ def own_losses(out, labels, **_):
 
 CASES = {
     "language model": (causal, {}),
-    "bf16 and checkpoints": (causal, {"bf16": True, "gradient_checkpointing": True}),
+    "bf16 and checkpoints": (causal, {"bf16": True, "activation_checkpointing": True}),
     "label smoothing": (causal, {"label_smoothing_factor": 0.1}),
     "classes": (classifier, {}),
     "regression": (lambda: classifier(lambda: torch.randn(()), num_labels=1), {}),
@@ -89,7 +95,9 @@ def test_the_usual_trainer_agrees_roughly_but_depends_on_the_split(tmp_path, nam
 
     settings = {"optim": "sgd", "learning_rate": 0.5, **CASES[name][1]}
     ours = trained(tmp_path, without_dropout, 4, **settings)
-    whole, split = (trained(tmp_path, without_dropout, n, transformers.Trainer, **settings) for n in (12, 4))
+    whole, split = (
+        trained(tmp_path, without_dropout, n, transformers.Trainer, **settings) for n in (12, 4)
+    )
     torch.testing.assert_close(ours.state_dict(), whole.state_dict(), atol=1e-4, rtol=1e-4)
     assert rt.fingerprint(whole) != rt.fingerprint(split)
 

@@ -162,7 +162,9 @@ LAYERS = {
     "BatchNorm in eval": lambda: nn.BatchNorm1d(4).eval(),
     "PReLU": lambda: nn.Sequential(nn.PReLU(4), nn.PReLU()),
     "Embedding": lambda: Around(lambda x, f: f(tokens(x)) * x, nn.Embedding(7, 6, padding_idx=2)),
-    "sparse Embedding": lambda: Around(lambda x, f: f(tokens(x)) * x, nn.Embedding(70, 6, sparse=True)),
+    "sparse Embedding": lambda: Around(
+        lambda x, f: f(tokens(x)) * x, nn.Embedding(70, 6, sparse=True)
+    ),
     **{
         f"EmbeddingBag, {mode}": lambda mode=mode: Around(
             lambda x, f: f(tokens(x)) * x[:, 0], nn.EmbeddingBag(7, 6, mode=mode, padding_idx=1)

@@ -166,7 +166,9 @@ def test_hooks_see_the_whole_gradient_once_and_other_leaves_get_theirs():
 def test_a_refilled_input_buffer_does_no_harm():
     layer, x, buffer = nn.Linear(4, 3), torch.randn(12, 4), torch.empty(1, 4)
     wanted = batches.gradients(layer, lambda f, ids, _: (f(x[ids]), None), batches.WHOLE)
-    found = batches.gradients(layer, lambda f, ids, _: (f(buffer.copy_(x[ids])), None), batches.SPLITS[1])
+    found = batches.gradients(
+        layer, lambda f, ids, _: (f(buffer.copy_(x[ids])), None), batches.SPLITS[1]
+    )
     assert batches.differing(found, wanted) == []
 
 
@@ -232,7 +234,7 @@ def test_an_inexact_way_raises_and_names_the_parameter_and_the_op(op):
 
 def test_a_transform_that_changes_between_parts_raises():
     layer = nn.utils.parametrizations.spectral_norm(nn.Linear(40, 40))
-    refused = pytest.raises(NotImplementedError, match="weight.original in different ways")
+    refused = pytest.raises(NotImplementedError, match="original in different ways")
     with refused, rt.global_batch(layer) as batch:
         for _ in range(2):
             batch.backward(layer(torch.randn(3, 40)))
@@ -266,7 +268,11 @@ MISUSES = [
     (RuntimeError, "use only one", lambda b, f, x: (f(x).sum().backward(), b.backward(f(x)))),
     (RuntimeError, "do not nest", lambda b, f, x: rt.global_batch(f).__enter__()),
     (RuntimeError, "only some of its terms", _swallow_a_failure),
-    (NotImplementedError, "bias exists only after", lambda b, f, x: torch.autograd.grad(f(x).sum(), f.bias)),
+    (
+        NotImplementedError,
+        "bias exists only after",
+        lambda b, f, x: torch.autograd.grad(f(x).sum(), f.bias),
+    ),
     (TypeError, "but is float", lambda b, f, x: b.backward(1.0)),
     (TypeError, "count", lambda b, f, x: b.backward(f(x), 1.5)),
     (ValueError, "not be negative", lambda b, f, x: b.backward(f(x), -1)),

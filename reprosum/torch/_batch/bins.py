@@ -148,7 +148,9 @@ def _add_sparse(totals: ExactTotals, sparse: Tensor, dense: Tensor, are_long: bo
                 add_rows(totals, rows, item * sparse.shape[1] + line)
 
 
-def add_matmul(totals: ExactTotals, where: Tensor, left: Tensor, right: Tensor, is_long: bool) -> None:
+def add_matmul(
+    totals: ExactTotals, where: Tensor, left: Tensor, right: Tensor, is_long: bool
+) -> None:
     """Add left @ right.mT, for 3-D float64 factors. Unless is_long, they hold float32 values.
 
     Products of slices are sums of integers below 2 ** 53, so any gemm gets them exactly.

@@ -24,7 +24,9 @@ from reprosum.torch._mode import dispatch
 from reprosum.torch._ops import keys
 
 _COUNTED, _PLAIN = "batch.backward()", "a plain backward()"
-_MIXED = f"global_batch() divides by the count after {_COUNTED} but not after {_PLAIN}; use only one"
+_MIXED = (
+    f"global_batch() divides by the count after {_COUNTED} but not after {_PLAIN}; use only one"
+)
 
 
 class _Summary(NamedTuple):
@@ -40,7 +42,7 @@ class _Summary(NamedTuple):
 
 def _named_parameters(given: Any) -> tuple[list[Tensor], list[str]]:
     if isinstance(given, torch.nn.Module):
-        named = {name: x for name, x in given.named_parameters()}
+        named: dict[str, Tensor] = dict(given.named_parameters())
         if not named:
             raise ValueError(f"the model, a {type(given).__name__}, has no parameters")
     elif isinstance(given, Iterable):
@@ -74,7 +76,7 @@ class Recorder:
             ones = torch.ones_like(losses)
         self._is_counted = True
         try:
-            losses.backward(ones)  # type: ignore[no-untyped-call]
+            losses.backward(ones)
         finally:
             self._is_counted = False
         self.count += count
@@ -85,8 +87,8 @@ class Recorder:
         for x in tensors_in(rest[3]):
             if (place := state.place_of(x)) is not None:
                 raise NotImplementedError(
-                    f"in global_batch(), the gradient of {state.ledger.names_in(place)} exists only "
-                    "after the block, so autograd.grad() and inputs= cannot ask for it"
+                    f"in global_batch(), the gradient of {state.ledger.names_in(place)} exists "
+                    "only after the block, so autograd.grad() and inputs= cannot ask for it"
                 )
         try:
             if rest[3]:
@@ -117,7 +119,9 @@ class Recorder:
         if is_part and state.parts and state.has_batch_norm:
             raise RuntimeError(batch_norm.ONE_PART)
         batch = keys.batches.innermost(keys.batches.own)
-        samples = next((len(x) for x in losses if x.ndim), None) if batch is None else len(batch.ids)
+        samples = (
+            next((len(x) for x in losses if x.ndim), None) if batch is None else len(batch.ids)
+        )
         graph.require_exact(state, nodes, samples)
         state.is_depositing = True
         try:
@@ -144,7 +148,9 @@ class Recorder:
     def _agree(self) -> list[_Summary]:
         state, ranks = self.state, self.state.ranks
         own = describe(state.ledger.parameters), state.parts, self.count, self.ways
-        said = ranks.gather("the counts", _Summary(*own, {*self.losses}, self._buffers.holding_samples()))
+        said = ranks.gather(
+            "the counts", _Summary(*own, {*self.losses}, self._buffers.holding_samples())
+        )
         for rank, each in enumerate(said):
             if each.parameters != said[0].parameters:
                 theirs = f"rank 0 has {said[0].parameters}, but rank {rank} has {each.parameters}"
@@ -172,12 +178,20 @@ class Recorder:
         parts = [each.parts for each in said]
         count = sum(x.total for x in said) if any(_COUNTED in x.ways for x in said) else 1
         if any(parts) and not count:
-            ranks.fail(ValueError("the parts' counts add up to 0, so there is nothing to divide by"))
+            ranks.fail(
+                ValueError("the parts' counts add up to 0, so there is nothing to divide by")
+            )
         grads = state.ledger.gradients(count or 1, ranks)
         with plain():
             self._buffers.hand_to_idle_ranks(parts)
-            dtypes = {dtype for each in said for dtype in each.dtypes} or {torch.get_default_dtype()}
-            total = Tally((), max(dtypes, key=lambda x: (x.itemsize, str(x))), state.ledger.parameters[0].device)
+            dtypes = {dtype for each in said for dtype in each.dtypes} or {
+                torch.get_default_dtype()
+            }
+            total = Tally(
+                (),
+                max(dtypes, key=lambda x: (x.itemsize, str(x))),
+                state.ledger.parameters[0].device,
+            )
             for tally in self.losses.values():
                 total.totals.merge(tally.totals)
             (loss,) = rounded([total], count or 1, ranks)
@@ -193,7 +207,9 @@ def _hand_over(parameters: list[Tensor], grads: dict[int, Tensor]) -> None:
     with plain():
         for number, parameter in enumerate(parameters):
             grad = grads.pop(number, None)
-            parameter.grad = grad if grad is None or grad.is_sparse else laid_out_like(grad, parameter)
+            parameter.grad = (
+                grad if grad is None or grad.is_sparse else laid_out_like(grad, parameter)
+            )
     with torch.no_grad():
         for parameter in parameters:
             hooks = parameter.grad is not None and parameter._post_accumulate_grad_hooks
@@ -234,7 +250,7 @@ class global_batch:
 
     @property
     def loss(self) -> Tensor:
-        """The exact sum of all losses over the total count, rounded once. NaN if there were none."""
+        """The exact sum of all losses over the total count, rounded once, or NaN for none."""
         if self._loss is None:
             raise RuntimeError("loss is known only after the global_batch() block has ended well")
         return self._loss

@@ -17,7 +17,11 @@ class Buffers:
 
     def holding_samples(self) -> list[str]:
         provenance = self._state.provenance
-        return [name for name, x in provenance.buffers if not (x.requires_grad or provenance.is_shared(x))]
+        return [
+            name
+            for name, x in provenance.buffers
+            if not (x.requires_grad or provenance.is_shared(x))
+        ]
 
     def _changed(self) -> dict[str, Tensor]:
         running = set(map(id, self._state.running_statistics))

@@ -20,7 +20,7 @@ def whole(shape: Sequence[int]) -> Tensor:
 
 def _offsets(where: Tensor, device: torch.device) -> list[Tensor]:
     """Return a tensor for each axis. They broadcast, and add up to the cells."""
-    offsets = [torch.full((), where.storage_offset(), device=device)]
+    offsets = [torch.full((), int(where.storage_offset()), device=device)]
     for axis, (size, stride) in enumerate(zip(where.shape, where.stride(), strict=True)):
         steps = torch.arange(size, device=device).view(size, *[1] * (where.ndim - 1 - axis))
         offsets = [*offsets, steps * stride] if axis else [steps * stride + offsets[0]]

@@ -107,12 +107,13 @@ def _deposit(cut: Cut, call: Call, grad: Tensor, arguments: list[Any]) -> None:
         given = [_steady(x, at in call.positions) for at, x in enumerate(arguments)]
         grad = grad.detach()
     rule = RULES[cut.op.partition(".")[2]].pieces
+
+    def pieces(at: int, where: Tensor) -> Any:
+        return rule(at, where, grad, call.others, *given, **call.options)
+
     for at, place in cut.places.items():
-        pieces = functools.partial(rule, at)
         try:
-            cut.state.ledger.deposit(
-                place, lambda where, f=pieces: f(where, grad, call.others, *given, **call.options)
-            )
+            cut.state.ledger.deposit(place, functools.partial(pieces, at))
         except Unsupported:
             raise cut.state.refusal(cut.state.ledger.names_in(place), cut.op) from None
 

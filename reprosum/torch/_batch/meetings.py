@@ -46,7 +46,9 @@ def _name(op: Any) -> str:
 
 
 def _broadcasts(op: Any) -> bool:
-    tags = [each.tags for each in overloads(_name(op))] if hasattr(torch.ops.aten, _name(op)) else []
+    tags = (
+        [each.tags for each in overloads(_name(op))] if hasattr(torch.ops.aten, _name(op)) else []
+    )
     return _name(op) in _BROADCASTING or any(torch.Tag.pointwise in each for each in tags)
 
 
@@ -129,7 +131,9 @@ def _tapped(
     state.provenance.unshare(first)
     if not tapped:
         return out
-    saved = [at for at in tensors if at not in tapped and not state.provenance.is_shared(arguments[at])]
+    saved = [
+        at for at in tensors if at not in tapped and not state.provenance.is_shared(arguments[at])
+    ]
     rest = [None if at in saved else x for at, x in enumerate(arguments)]
     is_masked = _name(op) == "mul" and is_first
     keeps_shape = is_masked and all(_repeat_nothing(x, first.shape) for x in tapped.values())
@@ -220,7 +224,9 @@ def _catch_instance_norm(op: Any, keys: Any, *arguments: Any) -> Any:
             state.provenance.unshare(running)
 
 
-def compose(state: State, name: str, compute: Callable[..., Any], arguments: Any, options: Any) -> Any:
+def compose(
+    state: State, name: str, compute: Callable[..., Any], arguments: Any, options: Any
+) -> Any:
     """Run one of the mode's composites, so that the ops on its weights are seen."""
     if name in _RECURRENT:  # a first state is each sample's own, though it be zeros or a weight
 

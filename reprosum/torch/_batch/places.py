@@ -87,11 +87,13 @@ class Places:
 
     def of(self, x: Tensor) -> Place | None:
         """Return a weight's place, unless it has to do with a leaf that is not of this batch."""
-        node = x.grad_fn
+        node: Any = x.grad_fn
         if node is not None and (self._token, x.output_nr) in node.metadata:
             place: Place = node.metadata[self._token, x.output_nr]
             return place
-        numbers = [self.numbers.get(id(leaf), -1) for leaf in ([x] if node is None else _leaves(node))]
+        numbers = [
+            self.numbers.get(id(leaf), -1) for leaf in ([x] if node is None else _leaves(node))
+        ]
         if not numbers or min(numbers) < 0 or x.is_complex() or x.layout is not torch.strided:
             return None
         with plain():
@@ -102,8 +104,9 @@ class Places:
 
     def keep(self, outs: list[Tensor], places: list[Place]) -> None:
         for out, place in zip(outs, places, strict=True):
-            if out.grad_fn is not None and out.is_floating_point() and out.layout is torch.strided:
-                out.grad_fn.metadata[self._token, out.output_nr] = place
+            node: Any = out.grad_fn
+            if node is not None and out.is_floating_point() and out.layout is torch.strided:
+                node.metadata[self._token, out.output_nr] = place
 
 
 def moved(

@@ -19,7 +19,9 @@ class Ranks:
     def __init__(self, group: Any) -> None:
         is_alone = group is None and not (dist.is_available() and dist.is_initialized())
         self.group = group
-        self.rank, self.size = (0, 1) if is_alone else (dist.get_rank(group), dist.get_world_size(group))
+        self.rank, self.size = (
+            (0, 1) if is_alone else (dist.get_rank(group), dist.get_world_size(group))
+        )
         if self.rank < 0:
             raise ValueError("this rank is not in the group that was given to global_batch()")
         self.failure: Exception | None = None  # all ranks know of it, so no more rounds follow

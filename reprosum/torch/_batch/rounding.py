@@ -30,7 +30,7 @@ def _by_estimates(tallies: list[Tally], count: int, ranks: Ranks) -> list[Tensor
     estimates = [tally.estimate(ranks.size + _OWN_ROUNDINGS) for tally in tallies]
     ranks.add(estimates)
     brackets = [_bracket(estimates.pop(0), count, tally.dtype) for tally in tallies]
-    # The ranks' float sums need not be alike, so a cell is open if it is on any. To add bools is OR.
+    # The ranks' float sums may differ, so a cell is open if it is on any. Bools add as OR.
     ranks.add([is_open for _, is_open in brackets])
     chosen = [is_open.nonzero()[:, 0] for _, is_open in brackets]
     totals = [x.exactly(y[1], at) for x, y, at in zip(tallies, brackets, chosen, strict=True)]

@@ -52,4 +52,6 @@ class State:
     @staticmethod
     def refusal(names: str, op: str, why: str = "") -> NotImplementedError:
         why = why or "whose sum over the samples it cannot take exactly"
-        return NotImplementedError(f"in global_batch(), a gradient reaches {names} through {op}, {why}")
+        return NotImplementedError(
+            f"in global_batch(), a gradient reaches {names} through {op}, {why}"
+        )

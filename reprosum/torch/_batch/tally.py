@@ -1,6 +1,5 @@
 """One tensor's unrounded gradient, and the memory that all of them share."""
 
-
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -104,7 +103,9 @@ class Budget:
         self.bytes = 0  # at least what is kept
 
     def _kept(self) -> int:
-        return sum({at: size for each in self.tallies for at, size in each.storages.items()}.values())
+        return sum(
+            {at: size for each in self.tallies for at, size in each.storages.items()}.values()
+        )
 
     def add(self, tally: Tally, piece: Piece) -> None:
         self.tallies[tally] = None

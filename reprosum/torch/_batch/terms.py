@@ -165,11 +165,9 @@ def _batch_norm(at: int, where: Tensor, grad: Tensor, saved: Any, x: Tensor, *re
 
 @_rule("_embedding_bag", at=(0,))
 def _embedding_bag(_: int, where: Tensor, grad: Tensor, saved: Any, *arguments: Any) -> Pieces:
-    defaults = None, None, None, False, 0, False, None, False, -1
-    _, indices, offsets, by_frequency, mode, _, scales, _, padding = (
-        *arguments,
-        *defaults[len(arguments) :],
-    )
+    defaults = [None, None, None, False, 0, False, None, False, -1]
+    given: list[Any] = [*arguments, *defaults[len(arguments) :]]
+    indices, offsets, by_frequency, mode, _, scales, _, padding = given[1:]
     (sizes, chosen), device = saved[1:], grad.device
     if by_frequency:
         raise Unsupported

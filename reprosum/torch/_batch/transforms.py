@@ -99,14 +99,20 @@ class Transform:
     def _grad(self, edges: Any, grads: Any, inputs: Any, creates_graph: bool = False) -> Any:
         with _without_hooks(self._parameters), without_autocast():
             return compat.start_of_backward(
-                tuple(edges), tuple(grads), True, creates_graph, tuple(inputs), True, accumulate_grad=False
+                tuple(edges),
+                tuple(grads),
+                True,
+                creates_graph,
+                tuple(inputs),
+                True,
+                accumulate_grad=False,
             )
 
     def _digest_of(self, grad: Tensor) -> bytes:
         digest = hashlib.sha256()
         for each in self._grad([self._edge], [grad], self._parameters):
             with plain():
-                digest.update(b"" if each is None else _bits(each).cpu().numpy())
+                digest.update(b"" if each is None else _bits(each).cpu().numpy().data)
         return digest.digest()
 
     @functools.cached_property

@@ -104,7 +104,11 @@ _OVERRIDES: list[tuple[Any, str, Callable[..., Any]]] = [
     (torch.ScriptMethod, "__call__", _run_script),
     (compat.OpOverload, "decompose", _decompose),
     *((*each, unfused.step) for each in compat.FUSED_STEPS),
-    (torch.autograd, "_engine_run_backward", _in_a_batch(lambda x, *a, **k: x.run_backward(*a, **k))),
+    (
+        torch.autograd,
+        "_engine_run_backward",
+        _in_a_batch(lambda x, *a, **k: x.run_backward(*a, **k)),
+    ),
     (torch.nn.parallel.DistributedDataParallel, "forward", _in_a_batch(_without_ddp)),
     (torch.nn.functional, "_verify_batch_size", _in_a_batch(_verify_batch_size)),
     (torch.nn.SyncBatchNorm, "forward", _in_a_batch(_as_batch_norm)),

@@ -18,7 +18,6 @@ from reprosum._core.elementwise.philox import WORD, philox
 from reprosum.torch._ops.common import WIDE, apply
 from reprosum.torch._scopes import Scopes
 
-
 Integers = NDArray[np.int64]
 
 # A ragged counter holds an element's last two coordinates, and stays exact in float64.
