@@ -318,6 +318,11 @@ CALLS: dict[str, Callable[..., Any]] = {
     **_each(
         torch.sparse, "sum softmax log_softmax", lambda f: lambda sparse: f(sparse, 1), ", sparse"
     ),
+    **_each(
+        aten,
+        "_sparse_softmax_backward_data _sparse_log_softmax_backward_data",
+        lambda f: lambda sparse: f(sparse, sparse, 1, sparse),
+    ),
     "solve_triangular": lambda matrix: linalg.solve_triangular(matrix, matrix, upper=True),
     "triangular_solve": lambda matrix: aten.triangular_solve(matrix, matrix),
     "cholesky_solve": lambda matrix: matrix.cholesky_solve(aten.cholesky(matrix)),

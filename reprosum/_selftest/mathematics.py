@@ -70,9 +70,12 @@ def _histograms(x: Tensor, y: Tensor) -> Any:
 
 def _draws(x: Tensor, y: Tensor) -> Any:
     sizes, aside = x[0, 0].abs() * 9 + 0.1, y[0, 0].sigmoid()
-    gammas, shares = torch._standard_gamma(sizes), torch._sample_dirichlet(sizes)
+    gammas, shares = torch.ops.aten._standard_gamma(sizes), torch.ops.aten._sample_dirichlet(sizes)
     totals = sizes.sum(1, keepdim=True).expand_as(sizes)
-    slopes = torch._standard_gamma_grad(sizes, gammas), torch._dirichlet_grad(shares, sizes, totals)
+    slopes = (
+        torch.ops.aten._standard_gamma_grad(sizes, gammas),
+        torch.ops.aten._dirichlet_grad(shares, sizes, totals),
+    )
     counts = torch.poisson(sizes), torch.binomial(sizes.round(), aside)
     return gammas, shares, slopes, counts, x.clone().cauchy_(), x.clone().geometric_(0.1)
 

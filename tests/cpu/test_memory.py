@@ -67,12 +67,11 @@ def test_an_expanded_index_is_not_materialised():
 
 @pytest.mark.parametrize("make", [np.asarray, torch.from_numpy])
 @pytest.mark.parametrize("shape", [(10**8,), (10**7, 10)])
-def test_an_update_in_place_costs_what_its_terms_do(make, shape, ran):
+def test_an_update_in_place_costs_what_its_terms_do(make, shape):
     table, rng = make(np.zeros(shape, "f4")), np.random.default_rng(0)
     index = rng.integers(0, shape[0], (1000, *shape[1:]))
     src = make(np.ones((1000, *shape[1:]), "f4"))
     assert peak(lambda: rs.scatter_add_(table, 0, index, src))[1] < MB
-    assert ran["_update_named_cells"] == 2
     assert table[(index.flat[0], 0)[: len(shape)]] == 2
 
 

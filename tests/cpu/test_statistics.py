@@ -93,6 +93,7 @@ def test_rung_3_runs_only_when_it_is_needed(ran):
     assert rs.cumsum([1e308, 1e308, -1e308]).tolist() == [1e308, np.inf, 1e308]
     assert rs.norm([3 * 2.0**600, 4 * 2.0**600]) == 5 * 2.0**600
     assert rs.var([0.1] * 77) == 0
+    assert rs.var([2.0**-520, 3 * 2.0**-520]) == 2.0**-1040
     assert ran["resolve_moments"] == 2 and ran["resolve_prefixes"] == 1
 
 

@@ -29,6 +29,11 @@ EXEMPT = {
     ("permuted|alone", "nextafter|multinomial|bernoulli"): "unrelated results pass for equal ones",
     ("permuted", "corrcoef"): "both axes of its result move",
     ("permuted", "(masked.)?prod, torch.float64"): "its bits are frozen in the order given",
+    (
+        "permuted",
+        "pca_lowrank|pinverse|logdet|norm.nuc"
+        "|linalg.(s?(log)?det|cond|lstsq.*|matrix_norm|p?inv.*|solve.*|svdvals|tensor(inv|solve))",
+    ): "a factorisation takes rows and columns in their order",
     ("device", "nn.functional.relu"): "a rule gives CUDA the CPU's sign of zero",
     (".*", "chalf"): "complex32 has no fingerprint",
 }

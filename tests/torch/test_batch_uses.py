@@ -2,6 +2,7 @@
 
 import functools
 
+import peft
 import pytest
 import torch
 from torch import nn
@@ -142,6 +143,7 @@ FORMULAS = {
         lambda x, q, w: ((q - q.detach()).repeat(len(x), 1) @ w).view(-1, 2, 6) @ x.mT,
         *((2, 6), (6, 6)),
     ),
+    "equal rows, multiplied": (lambda x, a, w: x @ ((a - a.detach()) @ w).exp(), (6, 2), (2, 6)),
     "own recurrence": (own_recurrence, (6,), (6, 6)),
     "attention bias": (
         lambda x, b: functional.scaled_dot_product_attention(x, x, x, b.permute(2, 1, 0)),
@@ -249,10 +251,13 @@ def test_an_encoder_and_decoder_gives_one_gradient_for_any_split():
     batches.assert_any_split_agrees(model, losses)
 
 
-@pytest.mark.parametrize("family", ["convnext", "swin"])
+@pytest.mark.parametrize("family", ["convnext", "swin", "beit", "dinov2"])
 def test_an_image_model_gives_one_gradient_for_any_split(family):
     torch.manual_seed(0)
+    patches = {**HEADS, "patch_size": 4}
     sizes = {
+        "beit": {**patches, "image_size": 16, "use_relative_position_bias": True},
+        "dinov2": {**patches, "image_size": 8},  # its position table is resized
         "convnext": {"hidden_sizes": [4, 8], "num_stages": 2},
         "swin": {"embed_dim": 4, "num_heads": [1, 2], "window_size": 2, "image_size": 16},
     }
@@ -261,3 +266,20 @@ def test_an_image_model_gives_one_gradient_for_any_split(family):
     )
     model = transformers.AutoModelForImageClassification.from_config(config)
     batches.assert_any_split_agrees(model, batches.classifying(torch.randn(12, 3, 16, 16)))
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize("method", ["DoRA", "prompt tuning"])
+def test_an_adapter_gives_one_gradient_for_any_split(method):
+    configs = {
+        "DoRA": peft.LoraConfig(r=2, init_lora_weights=False, lora_dropout=0.1, use_dora=True),
+        "prompt tuning": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+    }
+    model = peft.get_peft_model(batches.built(batches.language_model)[0], configs[method])
+    texts = torch.randint(60, (12, 6))
+
+    def losses(model, ids, step):
+        with rt.samples(ids, step=step):
+            return model(texts[ids]).logits.logsumexp(-1), None
+
+    batches.assert_any_split_agrees(model, losses)

@@ -12,7 +12,7 @@ _COMPLEX = """
     sum mean cumsum trace dot vdot mv mm bmm addmm addmv addr baddbmm addbmm matmul einsum add
     sub rsub mul abs sgn scatter_add index_add index_put put index_copy gather index_select
     repeat_interleave unfold take __getitem__ var std linalg.vector_norm
-    exp log sqrt pow angle reciprocal div.no_rounding_mode ldexp fft.fft fft.ifft2 fft.irfft
+    exp log sqrt pow angle reciprocal div.no_rounding_mode fft.fft fft.ifft2 fft.irfft
     fft.hfftn stft
 """
 _REAL = """

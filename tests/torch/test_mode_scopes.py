@@ -194,7 +194,7 @@ class Data(torch.utils.data.Dataset):
     def __len__(self):
         return 1
     def __getitem__(self, _):
-        return min(total(), AT_THE_TOP, torch.zeros(()).i0().item())
+        return min(total(), AT_THE_TOP, torch.ones(()).i0().item())
 
 if __name__ == "__main__":
     found = [total()]

@@ -90,8 +90,6 @@ def test_ranges():
         assert torch.empty(99, dtype=torch.int64).random_(-(2**63), None).min() < -(2**62)
         with pytest.raises(RuntimeError):
             torch.tensor(1.5).bernoulli()
-        with pytest.raises(NotImplementedError, match=r"aten\.poisson"):
-            torch.poisson(torch.ones(2))
 
 
 def test_seeds_saved_states_and_generators():

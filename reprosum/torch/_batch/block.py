@@ -83,7 +83,7 @@ class Recorder:
 
     def run_backward(self, engine: Any, roots: Any, *rest: Any, **options: Any) -> Any:
         """Stand in for autograd's engine. `rest` has the gradients, two flags and the inputs."""
-        state, was_depositing = self.state, self.state.is_depositing
+        state, was_depositing = self.state, self.state.ledger.is_depositing
         for x in tensors_in(rest[3]):
             if (place := state.place_of(x)) is not None:
                 raise NotImplementedError(
@@ -92,7 +92,7 @@ class Recorder:
                 )
         try:
             if rest[3]:
-                state.is_depositing = False
+                state.ledger.is_depositing = False
                 return engine(roots, *rest, **options)
             cut = tuple(map(self._cut, roots))
             nodes = [x.node if isinstance(x, GradientEdge) else x.grad_fn for x in cut]
@@ -102,7 +102,7 @@ class Recorder:
                 return engine(cut, *rest, **options)
             return self._run_part(lambda: engine(cut, *rest, **options), tensors_in(cut), nodes)
         finally:
-            state.is_depositing = was_depositing
+            state.ledger.is_depositing = was_depositing
 
     def _cut(self, root: Any) -> Any:
         place = self.state.place_of(root) if isinstance(root, Tensor) else None
@@ -123,7 +123,7 @@ class Recorder:
             next((len(x) for x in losses if x.ndim), None) if batch is None else len(batch.ids)
         )
         graph.require_exact(state, nodes, samples)
-        state.is_depositing = True
+        state.ledger.is_depositing = True
         try:
             out = run()
             state.ledger.end_part()

@@ -34,7 +34,7 @@ class Cut:
                 f"this graph was made inside global_batch(), so the gradient of {self.names()} "
                 "can only be taken there; call backward() before the block ends"
             )
-        return self.state.is_depositing
+        return self.state.ledger.is_depositing
 
 
 class Entry(torch.autograd.Function):

@@ -30,6 +30,7 @@ class _Account:
 class Ledger:
     def __init__(self, parameters: list[Tensor], names: list[str]) -> None:
         self.parameters, self.names = parameters, names
+        self.is_depositing = False  # whether the running backward pass would write to .grad
         self.sparse: set[int] = set()  # tables that were asked for sparse gradients...
         self._dense: set[int] = set()  # ...which a product overrules
         self._budget = Budget(sum(x.numel() for x in parameters if x.requires_grad))
@@ -66,7 +67,9 @@ class Ledger:
                     f"global_batch() has no exact sum for {self._named(complexes)}, which is "
                     "complex; hold its real and imaginary parts instead"
                 )
+            self.is_depositing = False  # its probes are backward passes too
             self._of_this_part[edge] = Transform(source, self.parameters)
+            self.is_depositing = True
         return self._of_this_part[edge]
 
     def deposit(self, place: Place, pieces: Callable[[Tensor], Iterable[Piece]]) -> None:

@@ -123,10 +123,10 @@ class Product:
     def _runs(self) -> list[list[Pair]]:
         runs: list[list[Pair]] = []
         outer, length = self.item_axes + self.row_axes, LONGEST_SUM
-        before = [slice(None)] * outer
         for left, right in self.pairs:
             for tile in tiles_within(left.shape[outer:], LONGEST_SUM):
-                pair = left[(*before, *tile)], right[(*before, *tile)]
+                inner: Any = ..., *tile
+                pair = left[inner], right[inner]
                 more = math.prod(pair[0].shape[outer:])
                 if length + more > LONGEST_SUM:
                     runs.append([])

@@ -58,9 +58,13 @@ def _is_in_a_module() -> bool:
     return frame is not None or compat.running_node() is not None
 
 
+# Tables of indices outlive the batch that made them, since models keep them in caches of their own.
+_shared_indices: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
 class Provenance:
     def __init__(self, parameters: Iterable[Tensor]) -> None:
-        self._shared: weakref.WeakSet[Any] = weakref.WeakSet(map(_storage, parameters))
+        self._shared = _shared_indices | map(_storage, parameters)
         self._modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self.buffers: list[tuple[str, Tensor]] = []
         self.meetings: dict[int, str] = {}  # by its node's number, each op that kept its weights
@@ -70,6 +74,7 @@ class Provenance:
 
     def unshare(self, x: Tensor) -> None:
         self._shared.discard(_storage(x))
+        _shared_indices.discard(_storage(x))
 
     def adopt(self, module: torch.nn.Module) -> None:
         """Share what a module and its children hold, before they can have seen this batch."""
@@ -82,7 +87,8 @@ class Provenance:
             buffers = dict(each.named_buffers(prefix, recurse=False))
             self.buffers += [x for x in buffers.items() if not torch.nn.parameter.is_lazy(x[1])]
             # An attribute that is a slice could be one of the data set.
-            owned = [x for x in vars(each).values() if isinstance(x, Tensor) and _is_whole(x)]
+            held = [[*x.values()] if type(x) is dict else x for x in vars(each).values()]
+            owned = [x for x in tensors_in(*held) if _is_whole(x)]
             for x in *each.parameters(recurse=False), *buffers.values(), *owned:
                 if not (x.requires_grad or torch.nn.parameter.is_lazy(x)):
                     self._shared.add(_storage(x))
@@ -108,10 +114,13 @@ class Provenance:
             is_shared = results[0].ndim == 0 or are_positions or _is_in_a_module()
         if is_shared:
             self._shared.update(map(_storage, results))
+            _shared_indices.update(_storage(x) for x in results if not x.is_floating_point())
         elif writes:
             for x in results:
                 self.unshare(x)
 
 
 def _is_whole(x: Tensor) -> bool:
+    if torch.nn.parameter.is_lazy(x):
+        return False
     return x.layout is not torch.strided or x.nbytes >= x.untyped_storage().nbytes()

@@ -25,7 +25,7 @@ class State:
         self.ledger = Ledger(parameters, names)
         self.places = Places(parameters)
         self.provenance = Provenance(parameters)
-        self.is_open, self.is_depositing = True, False
+        self.is_open = True
         self.parts = 0
         self.has_batch_norm = self.is_in_instance_norm = False
         self.running_statistics: list[Tensor] = []

@@ -22,7 +22,7 @@ def step(
         inverse = grad_scale.double().reciprocal().float()
         for grad in lists[1]:
             given = (x.to(grad.device) for x in (torch.zeros_like(inverse), inverse))
-            torch._amp_foreach_non_finite_check_and_unscale_([grad], *given)
+            torch.ops.aten._amp_foreach_non_finite_check_and_unscale_([grad], *given)
     if "capturable" in options:
         options["capturable"] = False
     name = original.__name__.replace("_fused", "_single_tensor")
