@@ -112,6 +112,31 @@ def test_long_sums_of_wide_layers_are_the_same_kept_or_folded(monkeypatch):
     assert_same_bits(kept["weight"][1022:1026, :3], wanted)
 
 
+def test_an_infinity_beside_a_zero_gradient_still_gives_nan():
+    layer, x = nn.Linear(2, 1, bias=False), torch.tensor([[1.0, 2.0], [math.inf, 3.0], [4.0, 5.0]])
+    with rt.global_batch(layer) as batch:
+        batch.backward(Seeded.apply(layer(x), torch.tensor([[3.0], [0.0], [0.0]])))
+    assert math.isnan(layer.weight.grad[0, 0]) and layer.weight.grad[0, 1] == 2
+
+
+@pytest.mark.usefixtures("either_way")
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("kind", ["cancelling", "ties", "specials"])
+def test_a_few_rows_of_a_large_table_are_the_oracles(kind, is_tied):
+    rng = np.random.default_rng(5)
+    g, tokens = hard(rng, kind, (12, 3, 4), np.float32), rng.integers(5, size=(12, 3)) * 20
+    table = nn.Embedding(100, 4, padding_idx=20)
+    with rt.global_batch(table) as batch:
+        for part in SPLIT:
+            batch.backward(Seeded.apply(table(tensor(tokens[part])), tensor(g[part])), 3)
+        if is_tied:
+            batch.backward(torch.zeros(1, 4) @ table.weight.T, 0)
+    picks = (tokens.reshape(36, 1) == np.arange(100)) & (np.arange(100) != 20)
+    columns = [g.reshape(36, 4)[pick].T.tolist() for pick in picks.T]
+    wanted = [oracle.total(terms, np.float32, 9) for row in columns for terms in row]
+    assert_same_bits(table.weight.grad, oracle.as_array(wanted, (100, 4), np.float32))
+
+
 def test_a_transformed_tensor_is_rounded_once_and_sent_back_once():
     weight, x = torch.randn(50, requires_grad=True), torch.randn(12, 50)
     with rt.global_batch([weight]) as batch:

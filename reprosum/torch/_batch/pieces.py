@@ -17,8 +17,10 @@ from reprosum._jobs.tiling import tiles_within
 from reprosum.torch._batch import bins, cells
 from reprosum.torch._ops.common import WIDE
 
-# A gemm sums at most this many terms, which bounds its error, for at most this many lines a side.
-LONGEST_SUM, _MOST_LINES = 2048, 1024
+# A block has at most this many terms a cell, and this many lines a side.
+LONGEST_SUM, _MOST_LINES = 1024, 512
+# An estimate's gemms are this short. Its error grows with that, and so do the cells left open.
+DEPTH = 256
 # One cell by itself costs about as much as this many in a gemm of slices.
 _COST_OF_A_CELL = 64
 
@@ -49,10 +51,19 @@ class Terms:
     def tensors(self) -> list[Tensor]:
         return [self.values] if self.where.is_meta else [self.values, self.where]
 
-    def is_worth_keeping(self, count: int) -> bool:
+    def worth_keeping(self, shape: tuple[int, ...]) -> "Rows | None":
         """A few rows of a large table take less memory than the table's bins."""
-        is_plain = self.factors is None and self.where.shape == self.values.shape
-        return is_plain and self.values.dtype != WIDE and 2 * self.values.numel() <= count
+        where, width = self.where, shape[-1] if len(shape) > 1 else 1
+        if self.factors is not None or where.shape != self.values.shape:
+            return None
+        if where.is_meta or 2 * where.numel() > math.prod(shape) or where.numel() % width:
+            return None
+        where, values = where.reshape(-1, width), self.values.reshape(-1, width)
+        is_used, rows = where.amax(1) != cells.NOWHERE, where[:, 0] // width
+        if not is_used.all():
+            where, values, rows = where[is_used], values[is_used], rows[is_used]
+        whole = rows[:, None] * width + torch.arange(width, device=where.device)
+        return Rows(rows.to(values.device), values) if torch.equal(where, whole) else None
 
     def add_exactly(self, totals: ExactTotals) -> None:
         if self.factors is None:
@@ -60,16 +71,34 @@ class Terms:
         else:
             bins.add_products(totals, self.where, self.values, self.factors)
 
+
+@dataclasses.dataclass(eq=False)
+class Rows:
+    """Terms that fill whole rows of a table."""
+
+    rows: Tensor
+    values: Tensor
+
+    def tensors(self) -> list[Tensor]:
+        return [self.rows, self.values]
+
+    def add_exactly(self, totals: ExactTotals) -> None:
+        if len(self.rows):
+            bins.add_rows(totals, self.values, self.rows)
+
     def add_roughly(self, estimate: Tensor) -> int:
         """Return the most additions that this made to one cell."""
-        cells.add_at(estimate, self.where, torch.stack([self.values, self.values.abs()]).to(WIDE))
-        return cells.repeats(self.where, estimate.device)
+        for plane, terms in zip(estimate, (self.values, self.values.abs()), strict=True):
+            plane.view(-1, terms.shape[1]).index_add_(0, self.rows, terms.to(WIDE))
+        return int(self.rows.bincount(minlength=1).max())
 
     def add_chosen(self, totals: ExactTotals, is_chosen: Tensor, chosen: Tensor) -> bool:
         """Add to the totals of the chosen cells alone. Say whether that was worth doing."""
-        found, at = cells.find(self.where, is_chosen)
+        width = self.values.shape[1]
+        at, columns = is_chosen.view(-1, width)[self.rows].nonzero(as_tuple=True)
         if len(at):
-            bins.add_rows(totals, self.values[found][:, None], torch.searchsorted(chosen, at))
+            slots = torch.searchsorted(chosen, self.rows[at] * width + columns)
+            bins.add_rows(totals, self.values[at, columns][:, None], slots)
         return True
 
 
@@ -106,8 +135,8 @@ class Product:
         held = [x for pair in self.pairs for x in pair]
         return held if self.where.is_meta else [*held, self.where]
 
-    def is_worth_keeping(self, count: int) -> bool:
-        return all(x.dtype != WIDE for x in self.tensors())
+    def worth_keeping(self, shape: tuple[int, ...]) -> Self:
+        return self
 
     def layout(self) -> Any:
         """Products with equal layouts can be joined, as a recurrent layer's many short ones are."""
@@ -156,19 +185,23 @@ class Product:
                         yield self.where[*items, *down, *across], left, right
 
     def add_exactly(self, totals: ExactTotals) -> None:
-        is_long = not self.is_worth_keeping(0)
+        is_long = any(x.dtype == WIDE for x in self.tensors())
         for where, left, right in self._blocks(self._runs()):
             bins.add_matmul(totals, where, left, right, is_long)
 
     def add_roughly(self, estimate: Tensor) -> int:
-        runs = self._runs()
+        runs, measured = self._runs(), None
         for where, left, right in self._blocks(runs):
             both = left.new_empty(2, len(left), left.shape[1], right.shape[1])
-            torch.bmm(left, right.mT, out=both[0])
-            lengths = [x.square().sum(-1).sqrt_() for x in (left, right)]  # Cauchy and Schwarz
-            torch.mul(lengths[0][..., None], lengths[1][:, None], out=both[1])
+            both[0] = 0
+            for x, y in zip(left.split(DEPTH, -1), right.split(DEPTH, -1), strict=True):
+                both[0] += torch.bmm(x, y.mT, out=both[1])
+            if right is not measured:  # it serves several tiles
+                measured, of_right = right, right.square().sum(-1).sqrt_()
+            # Cauchy and Schwarz bound the magnitudes.
+            torch.mul(left.square_().sum(-1).sqrt_()[..., None], of_right[:, None], out=both[1])
             cells.add_at(estimate, where, both)
-        return len(runs) * cells.repeats(self.where, estimate.device)
+        return LONGEST_SUM // DEPTH + len(runs) * cells.repeats(self.where, estimate.device)
 
     def add_chosen(self, totals: ExactTotals, is_chosen: Tensor, chosen: Tensor) -> bool:
         found, at = cells.find(self.where, is_chosen)
@@ -184,3 +217,4 @@ class Product:
 
 
 Piece = Terms | Product
+Kept = Rows | Product

@@ -46,6 +46,16 @@ def _by_bins(tallies: list[Tally], count: int, ranks: Ranks) -> list[Tensor]:
     return [from_view(x.totals.result(NUMPY_DTYPES[x.dtype], count)) for x in tallies]
 
 
+def _by_rows(tally: Tally, rows: list[int], count: int, ranks: Ranks) -> Tensor:
+    index = torch.tensor(rows, dtype=torch.int64, device=tally.device)
+    ranks.merge([totals := tally.of_rows(index)])
+    out = torch.zeros(tally.shape, dtype=tally.dtype, device=tally.device)
+    if rows:
+        values = from_view(totals.result(NUMPY_DTYPES[tally.dtype], count)).view(len(rows), -1)
+        out.view(-1, values.shape[1])[index] = values
+    return out
+
+
 def _buckets(numbers: list[int], sizes: list[int]) -> Iterator[list[int]]:
     bucket: list[int] = []
     for number in numbers:
@@ -59,11 +69,20 @@ def _buckets(numbers: list[int], sizes: list[int]) -> Iterator[list[int]]:
 
 def rounded(tallies: list[Tally], count: int, ranks: Ranks) -> list[Tensor]:
     """Return each sum over count. Every rank gives the same tallies, and they are used up."""
-    everyones = ranks.gather("the rounding", [bool(tally.kept) for tally in tallies])
-    keeps = [any(each) for each in zip(*everyones, strict=True)]
-    sizes, results = [tally.totals.cells for tally in tallies], {}
+    for tally in tallies:
+        if tally.totals.nbytes and tally.totals.cells > BUCKET_WORDS:
+            tally.fold()  # an estimate beside its bins would take too much memory
+    everyones = ranks.gather("the rounding", [(bool(x.kept), x.rows_in_use()) for x in tallies])
+    sizes, keeps, results = [tally.totals.cells for tally in tallies], {}, {}
+    for at, said in enumerate(zip(*everyones, strict=True)):
+        if all(rows is not None for _, rows in said):
+            used = sorted({row for _, rows in said for row in rows})
+            results[at] = _by_rows(tallies[at], used, count, ranks)
+            tallies[at].clear()
+        else:
+            keeps[at] = any(is_kept for is_kept, _ in said)
     # The smallest go first, which frees their factors before the largest estimate is made.
-    order = sorted(range(len(tallies)), key=sizes.__getitem__)
+    order = sorted(keeps, key=sizes.__getitem__)
     for is_kept, way in (False, _by_bins), (True, _by_estimates):
         for bucket in _buckets([at for at in order if keeps[at] == is_kept], sizes):
             outs = way([tallies[at] for at in bucket], count, ranks)

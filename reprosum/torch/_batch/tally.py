@@ -11,15 +11,17 @@ from reprosum._core.summation import limbs
 from reprosum._engine.totals import ExactTotals
 from reprosum._libraries.torch.tensors import NUMPY_DTYPES, from_view, view_of
 from reprosum.torch._batch import bins
-from reprosum.torch._batch.pieces import LONGEST_SUM, Piece, Product
+from reprosum.torch._batch.pieces import DEPTH, Kept, Piece, Product, Rows
 from reprosum.torch._ops.common import WIDE
 
 # Bins and kept factors together stay within this many bytes a parameter...
-BYTES_A_PARAMETER = 36
+BYTES_A_PARAMETER = 20
 # ...except that factors may always take this many, since folding a few at a time is slow.
 LEAST_BYTES = 1 << 25
 
 _LEAST_EXPONENT = -1074
+# The margin covers errors of second order, and those of the bound itself, up to 2**45 additions.
+_UNIT = 1.02 * 2.0**-53
 
 
 class Tally:
@@ -31,13 +33,15 @@ class Tally:
 
     def clear(self) -> None:
         self.totals = bins.no_totals(math.prod(self.shape), self.device)
-        self.kept: dict[Any, Piece] = {}
+        self.kept: dict[Any, Kept] = {}
         self.versions: list[tuple[Tensor, int]] = []
         self.storages: dict[int, int] = {}  # the bytes at each address that is kept alive
 
-    def add(self, piece: Piece) -> None:
-        if self.dtype == WIDE or not piece.is_worth_keeping(self.totals.cells):
-            piece.add_exactly(self.totals)
+    def add(self, given: Piece) -> None:
+        is_narrow = self.dtype != WIDE and all(x.dtype != WIDE for x in given.tensors())
+        piece = given.worth_keeping(self.shape) if is_narrow else None
+        if piece is None:
+            given.add_exactly(self.totals)
             return
         for x in piece.tensors():
             self.versions.append((x, x._version))
@@ -46,7 +50,7 @@ class Tally:
         if held is not piece and isinstance(held, Product) and isinstance(piece, Product):
             held.pairs += piece.pairs
 
-    def _pieces(self) -> list[Piece]:
+    def _pieces(self) -> list[Kept]:
         if any(x._version != version for x, version in self.versions):
             raise RuntimeError(
                 "an activation or a gradient was changed in place after backward() had used it, "
@@ -59,8 +63,24 @@ class Tally:
             piece.add_exactly(self.totals)
         self.kept, self.versions, self.storages = {}, [], {}
 
+    def rows_in_use(self) -> list[int] | None:
+        """Return the table's rows that have terms, unless it has other terms too."""
+        tables = [x.rows for x in self.kept.values() if isinstance(x, Rows)]
+        if self.totals.nbytes or len(tables) < len(self.kept):
+            return None
+        return torch.cat(tables).unique().tolist() if tables else []
+
+    def of_rows(self, rows: Tensor) -> ExactTotals:
+        """Return the totals of these sorted rows, which include all that are in use."""
+        width = self.shape[-1] if len(self.shape) > 1 else 1
+        totals = bins.no_totals(len(rows) * width, self.device)
+        for piece in self._pieces():
+            if isinstance(piece, Rows):
+                Rows(torch.searchsorted(rows, piece.rows), piece.values).add_exactly(totals)
+        return totals
+
     def estimate(self, more_additions: int) -> Tensor:
-        """Return each cell's sum in float64, and twice a bound on its error.
+        """Return each cell's sum in float64, and a bound on its error.
 
         A term that passes through n additions, in any order, errs by at most n / 2**53 of itself.
         """
@@ -69,7 +89,7 @@ class Tally:
             planes += from_view(self.totals.result(NUMPY_DTYPES[WIDE]))
             planes[1].abs_()
         additions = sum(piece.add_roughly(planes) for piece in self._pieces())
-        planes[1] *= (LONGEST_SUM + additions + more_additions) * 2.0**-52
+        planes[1] *= (DEPTH + additions + more_additions) * _UNIT
         if self.totals.first * limbs.WIDTH < _LEAST_EXPONENT:
             planes[1] += 2.0**-1022
         return planes

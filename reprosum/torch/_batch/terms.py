@@ -20,6 +20,9 @@ from reprosum.torch._ops.table import Function, Unsupported
 
 Pieces = Iterator[Piece]
 
+# With fewer idle rows than this, leaving them out costs more than it saves.
+_IDLE_SHARE = 1 / 8
+
 
 class Rule(NamedTuple):
     pieces: Callable[..., Pieces]
@@ -59,6 +62,20 @@ def _product(where: Tensor, left: Tensor, right: Tensor) -> Pieces:
     yield Product(where.squeeze(tuple(summed)), [(left, right)], len(kept), 1)
 
 
+def _without_idle_rows(x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    """Padding, and positions that no loss reads, have a gradient of zeros."""
+    if not (x.numel() and grad.numel()) or x.shape[:-1] != grad.shape[:-1]:
+        return x, grad
+    is_idle = grad[..., 0] == 0
+    if int(is_idle.sum()) < _IDLE_SHARE * is_idle.numel():
+        return x, grad
+    is_idle = (grad.amax(-1) == 0) & (grad.amin(-1) == 0) & x.sum(-1).isfinite()
+    used = (~is_idle).flatten().nonzero()[:, 0]
+    if len(used) > (1 - _IDLE_SHARE) * is_idle.numel():
+        return x, grad
+    return x.flatten(0, -2).index_select(0, used), grad.flatten(0, -2).index_select(0, used)
+
+
 @_rule("matmul", "mm", "bmm", "mv", "dot", "vdot", at=(0, 1, 2))
 def _matmul(at: int, where: Tensor, grad: Tensor, _: Any, a: Tensor, b: Tensor, *__: Any) -> Pieces:
     if at == 2:
@@ -68,6 +85,8 @@ def _matmul(at: int, where: Tensor, grad: Tensor, _: Any, a: Tensor, b: Tensor, 
         b, grad, where = b[:, None], grad[..., None], where[:, None] if at else where
     if a.ndim == 1:
         a, grad, where = a[None], grad[..., None, :], where if at else where[None]
+    if at and b.ndim == 2 and a.layout is grad.layout is torch.strided:
+        a, grad = _without_idle_rows(a, grad)
     yield from _product(where, a.mT, grad.mT) if at else _product(where, grad, b)
 
 
