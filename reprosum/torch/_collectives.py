@@ -36,21 +36,27 @@ def _bytes(flat: Tensor) -> Tensor:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # a short vector has any stride
 
 
-def _reduce_flat(flat: Tensor, mean: bool, group: Any) -> None:
-    """Each rank receives everyone's terms for one shard, sums them, and sends that to the others.
+def reduce_shards(flat: Tensor, sizes: list[int], mean: bool, group: Any) -> Tensor:
+    """Each rank receives everyone's terms for its shard, of these sizes, and returns their sum.
 
-    That is the traffic of a ring all-reduce. Values travel as bytes, which every backend takes.
+    Values travel as bytes, which every backend takes.
     """
-    ranks, rank = dist.get_world_size(group), dist.get_rank(group)
+    ranks, own = len(sizes), sizes[dist.get_rank(group)]
     if flat.numel() == 0:
-        return
-    shards = flat.tensor_split(ranks)
-    own, sizes = shards[rank], [shard.nbytes for shard in shards]
+        return flat
     like = LIBRARY.view_of(flat, "tensor")  # on the CPU, NumPy's memory is the quicker to fill
-    received = tensors.from_view(backend_of(like).empty(like, (ranks * len(own),), like.dtype))
-    dist.all_to_all_single(_bytes(received), _bytes(flat), [own.nbytes] * ranks, sizes, group)
+    received = tensors.from_view(backend_of(like).empty(like, (ranks * own,), like.dtype))
+    coming, going = [own * flat.itemsize] * ranks, [size * flat.itemsize for size in sizes]
+    dist.all_to_all_single(_bytes(received), _bytes(flat), coming, going, group)
     function = reprosum.mean if mean else reprosum.sum
-    own.copy_(function(received.view(ranks, len(own)), 0, dtype=flat.dtype))
+    total: Tensor = function(received.view(ranks, own), 0, dtype=flat.dtype)
+    return total
+
+
+def reduce_flat(flat: Tensor, mean: bool, group: Any) -> None:
+    """Each rank sums one shard and sends it to the others: the traffic of a ring all-reduce."""
+    shards = flat.tensor_split(dist.get_world_size(group))
+    shards[dist.get_rank(group)].copy_(reduce_shards(flat, [*map(len, shards)], mean, group))
     sent = [
         dist.broadcast(_bytes(shard), group=group, group_src=source, async_op=True)
         for source, shard in enumerate(shards)
@@ -95,7 +101,7 @@ def all_reduce(tensor: Tensor, op: str = "sum", group: Any = None) -> Tensor:
     with torch.no_grad(), torch.inference_mode(tensor.is_inference()):
         values = tensor.detach()
         flat = values.resolve_conj().resolve_neg().contiguous().view(-1)
-        _reduce_flat(flat, op == "mean", group)
+        reduce_flat(flat, op == "mean", group)
         if flat.data_ptr() != values.data_ptr():
             values.copy_(flat.view(values.shape))
     return tensor
@@ -109,7 +115,7 @@ def ddp_hook(state: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tenso
     """
     gradients = tensors.operand(bucket.buffer(), "a gradient")
     with torch.no_grad():
-        _reduce_flat(gradients, True, state)
+        reduce_flat(gradients, True, state)
     done: torch.futures.Future[Tensor] = torch.futures.Future(
         devices=[gradients.device] if gradients.device.type == "cuda" else None
     )

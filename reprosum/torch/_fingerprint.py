@@ -13,6 +13,7 @@ from reprosum._core.formats import NOT_A_NUMBER, infinity_bits, special_bits
 from reprosum._jobs.dtypes import Array, encoding_of, is_integral, part_dtype
 from reprosum._libraries import ndarrays
 from reprosum._libraries.torch import tensors
+from reprosum.torch._sharded.presence import whole
 from reprosum.torch._sparse import to_dense
 
 
@@ -50,7 +51,7 @@ def _pieces(given: Any, all_buffers: bool) -> Iterator[Any]:
     elif isinstance(given, torch.optim.Optimizer):
         given = given.state_dict()
     if isinstance(given, Tensor):
-        x = tensors.operand(to_dense(given.detach()), "module_or_tensors").cpu()
+        x = tensors.operand(to_dense(whole(given).detach()), "module_or_tensors").cpu()
         yield f"{str(x.dtype).removeprefix('torch.')}{tuple(x.shape)}".encode()
         yield canonical_bits(tensors.to_numpy(x)).data
     elif given is None or isinstance(given, str | bytes | numbers.Complex):
@@ -85,6 +86,7 @@ def fingerprint(module_or_tensors: Any, *, all_buffers: bool = False) -> str:
     For each tensor in turn it hashes the dtype's name and the shape, as in `float32(2, 3)`, then
     the little-endian bits in C order, with every NaN as the positive quiet one. Numbers, strings
     and None count too, so an optimiser's `state_dict()` will do. A mapping's keys do not count.
+    A DTensor counts as its whole, so all of its ranks must make the call.
 
     Args:
         all_buffers: Add the buffers that a module's `state_dict` leaves out, like rotary tables.

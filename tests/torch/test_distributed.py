@@ -117,8 +117,6 @@ def train_bert(group, is_exact):
 
 def collectives_in_the_mode(rank):
     with rt.reproducible():
-        with pytest.raises(NotImplementedError, match="ddp_hook"):
-            dist.all_reduce(torch.ones(2))
         dist.all_reduce(largest := torch.tensor(float(rank)), dist.ReduceOp.MAX)
         return largest.item(), train_with_ddp(ORDERS[0], True) == train_with_ddp(ORDERS[1], True)
 

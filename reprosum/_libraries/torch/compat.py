@@ -4,6 +4,7 @@ A missing name turns off the mode and traces, and nothing else: those that the p
 have a stand-in that errs on the safe side.
 """
 
+import functools
 import importlib
 import pkgutil
 from collections.abc import Callable
@@ -142,3 +143,19 @@ for _path in (
     "_decomp.decompositions._upsample_linear_vec",
 ):
     _private(_path)
+
+
+# These are slow to import, so each is looked up when it is first needed.
+WORK_OF_A_FUTURE = "_C._distributed_c10d._create_work_from_future"
+GROUP_NAMED = "distributed.distributed_c10d._resolve_process_group"
+FUNCTIONAL_COLLECTIVES = "distributed._functional_collectives"
+SHARDING_SPEC = "distributed.tensor._dtensor_spec.DTensorSpec"
+TENSOR_META = "distributed.tensor._dtensor_spec.TensorMeta"
+COMPOSED_MODULES = "distributed._composable_state._module_state_mapping"
+FSDP_GROUPS = "distributed.fsdp._fully_shard._fsdp_param_group"
+
+
+@functools.cache
+def lazily(path: str) -> Any:
+    found = _private(path, None)
+    return refuse() if found is None else found

@@ -1,6 +1,7 @@
 """Registers ops under torch.ops.reprosum, and takes each call by the quickest safe route."""
 
 import functools
+import pkgutil
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -155,6 +156,9 @@ def register(
             if needs_grad(*tensors):
                 return eager(*tensors, _Rest(arguments[count:]))
             return compute(*arguments)
+        if not torch.compiler.is_compiling() and any(hasattr(x, "device_mesh") for x in tensors):
+            # By name, since it builds on this layer, and DTensor is slow to import.
+            pkgutil.resolve_name("reprosum.torch._sharded.dispatch:register_our_ops")()
         if rules and not torch.compiler.is_compiling() and _is_transformed():
             return transformed(*tensors, _Rest(arguments[count:]))
         return op(*arguments)

@@ -1,110 +1,19 @@
-"""Batch norm, with its statistics taken exactly over the parts of all ranks."""
+"""Batch norm under global_batch."""
 
 import functools
-import math
 from collections.abc import Callable
-from fractions import Fraction
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from reprosum._core.formats import MINUS_INFINITY, PLUS_INFINITY
-from reprosum._core.summation import limbs
 from reprosum._libraries.torch import compat
-from reprosum._libraries.torch.tensors import from_view
-from reprosum.torch._batch import bins, cells
-from reprosum.torch._batch.pieces import Terms
-from reprosum.torch._batch.plain import plain, tensors_in
-from reprosum.torch._batch.ranks import Ranks
+from reprosum.torch._batch.plain import tensors_in
 from reprosum.torch._batch.state import State
-from reprosum.torch._ops import normalisation
-from reprosum.torch._ops.common import WIDE, formatted_like
-
-Exact = Fraction | float  # a float only if it is not finite
-
-_SPECIALS = {PLUS_INFINITY: math.inf, MINUS_INFINITY: -math.inf}
+from reprosum.torch._batch.synced_norm import AcrossRanks
 
 ONE_PART = (
     "batch norm in training needs the whole batch at once, since each sample's result depends on "
     "all the others, but this rank has more than one part. Give each rank one part, or put the "
     "layer in eval(), or use group or layer norm"
 )
-
-
-def _channel_sums(x: Tensor, factors: Tensor | None) -> list[Exact]:
-    totals = bins.no_totals(x.shape[1], x.device)
-    if x.numel():
-        Terms(cells.whole(normalisation.by_channel(x)[1]), x, factors).add_exactly(totals)
-    unit = Fraction(2) ** (limbs.WIDTH * totals.first)
-    columns = from_view(totals.words).T.tolist() if len(totals.words) else [[]] * x.shape[1]
-    flags = [0] * x.shape[1] if totals.flags is None else from_view(totals.flags).tolist()
-    return [
-        _SPECIALS.get(flag, math.nan)
-        if flag
-        else unit * sum(word << limbs.WIDTH * at for at, word in enumerate(words))
-        for words, flag in zip(columns, flags, strict=True)
-    ]
-
-
-def _means(ranks: Ranks, topic: str, *terms: tuple[Tensor, Any]) -> tuple[int, list[list[Exact]]]:
-    """Return a channel's count over all ranks, and the exact means of each kind of term."""
-    x = terms[0][0]
-    own = x.numel() // x.shape[1], [_channel_sums(*each) for each in terms]
-    counts, sums = zip(*ranks.gather(f"{topic} of {x.shape[1]} channels", own), strict=True)
-    if sum(counts) < 2:
-        ranks.fail(ValueError("batch norm in training needs more than 1 value per channel"))
-    kinds = (zip(*kind, strict=True) for kind in zip(*sums, strict=True))
-    return sum(counts), [[sum(each) / sum(counts) for each in kind] for kind in kinds]
-
-
-def _rounded(values: list[Exact], x: Tensor) -> Tensor:
-    def nearest(value: Exact) -> float:
-        try:
-            return float(value)
-        except OverflowError:  # only a variance can
-            return math.inf
-
-    out = torch.tensor([nearest(value) for value in values], dtype=WIDE, device=x.device)
-    return out.view(normalisation.by_channel(x)[1])
-
-
-class _AcrossRanks(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, ranks: Ranks, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
-        *running, _, momentum, epsilon = rest
-        with plain():
-            count, (means, squares) = _means(ranks, "a batch norm", (x, None), (x, x))
-            variances = [b - a * a for a, b in zip(means, squares, strict=True)]
-            moments = _rounded(means, x), _rounded(variances, x)
-            out, _, inverse, *updated = normalisation.by_given_moments(
-                x, moments, count, weight, bias, *running, momentum, epsilon
-            )
-            for each, new in zip(running, updated, strict=True):
-                if each is not None:
-                    each.data.copy_(new)  # as in torch, its version stays
-            results = formatted_like(out, x), moments[0].view(-1), inverse
-        ctx.ranks, ctx.mean, ctx.inverse = ranks, moments[0], inverse.view(moments[0].shape)
-        ctx.save_for_backward(x, weight)
-        ctx.mark_non_differentiable(*results[1:])
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Any) -> Any:
-        x, weight = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            raise NotImplementedError("batch norm across ranks has no second derivative")
-
-        def average(*terms: Tensor) -> list[Tensor]:
-            found = _means(ctx.ranks, "the gradient of a batch norm", *((y, None) for y in terms))
-            return [_rounded(means, x) for means in found[1]]
-
-        with plain():
-            shape = normalisation.by_channel(x)[1]
-            to_x, *others = normalisation.gradients_about(
-                grad, x, (ctx.mean, ctx.inverse), weight, shape, ctx.needs_input_grad[1:4], average
-            )
-            return None, None if to_x is None else formatted_like(to_x, x), *others, *[None] * 5
 
 
 def runner(state: State, op: Any, arguments: Any) -> Callable[..., Any]:
@@ -116,4 +25,4 @@ def runner(state: State, op: Any, arguments: Any) -> Callable[..., Any]:
         raise RuntimeError(ONE_PART)
     state.has_batch_norm = True
     state.running_statistics += tensors_in(arguments[3:5])
-    return op if state.ranks.size == 1 else functools.partial(_AcrossRanks.apply, state.ranks)
+    return op if state.ranks.size == 1 else functools.partial(AcrossRanks.apply, state.ranks)

@@ -1,7 +1,8 @@
 """Adds terms, and products unrounded, to exact totals at any cells."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
 
 import torch
 from torch import Tensor
@@ -24,6 +25,9 @@ _BAND_BITS = _BAND_BINS * limbs.WIDTH
 # A remainder with fewer entries than this share costs less term by term than as one more slice.
 _SPARSE = 1 / 128
 _EXPONENT_BITS = 0x7FF << 52
+_SPECIALS = {PLUS_INFINITY: math.inf, MINUS_INFINITY: -math.inf}
+
+Exact = Fraction | float  # a float only if it is not finite
 
 
 def no_totals(count: int, device: torch.device) -> ExactTotals:
@@ -173,3 +177,22 @@ def add_matmul(
         _add_sparse(turned, rest_of_y, x - rest_of_x, is_long)
         merge_at(own, cells.whole(shape).mT, turned)
         merge_at(totals, where, own, shift)
+
+
+def sums_along(x: Tensor, factors: Tensor | None, shape: Sequence[int]) -> list[Exact]:
+    """Return the sums of x * factors over the axes that have size 1 in this shape."""
+    count = math.prod(shape)
+    totals = no_totals(count, x.device)
+    if x.numel() and factors is None:
+        add_terms(totals, cells.whole(shape), x)
+    elif x.numel() and factors is not None:
+        add_products(totals, cells.whole(shape), x, factors)
+    unit = Fraction(2) ** (limbs.WIDTH * totals.first)
+    columns = from_view(totals.words).T.tolist() if len(totals.words) else [[]] * count
+    flags = [0] * count if totals.flags is None else from_view(totals.flags).tolist()
+    return [
+        _SPECIALS.get(flag, math.nan)
+        if flag
+        else unit * sum(word << limbs.WIDTH * at for at, word in enumerate(words))
+        for words, flag in zip(columns, flags, strict=True)
+    ]

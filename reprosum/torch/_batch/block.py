@@ -15,13 +15,15 @@ from reprosum._libraries.torch import compat, registry
 from reprosum.torch._batch import batch_norm, cells, graph, meetings
 from reprosum.torch._batch.buffers import Buffers
 from reprosum.torch._batch.pieces import Terms
-from reprosum.torch._batch.plain import KEY, plain, tensors_in
+from reprosum.torch._batch.plain import KEY, plain, plain_for, tensors_in
 from reprosum.torch._batch.rounding import rounded
+from reprosum.torch._batch.sharding import Sharding
 from reprosum.torch._batch.state import State
 from reprosum.torch._batch.tally import Tally
 from reprosum.torch._gradients import describe, distinct_parameters, laid_out_like
 from reprosum.torch._mode import dispatch
 from reprosum.torch._ops import keys
+from reprosum.torch._sharded.presence import is_sharded, whole
 
 _COUNTED, _PLAIN = "batch.backward()", "a plain backward()"
 _MIXED = (
@@ -50,8 +52,10 @@ def _named_parameters(given: Any) -> tuple[list[Tensor], list[str]]:
     else:
         raise TypeError(f"global_batch() takes a model or parameters, not {type(given).__name__}")
     for name, x in named.items():
-        if x.requires_grad and type(x) not in registry.PLAIN_TYPES:
-            raise TypeError(f"{name} is a {type(x).__name__}, but must be an ordinary tensor")
+        if x.requires_grad and type(x) not in registry.PLAIN_TYPES and not is_sharded(x):
+            raise TypeError(
+                f"{name} is a {type(x).__name__}, but must be an ordinary tensor or a DTensor"
+            )
         if x.grad_fn is not None:
             raise ValueError(f"{name} is computed from other tensors, but must be a leaf")
     return list(named.values()), list(named)
@@ -72,7 +76,7 @@ class Recorder:
         return meetings.compose(self.state, name, compute, given, options)
 
     def backward(self, losses: Tensor, count: int) -> None:
-        with plain():
+        with plain_for(losses):
             ones = torch.ones_like(losses)
         self._is_counted = True
         try:
@@ -133,6 +137,7 @@ class Recorder:
         state.provenance.meetings.clear()
         state.parts += is_part
         self.ways.add(way)
+        losses = [*map(whole, losses)]
         with plain():
             for x in losses:
                 tally = self._loss_tally(x.dtype)
@@ -173,7 +178,8 @@ class Recorder:
                 "a backward pass failed inside global_batch(), and left only some of its terms"
             ) from self.failure
         with plain():
-            ranks.wait_for_all(bool(state.parts))
+            ranks.wait_for_all(bool(state.parts), state.serve)
+            state.is_finishing = True
             said = self._agree()
         parts = [each.parts for each in said]
         count = sum(x.total for x in said) if any(_COUNTED in x.ways for x in said) else 1
@@ -195,17 +201,24 @@ class Recorder:
             for tally in self.losses.values():
                 total.totals.merge(tally.totals)
             (loss,) = rounded([total], count or 1, ranks)
+            # No rank may step unless all have come this far.
+            if len(set(state.sharding.peers.gather("the end", (count, float(loss).hex())))) > 1:
+                message = "the ranks of one tensor-parallel group were given different samples"
+                state.sharding.peers.fail(ValueError(message))
+            ranks.gather("the end", None)
             return grads, loss if any(parts) else loss.fill_(math.nan)
 
 
 def _hand_over(parameters: list[Tensor], grads: dict[int, Tensor]) -> None:
     """A parameter's hooks run once, on the gradient of the whole batch."""
     for number in grads:
+        with plain_for(parameters[number]):
+            grads[number] = Sharding.gradient(parameters[number], grads[number])
         for hook in (parameters[number]._backward_hooks or {}).values():
             changed = hook(grads[number])
             grads[number] = grads[number] if changed is None else changed
-    with plain():
-        for number, parameter in enumerate(parameters):
+    for number, parameter in enumerate(parameters):
+        with plain_for(parameter):
             grad = grads.pop(number, None)
             parameter.grad = (
                 grad if grad is None or grad.is_sparse else laid_out_like(grad, parameter)
@@ -307,6 +320,7 @@ class global_batch:
             parameter.grad = grad
         with plain():
             recorder.state.ranks.tell(error)
+            recorder.state.sharding.peers.tell(error)
 
     def __exit__(self, _: Any, error: BaseException | None, __: Any) -> None:
         recorder, self._recorder = self._recorder, None

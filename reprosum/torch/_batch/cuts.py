@@ -14,6 +14,7 @@ from reprosum.torch._batch.plain import KEY, plain, tensors_in, without_autocast
 from reprosum.torch._batch.state import State
 from reprosum.torch._batch.terms import RULES
 from reprosum.torch._ops.table import Unsupported
+from reprosum.torch._sharded.presence import is_sharded, whole
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,7 +51,8 @@ class Entry(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> Any:
         if ctx.cut.is_wanted() and grad is not None:
             (place,) = ctx.cut.places.values()
-            ctx.cut.state.ledger.deposit(place, lambda at: [Terms(at, grad.detach().to_dense())])
+            terms = whole(grad)
+            ctx.cut.state.ledger.deposit(place, lambda at: [Terms(at, terms.detach().to_dense())])
         return None, None, None
 
 
@@ -69,12 +71,9 @@ class Call:
         return [given.get(at, x) for at, x in enumerate(self.arguments)]
 
 
-def _steady(x: Any, is_sample: bool) -> Any:
+def _is_input(x: Tensor) -> bool:
     """A tally may read its factors much later, when a loader has refilled its buffers."""
-    if not isinstance(x, Tensor):
-        return x
-    is_copied = is_sample and (x.grad_fn is None or getattr(x._base, "grad_fn", True) is None)
-    return x.clone() if is_copied else x.detach()
+    return x.grad_fn is None or getattr(x._base, "grad_fn", True) is None
 
 
 class Tap(torch.autograd.Function):
@@ -102,20 +101,46 @@ class Tap(torch.autograd.Function):
         return grad, *nothing
 
 
-def _deposit(cut: Cut, call: Call, grad: Tensor, arguments: list[Any]) -> None:
+def _deposit_slab(cut: Cut, at: int, grad: Tensor, arguments: list[Any]) -> bool:
+    """Take a parallel linear layer's terms where they lie, if it is one."""
+    ledger, (source, where), *others = cut.state.ledger, *cut.places[at]
+    slab = ledger.sharding.slabs.get(source) if isinstance(source, int) and not others else None
+    if slab is None or cut.op != "reprosum.matmul" or not isinstance(source, int):
+        return False
+    if (found := slab.product_operands(at, where, grad, arguments[0])) is None:
+        return False
+    where, grad, x = found
     with plain():
-        given = [_steady(x, at in call.positions) for at, x in enumerate(arguments)]
+        x = x if x is None or not _is_input(arguments[0]) else x.clone()
+    rule = RULES["matmul"].pieces
+    ledger.deposit_own(source, where, lambda at_cells: rule(at, at_cells, grad, None, x, where))
+    return True
+
+
+def _deposit(cut: Cut, call: Call, grad: Tensor, arguments: list[Any]) -> None:
+    left = [at for at in cut.places if not _deposit_slab(cut, at, grad, arguments)]
+    if not left:
+        return
+    # A rule reads the values of a weight only if another weight is its factor.
+    is_alone = any(at in call.positions for at in range(2)) and "add" not in cut.op
+    given = [x if is_alone and at in cut.places else whole(x) for at, x in enumerate(arguments)]
+    grad, others = whole(grad), [*map(whole, call.others)]
+    with plain():
         grad = grad.detach()
+        for at, x in enumerate(arguments):
+            if isinstance(x, Tensor) and not is_sharded(given[at]):
+                is_copied = at in call.positions and _is_input(x)
+                given[at] = given[at].clone() if is_copied else given[at].detach()
     rule = RULES[cut.op.partition(".")[2]].pieces
 
     def pieces(at: int, where: Tensor) -> Any:
-        return rule(at, where, grad, call.others, *given, **call.options)
+        return rule(at, where, grad, others, *given, **call.options)
 
-    for at, place in cut.places.items():
+    for at in left:
         try:
-            cut.state.ledger.deposit(place, functools.partial(pieces, at))
+            cut.state.ledger.deposit(cut.places[at], functools.partial(pieces, at))
         except Unsupported:
-            raise cut.state.refusal(cut.state.ledger.names_in(place), cut.op) from None
+            raise cut.state.refusal(cut.state.ledger.names_in(cut.places[at]), cut.op) from None
 
 
 def _with_graph(cut: Cut, call: Call, grad: Tensor, samples: Any) -> list[Tensor | None]:

@@ -1,6 +1,8 @@
 """All of a batch's tallies: the parameters', and those of transformed tensors."""
 
 import dataclasses
+import functools
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,10 +15,13 @@ from reprosum.torch._batch.places import Place, Transformed
 from reprosum.torch._batch.plain import plain
 from reprosum.torch._batch.ranks import Ranks
 from reprosum.torch._batch.rounding import rounded
+from reprosum.torch._batch.sharding import Sharding
+from reprosum.torch._batch.spread import Spread
 from reprosum.torch._batch.tally import Budget, Tally
 from reprosum.torch._batch.transforms import Identity, Transform
 from reprosum.torch._gradients import gradient_dtype
 from reprosum.torch._ops.common import WIDE
+from reprosum.torch._sharded.presence import local
 
 Gather = Callable[[str, Any], list[Any]]
 
@@ -27,13 +32,21 @@ class _Account:
     transform: Transform | None  # None on a rank that never computed it
 
 
+def _products(values: Tensor, factors: Tensor, where: Tensor) -> list[Piece]:
+    return [Terms(where, values, factors)]
+
+
 class Ledger:
-    def __init__(self, parameters: list[Tensor], names: list[str]) -> None:
-        self.parameters, self.names = parameters, names
+    def __init__(self, parameters: list[Tensor], names: list[str], sharding: Sharding) -> None:
+        self.parameters, self.names, self.sharding = parameters, names, sharding
+        self.holds_a_part = False  # whose sums FSDP's ranks have yet to share out
+        self._spread = Spread(sharding.ranks)
         self.is_depositing = False  # whether the running backward pass would write to .grad
         self.sparse: set[int] = set()  # tables that were asked for sparse gradients...
         self._dense: set[int] = set()  # ...which a product overrules
-        self._budget = Budget(sum(x.numel() for x in parameters if x.requires_grad))
+        # Under FSDP only one part's factors are ever kept, and whole bins would be larger.
+        count = sum(local(x).numel() for x in parameters if x.requires_grad)
+        self._budget = Budget(sys.maxsize if sharding.fsdp else count)
         self._tallies: dict[int, Tally] = {}
         self._accounts: dict[Identity, _Account] = {}
         self._of_this_part: dict[Any, Transform] = {}
@@ -49,7 +62,9 @@ class Ledger:
     def _tally(self, number: int) -> Tally:
         if number not in self._tallies:
             x = self.parameters[number]
-            self._tallies[number] = Tally(x.shape, gradient_dtype(x), x.device)
+            self._tallies[number] = Tally(
+                self.sharding.shape_of(number, x), gradient_dtype(x), x.device
+            )
         return self._tallies[number]
 
     def _account(self, identity: Identity, transform: Transform | None = None) -> _Account:
@@ -68,7 +83,7 @@ class Ledger:
                     "complex; hold its real and imaginary parts instead"
                 )
             self.is_depositing = False  # its probes are backward passes too
-            self._of_this_part[edge] = Transform(source, self.parameters)
+            self._of_this_part[edge] = Transform(source)
             self.is_depositing = True
         return self._of_this_part[edge]
 
@@ -76,23 +91,45 @@ class Ledger:
         """`pieces` turns the cells of a weight's elements into their terms."""
         for source, where in place:
             if isinstance(source, int):
-                tally = self._tally(source)
+                if source in self.sharding.slabs:
+                    with plain():
+                        where = self.sharding.slabs[source].own_cells(
+                            where, self._tally(source).device
+                        )
+                self.deposit_own(source, where, pieces)
             elif where.numel():
                 transform = self._transform(source)
-                tally = self._account(transform.identity, transform).tally
                 with plain():
-                    where = transform.folded(where)
-            with plain():
-                for piece in pieces(where) if where.numel() else ():
-                    if isinstance(piece, Product) and isinstance(source, int):
-                        self._dense.add(source)
-                    if all(x.numel() for x in piece.tensors()):
-                        self._budget.add(tally, piece.to(tally.device))
+                    tally = self._account(transform.identity, transform).tally
+                    self._add(tally, pieces(transform.folded(where)))
+
+    def deposit_own(
+        self, number: int, where: Tensor, pieces: Callable[[Tensor], Iterable[Piece]]
+    ) -> None:
+        """The cells are those of this rank's part of a parameter."""
+        with plain():
+            tally = self._tally(number)
+            found = list(pieces(where)) if where.numel() and tally.totals.cells else []
+            self._dense |= {number for piece in found if isinstance(piece, Product)}
+            self._add(tally, found)
+
+    def _add(self, tally: Tally, pieces: Iterable[Piece]) -> None:
+        for piece in pieces:
+            if all(x.numel() for x in piece.tensors()):
+                self._budget.add(tally, piece.to(tally.device))
 
     def end_part(self) -> None:
         self._uses.add(frozenset(x.identity for x in self._of_this_part.values()))
         self._of_this_part = {}
-        self._join_corners(lambda _, own: [own])
+        self.holds_a_part = bool(self.sharding.fsdp) and self.sharding.ranks.size > 1
+        if not self.sharding.fsdp:
+            self._join_corners(lambda _, own: [own])
+
+    def spread_out(self) -> None:
+        said = self.sharding.ranks.gather("the sums to share out", set(self._tallies))
+        for number in sorted(set().union(*said)):
+            self._spread.take(number, self._tally(number))
+        self.holds_a_part = False
 
     def _join_corners(self, gather: Gather) -> list[Identity]:
         """Add each tally to that of the largest tensor of which it is a corner. Return the rest."""
@@ -101,7 +138,10 @@ class Ledger:
         if not pairs:
             return known
         held = {key: x.transform for key, x in self._accounts.items() if x.transform is not None}
-        proved = [(a, b) for a, b in pairs if b in held and held[b].digest(a.shape) == a.digest]
+        proved = []
+        for a, b in pairs:
+            with self.sharding.unsharded(a.parameters):
+                proved += [(a, b)] if b in held and held[b].digest(a.shape) == a.digest else []
         proved = [pair for own in gather("corners", proved) for pair in own]
         largest = dict(sorted(proved, key=lambda pair: (pair[1].shape, pair[1].digest)))
         for small, large in largest.items():
@@ -139,23 +179,27 @@ class Ledger:
         for identity in known:
             grad, transform = grads.pop(0), self._accounts.pop(identity).transform
             owner = next(rank for rank, (theirs, _) in enumerate(said) if identity in theirs)
-            if transform is None or owner != ranks.rank:
-                continue
-            for number, found in zip(identity.parameters, transform.send_back(grad), strict=True):
-                if found is not None:
+            with self.sharding.unsharded(identity.parameters):
+                found = transform.send_back(grad) if transform and owner == ranks.rank else ()
+            for number, each in zip(identity.parameters, found, strict=False):
+                if each is not None:
                     with plain():
-                        times = found.new_full((), count, dtype=WIDE, layout=torch.strided)
-                        terms = Terms(cells.whole(found.shape), found.to_dense(), times)
-                        self._budget.add(self._tally(number), terms)
+                        times = torch.full((), count, dtype=WIDE, device=each.device)
+                        terms = functools.partial(_products, each.to_dense(), times)
+                    self.deposit(((number, cells.whole(each.shape)),), terms)
 
     def gradients(self, count: int, ranks: Ranks) -> dict[int, Tensor]:
         """Return the gradient of each parameter that some rank used."""
         self._send_back(count, ranks)
         said = ranks.gather("the parameters", (set(self._tallies), self.sparse, self._dense))
         used, sparse, dense = (set().union(*each) for each in zip(*said, strict=True))
+        numbers, own = sorted(used - set(self._spread.shares)), self.sharding.own_part
         with plain():
-            grads = rounded([self._tally(number) for number in sorted(used)], count, ranks)
-            return {
-                number: grad.to_sparse(1) if number in sparse - dense else grad
-                for number, grad in zip(sorted(used), grads, strict=True)
-            }
+            tallies = [self._tally(number) for number in numbers]
+            found = rounded(tallies, count, ranks, lambda at, grad: own(numbers[at], grad))
+            grads = dict(zip(numbers, found, strict=True))
+            for number in sorted(self._spread.shares):
+                grads[number] = own(
+                    number, self._spread.rounded(number, self._tally(number), count)
+                )
+            return {at: x.to_sparse(1) if at in sparse - dense else x for at, x in grads.items()}

@@ -11,11 +11,12 @@ from reprosum._libraries.torch import compat
 from reprosum.torch._batch import batch_norm, cells, places
 from reprosum.torch._batch.cuts import Call, Cut, Entry, Tap
 from reprosum.torch._batch.places import Place
-from reprosum.torch._batch.plain import AUTOCASTS, KEY, plain, tensors_in
+from reprosum.torch._batch.plain import AUTOCASTS, KEY, plain, plain_for, tensors_in
 from reprosum.torch._batch.state import State
 from reprosum.torch._batch.terms import RULES
 from reprosum.torch._dispatch_keys import IMPLICIT, has_kernel, overloads
 from reprosum.torch._mode.dispatch import current
+from reprosum.torch._sharded.presence import is_sharded
 
 Weights = dict[Tensor, Place]
 
@@ -65,7 +66,7 @@ def entered(
     state: State, x: Tensor, place: Place, op: str, shape: Any = None, is_first: bool = False
 ) -> Tensor:
     """Return a copy of a weight, expanded to this shape, as a sample's tensor."""
-    with plain():
+    with plain_for(x):
         values = x.clone() if shape is None else x.clone().expand(shape)
     keeps_shape = is_first and shape is not None and _repeat_nothing(place, shape)
     cut = Cut(state, op, {0: place}, is_first, keeps_shape)
@@ -102,7 +103,7 @@ def _enter_all(state: State, op: Any, arguments: Any, weights: Weights, is_first
         place, wanted = weights[x], shape if broadcasts or at == 2 else None
         if x.ndim == 0 and wanted:  # a 0-d tensor yields its dtype and device to the others
             floats = [y.dtype for y in given if y.ndim and y.is_floating_point()] or [x.dtype]
-            with plain():
+            with plain_for(x):
                 device = next(y.device for y in given if y.ndim)
                 x = x.to(device, functools.reduce(torch.promote_types, floats))
         while wanted is not None and x.ndim > len(wanted):  # index_put drops leading ones
@@ -124,7 +125,7 @@ def _tapped(
             tapped[at] = weights[x]
         elif x in weights:
             arguments[at] = entered(state, x, weights[x], label, None, is_first)
-    with plain():
+    with plain_for(*arguments):
         detached = [x.detach() if at in tapped else x for at, x in enumerate(arguments)]
     out = run(*detached, **options)
     first, *others = tensors_in(out)
@@ -139,14 +140,14 @@ def _tapped(
     keeps_shape = is_masked and all(_repeat_nothing(x, first.shape) for x in tapped.values())
     cut = Cut(state, label, tapped, is_first, keeps_shape)
     call = Call(run, rest, options, saved, others)
-    with compat.without_python_dispatch():
+    with compat.without_modes() if is_sharded(first) else compat.without_python_dispatch():
         samples = [arguments[at] for at in saved]
         first = Tap.apply(first, state.anchor, cut, call, *samples)  # type: ignore[no-untyped-call]
     return (first, *others) if others else first
 
 
 def _selected(state: State, op: Any, arguments: Any, options: Any, weights: Weights) -> Any:
-    with plain():
+    with plain_for(arguments[0]):
         table = arguments[0].detach()
     out = op(table, *arguments[1:], **options)
     (place,) = places.moved(op, arguments, options, weights, [out])
@@ -158,6 +159,17 @@ def _note_sparse(state: State, name: str, arguments: Any, weights: Weights) -> N
     at = {"embedding": 4, "_embedding_bag": 5}.get(name, len(arguments))
     if at < len(arguments) and arguments[at]:
         state.ledger.sparse |= {x for x, _ in weights.get(arguments[0], ()) if isinstance(x, int)}
+
+
+def _require_whole_samples(state: State, op: Any, given: list[Tensor], weights: Weights) -> None:
+    shards = getattr(current(), "shards", None)
+    if shards and state.sharding.peers.size > 1 and any(x in shards.cuts for x in given):
+        why = (
+            "whose other operand is the local part of a DTensor with the placement Shard, so each "
+            "rank has only some of the terms. Distribute that layer too, as SequenceParallel does"
+        )
+        names = state.ledger.names_in(sum(weights.values(), ()))
+        raise state.refusal(names, str(op.overloadpacket), why)
 
 
 def _meet(state: State, op: Any, arguments: Any, options: Any) -> Any:
@@ -180,6 +192,7 @@ def _meet(state: State, op: Any, arguments: Any, options: Any) -> Any:
         if outs and outs[0].requires_grad and all(x in weights for x in needy):
             state.places.keep(outs, places.moved(op, arguments, options, weights, outs))
         return out
+    _require_whole_samples(state, op, given, weights)
     if name in places.SELECTIONS:
         return _selected(state, op, arguments, options, weights)
     if name in RULES and not any(x.is_complex() for x in given):

@@ -15,6 +15,7 @@ from reprosum._libraries.torch import compat
 from reprosum.torch._batch import cells
 from reprosum.torch._batch.plain import plain, tensors_in
 from reprosum.torch._ops.common import WIDE
+from reprosum.torch._sharded.presence import whole
 
 RESHAPES = {"view", "_unsafe_view", "_reshape_alias"}
 COPIES = {"clone", "_to_copy", "alias"}
@@ -39,6 +40,7 @@ class Transformed:
     edge: GradientEdge
     values: Tensor  # a copy, since samples may be written into the tensor
     parameters: tuple[int, ...]
+    leaves: list[Tensor]  # under FSDP these are the parameters' gathered copies
 
 
 # Each source is a parameter's number or a transformed tensor, with the cells that it fills.
@@ -71,7 +73,7 @@ def _rearranged(op: Any, name: str, arguments: Any, source: Tensor, where: Tenso
         if x is source:
             return cells.listed(where, source.device).to(WIDE) - cells.NOWHERE
         is_values = isinstance(x, Tensor) and (x.is_floating_point() or name in ("cat", "stack"))
-        return torch.zeros_like(x, dtype=WIDE) if is_values else x
+        return torch.zeros(x.shape, dtype=WIDE, device=x.device) if is_values else x
 
     given = numbered(arguments)
     if name in ("masked_fill", "constant_pad_nd") and not tensors_in(given[2:]):
@@ -85,21 +87,26 @@ class Places:
         self.numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
         self._token = object()  # a node may outlive its block
 
+    def _number(self, leaf: Tensor) -> int:
+        return self.numbers.get(id(leaf), -1)
+
     def of(self, x: Tensor) -> Place | None:
         """Return a weight's place, unless it has to do with a leaf that is not of this batch."""
         node: Any = x.grad_fn
         if node is not None and (self._token, x.output_nr) in node.metadata:
             place: Place = node.metadata[self._token, x.output_nr]
             return place
-        numbers = [
-            self.numbers.get(id(leaf), -1) for leaf in ([x] if node is None else _leaves(node))
-        ]
+        leaves = sorted([x] if node is None else _leaves(node), key=self._number)
+        numbers = tuple(map(self._number, leaves))
         if not numbers or min(numbers) < 0 or x.is_complex() or x.layout is not torch.strided:
             return None
+        values = None if node is None else whole(x)
         with plain():
-            if node is None:
-                return ((numbers[0], cells.whole(x.shape)),)
-            source = Transformed(GradientEdge(node, x.output_nr), x.clone(), (*sorted(numbers),))
+            source: int | Transformed = numbers[0]
+            if values is not None:
+                source = Transformed(
+                    GradientEdge(node, x.output_nr), values.clone(), numbers, leaves
+                )
             return ((source, cells.whole(x.shape)),)
 
     def keep(self, outs: list[Tensor], places: list[Place]) -> None:
@@ -114,6 +121,10 @@ def moved(
 ) -> list[Place]:
     """Return the place of each of a move's results."""
     name, device = op.overloadpacket.__name__, outs[0].device
+    if name in SELECTIONS | REARRANGEMENTS:
+        arguments = compat.tree_map_only(
+            Tensor, lambda x: x if x in weights else whole(x), arguments
+        )
 
     def follow(weight: Tensor, where: Tensor) -> list[Tensor]:
         if name in COPIES:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from reprosum._libraries.torch import compat
 from reprosum.torch._dispatch_keys import ABOVE_AUTOGRAD, SpareKey
+from reprosum.torch._sharded.presence import is_sharded
 
 # It lies below ABOVE_AUTOGRAD, and above autocast and autograd.
 KEY = SpareKey("TESTING_ONLY_GenericWrapper")
@@ -25,6 +26,17 @@ def without_autocast() -> Any:
 def plain() -> Iterator[None]:
     """Run torch's own ops, unseen by the mode and by autograd."""
     with compat.excluding(_SKIPPED), compat.without_python_dispatch(), torch.no_grad():
+        yield
+
+
+@contextlib.contextmanager
+def plain_for(*tensors: Any) -> Iterator[None]:
+    """Like plain(), but a DTensor keeps its own dispatch."""
+    if not any(map(is_sharded, tensors)):
+        with plain():
+            yield
+        return
+    with compat.excluding(_SKIPPED), compat.without_modes(), torch.no_grad():
         yield
 
 

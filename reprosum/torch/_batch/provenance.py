@@ -15,6 +15,7 @@ from torch import Tensor
 
 from reprosum._libraries.torch import compat
 from reprosum.torch._batch.plain import plain, tensors_in
+from reprosum.torch._sharded.presence import local
 
 
 class _Kind(enum.Enum):
@@ -44,6 +45,7 @@ def _facts(op: Any) -> tuple[_Kind, bool]:
 
 
 def _storage(x: Tensor) -> Any:
+    x = local(x)
     if x.layout is torch.strided:
         return x.untyped_storage()
     with plain():
@@ -71,6 +73,9 @@ class Provenance:
 
     def is_shared(self, x: Tensor) -> bool:
         return _storage(x) in self._shared
+
+    def share(self, x: Tensor) -> None:
+        self._shared.add(_storage(x))
 
     def unshare(self, x: Tensor) -> None:
         self._shared.discard(_storage(x))
@@ -123,4 +128,4 @@ class Provenance:
 def _is_whole(x: Tensor) -> bool:
     if torch.nn.parameter.is_lazy(x):
         return False
-    return x.layout is not torch.strided or x.nbytes >= x.untyped_storage().nbytes()
+    return x.layout is not torch.strided or local(x).nbytes >= _storage(x).nbytes()

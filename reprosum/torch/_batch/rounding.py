@@ -1,6 +1,6 @@
 """Rounds tallies once, over all ranks. An estimate settles most cells, and exact sums the rest."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -67,8 +67,16 @@ def _buckets(numbers: list[int], sizes: list[int]) -> Iterator[list[int]]:
         yield bucket
 
 
-def rounded(tallies: list[Tally], count: int, ranks: Ranks) -> list[Tensor]:
-    """Return each sum over count. Every rank gives the same tallies, and they are used up."""
+def rounded(
+    tallies: list[Tally],
+    count: int,
+    ranks: Ranks,
+    keep: Callable[[int, Tensor], Tensor] = lambda _, x: x,
+) -> list[Tensor]:
+    """Return each sum over count. Every rank gives the same tallies, and they are used up.
+
+    `keep` gets each result with its number as soon as it is made, and may cut it down.
+    """
     for tally in tallies:
         if tally.totals.nbytes and tally.totals.cells > BUCKET_WORDS:
             tally.fold()  # an estimate beside its bins would take too much memory
@@ -77,7 +85,7 @@ def rounded(tallies: list[Tally], count: int, ranks: Ranks) -> list[Tensor]:
     for at, said in enumerate(zip(*everyones, strict=True)):
         if all(rows is not None for _, rows in said):
             used = sorted({row for _, rows in said for row in rows})
-            results[at] = _by_rows(tallies[at], used, count, ranks)
+            results[at] = keep(at, _by_rows(tallies[at], used, count, ranks))
             tallies[at].clear()
         else:
             keeps[at] = any(is_kept for is_kept, _ in said)
@@ -87,6 +95,6 @@ def rounded(tallies: list[Tally], count: int, ranks: Ranks) -> list[Tensor]:
         for bucket in _buckets([at for at in order if keeps[at] == is_kept], sizes):
             outs = way([tallies[at] for at in bucket], count, ranks)
             for at, out in zip(bucket, outs, strict=True):
-                results[at] = out.view(tallies[at].shape)
+                results[at] = keep(at, out.view(tallies[at].shape))
                 tallies[at].clear()
     return [results[at] for at in range(len(tallies))]

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reprosum._libraries.torch import registry
+from reprosum._libraries.torch import compat, registry
 from reprosum.torch._batch.ledger import Ledger
 from reprosum.torch._batch.places import Place, Places
 from reprosum.torch._batch.plain import plain
 from reprosum.torch._batch.provenance import Provenance
-from reprosum.torch._batch.ranks import Ranks
+from reprosum.torch._batch.ranks import SERVICE
+from reprosum.torch._batch.sharding import Sharding
 
 
 def _always() -> bool:
@@ -21,12 +22,13 @@ def _always() -> bool:
 
 class State:
     def __init__(self, parameters: list[Tensor], names: list[str], group: Any) -> None:
-        self.ranks = Ranks(group)
-        self.ledger = Ledger(parameters, names)
+        self.sharding = Sharding(parameters, names, group)
+        self.ranks = self.sharding.ranks
+        self.ledger = Ledger(parameters, names, self.sharding)
         self.places = Places(parameters)
         self.provenance = Provenance(parameters)
         self.is_open = True
-        self.parts = 0
+        self.parts, self.is_finishing = 0, False
         self.has_batch_norm = self.is_in_instance_norm = False
         self.running_statistics: list[Tensor] = []
         with plain():  # every cut leads here, so that its result needs a gradient
@@ -34,7 +36,32 @@ class State:
 
     def close(self) -> None:
         """A graph may outlive the block, and should not keep the tallies alive."""
-        self.is_open, self.ledger = False, Ledger(self.ledger.parameters, self.ledger.names)
+        ledger = self.ledger
+        self.is_open, self.ledger = False, Ledger(ledger.parameters, ledger.names, self.sharding)
+
+    def before_all_gather(self, shards: list[Any]) -> None:
+        """Ranks that have run out of parts must still send FSDP their shards."""
+        number = self.sharding.fsdp and self.sharding.fsdp.number_of_group(shards)
+        if number is None or self.is_finishing:
+            return
+        with plain():
+            if self.ledger.holds_a_part and compat.running_node() is None:
+                self.ranks.gather(f"{SERVICE} the last part's sums", None)
+                self.ledger.spread_out()
+            self.ranks.gather(f"{SERVICE} the weights of FSDP's group {number}", number)
+
+    def serve(self, group: int | None) -> None:
+        if group is None:
+            self.ledger.spread_out()
+        else:
+            self.sharding.fsdp.serve(group)
+
+    def after_all_gather(self, shard: Any, weight: Tensor) -> None:
+        number = self.sharding.fsdp and self.sharding.fsdp.numbers.get(shard)
+        if number is not None:
+            self.places.numbers[id(weight)] = number
+        if number is not None or not weight.requires_grad:
+            self.provenance.share(weight)
 
     def place_of(self, x: Tensor) -> Place | None:
         return self.places.of(x) if x.requires_grad and self.provenance.is_shared(x) else None

@@ -134,7 +134,9 @@ class Budget:
         while self.bytes > (allowed := self._allowed()):
             self.bytes = self._kept()
             if self.bytes > allowed:
-                max(self.tallies, key=lambda x: sum(x.storages.values()) / x.totals.cells).fold()
+                max(
+                    self.tallies, key=lambda x: sum(x.storages.values()) / max(x.totals.cells, 1)
+                ).fold()
 
     def _allowed(self) -> int:
         if self.bytes <= LEAST_BYTES:

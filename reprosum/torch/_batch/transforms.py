@@ -18,6 +18,7 @@ from reprosum._libraries.torch import compat
 from reprosum.torch._batch import cells
 from reprosum.torch._batch.places import Transformed
 from reprosum.torch._batch.plain import plain, without_autocast
+from reprosum.torch._sharded.presence import whole
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -88,9 +89,9 @@ def _without_hooks(parameters: list[Tensor]) -> Iterator[None]:
 class Transform:
     """One instance, with its repeated slices folded: it may have been expanded to a part's size."""
 
-    def __init__(self, source: Transformed, parameters: list[Tensor]) -> None:
+    def __init__(self, source: Transformed) -> None:
         self._edge, self.values = source.edge, source.values
-        self._parameters = [parameters[number] for number in source.parameters]
+        self._parameters = source.leaves
         folds = [self._fold(axis) for axis in range(self.values.ndim)]
         self._firsts, self._groups = [x[0] for x in folds], [x[1] for x in folds]
         shape = tuple(map(len, self._firsts))
@@ -110,7 +111,7 @@ class Transform:
 
     def _digest_of(self, grad: Tensor) -> bytes:
         digest = hashlib.sha256()
-        for each in self._grad([self._edge], [grad], self._parameters):
+        for each in map(whole, self._grad([self._edge], [grad], self._parameters)):
             with plain():
                 digest.update(b"" if each is None else _bits(each).cpu().numpy().data)
         return digest.digest()
@@ -123,7 +124,7 @@ class Transform:
             found = self._grad([self._edge], [grad], self._parameters, True)
             found = [x for x in found if x is not None and x.requires_grad]
             directions = [_probe(x.shape, x, seed) for seed, x in enumerate(found, 1)]
-            return [x for x in self._grad(found, directions, [grad]) if x is not None]
+            return [whole(x) for x in self._grad(found, directions, [grad]) if x is not None]
         return []
 
     def _fold(self, axis: int) -> tuple[Any, Any]:
@@ -152,7 +153,7 @@ class Transform:
         return self._digest_of(self._unfolded(_probe(shape, self.values)))
 
     def send_back(self, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return tuple(self._grad([self._edge], [self._unfolded(grad)], self._parameters))
+        return tuple(map(whole, self._grad([self._edge], [self._unfolded(grad)], self._parameters)))
 
     def folded(self, where: Tensor) -> Tensor:
         """Turn cells of the tensor as it was computed into cells of the folded one."""

@@ -12,6 +12,7 @@ from reprosum._libraries.torch import compat, registry
 from reprosum._libraries.torch.tensors import NUMPY_DTYPES, address_of
 from reprosum.cpu.layers import adam
 from reprosum.torch._mode import dispatch
+from reprosum.torch._sharded.presence import is_sharded, local
 
 # A weight, its gradient, mean and square; their addresses; its step counter.
 _Group = tuple[Sequence[Tensor], list[int], Tensor]
@@ -44,6 +45,13 @@ def _addresses(tensors: Sequence[Tensor]) -> list[int]:
     a, b, c, d = sorted(found)
     is_apart = a and min(b - a, c - b, d - c) >= first.nbytes
     return found if is_apart and first.dtype in (torch.float32, torch.float64) else []
+
+
+def _shards(tensors: Any) -> Any:
+    """Adam treats each element alone, so DTensors of one layout can be updated shard by shard."""
+    if not all(map(is_sharded, tensors)) or len({x.placements for x in tensors}) > 1:
+        return tensors
+    return tuple(map(local, tensors))
 
 
 def _settings(step: float, options: dict[str, Any]) -> adam.Settings:
@@ -91,7 +99,7 @@ def step(original: Callable[..., None], *lists: list[Tensor], **options: Any) ->
     if not (mode and is_unwatched and len(lists) == 6 and _is_plain(options) and _agrees(original)):
         original(*lists, **options)
         return
-    each = zip(zip(*lists[:4], strict=True), lists[5], strict=True)
+    each = zip(map(_shards, zip(*lists[:4], strict=True)), lists[5], strict=True)
     groups = [(tensors, _addresses(tensors), counter) for tensors, counter in each]
     for fits, run in groupby(groups, lambda group: bool(group[1])):
         if fits:

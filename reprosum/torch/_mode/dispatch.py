@@ -20,6 +20,7 @@ from reprosum.torch._ops.arithmetic import are_plain
 from reprosum.torch._ops.duplicates import with_duplicates_added
 from reprosum.torch._ops.table import Unsupported, has_floats
 from reprosum.torch._scopes import Scopes
+from reprosum.torch._sharded import presence
 
 # By id, since an op hashes in Python. route_of() keeps each alive.
 _routes: dict[int, Route] = {}
@@ -90,6 +91,7 @@ class Dispatcher(compat.DispatchMode):
         self.batches.modes_entered += 1
         self.newest: weakref.ref[Tensor] | None = None
         self.batch: Any = None  # the recorder of an open global_batch()
+        self.shards: Any = None  # what follows the local shards of DTensors, once there are any
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -111,17 +113,35 @@ class Dispatcher(compat.DispatchMode):
         if self.newest is not None:
             self.watch_newest()
         if types and any(map(_has_own_dispatch, types)):
-            return NotImplemented  # a subclass first turns the op into ones on plain tensors
-        if not self.blocks.open:  # the process was disabled from another thread
+            if not (
+                self.blocks.open
+                and all(map(presence.is_sharded_type, filter(_has_own_dispatch, types)))
+            ):
+                return NotImplemented  # a subclass first turns the op into ones on plain tensors
+            out = self.run_sharded(op, args, kwargs)
+        elif not self.blocks.open:  # the process was disabled from another thread
             return op(*args, **kwargs)
-        route = _routes.get(id(op)) or _routes.setdefault(id(op), route_of(op))
-        if observers and route.way not in BUILT_FROM_OPS:
-            out = observers[0](op, lambda *a, **k: self.follow(op, route, a, k), args, kwargs)
+        elif self.shards is None:
+            out = self.run(op, args, kwargs)
         else:
-            out = self.follow(op, route, args, kwargs)
+            out = self.shards.follow(op, lambda: self.run(op, args, kwargs), args)
         if self.batch is not None:
             self.batch.note(op, args, kwargs, out)
         return out
+
+    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        route = _routes.get(id(op)) or _routes.setdefault(id(op), route_of(op))
+        if observers and route.way not in BUILT_FROM_OPS:
+            return observers[0](op, lambda *a, **k: self.follow(op, route, a, k), args, kwargs)
+        return self.follow(op, route, args, kwargs)
+
+    def run_sharded(self, op: Any, args: Any, kwargs: Any) -> Any:
+        from reprosum.torch._sharded import dispatch, shards
+
+        shards.install()
+        if (route := route_of(op)).way in BUILT_FROM_OPS:
+            return self.follow(op, route, args, kwargs)
+        return dispatch.follow(op, self.run, args, kwargs)
 
     def follow(self, op: Any, route: Route, args: Any, kwargs: Any) -> Any:
         if route.adds_duplicates and getattr(args[0], "is_sparse", False):
@@ -154,7 +174,7 @@ class Dispatcher(compat.DispatchMode):
             return op(*arguments, **options)
         except _ARGUMENT_ERRORS as error:
             if not _has_no_values(arguments, options):
-                if not isinstance(error, torch.OutOfMemoryError):
+                if op.namespace == "aten" and not isinstance(error, torch.OutOfMemoryError):
                     _raise_as_torch_would(op, arguments, options)
                 raise
             is_needed = False
@@ -172,11 +192,13 @@ class Dispatcher(compat.DispatchMode):
         return out
 
     def compose(self, op: Any, route: Route, arguments: Any, options: Any) -> Any:
-        try:
+        def run() -> Any:
             if self.batch is None:
-                out = route.rule.compute(*arguments, **options)
-            else:
-                out = self.batch.compose(route.name, route.rule.compute, arguments, options)
+                return route.rule.compute(*arguments, **options)
+            return self.batch.compose(route.name, route.rule.compute, arguments, options)
+
+        try:
+            out = run() if self.shards is None else self.shards.follow(op, run, arguments)
         except (ValueError, TypeError, IndexError):
             _raise_as_torch_would(op, arguments, options)
             raise
@@ -220,3 +242,15 @@ def current() -> Dispatcher | None:
     """Return the dispatcher if the caller is in the mode."""
     mode = on_this_thread()
     return mode if mode is not None and mode.blocks.open else None
+
+
+def in_the_mode(original: Any, replacement: Callable[..., Any]) -> Any:
+    """Wrap a function of torch's. The replacement gets the original, and then its arguments."""
+
+    @functools.wraps(original)
+    def either(*arguments: Any, **options: Any) -> Any:
+        if current() is None:
+            return original(*arguments, **options)
+        return replacement(original, *arguments, **options)
+
+    return either

@@ -4,7 +4,6 @@ Each is wrapped while any thread is in the mode, and stays torch's own for the t
 """
 
 import contextlib
-import functools
 import os
 import threading
 import weakref
@@ -16,8 +15,8 @@ import torch.optim.swa_utils
 from torch.optim import optimizer
 
 from reprosum._libraries.torch import compat
-from reprosum.torch._mode import adam, unfused
-from reprosum.torch._mode.dispatch import current
+from reprosum.torch._mode import adam, parallel, unfused
+from reprosum.torch._mode.dispatch import current, in_the_mode
 from reprosum.torch._mode.routes import BUILT_FROM_OPS, route_of
 
 # Scripted functions whose cached plan of execution was made in the mode.
@@ -67,22 +66,10 @@ def _in_a_batch(replacement: Callable[..., Any]) -> Callable[..., Any]:
     return either
 
 
-def _without_ddp(_: Any, __: Any, ddp: Any, /, *inputs: Any, **options: Any) -> Any:
-    """The batch sums over the ranks itself, and some of them may have no part."""
-    if ddp.device_ids:
-        given = inputs, options
-        inputs, options = compat.tree_map_only(torch.Tensor, lambda x: x.to(ddp.device), given)
-    return ddp.module(*inputs, **options)
-
-
 def _verify_batch_size(batch: Any, original: Any, size: Any) -> None:
     """One value per channel is enough if other ranks have more."""
     if batch.state.ranks.size == 1:
         original(size)
-
-
-def _as_batch_norm(_: Any, __: Any, module: Any, x: torch.Tensor) -> Any:
-    return super(torch.nn.SyncBatchNorm, module).forward(x)
 
 
 # (owner, name, what runs in the mode). That gets the original, and then its arguments.
@@ -109,22 +96,14 @@ _OVERRIDES: list[tuple[Any, str, Callable[..., Any]]] = [
         "_engine_run_backward",
         _in_a_batch(lambda x, *a, **k: x.run_backward(*a, **k)),
     ),
-    (torch.nn.parallel.DistributedDataParallel, "forward", _in_a_batch(_without_ddp)),
+    (torch.nn.parallel.DistributedDataParallel, "forward", parallel.ddp_forward),
+    # That would refuse SyncBatchNorm on the CPU.
+    (torch.nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *_: None),
     (torch.nn.functional, "_verify_batch_size", _in_a_batch(_verify_batch_size)),
-    (torch.nn.SyncBatchNorm, "forward", _in_a_batch(_as_batch_norm)),
+    (torch.nn.SyncBatchNorm, "forward", parallel.sync_batch_norm),
     # This one changes no bit. It only saves time.
     (*compat.ADAM, adam.step),
 ]
-
-
-def _wrapped(original: Any, replacement: Callable[..., Any]) -> Any:
-    @functools.wraps(original)
-    def either(*arguments: Any, **options: Any) -> Any:
-        if current() is None:
-            return original(*arguments, **options)
-        return replacement(original, *arguments, **options)
-
-    return either
 
 
 class _Installed:
@@ -141,7 +120,7 @@ class _Installed:
             # torch.compile runs eagerly while the flags are set. torch itself saves and restores
             # them block by block, which goes wrong when threads overlap.
             changes = [(compat.dispatch_modes, flag, True) for flag in compat.MODE_FLAGS]
-            changes += [(x, name, _wrapped(getattr(x, name), f)) for x, name, f in present]
+            changes += [(x, name, in_the_mode(getattr(x, name), f)) for x, name, f in present]
             self.originals = [(owner, name, vars(owner)[name]) for owner, name, _ in changes]
             for change in changes:
                 setattr(*change)

@@ -8,6 +8,7 @@ import torch
 
 from reprosum._libraries.torch import compat
 from reprosum.torch._dispatch_keys import IMPLICIT, has_kernel
+from reprosum.torch._mode import collectives
 from reprosum.torch._mode.spellings import spelled
 from reprosum.torch._ops.duplicates import KEEP_DUPLICATES, SELECTIONS
 from reprosum.torch._ops.safe import SAFE
@@ -21,8 +22,8 @@ from reprosum.torch._ops.table import (
     refusal,
 )
 
-_SAFE_NAMESPACES = "reprosum", "profiler", "prim"
-_COLLECTIVE_NAMESPACES = "c10d", "_c10d_functional", "c10d_functional"
+_SAFE_NAMESPACES = "reprosum", "profiler", "prim", "fsdp", "_dtensor", "device_mesh"
+_COLLECTIVE_NAMESPACES = "c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd"
 
 
 class Way(enum.Enum):
@@ -46,28 +47,6 @@ class Route(NamedTuple):
 _NO_RULE = Rule(refusal(), Kind.RECIPE, has_floats)
 
 
-def _reduces_floats(*arguments: Any, **options: Any) -> bool:
-    """A maximum or a minimum across ranks does not depend on their order."""
-    for x in (*arguments, *options.values()):
-        if isinstance(x, str) and x in ("max", "min"):
-            return False
-        is_operation = (
-            isinstance(x, torch.ScriptObject) and "ReduceOp" in x._type().qualified_name()
-        )
-        if is_operation and x.op() in (
-            torch.distributed.ReduceOp.MAX.value,
-            torch.distributed.ReduceOp.MIN.value,
-        ):
-            return False
-    return has_floats(*arguments, **options)
-
-
-_refuse_collective = refusal(
-    "for floats, whose sum depends on the ranks' order: use reprosum.torch.all_reduce or, with "
-    "DistributedDataParallel, register reprosum.torch.ddp_hook"
-)
-
-
 @functools.cache
 def route_of(op: Any) -> Route:
     if isinstance(op, compat.HigherOrderOp):
@@ -82,8 +61,10 @@ def route_of(op: Any) -> Route:
 
 def _route_of(op: Any) -> Route:
     name, route = op.overloadpacket.__name__, functools.partial(Route, str(op.overloadpacket))
+    if str(op.overloadpacket) in collectives.RULES:
+        return route(Way.REPLACED, collectives.RULES[str(op.overloadpacket)])
     if op.namespace in _COLLECTIVE_NAMESPACES and "reduce" in name:
-        return route(Way.REPLACED, Rule(_refuse_collective, Kind.RECIPE, _reduces_floats))
+        return route(Way.DECOMPOSED if has_kernel(op, IMPLICIT) else Way.UNKNOWN, _NO_RULE)
     if op.namespace in (*_SAFE_NAMESPACES, *_COLLECTIVE_NAMESPACES):
         return route(Way.SAFE, _NO_RULE)
     if op.namespace == "aten" and (rule := spelled(op, name, COMPOSITES)) is not None:

@@ -77,6 +77,7 @@ class Batches(Scopes[Batch]):
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
+        self.cuts: Sequence[Any] = ()  # see window()
         self.own = self.in_force = Batches()  # the second is that of the mode whose rule is running
 
     def innermost(self, of: Batches) -> Batch | None:
@@ -160,18 +161,46 @@ def _by_coordinates(shape: Sequence[int], ranks: Integers, words: Integers) -> l
     return [lines * _MOST_PLACES, places, *keys]
 
 
+@contextlib.contextmanager
+def window(cuts: Sequence[Any]) -> Iterator[None]:
+    """Draw for a shard of a larger tensor. Each cut is an axis, a start and a total length."""
+    before, batches.cuts = batches.cuts, cuts or batches.cuts
+    try:
+        yield
+    finally:
+        batches.cuts = before
+
+
 class Stream:
     """One op's draws: for each element, a counter in two parts and a key in two words."""
 
     def __init__(
         self, shape: Sequence[int], device: Any, generator: Any, has_rows: bool = True
     ) -> None:
+        innermost, cuts, whole = batches.innermost(batches.in_force), batches.cuts, list(shape)
+        if cuts and innermost is not None and shape[0] == len(innermost.ids):
+            cuts = [cut for cut in cuts if cut[0]]  # the ids already tell this rank's rows apart
+        for axis, _, total in cuts:
+            whole[axis] = total
+        self.operands = self._operands(whole, device, generator, has_rows)
+        for axis, start, total in cuts:
+            at = axis - len(shape)
+            self.operands = tuple(
+                x.narrow(at, start, shape[at])
+                if np.shape(x)[at:][:1] == (total,) and x.ndim >= -at
+                else x
+                for x in self.operands
+            )
+
+    @staticmethod
+    def _operands(
+        shape: Sequence[int], device: Any, generator: Any, has_rows: bool
+    ) -> tuple[Any, ...]:
         innermost = batches.innermost(batches.in_force)
         batch = innermost if has_rows and shape else None
         if batch is None:
             counters = (x.to(WIDE) for x in _by_position(shape, device, 0))
-            self.operands: tuple[Any, ...] = *counters, *_next_key(generator, innermost)
-            return
+            return *counters, *_next_key(generator, innermost)
         owners = batch.owners(shape)  # it may raise, so no key is drawn yet
         words = batch.keys(owners, _next_key(generator, innermost))
         if batch.is_ragged:
@@ -180,7 +209,7 @@ class Stream:
             row_size = max(math.prod(shape) // max(len(batch.ids), 1), 1)
             keys = words.reshape(2, shape[0], *[1] * (len(shape) - 1))
             operands = [*_by_position(shape, device, row_size), *keys]
-        self.operands = tuple(torch.as_tensor(x).to(device, WIDE) for x in operands)
+        return tuple(torch.as_tensor(x).to(device, WIDE) for x in operands)
 
     def draw(self, formula: Formula, dtype: torch.dtype, *parameters: Any) -> Tensor:
         return apply(formula, *self.operands, *parameters, dtype=dtype)

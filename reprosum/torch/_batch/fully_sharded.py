@@ -1,0 +1,106 @@
+"""FSDP2 under global_batch. It gathers the weights as usual, and never sees a gradient."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+
+from reprosum._libraries.torch import compat
+from reprosum.torch._mode import dispatch
+from reprosum.torch._sharded import layouts
+
+
+def _held(each: Any) -> Tensor:
+    """Return what the module has in a parameter's place just now."""
+    held: Tensor = getattr(each._module_info.module, each._module_info.param_name)
+    return held
+
+
+class FullySharded:
+    def __init__(self, parameters: list[Tensor]) -> None:
+        """Replaces each of the parameters that is unsharded just now by its shard."""
+        numbers = {id(x): number for number, x in enumerate(parameters)}
+        modules = [
+            x for x in list(compat.lazily(compat.COMPOSED_MODULES)) if isinstance(x, FSDPModule)
+        ]
+
+        def number_of(each: Any) -> int | None:
+            return numbers.get(id(_held(each)), numbers.get(id(each.sharded_param)))
+
+        def is_ours(root: Any) -> bool:
+            return any(number_of(each) is not None for x in _groups(root) for each in x.fsdp_params)
+
+        inner = {id(x) for module in modules for x in module.modules() if x is not module}
+        roots: list[Any] = [x for x in modules if id(x) not in inner and is_ours(x)]
+        self.groups = [group for root in roots for group in _groups(root)]
+        self.numbers = {each: number_of(each) for x in self.groups for each in x.fsdp_params}
+        for root in roots:
+            root._get_fsdp_state()._lazy_init()  # a rank without a part never runs forward()
+        for group in self.groups:
+            if group._use_post_forward_mesh:
+                raise NotImplementedError("global_batch() needs reshard_after_forward to be a bool")
+            group.reshard()
+        self.shards = {number: x for x, number in self.numbers.items() if number is not None}
+        for number, each in self.shards.items():
+            parameters[number] = each.sharded_param
+        _install()
+
+    def own_part(self, number: int, grad: Tensor) -> Tensor:
+        each = self.shards[number]
+        info, axis = each.mesh_info, each.fsdp_placement.dim
+        own = layouts.chunk(grad.shape[axis], info.shard_mesh_rank, info.shard_mesh_size)
+        return grad.narrow(axis, own.start, len(own)).clone()
+
+    def number_of_group(self, shards: list[Any]) -> int | None:
+        return next((at for at, x in enumerate(self.groups) if x.fsdp_params is shards), None)
+
+    def serve(self, number: int) -> None:
+        """Take part in gathering weights that only other ranks need."""
+        group = self.groups[number]
+        stream = group.device_handle.current_stream()
+        given = group.fsdp_params, group._all_gather_process_group, False, stream, stream
+        _install()(*given, group.device, group._all_gather_comm)
+
+    @contextlib.contextmanager
+    def unsharded(self, numbers: Iterable[int]) -> Iterator[None]:
+        """A transform's graph may have saved weights whose memory has since been freed."""
+        wanted = {self.shards[number] for number in numbers if number in self.shards}
+        groups = [group for group in self.groups if wanted & set(group.fsdp_params)]
+        for group in groups:
+            group.unshard()
+            group.wait_for_unshard()
+        yield
+        for group in groups:
+            group.reshard()
+
+
+def _groups(root: Any) -> list[Any]:
+    states = (x._get_fsdp_state() for x in root.modules() if isinstance(x, FSDPModule))
+    return [*dict.fromkeys(group for state in states for group in state._fsdp_param_groups)]
+
+
+def _all_gather(original: Any, shards: list[Any], *rest: Any) -> Any:
+    if batch := getattr(dispatch.current(), "batch", None):
+        batch.state.before_all_gather(shards)
+    return original(shards, *rest)
+
+
+def _to_unsharded(original: Any, shard: Any) -> None:
+    original(shard)
+    if batch := getattr(dispatch.current(), "batch", None):
+        batch.state.after_all_gather(shard, shard.unsharded_param)
+
+
+@functools.cache
+def _install() -> Any:
+    """These stay for good, and are torch's own outside a batch. Return its all-gather."""
+    module = compat.lazily(compat.FSDP_GROUPS)
+    all_gather = module.foreach_all_gather
+    module.foreach_all_gather = dispatch.in_the_mode(all_gather, _all_gather)
+    module.FSDPParam.to_unsharded = dispatch.in_the_mode(
+        module.FSDPParam.to_unsharded, _to_unsharded
+    )
+    return all_gather

@@ -1,0 +1,92 @@
+"""How a batch's parameters and ranks are laid out. For a plain model there is nothing to it."""
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from reprosum._libraries.torch import compat
+from reprosum.torch._batch.plain import plain
+from reprosum.torch._batch.ranks import Ranks
+from reprosum.torch._sharded.presence import is_sharded, local
+
+# By the default group, so that they go when it is destroyed.
+_groups: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+def _private_group(purpose: str, members: list[int], parent: Any, device: torch.device) -> Ranks:
+    """News of a failure must not be taken for the data that another rank is waiting for."""
+    if len(members) == 1:
+        return Ranks.alone()
+    known, key = _groups.setdefault(dist.group.WORLD, {}), (purpose, *sorted(members))
+    if key not in known:
+        timeout = parent._get_backend(device).options._timeout
+        known[key] = dist.new_group(sorted(members), timeout, use_local_synchronization=True)
+    return Ranks(known[key])
+
+
+class Sharding:
+    """`ranks` have other samples and the same cells. `peers` have the same samples."""
+
+    def __init__(self, parameters: list[Tensor], names: list[str], group: Any) -> None:
+        self.fsdp: Any = None
+        self.slabs: dict[int, Any] = {}
+        self.ranks, self.peers = Ranks(group), Ranks.alone()
+        if "torch.distributed.fsdp" in sys.modules and compat.lazily(compat.COMPOSED_MODULES):
+            from reprosum.torch._batch.fully_sharded import FullySharded
+
+            self.fsdp = found if (found := FullySharded(parameters)).groups else None
+        if sharded := [number for number, x in enumerate(parameters) if is_sharded(x)]:
+            from reprosum.torch._batch.tensor_parallel import Slab
+
+            for number in sharded:
+                shard = self.fsdp and self.fsdp.shards.get(number)
+                skipped = shard.mesh_info.mesh.ndim if shard else 0
+                self.slabs[number] = Slab(parameters[number], names[number], skipped)
+            with plain():
+                self._split(group or dist.group.WORLD, self.slabs[sharded[0]].mesh.device_type)
+
+    def _split(self, group: Any, device_type: str) -> None:
+        found = {slab.peers for slab in self.slabs.values() if len(slab.peers) > 1}
+        if len(found) > 1:
+            raise NotImplementedError(
+                f"global_batch() needs one mesh for tensor parallelism, but has {sorted(found)}"
+            )
+        rank, device = dist.get_rank(), torch.device(device_type)
+        peers = list(found.pop()) if found else [rank]
+        said = self.ranks.gather("the mesh", (rank, peers.index(rank)))
+        others = [other for other, position in said if position == peers.index(rank)]
+        for each in self.fsdp.shards.values() if self.fsdp else ():
+            if not set(each.mesh_info.mesh.mesh.flatten().tolist()) <= set(others):
+                raise ValueError(
+                    "the group of global_batch() must hold all the ranks of FSDP's mesh"
+                )
+        self.ranks = _private_group("samples", others, group, device)
+        self.peers = _private_group("peers", peers, group, device)
+
+    def shape_of(self, number: int, parameter: Tensor) -> tuple[int, ...]:
+        return self.slabs[number].shape if number in self.slabs else tuple(parameter.shape)
+
+    def unsharded(self, numbers: Iterable[int]) -> Any:
+        return self.fsdp.unsharded(numbers) if self.fsdp else contextlib.nullcontext()
+
+    def own_part(self, number: int, grad: Tensor) -> Tensor:
+        return (
+            self.fsdp.own_part(number, grad) if self.fsdp and number in self.fsdp.shards else grad
+        )
+
+    @staticmethod
+    def gradient(parameter: Any, own: Tensor) -> Tensor:
+        """Give a DTensor's gradient its placements."""
+        if not is_sharded(parameter):
+            return own
+        from reprosum.torch._sharded.layouts import wrap
+
+        own = own.to_dense().to(local(parameter).device)
+        grad: Tensor = wrap(own, parameter.device_mesh, parameter.placements, parameter.shape)
+        return grad

@@ -1,0 +1,77 @@
+"""Batch norm, with its statistics taken exactly over the parts of all ranks."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reprosum.torch._batch import bins
+from reprosum.torch._batch.bins import Exact
+from reprosum.torch._batch.plain import plain
+from reprosum.torch._batch.ranks import Ranks
+from reprosum.torch._ops import normalisation
+from reprosum.torch._ops.common import WIDE, formatted_like
+
+
+def _means(ranks: Ranks, topic: str, *terms: tuple[Tensor, Any]) -> tuple[int, list[list[Exact]]]:
+    """Return a channel's count over all ranks, and the exact means of each kind of term."""
+    x = terms[0][0]
+    own = (
+        x.numel() // x.shape[1],
+        [bins.sums_along(*each, normalisation.by_channel(x)[1]) for each in terms],
+    )
+    counts, sums = zip(*ranks.gather(f"{topic} of {x.shape[1]} channels", own), strict=True)
+    if sum(counts) < 2:
+        ranks.fail(ValueError("batch norm in training needs more than 1 value per channel"))
+    kinds = (zip(*kind, strict=True) for kind in zip(*sums, strict=True))
+    return sum(counts), [[sum(each) / sum(counts) for each in kind] for kind in kinds]
+
+
+def _rounded(values: list[Exact], x: Tensor) -> Tensor:
+    def nearest(value: Exact) -> float:
+        try:
+            return float(value)
+        except OverflowError:  # only a variance can
+            return math.inf
+
+    out = torch.tensor([nearest(value) for value in values], dtype=WIDE, device=x.device)
+    return out.view(normalisation.by_channel(x)[1])
+
+
+class AcrossRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ranks: Ranks, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
+        *running, _, momentum, epsilon = rest
+        with plain():
+            count, (means, squares) = _means(ranks, "a batch norm", (x, None), (x, x))
+            variances = [b - a * a for a, b in zip(means, squares, strict=True)]
+            moments = _rounded(means, x), _rounded(variances, x)
+            out, _, inverse, *updated = normalisation.by_given_moments(
+                x, moments, count, weight, bias, *running, momentum, epsilon
+            )
+            for each, new in zip(running, updated, strict=True):
+                if each is not None:
+                    each.data.copy_(new)  # as in torch, its version stays
+            results = formatted_like(out, x), moments[0].view(-1), inverse
+        ctx.ranks, ctx.mean, ctx.inverse = ranks, moments[0], inverse.view(moments[0].shape)
+        ctx.save_for_backward(x, weight)
+        ctx.mark_non_differentiable(*results[1:])
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Any) -> Any:
+        x, weight = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            raise NotImplementedError("batch norm across ranks has no second derivative")
+
+        def average(*terms: Tensor) -> list[Tensor]:
+            found = _means(ctx.ranks, "the gradient of a batch norm", *((y, None) for y in terms))
+            return [_rounded(means, x) for means in found[1]]
+
+        with plain():
+            shape = normalisation.by_channel(x)[1]
+            to_x, *others = normalisation.gradients_about(
+                grad, x, (ctx.mean, ctx.inverse), weight, shape, ctx.needs_input_grad[1:4], average
+            )
+            return None, None if to_x is None else formatted_like(to_x, x), *others, *[None] * 5

@@ -1,0 +1,64 @@
+"""What the mode changes in DistributedDataParallel and SyncBatchNorm."""
+
+import contextlib
+import inspect
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from reprosum._libraries.torch import compat
+from reprosum.torch._batch.ranks import Ranks
+from reprosum.torch._batch.synced_norm import AcrossRanks
+from reprosum.torch._collectives import ddp_hook
+from reprosum.torch._mode.dispatch import current
+
+_hooked: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _exact_in_the_mode(group: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """A hook cannot be removed, so it also stands in for DDP's own average."""
+    return (allreduce_hook if current() is None else ddp_hook)(group, bucket)
+
+
+def ddp_forward(original: Any, ddp: Any, /, *inputs: Any, **options: Any) -> Any:
+    if getattr(current(), "batch", None) is not None:
+        # The batch sums over the ranks itself, and some of them may have no part.
+        if ddp.device_ids:
+            given = inputs, options
+            inputs, options = compat.tree_map_only(Tensor, lambda x: x.to(ddp.device), given)
+        return ddp.module(*inputs, **options)
+    if ddp not in _hooked:  # DDP would round each rank's share before the sum
+        _hooked.add(ddp)
+        with contextlib.suppress(RuntimeError):  # it has a hook of the user's
+            if not ddp._comm_hooks:
+                ddp.register_comm_hook(ddp.process_group, _exact_in_the_mode)
+    return original(ddp, *inputs, **options)
+
+
+class _Synced(TorchFunctionMode):
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__()
+        self._ranks = ranks
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not functional.batch_norm:
+            return func(*args, **kwargs or {})
+        x, mean, variance, *affine, is_training, momentum, epsilon = (
+            inspect.signature(func).bind(*args, **kwargs).args
+        )
+        given = x, *affine, mean, variance, is_training, momentum, epsilon
+        return AcrossRanks.apply(self._ranks, *given)[0]  # type: ignore[no-untyped-call]
+
+
+def sync_batch_norm(_: Any, module: Any, x: Tensor) -> Any:
+    """Inside global_batch(), every batch norm spans the ranks already."""
+    is_synced = module.training and getattr(current(), "batch", None) is None
+    ranks = Ranks(module.process_group) if is_synced else None
+    with _Synced(ranks) if ranks and ranks.size > 1 else contextlib.nullcontext():
+        return super(torch.nn.SyncBatchNorm, module).forward(x)

@@ -1,0 +1,1 @@
+"""DTensor in the mode. Importing any of this but `presence` imports DTensor, which is slow."""

@@ -1,0 +1,160 @@
+"""Sums over a sharded axis, for which exchanging unrounded totals moves less than gathering does.
+
+Each function returns None where it does not apply, or would move more.
+"""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+import reprosum as rs
+from reprosum._jobs.kinds import Reduce
+from reprosum.torch._batch import bins, cells
+from reprosum.torch._batch.pieces import Piece, Product, Terms
+from reprosum.torch._batch.ranks import Ranks
+from reprosum.torch._batch.rounding import rounded
+from reprosum.torch._batch.tally import Tally
+from reprosum.torch._ops.common import WIDE
+from reprosum.torch._sharded import labels, layouts
+
+# What an all-reduce sends and receives for each output: an estimate and its bound, or about 4 bins.
+_ESTIMATE_BYTES, _BINS_BYTES = 2 * 17, 2 * 32
+_ROOT_BITS, _PIECE_BITS = 100, 50
+
+
+def _only_cut(x: Any, axes: list[int]) -> int | None:
+    """Return the one dimension of the mesh that shards x, if it does so along one of these axes."""
+    cuts = [
+        (at, each)
+        for at, each in enumerate(getattr(x, "placements", ()))
+        if not each.is_replicate()
+    ]
+    is_one = len(cuts) == 1 and type(cuts[0][1]) is Shard and cuts[0][1].dim in axes
+    return cuts[0][0] if is_one and x.is_floating_point() else None
+
+
+def _over_ranks(x: Any, at: int, pieces: list[Piece], shape: Any, dtype: Any, count: int) -> Any:
+    tally, mesh = Tally(shape, dtype, x.device), x.device_mesh
+    for piece in pieces:
+        if all(each.numel() for each in piece.tensors()):
+            tally.add(piece)
+    (out,) = rounded([tally], count, Ranks(mesh.get_group(at)))
+    return layouts.wrap(out, mesh, layouts.replicated(mesh), shape)
+
+
+def _matmul(a: Any, b: Any, bias: Any = None, dtype: Any = None, fold: int = 0) -> Any:
+    if fold or a.ndim < 2 or b.ndim != 2 or not isinstance(bias, Tensor | None):
+        return None
+    shape, dtype, given = (*a.shape[:-1], b.shape[1]), dtype or a.dtype, [a, b]
+    found = [
+        (x, at) for x, axis in ((a, a.ndim - 1), (b, 0)) if (at := _only_cut(x, [axis])) is not None
+    ]
+    is_real = all(x is None or x.is_floating_point() for x in (a, b, bias))
+    if not (found and is_real and dtype.is_floating_point and a.shape[-1] == b.shape[0]):
+        return None
+    # Gathering moves the operands, and then the result, which has been computed in shards.
+    gathered = sum(x.nbytes for x in given) + math.prod(shape) * dtype.itemsize
+    cost = 2 * _BINS_BYTES if WIDE in (a.dtype, b.dtype, dtype) else _ESTIMATE_BYTES
+    if not 0 < cost * math.prod(shape) < gathered:
+        return None
+    (x, at), mesh = found[0], found[0][0].device_mesh
+
+    def along(y: Tensor, axis: int) -> Tensor:
+        placements = tuple(Shard(axis) if each == at else Replicate() for each in range(mesh.ndim))
+        return layouts.local_as(y, mesh, placements)
+
+    where, pair = cells.whole(shape), (along(a, a.ndim - 1), along(b, 0).T)
+    pieces: list[Piece] = [Product(where, [pair], 0, a.ndim - 1)]
+    if bias is not None:
+        added = layouts.local_as(bias, mesh, layouts.replicated(mesh)).expand(shape)
+        pieces += [Terms(where, added)] if mesh.get_local_rank(at) == 0 else []
+    return _over_ranks(x, at, pieces, shape, dtype, 1)
+
+
+def _total(x: Any, axes: list[int], keeps_them: bool, dtype: Any, is_mean: bool) -> Any:
+    at, count = _only_cut(x, axes), math.prod(x.shape[axis] for axis in axes)
+    if (
+        at is None
+        or not dtype.is_floating_point
+        or not x.numel()
+        or count * x.itemsize <= _BINS_BYTES
+    ):
+        return None
+    kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    shape = [size for axis, size in enumerate(kept) if keeps_them or axis not in axes]
+    terms = Terms(cells.whole(kept), x._local_tensor)
+    return _over_ranks(x, at, [terms], shape, dtype, count if is_mean else 1)
+
+
+def _reduction(is_mean: bool) -> Callable[..., Any]:
+    def compute(x: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+        if dtype not in (None, x.dtype):
+            return None
+        return _total(x, labels.reduced_axes(x, dim), keepdim, x.dtype, is_mean)
+
+    return compute
+
+
+def _our_reduction(x: Any, divisor: Any, axes: Any, dtype: Any, kind: int, fold: int) -> Any:
+    if divisor is not None or fold or kind not in (Reduce.SUM, Reduce.MEAN):
+        return None
+    return _total(x, list(axes), False, dtype, kind == Reduce.MEAN)
+
+
+def _root(square: Fraction | float, like: Tensor) -> Tensor:
+    """The root's last bit is set if more follow, so it rounds as the true one does."""
+    pieces = [float(square)]
+    if isinstance(square, Fraction) and square:
+        half = square.denominator.bit_length() // 2 + _ROOT_BITS
+        scaled = int(square * 4**half)
+        root = math.isqrt(scaled) | (math.isqrt(scaled) ** 2 != scaled)
+        starts = range(0, root.bit_length(), _PIECE_BITS)
+        pieces = [math.ldexp((root >> at) % (1 << _PIECE_BITS), at - half) for at in starts]
+    out: Tensor = rs.sum(torch.tensor(pieces, dtype=WIDE, device=like.device), dtype=like.dtype)
+    return out
+
+
+def _norm(x: Any, order: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+    """The norm of a whole gradient, for clipping."""
+    is_plain = order == 2 and dim is None and not keepdim and dtype in (None, x.dtype)
+    if not (is_plain and isinstance(x, DTensor) and x.is_floating_point() and x.itemsize < 8):
+        return None
+    values, mesh = x._local_tensor.reshape(-1, 1), x.device_mesh
+    (square,) = bins.sums_along(values, values, (1, 1))
+    for at, placement in enumerate(x.placements):
+        if not placement.is_replicate():
+            square = sum(Ranks(mesh.get_group(at)).gather("a norm", square))
+    return layouts.wrap(_root(square, values), mesh, layouts.replicated(mesh), ())
+
+
+def _embedding(table: Any, indices: Any, *_: Any) -> Any:
+    """One rank has each row, and the others add zeros to its bytes."""
+    at, mesh = _only_cut(table, [0]), getattr(table, "device_mesh", None)
+    if at is None or mesh is None or 2 * indices.numel() > len(table):
+        return None
+    indices = layouts.local_as(indices, mesh, layouts.replicated(mesh))
+    if not indices.numel() or indices.min() < 0 or indices.max() >= len(table):
+        return None  # the op itself will say so, on every rank
+    own = layouts.box(table.shape, mesh, table.placements)[0]
+    is_own = (indices >= own.start) & (indices < own.stop)
+    out = table._local_tensor.new_zeros(*indices.shape, table.shape[1])
+    out[is_own] = table._local_tensor[indices[is_own] - own.start]
+    dist.all_reduce(out.view(torch.uint8), group=mesh.get_group(at))
+    return layouts.wrap(out, mesh, layouts.replicated(mesh), out.shape)
+
+
+EXCHANGES: dict[str, Callable[..., Any]] = {
+    "matmul": _matmul,
+    "mm": _matmul,
+    "sum": _reduction(False),
+    "mean": _reduction(True),
+    "reduce": _our_reduction,
+    "linalg_vector_norm": _norm,
+    "embedding": _embedding,
+}
