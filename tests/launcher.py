@@ -4,10 +4,13 @@ import datetime
 import os
 import pickle
 import pkgutil
+import socket
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from tests.helpers import ROOT, run_script
 
 
 def launch(name, ranks):
@@ -29,6 +32,13 @@ def launch(name, ranks):
             for process in processes:
                 process.kill()
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(ranks)]
+
+
+def torchrun(processes, *script):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    options = f"--nproc-per-node={processes}", "--master-addr=127.0.0.1", f"--master-port={port}"
+    return run_script("-m", "torch.distributed.run", *options, *script, PYTHONPATH=str(ROOT))
 
 
 def _main(name, rank, ranks, folder):

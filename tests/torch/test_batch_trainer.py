@@ -1,7 +1,5 @@
 """reprosum's Trainer, and the examples of whole batches."""
 
-import socket
-
 import pytest
 import torch
 from torch.nn import functional
@@ -11,15 +9,9 @@ from reprosum.transformers import Trainer
 from tests import batches
 from tests.batches import transformers
 from tests.helpers import ROOT, run_script
+from tests.launcher import torchrun
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*pin_memory")]
-
-
-def torchrun(processes, *script):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    options = f"--nproc-per-node={processes}", "--master-addr=127.0.0.1", f"--master-port={port}"
-    return run_script("-m", "torch.distributed.run", *options, *script, PYTHONPATH=str(ROOT))
 
 
 @pytest.mark.parametrize(("script", "processes", "size"), [("any_split", 3, 7), ("trainer", 2, 3)])
