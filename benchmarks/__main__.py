@@ -12,6 +12,7 @@ from benchmarks import (
     distributed,
     everyday,
     harness,
+    layouts,
     mode,
     products,
     scatters,
@@ -32,7 +33,8 @@ def main(pattern: str = "") -> None:
     ]
     for case in cases:
         harness.run(case)
-    runs = everyday.RUNS | distributed.RUNS | mode.RUNS | batches.RUNS | strategies.RUNS
+    runs = everyday.RUNS | distributed.RUNS | mode.RUNS | batches.RUNS | layouts.RUNS
+    runs |= strategies.RUNS
     for name, run in runs.items():
         if re.search(pattern, name):
             run()

@@ -14,7 +14,13 @@ from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 
 import reprosum.torch as rt
 from examples import layouts
@@ -102,10 +108,56 @@ def uneven_mlp():
 def by_columns_and_rows(mesh=None):
     model, losses = batches.built(uneven_mlp)
     if mesh is not None:
-        plan = {"0": ColwiseParallel(output_layouts=dist.tensor.Replicate())}
+        plan = {"0": ColwiseParallel(output_layouts=Replicate())}
         parallelize_module(model, mesh, plan | {"1": ColwiseParallel(), "4": RowwiseParallel()})
     optimiser = torch.optim.SGD(model.parameters(), 0.1, 0.9)
     return batches.train(model, losses, optimiser, batches.SPLITS[0], range(2))
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.norm, self.last = nn.Embedding(50, 6), nn.LayerNorm(6), nn.RMSNorm(6)
+        self.up, self.down, self.head = nn.Linear(6, 11), nn.Linear(11, 6), nn.Linear(6, 5)
+
+    def forward(self, tokens):
+        x = self.words(tokens)
+        x = x + nn.functional.dropout(self.down(self.up(self.norm(x)).relu()))
+        return self.head(self.last(x)).mean(1)
+
+
+OPTIMISERS = {
+    "foreach": lambda x: torch.optim.AdamW(x, foreach=True, amsgrad=True),
+    "fused": lambda x: torch.optim.Adam(x, fused=True),
+    "RMSprop": lambda x: torch.optim.RMSprop(x, momentum=0.5),
+    "Adafactor": torch.optim.Adafactor,
+}
+
+
+@rt.reproducible()
+def by_sequences(optimiser, mesh=None):
+    """The residual stream is cut by position, unevenly, and the weights are drawn once sharded."""
+    model, losses = batches.built(
+        lambda: (Block(), batches.classifying(torch.randint(50, (12, 7))))
+    )
+    parts = batches.WHOLE
+    if mesh is not None:
+        by_position = {"output_layouts": Shard(1)}
+        plan = {
+            "words": RowwiseParallel(input_layouts=Replicate(), **by_position),
+            **{name: SequenceParallel() for name in ("norm", "last")},
+            "up": ColwiseParallel(input_layouts=Shard(1)),
+            "down": RowwiseParallel(**by_position),
+            "head": ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate()),
+        }
+        parallelize_module(model, mesh["tensor"], plan)
+        if mesh["data"].size() > 1:
+            fully_shard(model, mesh=mesh["data"])
+        parts = [batches.IDS[mesh.get_local_rank("data") :: mesh["data"].size()]]
+    torch.manual_seed(0)
+    for parameter in model.parameters():
+        nn.init.trunc_normal_(parameter)
+    return batches.train(model, losses, OPTIMISERS[optimiser](model.parameters()), parts, range(2))
 
 
 def other_models(rank, mesh=None):
@@ -136,6 +188,10 @@ def on_each_rank():
     if ranks == 4:
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards"))
         results["hybrid"] = by_fsdp(gemma, [batches.IDS[rank::4]], mesh)
+    if ranks > 2:
+        shape = (1, 3) if ranks == 3 else (2, 2)
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=("data", "tensor"))
+        results["sequences"] = {name: by_sequences(name, mesh) for name in OPTIMISERS}
     policy, mesh = MixedPrecisionPolicy(torch.bfloat16), init_device_mesh("cpu", (ranks,))
     results["bfloat16"] = by_fsdp(gemma, [batches.IDS[rank::ranks]], mesh, mp_policy=policy)
     return results
@@ -175,6 +231,12 @@ def test_other_models_with_idle_ranks_and_uneven_shards(found):
     assert [each["others"] for each in found[3]] == [wanted] * 3
     assert {each["hybrid"] for each in found[4]} == {wanted["gemma"]}
     assert len({each["bfloat16"] for results in found.values() for each in results}) == 1
+
+
+@pytest.mark.parametrize("optimiser", OPTIMISERS)
+def test_sequence_parallelism_with_each_kind_of_optimiser(found, optimiser):
+    hashes = {each["sequences"][optimiser] for ranks in (3, 4) for each in found[ranks]}
+    assert hashes == {by_sequences(optimiser)}
 
 
 def test_the_example_prints_one_hash():
