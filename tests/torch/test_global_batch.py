@@ -212,7 +212,7 @@ def test_a_model_trains_to_one_hash_for_any_split(builder):
 
 
 def test_what_is_held_does_not_grow_with_the_parts(monkeypatch):
-    monkeypatch.setattr(tally, "LEAST_BYTES", 0)
+    monkeypatch.setattr(tally, "LEAST_BYTES", 1 << 17)
     model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))
     storages, held = [], []
     model[1].register_forward_hook(lambda *x: storages.append(weakref.ref(x[2].untyped_storage())))

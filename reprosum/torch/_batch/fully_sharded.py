@@ -23,7 +23,7 @@ class FullySharded:
     def __init__(self, parameters: list[Tensor]) -> None:
         """Replaces each of the parameters that is unsharded just now by its shard."""
         numbers = {id(x): number for number, x in enumerate(parameters)}
-        modules = [
+        modules: list[Any] = [
             x for x in list(compat.lazily(compat.COMPOSED_MODULES)) if isinstance(x, FSDPModule)
         ]
 

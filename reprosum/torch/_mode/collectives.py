@@ -48,7 +48,7 @@ def _flat(x: Tensor) -> Tensor:
 
 
 def _done(tensors: list[Tensor]) -> Any:
-    devices = list({x.device for x in tensors if x.is_cuda})
+    devices: list[Any] = list({x.device for x in tensors if x.is_cuda})
     future: Any = torch.futures.Future(devices=devices or None)
     future.set_result(tensors)
     return compat.lazily(compat.WORK_OF_A_FUTURE)(future).boxed()

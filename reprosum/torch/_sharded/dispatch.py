@@ -139,7 +139,7 @@ def _one_by_one(op: Any, run: Run, arguments: Any, options: Any) -> Any:
         given = {"dtype": arguments[2]} if len(arguments) > 2 else options
         norm = torch.ops.aten.linalg_vector_norm.default
         return [follow(norm, run, (x, *arguments[1:2]), given) for x in arguments[0]]
-    results = []
+    results: list[Any] = []
     for at in range(max(len(x) for x in arguments if isinstance(x, list))):
         own = [x[at : at + 1] if isinstance(x, list) else x for x in arguments]
         results += follow(op, run, own, options) or []

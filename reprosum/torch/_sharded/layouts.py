@@ -49,7 +49,7 @@ def cuts_of(shape: Sequence[int], mesh: Any, placements: Placements) -> tuple[Cu
 
 
 def replicated(mesh: Any) -> Placements:
-    return (Replicate(),) * mesh.ndim
+    return tuple(Replicate() for _ in range(mesh.ndim))
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
