@@ -26,6 +26,7 @@ LAYERS = [
     "_api",
     "__init__",
     "torch",
+    "torch_scatter",
     "transformers",
     "_selftest",
     "_demo",

@@ -10,6 +10,7 @@ from reprosum._api import arguments
 from reprosum._engine import serial
 from reprosum._engine.accumulator import Sums
 from reprosum._engine.backends import backend_of
+from reprosum._engine.rationals import sums_of_products
 from reprosum._libraries import ndarrays
 from reprosum._libraries.choice import is_tensor, library_named, library_of
 from reprosum._libraries.protocol import Library
@@ -130,12 +131,24 @@ class Accumulator:
     def add(self, x: Any) -> Self:
         """Add terms whose shape ends with the accumulator's. Leading axes are summed over."""
         terms = self._terms(x, "x")
-        if (
-            terms.ndim < len(self.shape)
-            or terms.shape[terms.ndim - len(self.shape) :] != self.shape
-        ):
-            raise ValueError(f"x has shape {terms.shape}, which does not end with {self.shape}")
+        self._require_ending(terms.shape, "x")
         self._current().add(terms)
+        return self
+
+    def _require_ending(self, shape: tuple[int, ...], name: str) -> None:
+        if len(shape) < len(self.shape) or shape[len(shape) - len(self.shape) :] != self.shape:
+            raise ValueError(f"{name} has shape {shape}, which does not end with {self.shape}")
+
+    def add_products(self, x: Any, y: Any) -> Self:
+        """Do as `add(x * y)`, with the products unrounded. The factors broadcast."""
+        if self.fold:
+            raise ValueError(f"fold is {self.fold}, but only an exact sum can hold products")
+        views = self._terms(x, "x"), self._terms(y, "y")
+        factors = np.broadcast_arrays(*(backend_of(view).to_host(view) for view in views))
+        self._require_ending(factors[0].shape, "x * y")
+        ours = self._current()
+        theirs = sums_of_products(factors[0], factors[1], self.shape, len(ours.parts) == 2)
+        ours.merge(theirs if isinstance(ours.like, np.ndarray) else theirs.copy_to(ours.like))
         return self
 
     def index_add(self, index: Any, source: Any) -> Self:
@@ -170,6 +183,17 @@ class Accumulator:
             theirs if _place(theirs.like) == _place(ours.like) else theirs.copy_to(ours.like)
         )
         return self
+
+    def __add__(self, other: Any) -> Self:
+        """Return a new accumulator with the terms of both. The integer 0 counts as an empty one."""
+        if not (isinstance(other, Accumulator) or (type(other) is int and other == 0)):
+            return NotImplemented
+        total = type(self).__new__(type(self))
+        ours = self._current()
+        vars(total).update(vars(self), _sums=ours.copy_to(ours.like))
+        return total.merge(other) if isinstance(other, Accumulator) else total
+
+    __radd__ = __add__
 
     def result(self, *, divide_by: int = 1) -> Any:
         """Return the sums over a positive integer, rounded once. More terms may follow."""

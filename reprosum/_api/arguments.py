@@ -54,9 +54,9 @@ def axes(value: Any, ndim: int, name: str, none_means_all: bool) -> tuple[int, .
     return tuple(chosen) if ndim else ()
 
 
-def reduce(name: Any) -> Reduce:
-    if not isinstance(name, str) or name not in ("sum", "mean"):
-        raise ValueError(f'reduce must be "sum" or "mean", but is {name!r}')
+def reduce(name: Any, others: str = "") -> Reduce:
+    if not isinstance(name, str) or name not in ("sum", "add", "mean"):
+        raise ValueError(f'reduce must be {others}"sum" or "mean", but is {name!r}')
     return Reduce.MEAN if name == "mean" else Reduce.SUM
 
 

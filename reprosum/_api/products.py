@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from reprosum._api import arguments
+from reprosum._api import arguments, sparse
 from reprosum._libraries.choice import checked_once, library_of_all
 from reprosum._libraries.protocol import Library
 
@@ -82,7 +82,7 @@ def dot(x: Any, y: Any, *, dtype: Any = None, fold: int | None = None) -> Any:
 
 
 def _matmul(a: Any, b: Any, dtype: Any) -> Any:
-    library, given = library_of_all({"a": a, "b": b})
+    library, given = library_of_all({"a": a, "b": b}, is_lazy=True)
     return _multiply(library, given, False, dtype, None)
 
 
@@ -90,11 +90,14 @@ def matmul(a: Any, b: Any, *, dtype: Any = None) -> Any:
     """Return `a @ b`, with each entry exact and rounded once.
 
     Batch dimensions broadcast, and a 1-D operand is a row on the left or a column on the right, as
-    in NumPy and torch. `dtype` is as for `dot`.
+    in NumPy and torch. `dtype` is as for `dot`. One factor may be a sparse array of SciPy's or
+    torch's; both then have at most two dimensions.
 
     >>> reprosum.matmul([[1e16, 1.0, -1e16]], np.ones((3, 2)))
     array([[1., 1.]])
     """
+    if sparse.is_sparse(a) or sparse.is_sparse(b):
+        return sparse.product(matmul, a, b, dtype)
     return checked_once(_matmul, (a, b), dtype)
 
 

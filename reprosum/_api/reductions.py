@@ -1,11 +1,12 @@
 """sum, mean, nansum and nanmean."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from reprosum._api import arguments
+from reprosum._api import arguments, selections, sparse
 from reprosum._api.arguments import Axis
 from reprosum._jobs.kinds import MEANS, Reduce
-from reprosum._libraries.choice import checked_once, lazy_library_of
+from reprosum._libraries.choice import checked_once, lazy_library_of, library_of
 
 
 def _reduce(x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, fold: Any, kind: Reduce) -> Any:
@@ -20,6 +21,39 @@ def _reduce(x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, fold: Any, ki
     return library.shaped(library.reduce(x, axes, result, kind, bins), shape)
 
 
+def _sum(
+    x: Any,
+    axis: Axis,
+    dim: Axis,
+    keep: bool,
+    dtype: Any,
+    fold: Any,
+    kind: Reduce,
+    where: Any,
+    initial: Any,
+    out: Any,
+) -> Any:
+    if not hasattr(x, "shape") and isinstance(x, Iterable) and not isinstance(x, Sequence | bytes):
+        x = x if hasattr(x, "__array__") else list(x)
+    if kind == Reduce.SUM and where is None and initial is None and sparse.is_sparse(x):
+        dtype = selections.dtype_for(out, dtype)
+        return selections.delivered(sparse.total(x, axis, dim, keep, dtype, fold), out)
+    if where is None and initial is None and out is None:
+        return checked_once(_reduce, (x,), axis, dim, keep, dtype, fold, kind)
+    x, dtype = x if where is None else selections.zeroed(x, where), selections.dtype_for(out, dtype)
+    if initial is None:
+        return selections.delivered(_reduce(x, axis, dim, keep, dtype, fold, kind), out)
+    library = library_of(x)
+    dtype = arguments.sum_dtype(library, library.operand(x, "x"), dtype)
+
+    def reduce(lines: Any) -> Any:
+        return _reduce(lines, 1, None, False, dtype, fold, kind)
+
+    return selections.delivered(
+        selections.with_initial(reduce, x, initial, dtype, axis, dim, keep), out
+    )
+
+
 def sum(
     x: Any,
     axis: Axis = None,
@@ -29,6 +63,9 @@ def sum(
     fold: int | None = None,
     dim: Axis = None,
     keepdim: bool = False,
+    where: Any = None,
+    initial: Any = None,
+    out: Any = None,
 ) -> Any:
     """Return the exact sum over the given axes, rounded once.
 
@@ -39,11 +76,16 @@ def sum(
         keepdims: Keep the summed axes, with size 1. `keepdim` is a synonym.
         fold: K from 2 to 52 for ReproBLAS's K-fold binned sum, which is just as reproducible
             but not correctly rounded.
+        where: Bools that broadcast to `x`, and say which elements count.
+        initial: One more term of each sum.
+        out: An array to write the result to. Its dtype is the result's.
+
+    `x` may also be any iterable of numbers, or a sparse array of SciPy's or torch's.
 
     >>> float(reprosum.sum([1e16, 99, -5e15, -5e15]))
     99.0
     """
-    return checked_once(_reduce, (x,), axis, dim, keepdims or keepdim, dtype, fold, Reduce.SUM)
+    return _sum(x, axis, dim, keepdims or keepdim, dtype, fold, Reduce.SUM, where, initial, out)
 
 
 def nansum(
@@ -55,13 +97,16 @@ def nansum(
     fold: int | None = None,
     dim: Axis = None,
     keepdim: bool = False,
+    where: Any = None,
+    initial: Any = None,
+    out: Any = None,
 ) -> Any:
     """Do as `sum`, leaving out the elements that are NaN.
 
     >>> float(reprosum.nansum([1.0, float("nan"), 2.0]))
     3.0
     """
-    return checked_once(_reduce, (x,), axis, dim, keepdims or keepdim, dtype, fold, Reduce.NANSUM)
+    return _sum(x, axis, dim, keepdims or keepdim, dtype, fold, Reduce.NANSUM, where, initial, out)
 
 
 def mean(
@@ -72,6 +117,8 @@ def mean(
     keepdims: bool = False,
     dim: Axis = None,
     keepdim: bool = False,
+    where: Any = None,
+    out: Any = None,
 ) -> Any:
     """Return the exact mean over the given axes: the division is inside the one rounding.
 
@@ -81,7 +128,9 @@ def mean(
     >>> float(reprosum.mean([1e308, 1e308]))
     1e+308
     """
-    return checked_once(_reduce, (x,), axis, dim, keepdims or keepdim, dtype, None, Reduce.MEAN)
+    return selections.reduced(
+        _reduce, x, axis, dim, keepdims or keepdim, dtype, (None, Reduce.MEAN), where, out
+    )
 
 
 def nanmean(
@@ -92,10 +141,14 @@ def nanmean(
     keepdims: bool = False,
     dim: Axis = None,
     keepdim: bool = False,
+    where: Any = None,
+    out: Any = None,
 ) -> Any:
     """Do as `mean`, leaving out the elements that are NaN.
 
     >>> float(reprosum.nanmean([1.0, float("nan"), 2.0]))
     1.5
     """
-    return checked_once(_reduce, (x,), axis, dim, keepdims or keepdim, dtype, None, Reduce.NANMEAN)
+    return selections.reduced(
+        _reduce, x, axis, dim, keepdims or keepdim, dtype, (None, Reduce.NANMEAN), where, out
+    )

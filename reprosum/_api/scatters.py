@@ -3,8 +3,10 @@
 from typing import Any
 
 from reprosum._api import arguments
+from reprosum._api.cells import Rows
 from reprosum._jobs.kinds import Call, Reduce
 from reprosum._jobs.scatter import Scatter
+from reprosum._libraries import portable
 from reprosum._libraries.choice import (
     add_few_rows,
     checked_once,
@@ -164,10 +166,35 @@ def _result_dtype(library: Library, src: Any, dtype: Any, kind: Reduce) -> Any:
     return arguments.result_dtype(library, library.dtype_of(src), what, dtype, kind == Reduce.MEAN)
 
 
+def _dimensions(index: Any) -> int:
+    """For a list it need only tell one dimension from more."""
+    if isinstance(index, list | tuple):
+        return 2 if index and hasattr(index[0], "__len__") and getattr(index[0], "ndim", 1) else 1
+    return getattr(index, "ndim", 1)
+
+
+def _by_rows(
+    src: Any, index: Any, dim: Any, dim_size: Any, reduce: Any, dtype: Any, fold: Any, axis: Any
+) -> Any:
+    src = portable.checked(src, "src")
+    dim, src = _axis_of_src(dim, axis, src.ndim), _at_least_1d(src)
+    size = None if dim_size is None else arguments.size(dim_size, "dim_size")
+    rows = Rows.of(src, index, dim, size)
+    if reduce not in ("min", "max"):
+        return rows.shaped(
+            scatter(rows.flat(src), rows.index, 0, rows.cells, reduce, dtype=dtype, fold=fold)
+        )
+    if dtype is not None or fold is not None:
+        raise ValueError(
+            f'reduce is "{reduce}", which rounds nothing, so it takes no dtype or fold'
+        )
+    return rows.shaped(rows.extremes(src, reduce == "max")[0])
+
+
 def _scatter(
     src: Any, index: Any, dim: Any, dim_size: Any, reduce: Any, dtype: Any, fold: Any, axis: Any
 ) -> Any:
-    library, kind = lazy_library_of(src, index), arguments.reduce(reduce)
+    library, kind = lazy_library_of(src, index), arguments.reduce(reduce, '"min", "max", ')
     src = library.operand(src, "src")
     dim, src = _axis_of_src(dim, axis, src.ndim), _at_least_1d(src)
     index = _at_least_1d(library.index(index, "index", src))
@@ -191,20 +218,24 @@ def scatter(
     fold: int | None = None,
     axis: int | None = None,
 ) -> Any:
-    """Return the exact sum or mean of the slices of `src` that share an index, as PyG's `scatter`.
+    """Reduce the slices of `src` that share an index exactly, as PyG's `scatter`.
 
     Args:
         src: A tensor, a CuPy array or what `np.asarray` takes; the result is of that kind.
-        index: 1-D integers, one for each slice of `src` along `dim`.
+        index: 1-D integers, one for each slice of `src` along `dim`. One with more dimensions gets
+            axes of size 1 at its end, and then broadcasts to `src`.
         dim: The axis that the index addresses. `axis` is a synonym.
         dim_size: The result's size along `dim`; `max(index) + 1` if None.
-        reduce: "sum" or "mean". A cell that no index names is zero in both.
+        reduce: "sum" or "add", "mean", "min" or "max". A cell that no index names is zero.
         dtype: The result's dtype. The terms are never cast to it first.
         fold: K from 2 to 52 for the K-fold binned sum in place of the exact one.
 
     >>> reprosum.scatter([1.0, 2.0, 4.0], [2, 0, 2], reduce="mean")
     array([2. , 0. , 2.5])
     """
+    is_extreme = isinstance(reduce, str) and reduce in ("min", "max")
+    if is_extreme or _dimensions(index) > 1:
+        return _by_rows(src, index, dim, dim_size, reduce, dtype, fold, axis)
     return checked_once(_scatter, (src, index), dim, dim_size, reduce, dtype, fold, axis)
 
 

@@ -1,13 +1,16 @@
-"""cumsum, var and norm."""
+"""cumsum, variances, standard deviations and norm."""
 
 import numbers
 from typing import Any
 
-from reprosum._api import arguments
+import numpy as np
+
+from reprosum._api import arguments, selections
 from reprosum._api.arguments import Axis
 from reprosum._engine.statistics import DDOF_BITS
 from reprosum._jobs.kinds import Reduce
-from reprosum._libraries.choice import checked_once, library_of
+from reprosum._libraries import portable
+from reprosum._libraries.choice import lazy_library_of, library_of
 
 _MAX_DDOF = 2**44
 
@@ -31,12 +34,29 @@ def cumsum(x: Any, axis: int | None = None, *, dtype: Any = None, dim: int | Non
 def _moment(
     x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, kind: Reduce, ddof: float
 ) -> Any:
-    library = library_of(x)
+    library = lazy_library_of(x)
     x = library.operand(x, "x")
     axes, shape = arguments.reduction(library, x, axis, dim, keep)
     real = library.real_dtype(library.dtype_of(x))
     result = arguments.result_dtype(library, real, "the statistic of x", dtype, True)
     return library.shaped(library.moment(x, axes, result, kind, ddof), shape)
+
+
+def _ddof(x: Any, ddof: Any, correction: Any) -> float:
+    name, ddof = arguments.either("ddof", ddof, "correction", correction)
+    if ddof is None:
+        ddof = library_of(x).default_ddof
+    if not isinstance(ddof, (int, float, numbers.Real)):
+        raise TypeError(f"{name} must be a real number, but is {ddof!r}")
+    if not (abs(float(ddof)) <= _MAX_DDOF and float(ddof) * 2**DDOF_BITS % 1 == 0):
+        raise ValueError(f"{name} must be a multiple of 1/256 of at most 2**44, but is {ddof}")
+    return float(ddof)
+
+
+def _without_nan(x: Any, where: Any) -> Any:
+    x = portable.checked(x, "x")
+    with np.errstate(invalid="ignore"):
+        return (x == x) if where is None else (x == x) & selections.mask_for(x, where)
 
 
 def var(
@@ -49,6 +69,8 @@ def var(
     correction: float | None = None,
     dim: Axis = None,
     keepdim: bool = False,
+    where: Any = None,
+    out: Any = None,
 ) -> Any:
     """Return the exact variance over the given axes, rounded once.
 
@@ -63,15 +85,83 @@ def var(
     >>> float(reprosum.var([1e16, 1e16 + 2, 1e16 + 4], ddof=1))
     4.0
     """
-    name, ddof = arguments.either("ddof", ddof, "correction", correction)
-    if ddof is None:
-        ddof = library_of(x).default_ddof
-    if not isinstance(ddof, (int, float, numbers.Real)):
-        raise TypeError(f"{name} must be a real number, but is {ddof!r}")
-    if not (abs(float(ddof)) <= _MAX_DDOF and float(ddof) * 2**DDOF_BITS % 1 == 0):
-        raise ValueError(f"{name} must be a multiple of 1/256 of at most 2**44, but is {ddof}")
-    return checked_once(
-        _moment, (x,), axis, dim, keepdims or keepdim, dtype, Reduce.VARIANCE, float(ddof)
+    options = Reduce.VARIANCE, _ddof(x, ddof, correction)
+    return selections.reduced(
+        _moment, x, axis, dim, keepdims or keepdim, dtype, options, where, out
+    )
+
+
+def std(
+    x: Any,
+    axis: Axis = None,
+    *,
+    ddof: float | None = None,
+    dtype: Any = None,
+    keepdims: bool = False,
+    correction: float | None = None,
+    dim: Axis = None,
+    keepdim: bool = False,
+    where: Any = None,
+    out: Any = None,
+) -> Any:
+    """Return the exact root of the exact variance, rounded once. The arguments are those of `var`.
+
+    >>> float(reprosum.std([1e16, 1e16 + 2, 1e16 + 4], ddof=1))
+    2.0
+    """
+    options = Reduce.DEVIATION, _ddof(x, ddof, correction)
+    return selections.reduced(
+        _moment, x, axis, dim, keepdims or keepdim, dtype, options, where, out
+    )
+
+
+def nanvar(
+    x: Any,
+    axis: Axis = None,
+    *,
+    ddof: float | None = None,
+    dtype: Any = None,
+    keepdims: bool = False,
+    correction: float | None = None,
+    dim: Axis = None,
+    keepdim: bool = False,
+    where: Any = None,
+    out: Any = None,
+) -> Any:
+    """Do as `var`, leaving out the elements that are NaN.
+
+    >>> float(reprosum.nanvar([1.0, float("nan"), 2.0]))
+    0.25
+    """
+    options = Reduce.VARIANCE, _ddof(x, ddof, correction)
+    where = _without_nan(x, where)
+    return selections.reduced(
+        _moment, x, axis, dim, keepdims or keepdim, dtype, options, where, out
+    )
+
+
+def nanstd(
+    x: Any,
+    axis: Axis = None,
+    *,
+    ddof: float | None = None,
+    dtype: Any = None,
+    keepdims: bool = False,
+    correction: float | None = None,
+    dim: Axis = None,
+    keepdim: bool = False,
+    where: Any = None,
+    out: Any = None,
+) -> Any:
+    """Do as `std`, leaving out the elements that are NaN.
+
+    >>> float(reprosum.nanstd([1.0, float("nan"), 2.0]))
+    0.5
+    """
+    options = Reduce.DEVIATION, _ddof(x, ddof, correction)
+    where = _without_nan(x, where)
+    return selections.reduced(
+        _moment, x, axis, dim, keepdims or keepdim, dtype, options, where, out
     )
 
 
@@ -83,6 +173,8 @@ def norm(
     keepdims: bool = False,
     dim: Axis = None,
     keepdim: bool = False,
+    where: Any = None,
+    out: Any = None,
 ) -> Any:
     """Return the exact Euclidean norm of the elements over the given axes, rounded once.
 
@@ -91,4 +183,6 @@ def norm(
     >>> float(reprosum.norm([3e200, 4e200]))
     4.9999999999999995e+200
     """
-    return checked_once(_moment, (x,), axis, dim, keepdims or keepdim, dtype, Reduce.NORM, 0.0)
+    return selections.reduced(
+        _moment, x, axis, dim, keepdims or keepdim, dtype, (Reduce.NORM, 0.0), where, out
+    )

@@ -25,11 +25,11 @@ def cumsum(x: AnyArray, axis: int, dtype: DType) -> AnyArray:
 
 
 def moment(x: AnyArray, axes: tuple[int, ...], dtype: DType, kind: Reduce, ddof: float) -> AnyArray:
-    """Return the variance or the norm over the axes."""
+    """Return the variance, its root or the norm over the axes."""
     if dtype.kind == "c":
         return from_parts(dtype, moment(x, axes, part_dtype(dtype), kind, ddof), None)
     backend, count = backend_of(x), math.prod([x.shape[axis] for axis in axes])
-    if x.size == 0 or (kind == Reduce.VARIANCE and count <= ddof):
+    if x.size == 0 or (kind != Reduce.NORM and count <= ddof):
         kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
         no_terms = backend.empty(x, (0, *kept), dtype)  # their sum is 0, and their mean NaN
         return reductions.reduce(
@@ -41,5 +41,8 @@ def moment(x: AnyArray, axes: tuple[int, ...], dtype: DType, kind: Reduce, ddof:
     shift = 0 if ddof == int(ddof) else DDOF_BITS
     divisor = (count << shift) - int(ddof * 2**shift)
     return backend.reduce_moment(
-        x, axes, dtype, Moment(parts, x.itemsize // 2, count, divisor, shift)
+        x,
+        axes,
+        dtype,
+        Moment(parts, x.itemsize // 2, count, divisor, shift, int(kind == Reduce.DEVIATION)),
     )

@@ -12,6 +12,7 @@ class Reduce(enum.IntEnum):
     NANMEAN = 3
     VARIANCE = 4
     NORM = 5
+    DEVIATION = 6
 
 
 MEANS, SKIP_NAN = (Reduce.MEAN, Reduce.NANMEAN), (Reduce.NANSUM, Reduce.NANMEAN)

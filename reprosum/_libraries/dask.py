@@ -7,7 +7,7 @@ import numpy as np
 
 from reprosum._jobs.kinds import Call, Reduce
 from reprosum._jobs.scatter import Scatter
-from reprosum._libraries import dask_graphs, ndarrays
+from reprosum._libraries import dask_graphs, dask_moments, ndarrays
 from reprosum._libraries.numpy import NumPy
 from reprosum._libraries.protocol import Axes
 
@@ -33,6 +33,8 @@ class Dask(NumPy):
     def shaped(self, out: Any, shape: Any) -> Any:
         if shape is None or out.ndim == len(shape):
             return out
+        if out.ndim > len(shape):  # a product with a vector
+            return out.reshape(shape)
         kept = iter(out.shape)
         key, size = [], next(kept, None)
         for wanted in shape:  # reshape() needs every size to be known
@@ -44,9 +46,13 @@ class Dask(NumPy):
     def reduce(self, x: Any, axes: Axes, dtype: Any, kind: Reduce, fold: int) -> Any:
         return dask_graphs.reduce(x, axes, dtype, kind, fold)
 
+    def moment(self, x: Any, axes: Axes, dtype: Any, kind: Reduce, ddof: float) -> Any:
+        return dask_moments.moment(x, axes, dtype, kind, ddof)
+
     def matmul(self, a: Any, b: Any, bias: Any, dtype: Any, fold: int) -> Any:
-        """Only dot comes here, with a row and a column."""
-        return dask_graphs.dot(a[0], b[:, 0], dtype, fold)
+        if a.ndim == b.ndim == 2 and a.shape[0] == b.shape[1] == 1:
+            return dask_graphs.dot(a[0], b[:, 0], dtype, fold)
+        return dask_graphs.product(a, b, dtype)
 
     def scatter(self, job: Scatter, input: Any, src: Any, index: Any, dtype: Any) -> Any:
         if job.size is None:

@@ -173,6 +173,26 @@ def dot(x: Any, y: Any, dtype: DType, fold: int) -> da.Array:
     return _tree(_each_chunk(_dot_chunk, goal, x, (0,), y, (0,)), (0,), goal)
 
 
+def _product_chunk(a: Array, b: Array, result: DType) -> Array:
+    factors = ndarrays.operand(a, "a chunk of a"), ndarrays.operand(b, "a chunk of b")
+    out: Array = matmul.matmul(*factors, None, result)
+    return out
+
+
+def product(a: Any, b: Any, dtype: DType) -> da.Array:
+    """A task has whole rows and columns, and fewer of them if they are long."""
+    batch, factors = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), []
+    for x, inner, outer in (a, -1, -2), (b, -2, -1):
+        x = _without_empty_chunks(da.asarray(x))
+        is_cut = len(x.chunks[inner]) > 1 and x.size
+        x = x.rechunk({inner: -1, outer: "auto"} if is_cut else {inner: -1})
+        factors.append(da.broadcast_to(x, (*batch, *x.shape[-2:])))
+    items, meta = tuple(range(len(batch))), np.empty((0,) * (len(batch) + 2), dtype)
+    given = factors[0], (*items, "row", "inner"), factors[1], (*items, "inner", "column")
+    each, out = partial(_product_chunk, result=dtype), (*items, "row", "column")
+    return da.blockwise(each, out, *given, concatenate=True, meta=meta, token="reprosum-product")
+
+
 def _scatter_chunk(src: Array, index: Array, job: Scatter, goal: Goal) -> Partial:
     src = np.moveaxis(ndarrays.operand(src, "a chunk of src"), job.dim, 0)
     index, cells = ndarrays.index(index, "a chunk of index"), job.size or 0

@@ -13,6 +13,7 @@ SUPPORTED = "bool, integers, float16, bfloat16, float32, float64, complex64 and 
 _ITEM_SIZES = {"b": (1,), "i": (1, 2, 4, 8), "u": (1, 2, 4, 8), "f": (2, 4, 8), "c": (8, 16)}
 _REFUSED = {
     "dask": "a Dask array, which this call cannot take lazily; compute it first",
+    "scipy": "a sparse array, which only a plain sum and matmul take; call toarray() first",
     "cupy": "a wrapped CuPy array; pass the array itself",
 }
 

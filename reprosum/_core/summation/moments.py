@@ -27,6 +27,7 @@ class Moment(NamedTuple):
     terms: int  # for each output; 0 for a norm
     divisor: int
     shift: int
+    is_root: int = 0  # 1 for a standard deviation
 
 
 @portable
@@ -62,7 +63,7 @@ def square_root(high: float, low: float, slack: float) -> Estimate:
 
 @portable
 def combine(moment: Moment, squares: Estimate, real: Estimate, imag: Estimate) -> Estimate:
-    """Return the moment's estimate. A sum that it has no use for may hold anything."""
+    """Return the estimate of a norm or a variance. A sum that it has no use for may hold anything."""
     high, low, slack = squares
     if moment.terms == 0:
         return square_root(high, low, slack)
@@ -74,6 +75,12 @@ def combine(moment: Moment, squares: Estimate, real: Estimate, imag: Estimate) -
     high, low, slack = divide(high, low, slack, float(moment.terms))
     high, low, slack = divide(high, low, slack, float(moment.divisor))
     return scale(high, low, slack, power_of_two(moment.shift))
+
+
+@portable
+def finished(moment: Moment, value: Estimate) -> Estimate:
+    """Take the root of a variance that combine() gave, if that is wanted."""
+    return square_root(value[0], value[1], value[2]) if moment.is_root else value
 
 
 @portable
@@ -91,7 +98,9 @@ def must_be_zero(moment: Moment, variance: Estimate, squares: float, gap: float)
 def result(moment: Moment, squares: wide.State, spread: wide.State, fmt: Format) -> int:
     """Return the moment's bits, given spread = -2**shift * |sum|**2. Spends both states."""
     if moment.terms == 0:
-        return wide.square_root(squares, fmt)
+        return wide.square_root(squares, 1, 1, fmt)
     wide.add_multiple(spread, squares, moment.terms, moment.shift)
     spread[wide.FLAGS] = NOT_A_NUMBER if squares[wide.FLAGS] else 0
+    if moment.is_root:
+        return wide.square_root(spread, moment.terms, moment.divisor, fmt)
     return wide.quotient(spread, moment.terms, moment.divisor, fmt)

@@ -199,20 +199,24 @@ def result(state: State, divisor: int, fmt: Format) -> int:
 
 
 @portable
-def square_root(state: State, fmt: Format) -> int:
-    """Return the bits of the root of a sum that is not negative, rounded once. Spends the state."""
+def square_root(state: State, divisor: int, second: int, fmt: Format) -> int:
+    """Do as quotient() for the root of that quotient, which is not negative."""
     if state[FLAGS] != 0:
         return special_bits(state[FLAGS], fmt)
     first, last, _ = _normalise(state)
     if last < first:
         return 0
     position, root, remainder = _leading_position(state, last) | 1, 0, 0
-    while root >> fmt.precision == 0:  # a bit of the root for every two of the sum
-        remainder = 4 * remainder + 2 * _bit(state, position) + _bit(state, position - 1)
+    ours = theirs = 0  # what the two divisions leave
+    while root >> fmt.precision == 0:  # a bit of the root for every two of the quotient
+        for step in range(2):
+            ours, digit = _divide_step(ours, _bit(state, position - step), divisor)
+            theirs, digit = _divide_step(theirs, digit, second)
+            remainder = 2 * remainder + digit
         digit = 1 if remainder > 4 * root else 0
         remainder -= digit * (4 * root + 1)
         root, position = 2 * root + digit, position - 2
-    sticky = remainder != 0 or _any_bit_from(state, first, position)
+    sticky = remainder | ours | theirs != 0 or _any_bit_from(state, first, position)
     return round_integer(0, root, sticky, (position + 1 + LOWEST) >> 1, fmt)
 
 

@@ -57,6 +57,17 @@ def _slopes(ctx: Any) -> tuple[Tensor, Sequence[int]]:
         (), math.prod(x.shape[axis] for axis in axes), dtype=wide.dtype, device=x.device
     )
     half = ((count - ddof) * 0.5).masked_fill(count <= ddof, math.nan)
+    if kind == Reduce.DEVIATION:  # as in torch, the slope at zero is zero
+        root = moment(
+            _convert(x, torch.complex128) if x.is_complex() else wide,
+            axes,
+            torch.float64,
+            kind,
+            ddof,
+        )
+        half = half * spread(
+            (root + root).masked_fill(root == 0, 1), None, all_axes, wide.dtype, wide.shape
+        )
     return (wide - spread(mean, None, axes, wide.dtype, wide.shape)) / half, all_axes
 
 

@@ -32,7 +32,8 @@ def _combine(
     value = moments.combine(moment, (high, low, slack), stored(sums, at), stored(sums, last))
     if not is_finite(high):
         return math.nan if moment.terms else high, 0.0, math.inf
-    return (0.0, 0.0, 0.0) if moments.must_be_zero(moment, value, high, gap) else value
+    is_zero = moments.must_be_zero(moment, value, high, gap)
+    return (0.0, 0.0, 0.0) if is_zero else moments.finished(moment, value)
 
 
 @kernel()

@@ -22,5 +22,7 @@ def finish_moments(
             read_estimate(at(real, where)),
             read_estimate(at(imag, where)),
         )
-        if finish.write_estimated(finish.output_at(target, where), value, False):
+        if finish.write_estimated(
+            finish.output_at(target, where), moments.finished(moment, value), False
+        ):
             store(any_open, 1)

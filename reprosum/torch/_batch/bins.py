@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from fractions import Fraction
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from reprosum._core.elementwise import arithmetic
 from reprosum._core.formats import MINUS_INFINITY, PLUS_INFINITY
 from reprosum._core.summation import limbs
 from reprosum._engine.backends import backend_of
+from reprosum._engine.rationals import Exact, values_of
 from reprosum._engine.totals import WORD, ExactTotals
 from reprosum._jobs.tiling import tiles_within
 from reprosum._libraries.torch.tensors import from_view, view_of
@@ -25,9 +25,6 @@ _BAND_BITS = _BAND_BINS * limbs.WIDTH
 # A remainder with fewer entries than this share costs less term by term than as one more slice.
 _SPARSE = 1 / 128
 _EXPONENT_BITS = 0x7FF << 52
-_SPECIALS = {PLUS_INFINITY: math.inf, MINUS_INFINITY: -math.inf}
-
-Exact = Fraction | float  # a float only if it is not finite
 
 
 def no_totals(count: int, device: torch.device) -> ExactTotals:
@@ -187,12 +184,4 @@ def sums_along(x: Tensor, factors: Tensor | None, shape: Sequence[int]) -> list[
         add_terms(totals, cells.whole(shape), x)
     elif x.numel() and factors is not None:
         add_products(totals, cells.whole(shape), x, factors)
-    unit = Fraction(2) ** (limbs.WIDTH * totals.first)
-    columns = from_view(totals.words).T.tolist() if len(totals.words) else [[]] * count
-    flags = [0] * count if totals.flags is None else from_view(totals.flags).tolist()
-    return [
-        _SPECIALS.get(flag, math.nan)
-        if flag
-        else unit * sum(word << limbs.WIDTH * at for at, word in enumerate(words))
-        for words, flag in zip(columns, flags, strict=True)
-    ]
+    return values_of(totals)

@@ -1,13 +1,14 @@
 """Batch norm, with its statistics taken exactly over the parts of all ranks."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from reprosum._engine import rationals
+from reprosum._engine.rationals import Exact
+from reprosum._libraries.torch.tensors import NUMPY_DTYPES, from_host
 from reprosum.torch._batch import bins
-from reprosum.torch._batch.bins import Exact
 from reprosum.torch._batch.plain import plain
 from reprosum.torch._batch.ranks import Ranks
 from reprosum.torch._ops import normalisation
@@ -29,13 +30,7 @@ def _means(ranks: Ranks, topic: str, *terms: tuple[Tensor, Any]) -> tuple[int, l
 
 
 def _rounded(values: list[Exact], x: Tensor) -> Tensor:
-    def nearest(value: Exact) -> float:
-        try:
-            return float(value)
-        except OverflowError:  # only a variance can
-            return math.inf
-
-    out = torch.tensor([nearest(value) for value in values], dtype=WIDE, device=x.device)
+    out = from_host(rationals.rounded(values, NUMPY_DTYPES[WIDE]), x.device)
     return out.view(normalisation.by_channel(x)[1])
 
 

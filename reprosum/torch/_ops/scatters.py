@@ -42,7 +42,7 @@ def reached(src: Tensor, index: Tensor) -> Tensor:
     return src[tuple(map(slice, index.shape or [1]))[: src.ndim]].reshape(index.shape)
 
 
-def _products(terms: Tensor, cells: Tensor, count: int) -> Tensor:
+def products_of_cells(terms: Tensor, cells: Tensor, count: int) -> Tensor:
     """A recipe: sort each cell's terms, then multiply in float64 with steps of 1, 2, 4..."""
     if terms.is_complex():
         raise Unsupported("for a product of complex numbers")
@@ -73,7 +73,7 @@ def scatter_reduce(
     if include_self:
         cells, terms = torch.cat([cells, numbered(x).view(-1)]), torch.cat([terms, x.reshape(-1)])
     if reduce == "prod":
-        return torch.where(is_named, _products(terms, cells, x.numel()).view(x.shape), x)
+        return torch.where(is_named, products_of_cells(terms, cells, x.numel()).view(x.shape), x)
     return torch.where(is_named, rs.scatter(terms, cells, 0, x.numel(), "mean").view(x.shape), x)
 
 

@@ -5,7 +5,6 @@ Each function returns None where it does not apply, or would move more.
 
 import math
 from collections.abc import Callable
-from fractions import Fraction
 from typing import Any
 
 import torch
@@ -13,8 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-import reprosum as rs
+from reprosum._engine import rationals
 from reprosum._jobs.kinds import Reduce
+from reprosum._libraries.torch.tensors import NUMPY_DTYPES, from_host
 from reprosum.torch._batch import bins, cells
 from reprosum.torch._batch.pieces import Piece, Product, Terms
 from reprosum.torch._batch.ranks import Ranks
@@ -25,7 +25,6 @@ from reprosum.torch._sharded import labels, layouts
 
 # What an all-reduce sends and receives for each output: an estimate and its bound, or about 4 bins.
 _ESTIMATE_BYTES, _BINS_BYTES = 2 * 17, 2 * 32
-_ROOT_BITS, _PIECE_BITS = 100, 50
 
 
 def _only_cut(x: Any, axes: list[int]) -> int | None:
@@ -107,30 +106,18 @@ def _our_reduction(x: Any, divisor: Any, axes: Any, dtype: Any, kind: int, fold:
     return _total(x, list(axes), False, dtype, kind == Reduce.MEAN)
 
 
-def _root(square: Fraction | float, like: Tensor) -> Tensor:
-    """The root's last bit is set if more follow, so it rounds as the true one does."""
-    pieces = [float(square)]
-    if isinstance(square, Fraction) and square:
-        half = square.denominator.bit_length() // 2 + _ROOT_BITS
-        scaled = int(square * 4**half)
-        root = math.isqrt(scaled) | (math.isqrt(scaled) ** 2 != scaled)
-        starts = range(0, root.bit_length(), _PIECE_BITS)
-        pieces = [math.ldexp((root >> at) % (1 << _PIECE_BITS), at - half) for at in starts]
-    out: Tensor = rs.sum(torch.tensor(pieces, dtype=WIDE, device=like.device), dtype=like.dtype)
-    return out
-
-
 def _norm(x: Any, order: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
     """The norm of a whole gradient, for clipping."""
     is_plain = order == 2 and dim is None and not keepdim and dtype in (None, x.dtype)
-    if not (is_plain and isinstance(x, DTensor) and x.is_floating_point() and x.itemsize < 8):
+    if not (is_plain and isinstance(x, DTensor) and x.is_floating_point()):
         return None
     values, mesh = x._local_tensor.reshape(-1, 1), x.device_mesh
     (square,) = bins.sums_along(values, values, (1, 1))
     for at, placement in enumerate(x.placements):
         if not placement.is_replicate():
             square = sum(Ranks(mesh.get_group(at)).gather("a norm", square))
-    return layouts.wrap(_root(square, values), mesh, layouts.replicated(mesh), ())
+    root = rationals.rounded([rationals.root(square)], NUMPY_DTYPES[x.dtype])
+    return layouts.wrap(from_host(root, x.device).view(()), mesh, layouts.replicated(mesh), ())
 
 
 def _embedding(table: Any, indices: Any, *_: Any) -> Any:

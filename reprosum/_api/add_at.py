@@ -1,0 +1,88 @@
+"""add_at."""
+
+import contextlib
+import math
+from typing import Any
+
+import numpy as np
+
+from reprosum._api.scatters import index_add_, scatter
+from reprosum._libraries import ndarrays, portable
+from reprosum._libraries.choice import is_tensor, library_of
+
+
+def _terms(a: Any, values: Any) -> Any:
+    """Return the values in the dtype of `a` if that holds them, or else in one that holds both."""
+    library, is_number = library_of(a), type(values) in (bool, int, float, complex)
+    terms, own = portable.beside(values, a, "values"), library.dtype_of(a)
+    kinds = ["biufc".index(library.kind_of(x.dtype).replace("u", "i")) for x in (a, terms)]
+    if kinds[1] > kinds[0]:
+        raise TypeError(f"values has dtype {terms.dtype}, which cannot be added to {a.dtype}")
+    if is_number or library.kind_of(own) in "biu":
+        return portable.cast(terms, own)
+    return portable.cast(terms, library.promote(own, library.dtype_of(terms)))
+
+
+def _spread(terms: Any, shape: tuple[int, ...]) -> Any:
+    sizes = zip(terms.shape[::-1], shape[::-1], strict=False)
+    if terms.ndim > len(shape) or any(ours not in (1, theirs) for ours, theirs in sizes):
+        raise ValueError(f"values has shape {tuple(terms.shape)}, but the indices pick {shape}")
+    return portable.broadcast(terms, shape)
+
+
+def _add_rows(a: Any, indices: Any, terms: Any) -> bool:
+    """Say whether one array of integers that are in range, and not negative, has done it."""
+    is_array = hasattr(indices, "ndim") and library_of(indices).kind_of(indices.dtype) in ("i", "u")
+    if is_array and a.ndim and terms.dtype == a.dtype and (is_tensor(a) or not is_tensor(indices)):
+        rows = _spread(terms, (*indices.shape, *a.shape[1:]))
+        with contextlib.suppress(IndexError):
+            index_add_(
+                a, 0, indices.reshape(-1), rows.reshape(math.prod(indices.shape), *a.shape[1:])
+            )
+            return True
+    return False
+
+
+def _cells(shape: tuple[int, ...], indices: Any) -> Any:
+    """Return the number, in C order, of each element that NumPy's indexing picks."""
+    key = tuple(
+        x if portable.module_of(x) is np else portable.to_host(x, "indices")
+        for x in (indices if isinstance(indices, tuple) else (indices,))
+    )
+    offsets = [
+        x * math.prod(shape[at + 1 :]) for at, x in enumerate(np.ix_(*map(np.arange, shape)))
+    ]
+    return np.asarray(sum(np.broadcast_to(x, shape)[key] for x in offsets or [0]))
+
+
+def add_at(a: Any, indices: Any, values: Any) -> None:
+    """Do `np.add.at(a, indices, values)`, with each element exact and rounded once.
+
+    `indices` is anything that can index `a`, and negative ones count from the end. An element's
+    own value is one more term. The values broadcast, and an array of them is never rounded to the
+    dtype of `a` first. After an error `a` is unchanged.
+
+    >>> a = np.zeros(2)
+    >>> reprosum.add_at(a, [-1, 1, 1], [1e16, 1, -1e16])
+    >>> a
+    array([0., 1.])
+    """
+    if not (isinstance(a, np.ndarray) or is_tensor(a) or ndarrays.is_cupy(a)):
+        raise TypeError(f"a has type {type(a).__name__}; only an array can be updated in place")
+    terms = _terms(portable.checked(a, "a"), values)
+    if portable.module_of(a) is np and np.may_share_memory(a, terms):
+        terms = terms.copy()
+    if _add_rows(a, indices, terms):
+        return
+    shape, cells = tuple(a.shape), _cells(tuple(a.shape), indices)
+    terms, cells = _spread(terms, cells.shape).reshape(-1), cells.reshape(-1)
+    is_flat = a.is_contiguous() if is_tensor(a) else a.flags.c_contiguous
+    if is_flat and terms.dtype == a.dtype:
+        index_add_(a.reshape(-1), 0, cells, terms)
+        return
+    named, slots = np.unique(cells, return_inverse=True)
+    target = a if shape else a[None]
+    where = tuple(portable.beside(x, a, "a") for x in np.unravel_index(named, shape or (1,)))
+    every = portable.module_of(a).concatenate([portable.cast(target[where], terms.dtype), terms])
+    slots = np.concatenate([np.arange(len(named)), slots])
+    target[where] = scatter(every, slots, 0, len(named), dtype=library_of(a).dtype_of(a))

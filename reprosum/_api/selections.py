@@ -1,0 +1,122 @@
+"""where=, initial= and out=, for any reduction."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from reprosum._api import arguments
+from reprosum._api.arguments import Axis
+from reprosum._libraries import ndarrays, portable
+from reprosum._libraries.choice import checked_once, is_tensor, lazy_library_of, library_of
+
+Reduction = Callable[[Any], Any]  # of (output, term)
+
+
+def mask_for(x: Any, where: Any) -> Any:
+    mask = portable.beside(where, x, "where")
+    if lazy_library_of(mask).kind_of(mask.dtype) != "b":
+        raise TypeError(f"where must hold bools, but has dtype {mask.dtype}")
+    sizes = zip(mask.shape[::-1], x.shape[::-1], strict=False)
+    if mask.ndim > x.ndim or any(ours not in (1, theirs) for ours, theirs in sizes):
+        raise ValueError(f"where has shape {tuple(mask.shape)}, but x has shape {tuple(x.shape)}")
+    return portable.broadcast(mask, tuple(x.shape))
+
+
+def zeroed(x: Any, where: Any) -> Any:
+    x = portable.checked(x, "x", is_lazy=True)
+    module = portable.module_of(x)
+    return module.where(mask_for(x, where), x, module.zeros_like(x))
+
+
+def _along_lines(x: Any, axis: Axis, dim: Axis, keep: bool, reduce: Callable[..., Any]) -> Any:
+    axes, shape = arguments.reduction(library_of(x), x, axis, dim, keep)
+    shape = [n for at, n in enumerate(x.shape) if at not in axes] if shape is None else shape
+    return portable.scalar_if_0d(reduce(portable.as_lines(x, axes), axes).reshape(shape))
+
+
+def _of_selected(reduce: Reduction, x: Any, where: Any, axis: Axis, dim: Axis, keep: bool) -> Any:
+    """Outputs that have equally many terms are reduced together."""
+    x = portable.checked(x, "x")
+    mask, module = mask_for(x, where), portable.module_of(x)
+
+    def by_counts(lines: Any, axes: tuple[int, ...]) -> Any:
+        kept = portable.as_lines(mask, axes)
+        counts = portable.to_host(kept.sum(1), "where")
+        order = np.argsort(counts, kind="stable")
+        sizes, starts = np.unique(counts[order], return_index=True)
+        results = []
+        for size, members in zip(sizes.tolist(), np.split(order, starts[1:]), strict=False):
+            rows = slice(None) if len(sizes) == 1 else portable.beside(members, x, "x")
+            results.append(reduce(lines[rows][kept[rows]].reshape(len(members), size)))
+        if len(results) < 2:
+            return results[0] if results else reduce(lines)
+        return module.concatenate(results)[portable.beside(np.argsort(order), x, "x")]
+
+    return _along_lines(x, axis, dim, keep, by_counts)
+
+
+def with_initial(
+    reduce: Reduction, x: Any, initial: Any, dtype: Any, axis: Axis, dim: Axis, keep: bool
+) -> Any:
+    """As in NumPy, the initial value is first converted to the result's dtype."""
+    x = portable.checked(x, "x")
+    first, library = portable.beside(initial, x, "initial"), library_of(x)
+    if first.ndim:
+        raise ValueError(f"initial must be a number, but has shape {tuple(first.shape)}")
+
+    def with_a_column(lines: Any, _: Any) -> Any:
+        kinds = ["biufc".index(library.kind_of(each)) for each in (first.dtype, dtype)]
+        if kinds[0] > max(kinds[1], 2):
+            raise TypeError(f"initial is {initial!r}, which a result of {dtype} cannot hold")
+        column = portable.broadcast(portable.cast(first, dtype), (len(lines), 1))
+        return reduce(portable.module_of(x).concatenate([column, lines], 1))
+
+    return _along_lines(x, axis, dim, keep, with_a_column)
+
+
+def dtype_for(out: Any, dtype: Any) -> Any:
+    """A result is rounded once, to the dtype of `out`."""
+    if out is None:
+        return dtype
+    if not (isinstance(out, np.ndarray) or is_tensor(out) or ndarrays.is_cupy(out)):
+        raise TypeError(f"out has type {type(out).__name__}, but must be an array")
+    library = library_of(out)
+    if dtype is not None and library.named_dtype(dtype) != library.dtype_of(out):
+        raise TypeError(f"dtype is {dtype}, but out has dtype {out.dtype}")
+    return library.dtype_of(out)
+
+
+def delivered(result: Any, out: Any) -> Any:
+    if out is None:
+        return result
+    if portable.module_of(out) is not portable.module_of(result):
+        raise TypeError(f"out has type {type(out).__name__}, but x is another kind of array")
+    if tuple(out.shape) != tuple(result.shape):
+        raise ValueError(
+            f"out has shape {tuple(out.shape)}, but the result's is {tuple(result.shape)}"
+        )
+    out[...] = result
+    return out
+
+
+def reduced(
+    function: Callable[..., Any],
+    x: Any,
+    axis: Axis,
+    dim: Axis,
+    keep: bool,
+    dtype: Any,
+    options: tuple[Any, ...],
+    where: Any,
+    out: Any,
+) -> Any:
+    """Return function(x, axis, dim, keep, dtype, *options) of the elements that `where` picks."""
+    dtype = dtype if out is None else dtype_for(out, dtype)
+    if where is None:
+        return delivered(checked_once(function, (x,), axis, dim, keep, dtype, *options), out)
+
+    def reduce(lines: Any) -> Any:
+        return function(lines, 1, None, False, dtype, *options)
+
+    return delivered(_of_selected(reduce, x, where, axis, dim, keep), out)

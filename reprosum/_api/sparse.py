@@ -1,0 +1,141 @@
+"""sum and matmul of SciPy's and torch's sparse arrays. Each stored entry is a term of its own."""
+
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from reprosum._api import arguments
+from reprosum._api.arguments import Axis
+from reprosum._api.scatters import scatter
+from reprosum._libraries import ndarrays, portable
+from reprosum._libraries.choice import is_tensor, library_of
+from reprosum.cpu.matmul import compressed
+from reprosum.cpu.sums.ladder import open_outputs
+
+Matmul = Callable[..., Any]
+# About this many factors are gathered at a time.
+_TILE = 1 << 21
+
+
+def is_sparse(x: Any) -> bool:
+    if is_tensor(x):
+        return x.layout is not sys.modules["torch"].strided and not (x.is_nested or x.is_mkldnn)
+    return type(x) is not np.ndarray and hasattr(x, "tocoo")
+
+
+def _entries(x: Any, name: str) -> tuple[list[Any], Any]:
+    """Return the coordinates, on the host, and the values."""
+    if is_tensor(x):
+        from reprosum._libraries.torch.sparse import entries
+
+        coordinates, values = entries(x)
+        return list(portable.to_host(coordinates, name)), values
+    listed = x.tocoo()
+    return [each.astype(np.int64) for each in listed.coords], ndarrays.operand(listed.data, name)
+
+
+def total(x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, fold: Any) -> Any:
+    coordinates, values = _entries(x, "x")
+    library = library_of(values)
+    axes, shape = arguments.reduction(library, x, axis, dim, keep)
+    kept = {at: size for at, size in enumerate(x.shape) if at not in axes}
+    cells = np.zeros(len(values), np.int64)
+    for at, size in kept.items():
+        cells = cells * size + coordinates[at]
+    result = arguments.sum_dtype(library, values, dtype)
+    out = scatter(values, cells, 0, math.prod(kept.values()), dtype=result, fold=fold)
+    return portable.scalar_if_0d(out.reshape([*kept.values()] if shape is None else shape))
+
+
+def by_entries(
+    matmul: Matmul, rows: Any, sources: Any, values: Any, dense: Any, count: int, dtype: Any
+) -> Any:
+    """Row rows[i] gets values[i] * dense[sources[i]]. Rows of one length make one batch."""
+    lengths, order = np.bincount(rows, minlength=count), np.argsort(rows, kind="stable")
+    starts, by_length = lengths.cumsum() - lengths, np.argsort(lengths, kind="stable")
+    sizes, firsts = np.unique(lengths[by_length], return_index=True)
+    results = [matmul(values[:0].reshape(0, 1, 1), dense[:0, None], dtype=dtype)]
+    for size, members in zip(sizes.tolist(), np.split(by_length, firsts[1:]), strict=False):
+        step = max(_TILE // max(size * dense.shape[1], 1), 1)
+        for first in range(0, len(members), step):
+            at = order[starts[members[first : first + step], None] + np.arange(size)]
+            ours, theirs = (portable.beside(x, dense, "b") for x in (at, sources[at]))
+            results.append(matmul(values[ours][:, None], dense[theirs], dtype=dtype))
+    joined = portable.module_of(dense).concatenate(results)
+    return joined[portable.beside(np.argsort(by_length), dense, "b"), 0]
+
+
+def _by_kernel(matmul: Matmul, a: Any, x: Any, dtype: Any) -> Any:
+    """Return a CSR matrix of SciPy's times a real vector, or None for anything else."""
+    if is_tensor(a) or x.shape[1] != 1 or not a.dtype.kind == x.dtype.kind == "f" or not a.nnz:
+        return None
+    library = library_of(x)
+    common = library.promote(library.dtype_of(a), library.dtype_of(x))
+    out = np.empty(a.shape[0], arguments.result_dtype(library, common, "the product", dtype, False))
+    if out.dtype.kind == "c" or a.format != "csr" or len(a.indptr) != len(out) + 1:
+        return None
+    values, vector = (np.ascontiguousarray(y, common) for y in (a.data, x[:, 0]))
+    integers = [
+        np.ascontiguousarray(y, np.result_type(a.indices, a.indptr)) for y in (a.indices, a.indptr)
+    ]
+    left_open = compressed.multiply(values, integers[0], integers[1], vector, out)
+    if left_open is None:
+        raise IndexError(f"a has an index that lies outside its shape, {a.shape}")
+    if left_open:
+        (rows,) = open_outputs(out).nonzero()
+        (which, sources), values = _entries(a[rows], "a")
+        out[rows] = by_entries(matmul, which, sources, values, x, len(rows), out.dtype)[:, 0]
+    return out[:, None]
+
+
+def _sparse_times_dense(matmul: Matmul, a: Any, b: Any, is_turned: bool, dtype: Any) -> Any:
+    """b is 2-D. If is_turned, it is the transpose of a that multiplies it."""
+    if (
+        a.ndim == 2
+        and (out := _by_kernel(matmul, a.T if is_turned and not is_tensor(a) else a, b, dtype))
+        is not None
+    ):
+        return out
+    coordinates, values = _entries(a, "b" if is_turned else "a")
+    if a.ndim == 1:
+        rows, sources, count = np.zeros_like(coordinates[0]), coordinates[0], 1
+    else:
+        rows, sources, count = (
+            coordinates[is_turned],
+            coordinates[not is_turned],
+            a.shape[is_turned],
+        )
+    if not is_tensor(b):
+        return by_entries(matmul, rows, sources, values, b, count, dtype)
+    from reprosum._libraries.torch.sparse import Product
+
+    def multiply(*given: Any) -> Any:
+        return by_entries(matmul, *given)
+
+    return Product.apply(multiply, rows, sources, portable.beside(values, b, "a"), b, count, dtype)  # type: ignore[no-untyped-call]
+
+
+def product(matmul: Matmul, a: Any, b: Any, dtype: Any) -> Any:
+    """One factor is sparse, with one or two dimensions. The result is dense."""
+    if is_sparse(a) and is_sparse(b):
+        raise TypeError("a and b are both sparse, but one of them must be dense")
+    sparse, is_turned = (b, True) if is_sparse(b) else (a, False)
+    dense, name = (a, "a") if is_turned else (b, "b")
+    dense = (
+        portable.beside(dense, sparse, name) if is_tensor(sparse) else portable.checked(dense, name)
+    )
+    a, b = (dense, sparse) if is_turned else (sparse, dense)
+    is_sound = 1 <= a.ndim <= 2 and 1 <= b.ndim <= 2 and a.shape[-1] == b.shape[0]
+    if not is_sound:
+        raise ValueError(
+            f"a has shape {tuple(a.shape)} and b has shape {tuple(b.shape)}, but beside a sparse "
+            "factor both must be 1-D or 2-D, with equal inner sizes"
+        )
+    dense = dense[:, None] if dense.ndim == 1 else dense.T if is_turned else dense
+    out = _sparse_times_dense(matmul, sparse, dense, is_turned, dtype)
+    return portable.scalar_if_0d(
+        (out.T if is_turned else out).reshape((*a.shape[:-1], *b.shape[1:]))
+    )
