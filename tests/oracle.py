@@ -220,7 +220,7 @@ def _add(a, b):
     return sum(specials) if specials else a + b
 
 
-def moment(x, axes, dtype, ddof=None):
+def moment(x, axes, dtype, ddof=None, is_root=False):
     """Return the variance, from its deviations, or with no ddof the norm."""
     shape, lines = _lines(x, axes)
     values = []
@@ -236,5 +236,6 @@ def moment(x, axes, dtype, ddof=None):
             for whole in ([scaled(t) for t in part] for part in parts):
                 whole_total = sum(whole)
                 squares += sum((n * t - whole_total) ** 2 for t in whole)
-            values.append(Fraction(squares, n * n << 2 * SCALE) / (n - Fraction(ddof)))
+            variance = Fraction(squares, n * n << 2 * SCALE) / (n - Fraction(ddof))
+            values.append(root(variance) if is_root else variance)
     return as_array([rounded(value, dtype) for value in values], shape, dtype)

@@ -85,7 +85,7 @@ class Rows(NamedTuple):
         return x.contiguous() if is_tensor(x) else x.copy() if not x.flags.c_contiguous else x
 
     def extremes(self, src: Any, is_max: bool) -> tuple[Any, Any]:
-        """Return flat results, and their positions along dim. An empty cell has 0, and the length."""
+        """Return flat results and their positions along dim: 0 and the length, if empty."""
         if library_of(src).kind_of(src.dtype) == "c":
             raise TypeError(f"src has dtype {src.dtype}, which has no maximum or minimum")
         x = self.flat(src)

@@ -65,15 +65,7 @@ def _mean(rows: Rows, x: Tensor, base: Tensor | None, rounds_down: bool) -> Tens
         return total.div(_counts(rows).clamp(min=1), rounding_mode=rounding).to(x.dtype)
     if base is None:
         return _sums(rows, x, "mean")
-    # The base joins the sum but not the count, so it shares a cell's first term's place.
-    (named,) = _counts(rows)[:, 0].nonzero(as_tuple=True)
-    doubled = rows._replace(index=torch.cat([rows.index, rows.index]))
-    first = rows.index.new_empty(rows.cells).scatter_reduce_(
-        0, rows.index, torch.arange(len(x), device=x.device), "amin", include_self=False
-    )
-    extra = torch.zeros_like(x).index_put((first[named],), base[named])
-    halves = rs.scatter(torch.cat([x, extra]), doubled.index, 0, rows.cells, "mean")
-    return torch.where(_counts(rows) > 0, halves * 2, base)
+    return _sum(rows, x, base, False) / _counts(rows).clamp(min=1)
 
 
 def _product(rows: Rows, x: Tensor, base: Tensor | None, _: bool) -> Tensor:
@@ -280,6 +272,7 @@ def call(
 # TorchScript reaches all of this through one op.
 _library = torch.library.Library("reprosum_scatter", "DEF")
 _library.define(
-    "call(str name, Tensor src, Tensor index, int dim, Tensor(a!)? out, int? size, bool flag) -> Tensor[]"
+    "call(str name, Tensor src, Tensor index, int dim, Tensor(a!)? out, int? size, bool flag)"
+    " -> Tensor[]"
 )
 _library.impl("call", call, "CompositeImplicitAutograd")

@@ -61,7 +61,7 @@ BAD_CALLS = [
     (ValueError, "indptr is empty", lambda a: rs.segment_csr(a([1.0]), [])),
     (ValueError, "indptr must be 1-D", lambda a: rs.segment_csr(a([1.0]), [[0, 1]])),
     (ValueError, "index has 2 entries", lambda a: rs.scatter(a([1.0]), [0, 0])),
-    (ValueError, "index must be 1-D", lambda a: rs.scatter(a([[1.0]]), [[0]])),
+    (ValueError, "does not broadcast", lambda a: rs.scatter(a([[1.0]]), [[0, 0]])),
     (ValueError, "x has 1 entries", lambda a: rs.bincount(a([0]), a([1.0, 2]))),
     (ValueError, "larger than src's", lambda a: rs.scatter_add(a([1.0]), 0, [0, 0], a([1.0]))),
     (

@@ -30,7 +30,7 @@ class MemoryPointer:
 
 
 class ndarray:
-    """Its values are out of NumPy's reach, as a GPU's are. Only views can be taken."""
+    """Its values are out of NumPy's reach, as a GPU's are. It has what our code asks of CuPy's."""
 
     def __init__(self, shape, dtype, memptr=None):
         buffer = None if memptr is None else memptr.memory
@@ -45,7 +45,7 @@ class ndarray:
         return array
 
     def __getattr__(self, name):
-        if name in ("shape", "strides", "dtype", "ndim", "size", "itemsize", "nbytes"):
+        if name in ("shape", "strides", "dtype", "ndim", "size", "itemsize", "nbytes", "flags"):
             return getattr(self.values, name)
         raise AttributeError(name)
 
@@ -55,27 +55,52 @@ class ndarray:
     def __len__(self):
         return len(self.values)
 
-    def _view(self, values):
-        assert values.size == 0 or np.may_share_memory(values, self.values)
-        return self.over(values, self.device)
+    def _result(self, values):
+        """A view stays where it is, and anything else is given device memory."""
+        if np.may_share_memory(values, self.values):
+            return self.over(values, self.device)
+        with self.device:
+            return sys.modules["cupy"].asarray(values)
 
     def __getitem__(self, key):
-        keys = key if isinstance(key, tuple) else (key,)
-        return self._view(self.values[keys if ... in keys else (*keys, ...)])
+        keys = _unwrapped(key if isinstance(key, tuple) else (key,))
+        return self._result(self.values[keys if any(x is ... for x in keys) else (*keys, ...)])
 
-    def reshape(self, *shape):
-        return self._view(self.values.reshape(*shape))
+    def __setitem__(self, key, values):
+        self.values[_unwrapped(key)] = _unwrapped(values)
+
+    def __bool__(self):
+        return bool(self.values)
 
     def transpose(self, *order):
-        return self._view(self.values.transpose(*order))
+        return self._result(self.values.transpose(*order))
 
-    def astype(self, dtype):
+    def astype(self, dtype, copy=True):
         assert self.device.id == _selected.get()[-1]
         with np.errstate(all="ignore"):
             return sys.modules["cupy"].asarray(self.values.astype(dtype))
 
     T = property(transpose)
     data = property(lambda self: MemoryPointer(self.values, self.device))
+
+
+def _unwrapped(x):
+    if isinstance(x, list | tuple):
+        return type(x)(map(_unwrapped, x))
+    return x.values if isinstance(x, ndarray) else x
+
+
+def _by_numpy(function):
+    def call(*arguments):
+        first = arguments[0][0] if isinstance(arguments[0], list) else arguments[0]
+        with np.errstate(all="ignore"):
+            return first._result(np.asarray(function(*_unwrapped(arguments))))
+
+    return call
+
+
+for _name in ["reshape", "copy", "diagonal", "sum", "min", "__eq__", "__lt__", "__and__", "__add__", "__mul__"]:
+    setattr(ndarray, _name, _by_numpy(getattr(np.ndarray, _name)))
 
 
 def make_module(machine):
@@ -107,5 +132,7 @@ def make_module(machine):
 
     module = ModuleType("cupy")
     module.ndarray, module.asarray, module.matmul = ndarray, asarray, matmul
+    for name in "where", "zeros_like", "moveaxis", "concatenate", "broadcast_to":
+        setattr(module, name, _by_numpy(getattr(np, name)))
     module.cuda = SimpleNamespace(Device=Device, alloc=alloc, get_current_stream=get_current_stream)
     return module

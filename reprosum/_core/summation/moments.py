@@ -63,7 +63,7 @@ def square_root(high: float, low: float, slack: float) -> Estimate:
 
 @portable
 def combine(moment: Moment, squares: Estimate, real: Estimate, imag: Estimate) -> Estimate:
-    """Return the estimate of a norm or a variance. A sum that it has no use for may hold anything."""
+    """Return the estimate of a norm or a variance. An unused sum may hold anything."""
     high, low, slack = squares
     if moment.terms == 0:
         return square_root(high, low, slack)

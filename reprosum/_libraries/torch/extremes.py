@@ -10,7 +10,7 @@ _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def rows_by_torch(x: Tensor, index: Tensor, cells: int, is_max: bool) -> Tensor:
-    """Do as the CPU's kernel on any device. A maximum of integers does not depend on their order."""
+    """Do as the CPU's kernel on any device. A maximum of integers is free of order."""
     most = torch.iinfo(torch.int64).max
     if x.is_floating_point():
         bits = x.contiguous().view(_BITS[x.itemsize])

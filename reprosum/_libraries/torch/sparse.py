@@ -10,7 +10,7 @@ from reprosum._libraries.torch.reductions import for_input
 
 
 class _Values(torch.autograd.Function):
-    """values() would first add up duplicates. They all get the same gradient, which is kept once."""
+    """values() would first add up duplicates. They all get one gradient, which is kept once."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
