@@ -14,6 +14,7 @@ from benchmarks import (
     harness,
     layouts,
     mode,
+    moving,
     products,
     scatters,
     startup,
@@ -26,11 +27,8 @@ def main(pattern: str = "") -> None:
     torch.set_num_threads(2)
     rs.set_num_threads(2)
     print("| Case | reprosum | Fastest peer | Ratio | Target |\n|---|---|---|---|---|")
-    cases = [
-        case
-        for case in (*everyday.CASES, *scatters.CASES, *sums.CASES, *products.CASES, *algebra.CASES)
-        if re.search(pattern, case.name)
-    ]
+    modules = everyday, scatters, sums, products, algebra, moving
+    cases = [case for each in modules for case in each.CASES if re.search(pattern, case.name)]
     for case in cases:
         harness.run(case)
     runs = everyday.RUNS | distributed.RUNS | mode.RUNS | batches.RUNS | layouts.RUNS

@@ -7,6 +7,7 @@ import numpy as np
 
 from reprosum._engine.backends import backend_of
 from reprosum._engine.scatters import raise_index_error
+from reprosum._jobs.scatter import without_repeats
 from reprosum._libraries import portable
 from reprosum._libraries.choice import is_tensor, library_of
 from reprosum.cpu.scatter.extremes import rows_of_extremes
@@ -37,14 +38,13 @@ class Rows(NamedTuple):
         shape, library = tuple(src.shape), library_of(src)
         entries = library.index(index, "index", library.operand(src, "src"))
         view = library.view_of(entries, "index")
-        needed = backend_of(view).cells_needed(view)
-        size = needed if size is None else size
-        index = entries if view is entries or is_tensor(entries) else view.copy().export()
-        index = portable.beside(index, src, "index") if not is_tensor(index) else index
-        signed = portable.cast(index, library.named_dtype("int64"))
-        if math.prod(index.shape) and (needed > size or signed.min() < 0):
+        distinct = without_repeats(view).reshape(-1)
+        size = backend_of(view).cells_needed(distinct) if size is None else size
+        host = backend_of(view).to_host(distinct)
+        if host.size and (host.min() < 0 or host.max() >= size):
             raise_index_error("index", view, size, f"dim_size is {size}")
-        index = fitted(signed, shape, dim)
+        index = entries if is_tensor(entries) else portable.beside(index, src, "index")
+        index = fitted(portable.cast(index, library.named_dtype("int64")), shape, dim)
         strides = index.stride() if is_tensor(index) else index.strides
         others = [
             at

@@ -70,7 +70,7 @@ def by_entries(
 
 def _by_kernel(matmul: Matmul, a: Any, x: Any, dtype: Any) -> Any:
     """Return a CSR matrix of SciPy's times a real vector, or None for anything else."""
-    if is_tensor(a) or x.shape[1] != 1 or not a.dtype.kind == x.dtype.kind == "f" or not a.nnz:
+    if is_tensor(x) or x.shape[1] != 1 or not a.dtype.kind == x.dtype.kind == "f" or not a.nnz:
         return None
     library = library_of(x)
     common = library.promote(library.dtype_of(a), library.dtype_of(x))

@@ -8,7 +8,7 @@ from reprosum._api import arguments, selections
 from reprosum._api.arguments import Axis
 from reprosum._api.reductions import mean
 from reprosum._api.scatters import scatter
-from reprosum._engine import averages
+from reprosum._engine import averages, rationals
 from reprosum._libraries import ndarrays, portable
 from reprosum._libraries.choice import is_tensor, library_of
 
@@ -64,7 +64,7 @@ def average(
     weights = _weights_for(x, weights, dim if axis is None else axis)
     lines = [portable.as_lines(each, axes) for each in (x, weights)]
     hosts = portable.to_host(lines[0], "x"), portable.to_host(lines[1], "weights")
-    value = portable.beside(averages.average(*hosts, library.engine_dtype(result)), x, "x")
+    value = portable.from_host(averages.average(*hosts, library.engine_dtype(result)), x)
     if is_tensor(x) and (x.requires_grad or weights.requires_grad):
         from reprosum._libraries.torch.averages import with_gradient
 
@@ -83,12 +83,10 @@ def histogram(x: Any, bins: Any = 10, range: Any = None, weights: Any = None) ->
     (array([1., 5.]), array([0. , 0.5, 1. ]))
     """
     x = portable.checked(x, "x")
-    values = portable.to_host(x, "x").reshape(-1)
+    values = rationals.numeric(portable.to_host(x, "x")).reshape(-1)
     if values.dtype.kind == "c":
         raise TypeError(f"x must be real, but has dtype {x.dtype}")
-    values = values.astype(
-        {"V": np.float32, "b": np.uint8}.get(values.dtype.kind, ndarrays.native(values.dtype))
-    )
+    values = values.astype(np.uint8 if values.dtype == bool else ndarrays.native(values.dtype))
     bins = bins if portable.module_of(bins) is np else portable.to_host(bins, "bins")
     edges = np.histogram_bin_edges(values, bins, range)
     count = len(edges) - 1

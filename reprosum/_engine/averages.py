@@ -49,6 +49,7 @@ def average(x: Array, weights: Array, dtype: DType) -> Array:
         return from_parts(
             dtype, real, average(x.imag, weights, real.dtype) if x.dtype.kind == "c" else None
         )
+    x, weights = rationals.numeric(x), rationals.numeric(weights)
     if any(
         is_integral(y.dtype) and y.size and max(-int(y.min()), int(y.max())) > 2**53
         for y in (x, weights)

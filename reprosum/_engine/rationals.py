@@ -8,6 +8,7 @@ import numpy as np
 
 from reprosum._core.formats import MINUS_INFINITY, PLUS_INFINITY, special_bits, special_flags
 from reprosum._core.summation import limbs
+from reprosum._engine import reductions
 from reprosum._engine.accumulator import Sums
 from reprosum._engine.totals import WORD, ExactTotals
 from reprosum._jobs.dtypes import Array, DType, encoding_of, is_integral
@@ -23,6 +24,11 @@ _TILE = 1 << 16
 # With fewer rows than this, the kernel for one dot product does not repay a call for each cell.
 _LONG_COLUMN = 1 << 10
 _ROOT_BITS = 60
+
+
+def numeric(x: Array) -> Array:
+    """NumPy cannot compute with a tensor's bfloat16, so that becomes float32."""
+    return reductions.reduce(x, (), np.dtype(np.float32)) if x.dtype.kind == "V" else x
 
 
 def _floats(x: Array) -> list[Array]:
@@ -87,7 +93,7 @@ def _add_products(totals: ExactTotals, x: Array, y: Array) -> None:
 def sums_of_products(x: Array, y: Array, shape: tuple[int, ...], is_complex: bool) -> Sums:
     """The factors have one shape, which ends with this one. Neither is conjugated."""
     sums = Sums.of_nothing(np.empty(0), shape, is_complex, 0)
-    xs, ys = ([z.real, z.imag] if z.dtype.kind == "c" else [z] for z in (x, y))
+    xs, ys = ([z.real, z.imag] if z.dtype.kind == "c" else [numeric(z)] for z in (x, y))
     with np.errstate(all="ignore"):
         for i, ours in enumerate(xs if x.size else []):
             for j, theirs in enumerate(ys):

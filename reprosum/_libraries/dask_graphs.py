@@ -188,8 +188,9 @@ def product(a: Any, b: Any, dtype: DType) -> da.Array:
         x = x.rechunk({inner: -1, outer: "auto"} if is_cut else {inner: -1})
         factors.append(da.broadcast_to(x, (*batch, *x.shape[-2:])))
     items, meta = tuple(range(len(batch))), np.empty((0,) * (len(batch) + 2), dtype)
-    given = factors[0], (*items, "row", "inner"), factors[1], (*items, "inner", "column")
-    each, out = partial(_product_chunk, result=dtype), (*items, "row", "column")
+    rows, shared, columns = range(len(batch), len(batch) + 3)
+    given = factors[0], (*items, rows, shared), factors[1], (*items, shared, columns)
+    each, out = partial(_product_chunk, result=dtype), (*items, rows, columns)
     return da.blockwise(each, out, *given, concatenate=True, meta=meta, token="reprosum-product")
 
 

@@ -37,11 +37,16 @@ def beside(x: Any, model: Any, name: str) -> Any:
         raise TypeError(f"{name} is a tensor, but the other operand is a {type(model).__name__}")
     if module_of(x) is not np or module_of(model) is np or ndarrays.is_dask(model):
         return checked(x, name, ndarrays.is_dask(model))
-    host = ndarrays.operand(x, name)
-    if is_tensor(model):
-        from reprosum._libraries.torch.tensors import from_host
+    return from_host(ndarrays.operand(x, name), model)
 
-        return from_host(host, model.device)
+
+def from_host(host: Array, model: Any) -> Any:
+    if module_of(model) is np:
+        return host
+    if is_tensor(model):
+        from reprosum._libraries.torch import tensors
+
+        return tensors.from_host(host, model.device)
     with model.device:
         return module_of(model).asarray(host.astype(ndarrays.native(host.dtype)))
 

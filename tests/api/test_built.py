@@ -128,7 +128,7 @@ def sparse_forms():
     yield torch.sparse_coo_tensor([rows, columns], values, (3, 4), check_invariants=True)
 
 
-@pytest.mark.parametrize("a", sparse_forms(), ids=lambda x: type(x).__name__)
+@pytest.mark.parametrize("a", list(sparse_forms()), ids=lambda x: type(x).__name__)
 def test_duplicates_are_terms_of_their_own(a):
     dense, b = np.array([[0, 1.0, 0, 0], [0, 0, 0, 0], [2, 0, 0, 3]]), np.arange(12.0).reshape(4, 3)
     for axis in None, 0, -1:

@@ -99,7 +99,18 @@ def _by_numpy(function):
     return call
 
 
-for _name in ["reshape", "copy", "diagonal", "sum", "min", "__eq__", "__lt__", "__and__", "__add__", "__mul__"]:
+for _name in [
+    "reshape",
+    "copy",
+    "diagonal",
+    "sum",
+    "min",
+    "__eq__",
+    "__lt__",
+    "__and__",
+    "__add__",
+    "__mul__",
+]:
     setattr(ndarray, _name, _by_numpy(getattr(np.ndarray, _name)))
 
 

@@ -17,7 +17,7 @@ from tools.soak.calls import Call, Draw
 
 def deviation(draw: Draw) -> Call:
     x, ddof = draw.terms(draw.dtype()), pick(draw.rng, [0, 1, 1.5])
-    axes = cases.some_axes(draw.rng, x.ndim)
+    axes = cases.some_axes(draw.rng, x.ndim) or None
     wanted = oracle.moment(x, axes, oracle.part_dtype(x.dtype), ddof, is_root=True)
     return partial(rs.std, ddof=ddof), (x, axes), wanted
 

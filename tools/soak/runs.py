@@ -23,7 +23,7 @@ from tests.backends import open_backend
 from tests.cases import pick, writable
 from tests.helpers import KINDS, LAYOUTS, ROOT, assert_same_bits, fenced
 from tests.sweep import runs as sweeps
-from tools.soak import calls, fences
+from tools.soak import built, calls, fences
 
 BATCH = 500
 # The oracle's time grows with the terms, so most cases are small.
@@ -35,7 +35,8 @@ _SPAWN = multiprocessing.get_context("spawn")
 def run_case(seed: int, number: int, backend: Any, fence: Callable[[Any], Any] | None) -> bool:
     """Say whether the result was right, and if not, print why."""
     rng = np.random.default_rng([seed, number])
-    family, kind = pick(rng, calls.FAMILIES), pick(rng, list(KINDS))
+    families = calls.FAMILIES + built.FAMILIES + built.ON_THE_HOST * (backend.to_host is np.asarray)
+    family, kind = pick(rng, families), pick(rng, list(KINDS))
     function, arguments, wanted = family(calls.Draw(rng, kind, pick(rng, _SIZES)))
     placed = list(arguments)
     for at, x in enumerate(arguments):
