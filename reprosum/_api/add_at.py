@@ -49,7 +49,7 @@ def _cells(shape: tuple[int, ...], indices: Any) -> Any:
         x if portable.module_of(x) is np else portable.to_host(x, "indices")
         for x in (indices if isinstance(indices, tuple) else (indices,))
     )
-    offsets = [
+    offsets: list[Any] = [
         x * math.prod(shape[at + 1 :]) for at, x in enumerate(np.ix_(*map(np.arange, shape)))
     ]
     return np.asarray(sum(np.broadcast_to(x, shape)[key] for x in offsets or [0]))

@@ -10,7 +10,7 @@ from reprosum._engine.scatters import raise_index_error
 from reprosum._jobs.scatter import without_repeats
 from reprosum._libraries import portable
 from reprosum._libraries.choice import is_tensor, library_of
-from reprosum.cpu.scatter.extremes import rows_of_extremes
+from reprosum.cpu.scatter.extremes import find_extremes
 
 
 def fitted(index: Any, shape: tuple[int, ...], dim: int) -> Any:
@@ -89,13 +89,13 @@ class Rows(NamedTuple):
         if library_of(src).kind_of(src.dtype) == "c":
             raise TypeError(f"src has dtype {src.dtype}, which has no maximum or minimum")
         x = self.flat(src)
+        rows: Any
         if is_tensor(x):
             from reprosum._libraries.torch import extremes
 
             values, rows = extremes.of_cells(x, self.index, self.cells, is_max)
         else:
-            host = portable.to_host(x, "src")
-            rows = rows_of_extremes(host, portable.to_host(self.index, "index"), self.cells, is_max)
-            padded = np.concatenate([host, np.zeros_like(host, shape=(1, host.shape[1]))])
-            values = portable.beside(np.take_along_axis(padded, rows, 0), src, "src")
+            hosts = portable.to_host(x, "src"), portable.to_host(self.index, "index")
+            found, rows = find_extremes(*hosts, self.cells, is_max)
+            values = portable.from_host(found, src)
         return values, rows if self._groups <= 1 else rows // self._groups

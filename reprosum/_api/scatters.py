@@ -167,9 +167,8 @@ def _result_dtype(library: Library, src: Any, dtype: Any, kind: Reduce) -> Any:
 
 
 def _dimensions(index: Any) -> int:
-    """For a list it need only tell one dimension from more."""
     if isinstance(index, list | tuple):
-        return 2 if index and hasattr(index[0], "__len__") and getattr(index[0], "ndim", 1) else 1
+        return 1 + _dimensions(index[0]) if index and not isinstance(index[0], int) else 1
     return getattr(index, "ndim", 1)
 
 

@@ -17,7 +17,7 @@ def _weights_for(x: Any, weights: Any, axis: Axis) -> Any:
     """As in NumPy, they have the shape of x, or that of the axes in the order given."""
     if tuple(weights.shape) == tuple(x.shape):
         return weights
-    listed = [] if axis is None else [axis] if not isinstance(axis, tuple | list) else axis
+    listed: Any = [] if axis is None else [axis] if not isinstance(axis, tuple | list) else axis
     axes = tuple(each % max(x.ndim, 1) for each in listed)
     if not axes or tuple(weights.shape) != tuple(x.shape[each] for each in axes):
         raise ValueError(

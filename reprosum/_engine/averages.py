@@ -46,9 +46,10 @@ def average(x: Array, weights: Array, dtype: DType) -> Array:
     """Both are (output, term), and the weights are real."""
     if dtype.kind == "c":
         real = average(x.real, weights, part_dtype(dtype))
-        return from_parts(
+        joined: Array = from_parts(
             dtype, real, average(x.imag, weights, real.dtype) if x.dtype.kind == "c" else None
         )
+        return joined
     x, weights = rationals.numeric(x), rationals.numeric(weights)
     if any(
         is_integral(y.dtype) and y.size and max(-int(y.min()), int(y.max())) > 2**53

@@ -9,10 +9,12 @@ from torch import Tensor
 import reprosum as rs
 from reprosum._api import arguments
 from reprosum._api.cells import Rows
-from reprosum._core.elementwise import arithmetic, functions, layers
+from reprosum._core.elementwise import arithmetic, functions
 from reprosum._libraries.torch import compat, tensors
 from reprosum.torch._ops.common import HALVES, apply
 from reprosum.torch._ops.scatters import products_of_cells
+
+_TILE = 1 << 19
 
 
 class _Gather(torch.autograd.Function):
@@ -119,9 +121,7 @@ def _peaks(rows: Rows, x: Tensor) -> Tensor:
 
 
 def _exponentials(x: Tensor, peaks: Tensor) -> Tensor:
-    return _recipe(
-        x, lambda y: apply(layers.exp_of_difference, y, peaks), lambda grad, _, out: grad * out
-    )
+    return _recipe(x, lambda y: apply(functions.exp, y - peaks), lambda grad, _, out: grad * out)
 
 
 def _log(x: Tensor) -> Tensor:
@@ -141,13 +141,30 @@ def _logsumexp(rows: Rows, x: Tensor, base: Tensor | None, _: bool) -> Tensor:
     return out.masked_fill(is_empty, 0) if base is None else out
 
 
+def _shares(rows: Rows, x: Tensor) -> Tensor:
+    """Each tile's gathered rows stay in the cache, and only the result takes new memory."""
+    out, peaks = torch.empty_like(x), _peaks(rows, x)
+    step = max(_TILE // max(x.shape[1], 1), 1)
+    tiles = [slice(at, at + step) for at in range(0, len(x), step)]
+    for tile in tiles:
+        out[tile] = apply(functions.exp, x[tile] - peaks.index_select(0, rows.index[tile]))
+    totals = _sums(rows, out)
+    for tile in tiles:
+        out[tile].div_(totals.index_select(0, rows.index[tile]))
+    return out
+
+
 def _softmax(rows: Rows, x: Tensor, is_logarithm: bool) -> Tensor:
     wide = _widened(x)
-    peaks = _peaks(rows, wide).index_select(0, rows.index)
-    terms = _exponentials(wide, peaks)
     if is_logarithm:
-        return ((wide - peaks) - _gather(_log(_sums(rows, terms)), rows.index)).to(x.dtype)
-    return (terms / _gather(_sums(rows, terms), rows.index)).to(x.dtype)
+        peaks = _peaks(rows, wide).index_select(0, rows.index)
+        logarithms = _log(_sums(rows, _exponentials(wide, peaks)))
+        return ((wide - peaks) - _gather(logarithms, rows.index)).to(x.dtype)
+
+    def slope(grad: Tensor, _: Tensor, out: Tensor) -> Tensor:
+        return out * (grad - _gather(_sums(rows, grad * out), rows.index))
+
+    return _recipe(wide, lambda y: _shares(rows, y), slope).to(x.dtype)
 
 
 _REDUCTIONS = {

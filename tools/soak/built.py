@@ -119,7 +119,7 @@ def histogram(draw: Draw) -> Call:
 
 def extremes(draw: Draw) -> Call:
     x = draw.terms(
-        draw.dtype(is_real=True), (pick(draw.rng, [0, 1, 40]), pick(draw.rng, [1, 3, 300]))
+        draw.dtype(is_real=True), (pick(draw.rng, [0, 1, 40]), pick(draw.rng, [1, 3, 9, 300]))
     )
     index = draw.rng.integers(5, size=pick(draw.rng, [x.shape, (len(x), 1)]))
     name, wanted = pick(draw.rng, ["min", "max"]), np.zeros((6, x.shape[1]), x.dtype)

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from reprosum._libraries.torch.tensors import view_of
-from reprosum.cpu.scatter.extremes import rows_of_extremes
+from reprosum._libraries.torch.registry import is_eager, needs_grad
+from reprosum._libraries.torch.tensors import from_view, view_of
+from reprosum.cpu.scatter.extremes import find_extremes
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -29,9 +30,9 @@ def rows_by_torch(x: Tensor, index: Tensor, cells: int, is_max: bool) -> Tensor:
 
 def of_cells(x: Tensor, index: Tensor, cells: int, is_max: bool) -> tuple[Tensor, Tensor]:
     if x.is_cpu:
-        rows = torch.from_numpy(
-            rows_of_extremes(view_of(x.detach()), view_of(index), cells, is_max)
-        )
+        values, rows = map(from_view, find_extremes(view_of(x), view_of(index), cells, is_max))
+        if is_eager(x) and not needs_grad(x):
+            return values, rows
     else:
         rows = rows_by_torch(x.detach(), index, cells, is_max)
     if not len(x):

@@ -116,6 +116,11 @@ def as_shorts(pointer: Any) -> tuple[Any, Emit]:
 
 
 @primitive
+def as_halves(pointer: Any) -> tuple[Any, Emit]:
+    return Pointer(types.int32), lambda _, b, p: b.bitcast(p, INT32.as_pointer())
+
+
+@primitive
 def stack_words(count: Any) -> tuple[Any, Emit]:
     """Return uninitialised words on the stack. count is a constant.
 
