@@ -54,6 +54,7 @@ bench-cliffs: $(READY)
 # .venv has no CUDA torch, so this runs in the machine's own Python. docs/cuda.md lists its needs.
 bench-gpu:
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'there is no GPU')"
+	$(PYTHON) -m reprosum selftest
 	$(PYTHON) -m pytest -q -m gpu tests/api/test_backends.py tests/libraries/test_cuda_torch.py
 	$(PYTHON) -m benchmarks.gpu $(ARGS)
 

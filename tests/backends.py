@@ -1,7 +1,7 @@
 """The back ends, behind one interface: the CPU, the emulator, and a real GPU through CuPy."""
 
 import contextlib
-import ctypes.util
+import ctypes
 from types import SimpleNamespace
 from unittest import mock
 
@@ -26,8 +26,11 @@ TIGHT = {
 
 def on_hardware(*names):
     """Return these parameters, marked, if this machine has a CUDA driver."""
-    has_driver = ctypes.util.find_library("cuda") is not None
-    return [pytest.param(name, marks=pytest.mark.gpu) for name in names if has_driver]
+    try:
+        ctypes.CDLL("libcuda.so.1")  # find_library would miss one that only LD_LIBRARY_PATH has
+    except OSError:
+        return []
+    return [pytest.param(name, marks=pytest.mark.gpu) for name in names]
 
 
 BACKENDS = ["cpu", "emulator-1", "emulator-2", "emulator-3-tight"]

@@ -60,11 +60,25 @@ class Sums:
         return self.parts[0].words
 
     def use_gpu(self, gpu: Any) -> None:
-        """Queue later work on this handle's stream. It is of the same device."""
-        for part in self.parts:
-            for array in part.words, getattr(part, "flags", None):
-                if array is not None:
-                    array.gpu = gpu
+        """Queue later work on this handle's stream. It is of the same device.
+
+        An allocator reuses memory as soon as its own stream is done with it, so on another stream
+        the sums move to memory of that stream's.
+        """
+        is_another = gpu.stream != self.like.gpu.stream
+        if is_another:
+            gpu.context.wait_for_all_streams()
+        held = [
+            (part, name, getattr(part, name, None))
+            for part in self.parts
+            for name in ("words", "flags")
+        ]
+        for part, name, array in held:
+            if array is not None:
+                array.gpu = gpu
+                setattr(part, name, array.copy() if is_another else array)
+        if is_another:
+            gpu.context.wait_for_all_streams()  # before `held` lets go of the old memory
 
     def _add(self, x: AnyArray, columns: int, index: AnyArray | None) -> None:
         values = [x.real, x.imag] if x.dtype.kind == "c" else [x]

@@ -20,7 +20,7 @@ def require_agreement(statement: str, error: Exception | None, device: Any, grou
     """Raise on every rank unless all make the same statement, and none has an error of its own."""
     text = (statement if error is None else f"an error: {error}").encode()[:_STATEMENT_BYTES]
     own = torch.frombuffer(bytearray(text.ljust(_STATEMENT_BYTES)), dtype=torch.uint8)
-    if "nccl" in dist.get_backend(group) and "gloo" not in dist.get_backend(group):
+    if "cpu:" not in dist.get_backend_config(group):  # get_backend() may only say "undefined"
         device = device if device.type == "cuda" else torch.device("cuda")
     everyones = [torch.empty_like(own, device=device) for _ in range(dist.get_world_size(group))]
     dist.all_gather(everyones, own.to(device), group)

@@ -66,6 +66,7 @@ def test_what_a_kernel_compiles_to(gpu, name):
     assert not re.search(rf"\.ftz|\.approx|\.func|{FUSABLE}", text)
     assert {kind[1:] for kind in re.findall(r"\b(?:atom|red)\.\S+\.(\w+)\s", text)} <= {"64"}
     assert not re.search(r"\b(atom|red)\.\S*(f64|shared)", text)
+    assert not re.search(r"\batom\.(?!\S*cas)", text)  # nothing waits for a result that it drops
     assert text.count(".param .") * 8 == KERNELS[name].parameters.size
 
 
@@ -150,6 +151,31 @@ def test_the_arrays_own_device_and_its_current_stream(gpu):
         thread.join()
     assert [out.device.id for out in results] == [2, 2] and not driver.api.contexts
     assert_same_bits(gpu.to_host(results[1]), oracle.matmul(x, x, "f4"))
+
+
+def test_an_accumulator_leaves_the_memory_of_another_stream(gpu):
+    total = rs.Accumulator(like=gpu.to_device(np.ones(1))).add(gpu.to_device(np.array([1e16, 1])))
+    before = total._sums.like
+    total.add(gpu.to_device(np.zeros(1)))
+    assert total._sums.like is before and not gpu.counts["device_waits"]
+    gpu.streams[0] = 0xABCD
+    total.add(gpu.to_device(np.zeros(1)))
+    assert total._sums.like.address != before.address and gpu.counts["device_waits"] == 2
+    assert gpu.to_host(total.add(gpu.to_device(np.array(-1e16))).result()) == 1
+
+
+def test_emulated_float64_products_are_refused(gpu, monkeypatch):
+    monkeypatch.setenv("CUBLAS_EMULATE_DOUBLE_PRECISION", "1")
+    x = gpu.to_device(np.ones((200, 200), "f4"))
+    with pytest.raises(RuntimeError, match="CUBLAS_EMULATE_DOUBLE_PRECISION"):
+        rs.matmul(x, x)
+
+
+def test_a_gpu_that_the_linker_does_not_know_gets_the_ptx(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    ptx = b".version 8.0\n.target sm_75\n.address_size 64\n.visible .entry f() { ret; }\n\0"
+    assert jit.assemble("f", ptx, (9, 0)).startswith(b"\x7fELF")
+    assert jit.assemble("f", ptx, (99, 0)) == ptx
 
 
 def test_mixed_devices(gpu):

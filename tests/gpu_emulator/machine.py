@@ -134,6 +134,11 @@ class Driver:
         self.threads.pending = host, ctypes.string_at(address, size), size
         return (0,)
 
+    def cuCtxSynchronize(self):
+        self.current_gpu()
+        self.machine.counts.update(device_waits=1)
+        return (0,)
+
     def cuStreamSynchronize(self, stream):
         self._queue(stream)
         self.machine.counts.update(host_reads=1)

@@ -231,12 +231,21 @@ class Translator:
         found = self.access(instruction, target, len(values) * _bytes(kind), "bytes_written")
         return " ".join([found, *stores])
 
-    def do_atom(self, instruction):
-        (kind,), (out, target, *operands) = instruction.types, instruction.operands
+    def _atomic(self, instruction, target, operands):
+        (kind,) = instruction.types
         arguments = ", ".join(self.value(operand, kind) for operand in operands)
         update = f"atomic_{instruction.modifiers[-1]}(launch, ({_c_type(kind)}*)p, {arguments})"
-        found = self.access(instruction, target, _bytes(kind), "atomic_bytes")
-        return f"{found} {self.assign(out, kind, update)}"
+        return self.access(instruction, target, _bytes(kind), "atomic_bytes"), update
+
+    def do_atom(self, instruction):
+        out, target, *operands = instruction.operands
+        found, update = self._atomic(instruction, target, operands)
+        return f"{found} {self.assign(out, instruction.types[0], update)}"
+
+    def do_red(self, instruction):
+        return "{} {};".format(
+            *self._atomic(instruction, instruction.operands[0], instruction.operands[1:])
+        )
 
     # Control
 

@@ -308,3 +308,15 @@ def test_products_heed_lazy_conjugates_and_negatives():
                     rt.fingerprint([*scaled, x[1].mT @ sparse, x[0].addmm(x[1], x[2], beta=3)])
                 )
         assert found[0] == found[1]
+
+
+def test_cudas_out_dtype_rounds_once_to_float32():
+    a, b = torch.tensor([[256.0, 1.0]]).bfloat16(), torch.ones(2, 1).bfloat16()
+    with rt.reproducible():
+        found = [
+            torch.mm(a, b, torch.float32),
+            torch.bmm(a[None], b[None], torch.float32),
+            torch.addmm(b[0], a, b, torch.float32) - 1,
+            torch.baddbmm(b[0].float(), a[None], b[None], torch.float32) - 1,
+        ]
+        assert [x.item() for x in found] == [257] * 4 and torch.mm(a, b).item() == 256

@@ -69,6 +69,10 @@ class Context:
         with self:
             _checked("cuMemcpyHtoDAsync", address, host, size, stream)
 
+    def wait_for_all_streams(self) -> None:
+        with self:
+            _checked("cuCtxSynchronize")
+
     def read(self, stream: int, host: int, address: int, size: int) -> None:
         with self:
             _checked("cuMemcpyDtoHAsync", host, address, size, stream)

@@ -84,9 +84,17 @@ def link(code: bytes, is_ptx: bool, capability: Capability, *options: str) -> tu
 
 
 def assemble(name: str, ptx: bytes, capability: Capability) -> bytes:
-    """Return machine code: the driver may be too old to read the compiler's PTX."""
+    """Return machine code, since the driver may be too old to read the compiler's PTX.
+
+    For a GPU that is newer than the linker, return the PTX: its driver must be newer too.
+    """
     file = "{}.sm_{}{}.cubin".format(name, *capability)
-    return cached(file, _build_key() + ptx, lambda: link(ptx, True, capability)[0])
+    try:
+        return cached(file, _build_key() + ptx, lambda: link(ptx, True, capability)[0])
+    except nvjitlink.nvJitLinkError as error:
+        if error.status != nvjitlink.Result.ERROR_UNRECOGNIZED_ARCH:
+            raise
+        return ptx.rstrip(b"\0") + b"\0"
 
 
 def _describe(annotation: Any) -> tuple[Any, str]:

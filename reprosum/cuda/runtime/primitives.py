@@ -47,8 +47,14 @@ def _storer(bits: int) -> Callable[[int, int], int]:
 
 
 def _atomic(operation: str) -> Callable[[int, int], int]:
+    """LLVM's own would be an `atom`, for whose unused result a thread waits."""
+
     def emit(builder: Any, address: Any, value: Any) -> Any:
-        return builder.atomic_rmw(operation, _pointer(builder, address, 64), value, "monotonic")
+        kind = ir.FunctionType(ir.VoidType(), [INT64, INT64])
+        builder.asm(
+            kind, f"red.global.{operation} [$0], $1;", "l,l,~{memory}", [address, value], True
+        )
+        return value
 
     return instruction(int, 2, emit)
 
@@ -78,7 +84,7 @@ store_shared = instruction(int, 2, _emit_store_shared)
 # Loads extend with zeros. Every address is a multiple of the access's size.
 load8, load16, load32, load = map(_loader, (8, 16, 32, 64))
 store8, store16, store32, store = map(_storer, (8, 16, 32, 64))
-atomic_add, atomic_max, atomic_or = map(_atomic, ("add", "max", "or"))
+atomic_add, atomic_max, atomic_or = map(_atomic, ("add.u64", "max.s64", "or.b64"))
 # Stores a value if the word is zero, and returns what the word was.
 claim = instruction(int, 2, _emit_claim)
 # Hides a number from the optimiser. Unrolled, a loop over a wide state runs out of registers.

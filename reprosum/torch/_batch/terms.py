@@ -94,7 +94,7 @@ def _matmul(at: int, where: Tensor, grad: Tensor, _: Any, a: Tensor, b: Tensor, 
 def _added_product(
     at: int, where: Tensor, grad: Tensor, _: Any, *operands: Tensor, beta: Any = 1, alpha: Any = 1
 ) -> Pieces:
-    scale, (a, b) = alpha if at else beta, operands[1:]
+    scale, (a, b) = alpha if at else beta, operands[1:3]
     grad = grad if scale == 1 else apply(arithmetic.times, grad, scale, 1)
     if at == 0:
         yield Terms(where, grad)

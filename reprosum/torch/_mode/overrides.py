@@ -87,6 +87,8 @@ _OVERRIDES: list[tuple[Any, str, Callable[..., Any]]] = [
         lambda _, x, pad: compat.plain_pad(x, pad, "replicate"),
     ),
     (compat.decompositions, "max_pool3d_with_indices", _max_pool),
+    # It lays out the weights for cuDNN, which the mode does not use.
+    (torch.nn.RNNBase, "flatten_parameters", lambda *_: None),
     (torch.ScriptFunction, "__call__", _run_script),
     (torch.ScriptMethod, "__call__", _run_script),
     (compat.OpOverload, "decompose", _decompose),

@@ -16,6 +16,7 @@ from torch import Tensor
 from reprosum._core.elementwise.formula import Formula
 from reprosum._core.elementwise.philox import WORD, philox
 from reprosum.torch._ops.common import WIDE, apply
+from reprosum.torch._ops.table import Unsupported
 from reprosum.torch._scopes import Scopes
 
 Integers = NDArray[np.int64]
@@ -177,6 +178,13 @@ class Stream:
     def __init__(
         self, shape: Sequence[int], device: Any, generator: Any, has_rows: bool = True
     ) -> None:
+        if (
+            torch.device(device or "cpu").type == "cuda"
+            and torch.cuda.is_current_stream_capturing()
+        ):
+            raise Unsupported(
+                "while a CUDA graph is captured, since each replay would draw the same"
+            )
         innermost, cuts, whole = batches.innermost(batches.in_force), batches.cuts, list(shape)
         if cuts and innermost is not None and shape[0] == len(innermost.ids):
             cuts = [cut for cut in cuts if cut[0]]  # the ids already tell this rank's rows apart

@@ -1,6 +1,7 @@
 """Products of vectors and matrices, with everything that is added to them inside one rounding."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -65,6 +66,15 @@ def _product(
     return _with_scaled_base(a, b, base, beta)
 
 
+def _as(dtype: torch.dtype | None, *operands: Tensor) -> Sequence[Tensor]:
+    """CUDA's out_dtype asks for a float32 result of 16-bit factors, which widen exactly."""
+    if dtype is None:
+        return operands
+    a, b = operands[-2:]
+    require(a.dtype == b.dtype and dtype in (a.dtype, torch.promote_types(a.dtype, torch.float32)))
+    return [x.to(dtype) for x in operands]
+
+
 @exact("dot")
 def dot(x: Tensor, y: Tensor) -> Tensor:
     return _product(x[None], y[..., None], 2).view(())
@@ -81,12 +91,14 @@ def mv(a: Tensor, x: Tensor) -> Tensor:
 
 
 @exact("mm", "_sparse_sparse_matmul")
-def mm(a: Tensor, b: Tensor) -> Tensor:
+def mm(a: Tensor, b: Tensor, out_dtype: Any = None) -> Tensor:
+    a, b = _as(out_dtype, a, b)
     return _product(a, b, 2)
 
 
 @exact("bmm")
-def bmm(a: Tensor, b: Tensor) -> Tensor:
+def bmm(a: Tensor, b: Tensor, out_dtype: Any = None) -> Tensor:
+    a, b = _as(out_dtype, a, b)
     return _product(a, b, 3)
 
 
@@ -96,7 +108,10 @@ def addmv(base: Tensor, a: Tensor, x: Tensor, *, beta: Any = 1, alpha: Any = 1) 
 
 
 @exact("addmm", "_sparse_addmm")
-def addmm(base: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def addmm(
+    base: Tensor, a: Tensor, b: Tensor, out_dtype: Any = None, *, beta: Any = 1, alpha: Any = 1
+) -> Tensor:
+    base, a, b = _as(out_dtype, base, a, b)
     return _product(a, b, 2, base, beta, alpha)
 
 
@@ -106,7 +121,10 @@ def addr(base: Tensor, x: Tensor, y: Tensor, *, beta: Any = 1, alpha: Any = 1) -
 
 
 @exact("baddbmm")
-def baddbmm(base: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def baddbmm(
+    base: Tensor, a: Tensor, b: Tensor, out_dtype: Any = None, *, beta: Any = 1, alpha: Any = 1
+) -> Tensor:
+    base, a, b = _as(out_dtype, base, a, b)
     return _product(a, b, 3, base, beta, alpha)
 
 

@@ -81,7 +81,7 @@ def _matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, *_: Any) -> Axes |
 
 
 @_rule("addmm", "baddbmm")
-def _addmm(base: Tensor, a: Tensor, b: Tensor, **_: Any) -> Axes:
+def _addmm(base: Tensor, a: Tensor, b: Tensor, *_: Any, **__: Any) -> Axes:
     found = _matmul(a, b, base)
     return Axes([found.operands[2], *found.operands[:2]], found.result)
 
