@@ -33,8 +33,8 @@ def _sum(
     initial: Any,
     out: Any,
 ) -> Any:
-    if not hasattr(x, "shape") and isinstance(x, Iterable) and not isinstance(x, Sequence | bytes):
-        x = x if hasattr(x, "__array__") else list(x)
+    if not hasattr(x, "__array__") and isinstance(x, Iterable) and not sparse.is_sparse(x):
+        x = x if isinstance(x, Sequence) or hasattr(x, "shape") else list(x)
     if kind == Reduce.SUM and where is None and initial is None and sparse.is_sparse(x):
         dtype = selections.dtype_for(out, dtype)
         return selections.delivered(sparse.total(x, axis, dim, keep, dtype, fold), out)
@@ -85,7 +85,10 @@ def sum(
     >>> float(reprosum.sum([1e16, 99, -5e15, -5e15]))
     99.0
     """
-    return _sum(x, axis, dim, keepdims or keepdim, dtype, fold, Reduce.SUM, where, initial, out)
+    keep = keepdims or keepdim
+    if where is initial is out is None and hasattr(x, "__array__") and not sparse.is_sparse(x):
+        return checked_once(_reduce, (x,), axis, dim, keep, dtype, fold, Reduce.SUM)
+    return _sum(x, axis, dim, keep, dtype, fold, Reduce.SUM, where, initial, out)
 
 
 def nansum(

@@ -21,9 +21,13 @@ _TILE = 1 << 21
 
 
 def is_sparse(x: Any) -> bool:
-    if is_tensor(x):
-        return x.layout is not sys.modules["torch"].strided and not (x.is_nested or x.is_mkldnn)
-    return type(x) is not np.ndarray and hasattr(x, "tocoo")
+    """Every call of sum and matmul asks, so the usual answers come first."""
+    if type(x) is np.ndarray:
+        return False
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(x, torch.Tensor):
+        return x.layout is not torch.strided and not (x.is_nested or x.is_mkldnn)
+    return hasattr(x, "tocoo")
 
 
 def _entries(x: Any, name: str) -> tuple[list[Any], Any]:

@@ -81,7 +81,7 @@ BAD_CALLS = [
     ),
     (ValueError, "dim_size cannot be negative", lambda a: rs.scatter(a([1.0]), [0], 0, -1)),
     (ValueError, "minlength cannot be negative", lambda a: rs.bincount(a([0]), None, -1)),
-    (ValueError, "'max'", lambda a: rs.scatter(a([1.0]), [0], reduce="max")),
+    (ValueError, "'median'", lambda a: rs.scatter(a([1.0]), [0], reduce="median")),
     *[
         (ValueError, f"but is {k!r}", lambda a, k=k: rs.sum(a([1.0]), fold=k))
         for k in (0, 1, 53, 2.5, True, "3")
@@ -171,7 +171,7 @@ class LazyArray:
 )
 def test_unsupported_arrays(x, text):
     with pytest.raises(TypeError, match=f"^x .*{text}"):
-        rs.sum(x)
+        rs.mean(x)
 
 
 def test_mixed_libraries_and_devices():

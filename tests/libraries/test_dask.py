@@ -113,7 +113,7 @@ def test_errors():
         rs.scatter(x, [0, 1, 2, 3], dim_size=3).compute()
     with pytest.raises(TypeError, match="MaskedArray"):
         rs.sum(da.ma.masked_less(x, 0))
-    for call in rs.cumsum, rs.var, rs.Accumulator().add, lambda y: rs.matmul(y, y):
+    for call in rs.cumsum, rs.nanvar, rs.Accumulator().add, lambda y: rs.linear(y, y):
         with pytest.raises(TypeError, match="Dask array"):
             call(x)
 

@@ -35,7 +35,7 @@ def _sparse_structure(x):
         x.ndim, 0, x.shape, dtype=x.dtype, layout=other.layout
     )
     other.sparse_resize_([size + 1 for size in x.shape], x.ndim, 0)
-    aten._sparse_sum_backward(x.new_ones(x.shape[1:]).detach(), entries, [0])
+    aten._sparse_sum_backward(x.new_ones(()), entries, list(range(x.ndim)))
     cleared = entries.clone().sparse_resize_and_clear_(x.shape, x.ndim, 0)
     rows = x.detach().to_dense()[0].to_sparse_csr()
     parts = rows.crow_indices(), rows.col_indices(), rows.values()
