@@ -94,7 +94,7 @@ def _tree(
         name="reprosum",
         concatenate=False,
         output_size=1 if size is None else size,
-        meta=np.empty((0,) * partials.ndim, goal.dtype),
+        meta=np.empty((0,) * (partials.ndim - len(axes) * (size is None)), goal.dtype),
     )
 
 

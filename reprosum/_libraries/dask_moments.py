@@ -92,5 +92,5 @@ def moment(x: da.Array, axes: tuple[int, ...], dtype: DType, kind: Reduce, ddof:
         combine=_merge,
         name="reprosum",
         concatenate=False,
-        meta=meta,
+        meta=np.empty((0,) * (x.ndim - len(axes)), dtype),
     )

@@ -50,6 +50,14 @@ def test_a_chunked_data_array_reduces_to_the_same_bits():
     assert not np.array_equal(*(each.std("time").values for each in chunked))
 
 
+@pytest.mark.parametrize("function", [rs.sum, rs.mean, rs.std])
+@pytest.mark.parametrize("axis", [None, 0])
+def test_lazy_results_can_be_stacked_as_a_groupby_does(function, axis):
+    x = np.arange(12.0).reshape(4, 3)
+    stacked = da.stack([function(da.from_array(x, 2), axis)] * 2)
+    assert_same_bits(computed(stacked), np.stack([function(x, axis)] * 2))
+
+
 UNDER_MPI = """
 import numpy as np, reprosum as rs
 from mpi4py import MPI

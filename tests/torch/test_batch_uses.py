@@ -15,6 +15,8 @@ import reprosum.torch as rt
 from tests import batches
 from tests.batches import transformers
 
+pytestmark = pytest.mark.slow
+
 
 class Formula(nn.Module):
     def __init__(self, formula, *shapes):
