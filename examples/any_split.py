@@ -59,6 +59,7 @@ def main(part_size: int) -> None:
     if rank == 0:
         print(f"loss {batch.loss:.6f}, weights {rt.fingerprint(model)}")
     if dist.is_initialized():
+        dist.barrier()  # gloo aborts if Python exits while its threads still hold a tensor
         dist.destroy_process_group()
 
 

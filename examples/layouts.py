@@ -110,6 +110,7 @@ def main(layout):
     if os.getenv("RANK", "0") == "0":
         print(f"weights {weights}")
     if dist.is_initialized():
+        dist.barrier()  # gloo aborts if Python exits while its threads still hold a tensor
         dist.destroy_process_group()
 
 

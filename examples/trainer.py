@@ -45,6 +45,7 @@ def main(per_device: int) -> None:
         )
         trainer = Trainer(model, arguments, collate, texts)
         trainer.train()
+    trainer.accelerator.wait_for_everyone()
     if trainer.is_world_process_zero():
         print(f"weights {rt.fingerprint(model)}")
 

@@ -40,7 +40,7 @@ try:
     rt.reproducible()
 except RuntimeError as error:
     print(error)
-dist.destroy_process_group()
+dist.barrier(), dist.destroy_process_group()
 """
     results, message = run_python(code, GLOO_SOCKET_IFNAME="lo").splitlines()[-2:]
     assert re.fullmatch(r"1.0 \[2.0, 2.0, 2.0\] [0-9a-f]{4}", results)
