@@ -1,5 +1,6 @@
 """sum and matmul of SciPy's and torch's sparse arrays. Each stored entry is a term of its own."""
 
+import functools
 import math
 import sys
 from collections.abc import Callable
@@ -116,9 +117,7 @@ def _sparse_times_dense(matmul: Matmul, a: Any, b: Any, is_turned: bool, dtype: 
         return by_entries(matmul, rows, sources, values, b, count, dtype)
     from reprosum._libraries.torch.sparse import Product
 
-    def multiply(*given: Any) -> Any:
-        return by_entries(matmul, *given)
-
+    multiply = functools.partial(by_entries, matmul)
     return Product.apply(multiply, rows, sources, portable.beside(values, b, "a"), b, count, dtype)  # type: ignore[no-untyped-call]
 
 

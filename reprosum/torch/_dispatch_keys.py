@@ -1,5 +1,6 @@
 """Dispatch keys that torch has no kernels on. Each is on only in threads that ask for it."""
 
+import functools
 from typing import Any
 
 import torch
@@ -49,6 +50,12 @@ def has_kernel(op: Any, key: Any) -> bool:
 def overloads(name: str) -> list[Any]:
     packet = getattr(torch.ops.aten, name)
     return [getattr(packet, overload) for overload in packet.overloads()]
+
+
+@functools.cache
+def is_tagged_pointwise(name: str) -> bool:
+    found = overloads(name) if hasattr(torch.ops.aten, name) else []
+    return any(torch.Tag.pointwise in op.tags for op in found)
 
 
 # It lies above autograd and autocast. torch reserves it for its own tests.

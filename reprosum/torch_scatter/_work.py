@@ -57,6 +57,14 @@ def _counts(rows: Rows) -> Tensor:
     return torch.bincount(rows.index, minlength=rows.cells)[:, None]
 
 
+def _with_base(rows: Rows, x: Tensor, base: Tensor | None) -> tuple[Rows, Tensor]:
+    """Make each cell's old value one more of its terms."""
+    if base is None:
+        return rows, x
+    every = torch.arange(rows.cells, device=x.device)
+    return rows._replace(index=torch.cat([every, rows.index])), torch.cat([base, x])
+
+
 def _sum(rows: Rows, x: Tensor, base: Tensor | None, _: bool) -> Tensor:
     return _sums(rows, x) if base is None else rs.index_add(base, 0, rows.index, x)
 
@@ -71,9 +79,7 @@ def _mean(rows: Rows, x: Tensor, base: Tensor | None, rounds_down: bool) -> Tens
 
 
 def _product(rows: Rows, x: Tensor, base: Tensor | None, _: bool) -> Tensor:
-    if base is not None:
-        every = torch.arange(rows.cells, device=x.device)
-        rows, x = rows._replace(index=torch.cat([every, rows.index])), torch.cat([base, x])
+    rows, x = _with_base(rows, x, base)
     shape = rows.cells, x.shape[1]
     if not x.is_floating_point():
         if x.is_complex():
@@ -131,10 +137,8 @@ def _log(x: Tensor) -> Tensor:
 
 
 def _logsumexp(rows: Rows, x: Tensor, base: Tensor | None, _: bool) -> Tensor:
-    is_empty, wide = _counts(rows) == 0, _widened(x)
-    if base is not None:
-        every = torch.arange(rows.cells, device=x.device)
-        rows, wide = rows._replace(index=torch.cat([every, rows.index])), torch.cat([base, wide])
+    is_empty = _counts(rows) == 0
+    rows, wide = _with_base(rows, _widened(x), base)
     peaks = _peaks(rows, wide)
     peaks = peaks.masked_fill(peaks.isinf(), 0)
     out = (_log(_sums(rows, _exponentials(wide, peaks[rows.index]))) + peaks).to(x.dtype)

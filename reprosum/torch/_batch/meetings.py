@@ -14,7 +14,7 @@ from reprosum.torch._batch.places import Place
 from reprosum.torch._batch.plain import AUTOCASTS, KEY, plain, plain_for, tensors_in
 from reprosum.torch._batch.state import State
 from reprosum.torch._batch.terms import RULES
-from reprosum.torch._dispatch_keys import IMPLICIT, has_kernel, overloads
+from reprosum.torch._dispatch_keys import IMPLICIT, has_kernel, is_tagged_pointwise, overloads
 from reprosum.torch._mode.dispatch import current
 from reprosum.torch._sharded.presence import is_sharded
 
@@ -47,10 +47,7 @@ def _name(op: Any) -> str:
 
 
 def _broadcasts(op: Any) -> bool:
-    tags = (
-        [each.tags for each in overloads(_name(op))] if hasattr(torch.ops.aten, _name(op)) else []
-    )
-    return _name(op) in _BROADCASTING or any(torch.Tag.pointwise in each for each in tags)
+    return _name(op) in _BROADCASTING or is_tagged_pointwise(_name(op))
 
 
 def _is_first(samples: list[Tensor]) -> bool:

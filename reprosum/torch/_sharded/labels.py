@@ -3,12 +3,13 @@
 Axes with one label are sharded alike. An axis labelled None must be whole on every rank.
 """
 
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from reprosum.torch._dispatch_keys import is_tagged_pointwise
 
 Labels = tuple[Hashable, ...]
 
@@ -36,12 +37,10 @@ def name_of(op: Any) -> str:
     return name.removeprefix("_foreach_").removesuffix("_")
 
 
-@functools.cache
 def is_elementwise(name: str) -> bool:
-    packet = getattr(torch.ops.aten, name, None)
-    overloads = [] if packet is None else [getattr(packet, each) for each in packet.overloads()]
-    is_tagged = any(torch.Tag.pointwise in each.tags for each in overloads)
-    return name in _ELEMENTWISE or (is_tagged and name not in ("equal", "max", "min"))
+    return name in _ELEMENTWISE or (
+        is_tagged_pointwise(name) and name not in ("equal", "max", "min")
+    )
 
 
 def _broadcast(shape: Sequence[int], full: Sequence[int]) -> Labels:
