@@ -15,10 +15,11 @@ TIGHT = {
     "matmul.strategy": {
         "DIRECT": SimpleNamespace(admit=lambda items, rows, columns, _: rows * columns == 1)
     },
-    "matmul.levels": {"CHUNK": 16, "CHECKED_FROM": 0, "SCRATCH_ALLOWANCE": 1 << 14},
-    "scatter.strategy": {"SPARSE_FROM": 0},
-    "scatter.table_pass": {"TABLE_ALLOWANCE": 1 << 14, "HUB_WORDS": 16, "MAX_DEPOSITS": 20},
-    "scatter.indices": {"HUBS_FROM": 0},
+    "matmul.levels": {"CHUNK": 16, "SCRATCH_ALLOWANCE": 1 << 14},
+    "scatter.strategy": {"SPARSE_FROM": 0, "GATHERED_FROM": 4},
+    "scatter.gather_pass": {"CHUNK_BITS": 1, "MIN_CHUNKS": 2},
+    "scatter.table_pass": {"TABLE_ALLOWANCE": 1 << 14},
+    "scatter.table": {"HUBS_FROM": 0, "HUB_WORDS": 16, "MAX_DEPOSITS": 20, "QUICK_FROM": 0},
     "sums.ladder": {"MIN_RUN": 2, "LONG_AXIS": 4},
     "statistics.strategy": {"MAX_STATES": 200, "MAX_OUTPUTS": 300},
 }

@@ -1,13 +1,14 @@
 """Brings a scatter with a broadcast index down to rows and one index, and finds its extremes."""
 
 import math
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from reprosum._engine.backends import backend_of
 from reprosum._engine.scatters import raise_index_error
-from reprosum._jobs.scatter import without_repeats
+from reprosum._jobs.scatter import BadIndex, without_repeats
 from reprosum._libraries import portable
 from reprosum._libraries.choice import is_tensor, library_of
 from reprosum.cpu.scatter.extremes import find_extremes
@@ -39,10 +40,14 @@ class Rows(NamedTuple):
         entries = library.index(index, "index", library.operand(src, "src"))
         view = library.view_of(entries, "index")
         distinct = without_repeats(view).reshape(-1)
-        size = backend_of(view).cells_needed(distinct) if size is None else size
-        host = backend_of(view).to_host(distinct)
-        if host.size and (host.min() < 0 or host.max() >= size):
-            raise_index_error("index", view, size, f"dim_size is {size}")
+        try:
+            size = backend_of(view).cells_needed(distinct) if size is None else size
+            if distinct.size:
+                backend_of(view).survey_terms(None, distinct, size)
+        except BadIndex:
+            raise_index_error(
+                "index", view, sys.maxsize if size is None else size, f"dim_size is {size}"
+            )
         index = entries if is_tensor(entries) else portable.beside(index, src, "index")
         index = fitted(portable.cast(index, library.named_dtype("int64")), shape, dim)
         strides = index.stride() if is_tensor(index) else index.strides

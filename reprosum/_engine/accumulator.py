@@ -9,9 +9,26 @@ import numpy as np
 from reprosum._engine import reductions, scatters
 from reprosum._engine.backends import backend_of, from_parts
 from reprosum._engine.totals import MAX_DIVISOR, no_terms
-from reprosum._jobs.dtypes import AnyArray, Array, DType, part_dtype
-from reprosum._jobs.scatter import BadIndex
+from reprosum._jobs.dtypes import AnyArray, Array, DType, as_pairs, part_dtype
+from reprosum._jobs.scatter import BadIndex, TermRange
 from reprosum.cpu import backend as cpu
+
+_NOT_FOR_GRAPHS = "an accumulator keeps part of its state on the host"
+
+
+def survey_together(arrays: dict[int, AnyArray]) -> dict[int, TermRange]:
+    """Find the ranges of those floats that are on a GPU, with one wait for each device."""
+    devices: dict[int, dict[int, AnyArray]] = {}
+    for key, x in arrays.items():
+        if not isinstance(x, np.ndarray):
+            x.gpu.require_eager(_NOT_FOR_GRAPHS)
+            devices.setdefault(x.gpu.ordinal, {})[key] = as_pairs(x) if x.dtype.kind == "c" else x
+    found: dict[int, TermRange] = {}
+    for own in devices.values():
+        from reprosum.cuda.accumulator.strategy import survey_each  # loads numba-cuda
+
+        found.update(zip(own, survey_each(list(own.values())), strict=True))
+    return found
 
 
 class Change:
@@ -65,9 +82,11 @@ class Sums:
         An allocator reuses memory as soon as its own stream is done with it, so on another stream
         the sums move to memory of that stream's.
         """
-        is_another = gpu.stream != self.like.gpu.stream
+        gpu.require_eager(_NOT_FOR_GRAPHS)
+        before = self.like.gpu
+        is_another = gpu.stream != before.stream
         if is_another:
-            gpu.context.wait_for_all_streams()
+            gpu.wait_for(before)
         held = [
             (part, name, getattr(part, name, None))
             for part in self.parts
@@ -78,20 +97,22 @@ class Sums:
                 array.gpu = gpu
                 setattr(part, name, array.copy() if is_another else array)
         if is_another:
-            gpu.context.wait_for_all_streams()  # before `held` lets go of the old memory
+            before.wait_for(gpu)  # before `held` lets go of the old memory
 
-    def _add(self, x: AnyArray, columns: int, index: AnyArray | None) -> None:
+    def _add(
+        self, x: AnyArray, columns: int, index: AnyArray | None, found: TermRange | None = None
+    ) -> None:
         values = [x.real, x.imag] if x.dtype.kind == "c" else [x]
         pairs = zip(self.parts, values, strict=False)
-        additions = [part.ready_to_add(terms.reshape(-1, columns), index) for part, terms in pairs]
+        additions = [part.ready_to_add(y.reshape(-1, columns), index, found) for part, y in pairs]
         with self.change:
             for add in additions:
                 add()
 
-    def add(self, x: AnyArray) -> None:
-        """x's shape ends with ours."""
+    def add(self, x: AnyArray, found: TermRange | None = None) -> None:
+        """x's shape ends with ours. found may come from survey_together()."""
         if x.size:
-            self._add(x, math.prod(self.shape), None)
+            self._add(x, math.prod(self.shape), None, found)
 
     def index_add(self, index: AnyArray, source: AnyArray, name: str, limit: str) -> None:
         """name and limit describe the index and the size of our first axis, for an error."""
@@ -136,9 +157,9 @@ class BufferedSums:
     def __sizeof__(self) -> int:
         return self.sums.__sizeof__() + (0 if self.buffer is None else self.buffer.nbytes)
 
-    def add(self, x: AnyArray) -> None:
+    def add(self, x: AnyArray, found: TermRange | None = None) -> None:
         if not (isinstance(x, np.ndarray) and x.dtype.kind in "fV" and x.itemsize < 8 and x.size):
-            self.sums.add(x)
+            self.sums.add(x, found)
             return
         if self.buffer is None:
             self.buffer = np.zeros(x.size)

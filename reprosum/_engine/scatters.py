@@ -1,6 +1,7 @@
 """Sizes a scatter, trims its operands to what the index uses, and reports a bad index."""
 
 import math
+import sys
 from typing import NoReturn
 
 import numpy as np
@@ -25,9 +26,11 @@ def _trimmed(job: Scatter, source: AnyArray, index: AnyArray) -> tuple[AnyArray,
 
 
 def _cells(job: Scatter, index: AnyArray) -> int:
-    if job.size is not None and job.call != Call.BINCOUNT:
-        return job.size
-    return max(backend_of(index).cells_needed(index), job.size or 0)
+    try:
+        needed = backend_of(index).cells_needed(index) if job.is_sized_by_index else 0
+    except BadIndex:
+        _report(job, index, sys.maxsize)
+    return max(needed, job.size or 0)
 
 
 def raise_index_error(name: str, index: AnyArray, cells: int, limit: str) -> NoReturn:
@@ -82,9 +85,12 @@ def update(job: Scatter, target: AnyArray, source: AnyArray, index: AnyArray) ->
 
 def count(index: AnyArray, minlength: int) -> AnyArray:
     """Return bincount without weights."""
-    job = Scatter(Call.BINCOUNT, 0, minlength)
-    cells = _cells(job, index)
+    return count_within(index, _cells(Scatter(Call.BINCOUNT, 0, minlength), index))
+
+
+def count_within(index: AnyArray, cells: int) -> AnyArray:
+    """Do as count() for an index that has been checked, and so without waiting for a GPU."""
     try:
         return backend_of(index).count(index, cells)
     except BadIndex:
-        _report(job, index, cells)
+        _report(Scatter(Call.BINCOUNT, 0), index, cells)

@@ -14,6 +14,7 @@ from reprosum._core.summation import fold as folds
 from reprosum._core.summation import limbs, wide
 from reprosum._engine.backends import backend_of
 from reprosum._jobs.dtypes import AnyArray, Array, DType, encoding_of, is_integral
+from reprosum._jobs.scatter import TermRange
 from reprosum.cpu import backend as cpu
 
 WORD = np.dtype(np.int64)
@@ -62,12 +63,18 @@ class ExactTotals:
                 self.words = self.words[:-1].copy()
         self.load = 1
 
-    def ready_to_add(self, x: AnyArray, index: AnyArray | None) -> Callable[[], None]:
-        """Check terms, of which there are some, and make room. Return what then adds them."""
+    def ready_to_add(
+        self, x: AnyArray, index: AnyArray | None, found: TermRange | None = None
+    ) -> Callable[[], None]:
+        """Check terms, of which there are some, and make room. Return what then adds them.
+
+        found is a range that is already known to hold them.
+        """
         backend = backend_of(x)
         x = backend.condense(x) if index is None else x
         is_float = not is_integral(x.dtype)
-        found = backend.survey_terms(x if is_float else None, index, self.cells // x.shape[1])
+        slots = self.cells // x.shape[1]
+        found = found or backend.survey_terms(x if is_float else None, index, slots)
         bits = 0, 8 * x.itemsize
         if is_float:
             bits = limbs.bit_range(found.top, found.bottom, encoding_of(x.dtype).precision)
@@ -160,10 +167,12 @@ class FoldTotals:
             raise OverflowError("a K-fold sum holds at most 2**73 terms; an exact one has no limit")
         self.terms += terms
 
-    def ready_to_add(self, x: AnyArray, index: AnyArray | None) -> Callable[[], None]:
+    def ready_to_add(
+        self, x: AnyArray, index: AnyArray | None, found: TermRange | None = None
+    ) -> Callable[[], None]:
         """Check terms, of which there are some. Return what then adds them."""
         backend = backend_of(x)
-        found = backend.survey_terms(None, index, self.cells // x.shape[1])
+        found = found or backend.survey_terms(None, index, self.cells // x.shape[1])
         self.count(len(x))
         return functools.partial(backend.add_folds, self.words, x, index, found.hubs)
 

@@ -17,7 +17,8 @@ Axes = tuple[int, ...]
 class Backend(Protocol[A]):
     """Arguments have been checked, except for an index's values. Results are new and contiguous.
 
-    A function that reads an index raises BadIndex before it changes anything.
+    A function that reads an index raises BadIndex before it changes anything, except that
+    count() is given a checked one, and cells_needed() may pass over a negative entry.
     """
 
     # Memory. `like` gives the device.

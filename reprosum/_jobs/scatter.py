@@ -32,6 +32,11 @@ class Scatter(NamedTuple):
         return self.reduce == Reduce.MEAN
 
     @property
+    def is_sized_by_index(self) -> bool:
+        """Say whether the index decides how many cells there are, if no base does."""
+        return self.size is None or self.call == Call.BINCOUNT
+
+    @property
     def source_name(self) -> str:
         return "source" if self.call == Call.INDEX_ADD else "src"
 
@@ -48,8 +53,7 @@ class TermRange(NamedTuple):
     top: int  # the greatest exponent field of a finite term that is not zero
     bottom: int  # the least; above top if there is none
     has_specials: bool
-    hubs: AnyArray | None  # for a GPU: the hub of each slot, or -1
-    is_fragile: bool = False  # whether the base has a -0.0 or a NaN
+    hubs: AnyArray | None  # for a GPU: notes that name the hubs, if the index has any
 
 
 def without_repeats(index: AnyArray) -> AnyArray:

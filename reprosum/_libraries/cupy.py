@@ -12,15 +12,19 @@ from reprosum._libraries import ndarrays
 from reprosum._libraries.protocol import Library
 from reprosum.cuda.common.arrays import DeviceArray
 from reprosum.cuda.runtime.gpu import Gpu
+from reprosum.cuda.runtime.recording import Product
+
+_ZERO, _ONE = np.zeros(1), np.ones(1)
 
 
 class CupyGpu(Gpu):
     def __init__(self, device: Any) -> None:
         self.cupy, self.device = sys.modules["cupy"], device
         with device:
-            super().__init__(device.id, self.cupy.cuda.get_current_stream().ptr)
+            self.stream_owner = self.cupy.cuda.get_current_stream()  # CuPy destroys unused ones
+        super().__init__(device.id, self.stream_owner.ptr)
 
-    def allocate(self, size: int) -> tuple[Any, int]:
+    def reserve(self, size: int) -> tuple[Any, int]:
         with self.device:
             pointer = self.cupy.cuda.alloc(size)
         return pointer, pointer.ptr
@@ -30,9 +34,17 @@ class CupyGpu(Gpu):
         with self.device:
             return self.cupy.ndarray(x.shape, x.dtype, pointer)
 
-    def multiply(self, left: Any, right: Any, out: Any) -> None:
+    def queue_product(self, product: Product, owners: tuple[Any, Any, Any]) -> None:
+        """cupy.matmul would copy the transposed side. To cuBLAS, out.mT = right @ left.mT."""
+        blas, (left, right, out, items, rows, columns, length) = self.cupy.cuda.cublas, product
         with self.device:
-            self.cupy.matmul(left, right.transpose(0, 2, 1), out=out)
+            blas.dgemmStridedBatched(
+                self.device.cublas_handle,
+                *(blas.CUBLAS_OP_T, blas.CUBLAS_OP_N, columns, rows, length, _ONE.ctypes.data),
+                *(right, length, columns * length),
+                *(left, length, rows * length),
+                *(_ZERO.ctypes.data, out, columns, rows * columns, items),
+            )
 
     def convert(self, x: DeviceArray, dtype: Any) -> DeviceArray:
         with self.device:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from reprosum._api import arguments
-from reprosum._engine.accumulator import BufferedSums, Change, Sums
+from reprosum._engine.accumulator import BufferedSums, Change, Sums, survey_together
 from reprosum._libraries.torch import tensors
 from reprosum._libraries.torch.adapter import LIBRARY
 from reprosum.torch import _merging
@@ -88,10 +88,11 @@ class GradAccumulator:
                 held = self._sums[number].sums if number in self._sums else None
                 if held and (held.shape, type(held.like)) != (parameter.shape, type(views[number])):
                     raise ValueError(f"parameters[{number}] changed its shape or device in a step")
+        found = survey_together(views)
         with self._change:
             for number in list(views):
                 view = views.pop(number)
-                self._sums_of(number, view).add(view)
+                self._sums_of(number, view).add(view, found.get(number))
                 self._parameters[number].grad = None
 
     def all_reduce(self, group: Any = None) -> None:
@@ -123,14 +124,15 @@ class GradAccumulator:
         A parameter that never had a gradient gets None, so that optimisers pass it over.
         """
         divisor = arguments.divisor(divide_by)
+        sums = {number: self._sums_of(number) for number in self._sums}
         with self._change:
-            grads = {number: self._gradient(number, divisor) for number in self._sums}
+            grads = {number: self._gradient(number, sums[number], divisor) for number in sums}
         for number, parameter in enumerate(self._parameters):
             parameter.grad = grads.get(number)
         self._sums = {}
 
-    def _gradient(self, number: int, divisor: int) -> Tensor:
+    def _gradient(self, number: int, sums: BufferedSums, divisor: int) -> Tensor:
         parameter = self._parameters[number]
         dtype = tensors.NUMPY_DTYPES[gradient_dtype(parameter)]
-        grad = tensors.from_view(self._sums_of(number).result(dtype, divisor))
+        grad = tensors.from_view(sums.result(dtype, divisor))
         return laid_out_like(grad, parameter)

@@ -19,7 +19,7 @@ import numpy as np
 from reprosum.cuda.runtime import driver, jit
 from tests.gpu_emulator import cupy_stand_in
 from tests.gpu_emulator.kernels import KernelFault
-from tests.gpu_emulator.machine import Driver, Machine
+from tests.gpu_emulator.machine import Driver, Graph, Machine
 from tests.gpu_emulator.torch_stand_in import tensors_on_gpu
 
 __all__ = ["KernelFault", "emulated_gpu"]
@@ -41,6 +41,15 @@ class EmulatedGpu:
 
     def to_host(self, x):
         return np.array(x.values, order="C")
+
+    @contextlib.contextmanager
+    def capture(self):
+        """Capture calls on CuPy's arrays. torch_graphs.py does that for tensors."""
+        self.machine.graph = Graph()
+        try:
+            yield self.machine.graph
+        finally:
+            self.machine.graph = None
 
     def tensors(self, ordinal=0):
         """Return a context in which every torch tensor is on that GPU."""

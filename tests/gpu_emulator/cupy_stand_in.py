@@ -1,6 +1,7 @@
 """As much of CuPy as reprosum and the tests use, over the emulated machine's memory."""
 
 import contextvars
+import ctypes
 import sys
 from dataclasses import dataclass
 from types import ModuleType, SimpleNamespace
@@ -13,6 +14,7 @@ _selected = contextvars.ContextVar("selected", default=(0,))  # a stack of ordin
 @dataclass(frozen=True)
 class Device:
     id: int
+    cublas_handle = property(lambda self: ("blas", self.id))
 
     def __enter__(self):
         _selected.set((*_selected.get(), self.id))
@@ -132,18 +134,39 @@ def make_module(machine):
         values[distinct] = x[distinct]
         return ndarray.over(values, pointer.device)
 
-    def matmul(a, b, out):
-        assert a.device == b.device == out.device == Device(_selected.get()[-1])
-        machine.counts.update(gemms=1, gemm_products=a.size * b.shape[-1])
-        with np.errstate(all="ignore"):
-            np.matmul(a.values, b.values, out=out.values)
+    def matrices(address, items, stride, rows, columns, leading):
+        """cuBLAS's matrices lie column by column."""
+        size, live = (
+            8 * ((items - 1) * stride + (columns - 1) * leading + rows),
+            machine.allocations,
+        )
+        assert leading >= rows
+        assert any(a <= address <= z - size for a, z in live[_selected.get()[-1]].copy().items())
+        memory = (ctypes.c_char * size).from_address(address)
+        return np.ndarray((items, rows, columns), "f8", memory, 0, (8 * stride, 8, 8 * leading))
+
+    def gemm(handle, turn_a, turn_b, m, n, k, alpha, a, lda, of_a, b, ldb, of_b, beta, *rest):
+        (c, ldc, of_c, items), factors = rest, map(ctypes.c_double.from_address, (alpha, beta))
+        assert handle == ("blas", _selected.get()[-1]) and [x.value for x in factors] == [1, 0]
+        a = (
+            matrices(a, items, of_a, k, m, lda).mT
+            if turn_a
+            else matrices(a, items, of_a, m, k, lda)
+        )
+        b = (
+            matrices(b, items, of_b, n, k, ldb).mT
+            if turn_b
+            else matrices(b, items, of_b, k, n, ldb)
+        )
+        machine.multiply(a, b, matrices(c, items, of_c, m, n, ldc))
 
     def get_current_stream():
         return SimpleNamespace(ptr=machine.streams[_selected.get()[-1]])
 
     module = ModuleType("cupy")
-    module.ndarray, module.asarray, module.matmul = ndarray, asarray, matmul
+    module.ndarray, module.asarray = ndarray, asarray
     for name in "where", "zeros_like", "moveaxis", "concatenate", "broadcast_to":
         setattr(module, name, _by_numpy(getattr(np, name)))
     module.cuda = SimpleNamespace(Device=Device, alloc=alloc, get_current_stream=get_current_stream)
+    module.cuda.cublas = SimpleNamespace(CUBLAS_OP_N=0, CUBLAS_OP_T=1, dgemmStridedBatched=gemm)
     return module

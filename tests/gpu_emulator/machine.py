@@ -19,13 +19,28 @@ MEMORY = 8 << 30
 _GAP = 512  # after each allocation, so that running off its end faults
 
 
+class Graph:
+    """Work that was queued during a capture. What it allocated stays, as in a graph's own pool."""
+
+    def __init__(self):
+        self.work, self.kept = [], []
+
+    def note(self, work):
+        self.work.append(work)
+
+    def replay(self):
+        for work in self.work:
+            work()
+
+
 class Machine:
     def __init__(self, seed, multiprocessors, capability):
         self.multiprocessors, self.capability = multiprocessors, capability
         self.rng, self.counts = np.random.default_rng(seed), collections.Counter()
         self.streams = collections.defaultdict(int)  # each GPU's current one
         self.allocations = collections.defaultdict(dict)  # each GPU's, from start to end
-        self.kernels_run = []
+        self.orders = []  # of two streams, the second of which was made to wait for the first
+        self.kernels_run, self.graph = [], None  # that which is being captured
 
     def allocate(self, size, ordinal):
         """Return bytes of rubbish, which stay allocated while any view of them lives."""
@@ -35,7 +50,27 @@ class Machine:
         memory = padded[-padded.ctypes.data % _GAP :][:size]
         if size:
             self.register(padded, memory.ctypes.data, size, ordinal)
+        if self.graph:
+            self.graph.kept.append(memory)
         return memory
+
+    def do(self, work):
+        """Run some queued work, unless a graph takes it."""
+        if self.graph:
+            self.graph.note(work)
+        else:
+            work()
+
+    def require_no_capture(self, what):
+        assert not self.graph, f"{what} while a graph is captured"
+
+    def multiply(self, left, right, out):
+        def work():
+            self.counts.update(gemms=1)
+            with np.errstate(all="ignore"):
+                np.matmul(left, right, out=out)
+
+        self.do(work)
 
     def register(self, owner, address, size, ordinal):
         live = self.allocations[ordinal]
@@ -50,9 +85,10 @@ class Driver:
     """Stands in for cuda.bindings.driver. Each call returns a status, then its values."""
 
     CUdevice_attribute = real_driver.CUdevice_attribute
+    CUstreamCaptureMode = real_driver.CUstreamCaptureMode
 
     def __init__(self, machine):
-        self.machine, self.threads = machine, threading.local()
+        self.machine, self.threads, self.pinned = machine, threading.local(), []
 
     @property
     def contexts(self):
@@ -67,7 +103,6 @@ class Driver:
         assert stream == self.machine.streams[ordinal], f"stream {stream} is not the current one"
         live = list(self.machine.allocations[ordinal].items())
         assert address is None or any(start <= address <= end - size for start, end in live)
-        return live
 
     def cuInit(self, flags):
         return (0,)
@@ -90,7 +125,43 @@ class Driver:
     def cuCtxPopCurrent(self):
         return 0, self.contexts.pop()
 
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        before, self.threads.mode = getattr(self.threads, "mode", 0), int(mode)
+        return 0, self.CUstreamCaptureMode(before)
+
+    def _require_relaxed(self):
+        if self.threads.mode != self.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED:
+            self.machine.require_no_capture("a call that sets something up")
+
+    def cuStreamIsCapturing(self, stream):
+        self.current_gpu()
+        return 0, int(bool(self.machine.graph))
+
+    def cuMemHostAlloc(self, size, flags):
+        self._require_relaxed()
+        assert flags & real_driver.CU_MEMHOSTALLOC_DEVICEMAP
+        self.pinned.append(self.machine.allocate(size, self.current_gpu()))
+        return 0, self.pinned[-1].ctypes.data
+
+    def cuMemHostGetDevicePointer(self, host, flags):
+        return 0, host
+
+    def cuEventCreate(self, flags):
+        return 0, []
+
+    def cuEventRecord(self, event, stream):
+        event.append(stream)
+        return (0,)
+
+    def cuStreamWaitEvent(self, stream, event, flags):
+        self.machine.orders.append((event[-1], stream))
+        return (0,)
+
+    def cuEventDestroy(self, event):
+        return (0,)
+
     def cuModuleLoadData(self, image):
+        self._require_relaxed()
         return 0, (self.current_gpu(), kernels.load(image.decode()))
 
     def cuModuleGetFunction(self, module, name):
@@ -108,22 +179,32 @@ class Driver:
             real_driver.CU_LAUNCH_PARAM_END_AS_INT,
         )
         packed = ctypes.string_at(buffer, ctypes.c_size_t.from_address(size).value)
-        live = np.array(sorted(self._queue(stream)), np.uint64)
-        counts = function[1].run(blocks, threads, packed, live, self.machine.rng.integers(2**63))
-        totals, hottest = self.machine.counts, counts.pop("most_on_one_word")
-        totals.update(counts, launches=1)
-        totals["most_on_one_word"] = max(totals["most_on_one_word"], hottest)
-        self.machine.kernels_run.append(function[1].program.entry)
+        self._queue(stream)
+        allocations, totals = self.machine.allocations[function[0]], self.machine.counts
+
+        def work():
+            live, seed = (
+                np.array(sorted(allocations.copy().items()), np.uint64),
+                self.machine.rng.integers(2**63),
+            )
+            counts = function[1].run(blocks, threads, packed, live, seed)
+            hottest = counts.pop("most_on_one_word")
+            totals.update(counts, launches=1)
+            totals["most_on_one_word"] = max(totals["most_on_one_word"], hottest)
+            self.machine.kernels_run.append(function[1].program.entry)
+
+        self.machine.do(work)
         return (0,)
 
     def cuMemsetD8Async(self, address, byte, size, stream):
         self._queue(stream, address, size)
-        self.machine.counts.update(bytes_written=size)
-        ctypes.memset(address, byte, size)
+        self.machine.counts.update(bytes_written=size, fills=1)
+        self.machine.do(lambda: ctypes.memset(address, byte, size))
         return (0,)
 
     def cuMemcpyHtoDAsync(self, address, host, size, stream):
         self._queue(stream, address, size)
+        self.machine.require_no_capture("a copy from pageable memory")
         ctypes.memmove(address, host, size)
         return (0,)
 
@@ -136,11 +217,13 @@ class Driver:
 
     def cuCtxSynchronize(self):
         self.current_gpu()
+        self.machine.require_no_capture("a wait")
         self.machine.counts.update(device_waits=1)
         return (0,)
 
     def cuStreamSynchronize(self, stream):
         self._queue(stream)
+        self.machine.require_no_capture("a wait")
         self.machine.counts.update(host_reads=1)
         ctypes.memmove(*vars(self.threads).pop("pending"))
         return (0,)

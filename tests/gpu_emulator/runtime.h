@@ -122,3 +122,4 @@ template <class T> INLINE T atomic_max(Launch* l, T* w, T x) { return replace(l,
 template <class T> INLINE T atomic_cas(Launch* l, T* w, T expected, T x) {
     return replace(l, w, *w == expected ? x : *w);
 }
+template <class T> INLINE T atomic_exch(Launch* l, T* w, T x) { return replace(l, w, x); }

@@ -1,7 +1,6 @@
 """Makes CPU tensors pass for CUDA ones, so that autograd runs over the emulated kernels."""
 
 import contextlib
-from types import SimpleNamespace
 from unittest import mock
 
 
@@ -9,14 +8,18 @@ from unittest import mock
 def tensors_on_gpu(machine, ordinal):
     import torch
 
+    from reprosum._libraries.torch import compat
+
     def data_ptr(x):
         storage = x.untyped_storage()
         if storage.nbytes() and not x._is_zerotensor():
             machine.register(storage, storage.data_ptr(), storage.nbytes(), ordinal)
+            if machine.graph:
+                machine.graph.keep(storage)
         return torch._C.TensorBase.data_ptr(x)
 
-    def current_stream(device):
-        return SimpleNamespace(cuda_stream=machine.streams[device])
+    def lazily(path, found=compat.lazily):
+        return machine.streams.__getitem__ if path == compat.CURRENT_STREAM else found(path)
 
     changes = {
         "is_cuda": True,
@@ -26,6 +29,7 @@ def tensors_on_gpu(machine, ordinal):
     }
     with (
         mock.patch.multiple(torch.Tensor, **changes),
-        mock.patch.object(torch.cuda, "current_stream", current_stream),
+        mock.patch.object(compat, "lazily", lazily),
+        mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: bool(machine.graph)),
     ):
         yield

@@ -9,7 +9,7 @@ from tests.gpu_emulator.ptx import Label
 
 _MODIFIERS = {
     *("global", "shared", "local", "param", "to", "volatile", "nc", "v2", "v4"),
-    *("lo", "hi", "wide", "rn", "rzi", "uni", "sync", "bfly", "add", "max", "or", "cas"),
+    *("lo", "hi", "wide", "rn", "rzi", "uni", "sync", "bfly", "add", "max", "or", "cas", "exch"),
 }
 _ORDERED = {"eq": "==", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _UNORDERED = {"neu": "==", "geu": "<", "gtu": "<=", "leu": ">", "ltu": ">="}  # negations

@@ -153,6 +153,8 @@ SHARDING_SPEC = "distributed.tensor._dtensor_spec.DTensorSpec"
 TENSOR_META = "distributed.tensor._dtensor_spec.TensorMeta"
 COMPOSED_MODULES = "distributed._composable_state._module_state_mapping"
 FSDP_GROUPS = "distributed.fsdp._fully_shard._fsdp_param_group"
+# Only a build for CUDA has this. The public way makes two objects at each call.
+CURRENT_STREAM = "_C._cuda_getCurrentRawStream"
 
 
 @functools.cache

@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 
+from reprosum._libraries.torch import compat
 from reprosum._libraries.torch.tensors import NUMPY_DTYPES, resolved
 from reprosum.cuda.common.arrays import DeviceArray
 from reprosum.cuda.runtime.gpu import Gpu
+from reprosum.cuda.runtime.recording import Product
 
 _TORCH_DTYPES = {numpy: dtype for dtype, numpy in NUMPY_DTYPES.items()}
 
@@ -14,9 +16,9 @@ _TORCH_DTYPES = {numpy: dtype for dtype, numpy in NUMPY_DTYPES.items()}
 class TorchGpu(Gpu):
     def __init__(self, x: torch.Tensor) -> None:
         self.device, ordinal = x.device, x.get_device()
-        super().__init__(ordinal, torch.cuda.current_stream(ordinal).cuda_stream)
+        super().__init__(ordinal, compat.lazily(compat.CURRENT_STREAM)(ordinal))
 
-    def allocate(self, size: int) -> tuple[torch.Tensor, int]:
+    def reserve(self, size: int) -> tuple[torch.Tensor, int]:
         owner = torch.empty(size, dtype=torch.uint8, device=self.device)
         return owner, owner.data_ptr()
 
@@ -28,7 +30,15 @@ class TorchGpu(Gpu):
         offset = (x.address - x.owner.data_ptr()) // x.itemsize
         return out.set_(x.owner.untyped_storage(), offset, x.shape)  # type: ignore
 
-    def multiply(self, left: Any, right: Any, out: Any) -> None:
+    def queue_product(self, product: Product, owners: tuple[Any, Any, Any]) -> None:
+        items, rows, columns, length = product[3:]
+        shapes = (rows, length), (columns, length), (rows, columns)
+        left, right, out = (
+            owner.view(torch.float64).as_strided(
+                (items, lines, size), (lines * size, size, 1), (address - owner.data_ptr()) // 8
+            )
+            for owner, address, (lines, size) in zip(owners, product[:3], shapes, strict=True)
+        )
         torch.bmm(left, right.mT, out=out)
 
 

@@ -7,15 +7,14 @@ replay that, and take the ordinary route if it leaves an output open.
 import functools
 import operator
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from reprosum._core.elementwise.formula import Formula
 from reprosum._libraries.torch import tensors as views
+from reprosum._libraries.torch.signatures import addresses_of, extent, is_dense, is_immutable
 from reprosum.cpu.runtime import plans, pool, recording
 
 CALLS_BEFORE_PLANNING = 2
@@ -26,7 +25,6 @@ _MAX_ENTRIES = 4096
 _MAX_MODEL_BYTES = 16 << 10
 _MAX_WAIT, _RECORD_AGAIN_FROM = 1 << 10, 15
 _CPU = torch.device("cpu")
-_IMMUTABLE = int, float, str, torch.dtype, Formula, FunctionType, type(None)
 
 
 class _Entry:
@@ -49,27 +47,13 @@ entries: dict[Any, _Entry] = {}
 pool.on_change.append(entries.clear)
 
 
-def _is_immutable(option: Any) -> bool:
-    if isinstance(option, tuple):
-        return all(map(_is_immutable, option))
-    return isinstance(option, _IMMUTABLE)
-
-
-def _extent(x: Tensor) -> int:
-    return 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
-
-
 def _copy(x: Tensor) -> Tensor:
-    flat = x.detach().as_strided((_extent(x),), (1,)).clone()
+    flat = x.detach().as_strided((extent(x),), (1,)).clone()
     return flat.as_strided(x.shape, x.stride())
 
 
-def _addresses(x: Tensor) -> range:
-    return range(x.data_ptr(), x.data_ptr() + _extent(x) * x.itemsize)
-
-
-def _is_dense(x: Tensor) -> bool:
-    return 0 < x.nbytes == _extent(x) * x.itemsize <= MAX_RESULT_BYTES
+def _can_be_a_result(x: Tensor) -> bool:
+    return is_dense(x) and x.nbytes <= MAX_RESULT_BYTES
 
 
 def _bytes_of(x: Tensor) -> Any:
@@ -87,7 +71,7 @@ def _allocator(x: Tensor | None) -> Callable[[], Tensor | None]:
 def _record(entry: _Entry, function: Callable[..., Any], given: Any, options: Any) -> None:
     tensors = [x for x in given if isinstance(x, Tensor)]
     is_plain = all(x.numel() and x.data_ptr() and not x.is_complex() for x in tensors)
-    if not is_plain or sum(_extent(x) * x.itemsize for x in tensors) > MAX_OPERAND_BYTES:
+    if not is_plain or sum(extent(x) * x.itemsize for x in tensors) > MAX_OPERAND_BYTES:
         entry.wait = 1 << 62
         return
     numbers = iter(plans.PLACEHOLDERS)
@@ -99,21 +83,28 @@ def _record(entry: _Entry, function: Callable[..., Any], given: Any, options: An
         out = function(*copies, *options)
         entry.is_single = isinstance(out, Tensor)
         results = [out] if entry.is_single else out or []
-        if not all(x is None or _is_dense(x) for x in results):
+        if not all(x is None or _can_be_a_result(x) for x in results):
             return []
         each = [_allocator(x) for x in results]
         entry.allocate = each[0] if entry.is_single else lambda: tuple(map(operator.call, each))
         return [_bytes_of(x) for x in results if x is not None]
 
-    entry.plan = plans.record(call, [_addresses(x) for x in copies if isinstance(x, Tensor)])
+    entry.plan = plans.record(call, [addresses_of(x) for x in copies if isinstance(x, Tensor)])
 
 
 def _run_as_a_step(function: Callable[..., Any], given: Any, options: Any) -> Any:
     """While a larger call is recorded, this one's result may be that one's scratch."""
     out, recorded = function(*given, *options), recording.current()
-    if recorded is not None and isinstance(out, Tensor) and _is_dense(out):
+    if recorded is not None and isinstance(out, Tensor) and _can_be_a_result(out):
         recorded.scratch.append(_bytes_of(out))
     return out
+
+
+@functools.cache
+def _on_a_gpu() -> Callable[..., Any]:
+    from reprosum._libraries.torch import cuda_plans  # loads numba-cuda
+
+    return cuda_plans.run
 
 
 def run(function: Callable[..., Any], given: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
@@ -122,6 +113,8 @@ def run(function: Callable[..., Any], given: tuple[Any, ...], options: tuple[Any
     given holds plain tensors, None, and real numbers that the function only passes to a kernel.
     The function may take views and call `run`, but no op of torch's may write to what that gives.
     """
+    if getattr(given[0] if given[0] is not None else given[1], "is_cuda", False):
+        return _on_a_gpu()(function, given, options)
     key, addresses, numbers = [function, options, *map(type, options)], [], []
     try:
         for x in given:
@@ -143,7 +136,7 @@ def run(function: Callable[..., Any], given: tuple[Any, ...], options: tuple[Any
     if recording.under_way:
         return _run_as_a_step(function, given, options)
     if entry is None:
-        if not _is_immutable(options):
+        if not is_immutable(options):
             return function(*given, *options)
         if len(entries) >= _MAX_ENTRIES:
             entries.clear()

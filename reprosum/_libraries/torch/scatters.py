@@ -106,6 +106,17 @@ def _gather_rows(
     return rescale(grad.index_select(job.dim, index), dtype, counts, job.alpha)
 
 
+def _gather_segments(
+    grad: Tensor, offsets: Tensor, rows: int, dtype: torch.dtype, job: Scatter
+) -> Tensor:
+    """This reads no offset on the host. Rows outside the segments take a cell of zeros."""
+    places = torch.arange(rows, device=offsets.device)
+    cells = torch.searchsorted(offsets.contiguous(), places, right=True)
+    margin = [0, 0] * (grad.ndim - 1 - job.dim) + [1, 1]
+    counts = torch.constant_pad_nd(offsets.diff(), [1, 1]) if job.is_mean else None
+    return _gather_rows(torch.constant_pad_nd(grad, margin), cells, counts, dtype, job)
+
+
 def _gather(
     grad: Tensor, index: Tensor, shape: Sequence[int], dtype: torch.dtype, *fields: Any
 ) -> Tensor:
@@ -114,16 +125,18 @@ def _gather(
         return grad.new_zeros(shape, dtype=dtype)
     if job.call == Call.SCATTER_ADD:
         gathered = grad.gather(job.dim, index)
+    elif job.call == Call.SEGMENT_CSR and index.is_cuda:
+        gathered = _gather_segments(grad, index, shape[job.dim], dtype, job)
     elif job.call == Call.SEGMENT_CSR:
         corner[job.dim], stop = torch.stack([index[0], index[-1]]).tolist()
         counts = index.diff()
         rows = torch.repeat_interleave(counts, output_size=stop - corner[job.dim])
         gathered = _gather_rows(grad, rows, counts if job.is_mean else None, dtype, job)
     else:
-        counted = scatters.count(view_of(index), grad.shape[job.dim]) if job.is_mean else None
-        gathered = _gather_rows(
-            grad, index, None if counted is None else from_view(counted), dtype, job
-        )
+        cells, counted = grad.shape[job.dim], None
+        if job.is_mean:
+            counted = from_view(scatters.count_within(view_of(index), cells))
+        gathered = _gather_rows(grad, index, counted, dtype, job)
     if list(gathered.shape) == list(shape):
         return gathered.contiguous()
     padded = gathered.new_zeros(shape)  # terms that went nowhere have no gradient

@@ -6,7 +6,7 @@ from reprosum._core.summation import fold, limbs
 from reprosum._core.summation.fold import MAX_WORDS
 from reprosum.cuda.common import finish
 from reprosum.cuda.common.layout import Shape, View, at, locate
-from reprosum.cuda.runtime.jit import THREADS, Kernel
+from reprosum.cuda.runtime.jit import THREADS, Address, Kernel
 from reprosum.cuda.runtime.primitives import load, own_range, store, thread_number, words_at
 from reprosum.cuda.scatter.table_adds import Bins
 from reprosum.cuda.scatter.table_rounding import load_folds
@@ -22,7 +22,7 @@ def merge_words(shape: Shape, target: View, source: View, are_flags: bool) -> No
 
 
 @Kernel
-def carry_bins(words: int, bins: int, cells: int, uses_last: int) -> None:
+def carry_bins(words: Address, bins: int, cells: int, uses_last: Address) -> None:
     """Carry (bin, cell), whose last bin is zero. If it does not stay so, set uses_last."""
     start, stop = own_range(cells)
     for cell in range(start, stop, THREADS):
@@ -35,7 +35,7 @@ def carry_bins(words: int, bins: int, cells: int, uses_last: int) -> None:
 
 
 @Kernel
-def merge_folds(states: int, cells: int, others: int, bins: Bins) -> None:
+def merge_folds(states: Address, cells: int, others: Address, bins: Bins) -> None:
     """Add to each cell's state another, or if the bins have ranks, that cell of a table."""
     state, size = cuda.local.array(MAX_WORDS, types.int64), 8 * (1 + 2 * bins.number)
     cell = thread_number()
@@ -49,7 +49,7 @@ def merge_folds(states: int, cells: int, others: int, bins: Bins) -> None:
 
 
 @Kernel
-def round_states(out: View, states: int, cells: int, folds: int) -> None:
+def round_states(out: View, states: Address, cells: int, folds: int) -> None:
     cell = thread_number()
     if cell < cells:
         output = finish.Output(out.address + cell * out.first, out.code, 0, 1, 1.0)

@@ -1,48 +1,89 @@
 """An accumulator's work. Terms are (row, column), and each row goes to adjacent cells."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from reprosum._core.summation import limbs
 from reprosum._jobs.dtypes import Array, DType
-from reprosum._jobs.scatter import TermRange
+from reprosum._jobs.scatter import BadIndex, TermRange, without_repeats
 from reprosum.cuda.accumulator import kernels
 from reprosum.cuda.common import walks
 from reprosum.cuda.common.arrays import DeviceArray, empty, zeros
-from reprosum.cuda.scatter import indices, table_adds, table_pass, table_rounding
-from reprosum.cuda.scatter.table_adds import HUB_SLOTS, Alpha, Bins
-from reprosum.cuda.scatter.table_pass import Table
+from reprosum.cuda.common.layout import AXES, NOTHING
+from reprosum.cuda.scatter import surveys, table, table_adds, table_rounding
+from reprosum.cuda.scatter.cells import Cells
+from reprosum.cuda.scatter.faults import FAULT, Check
+from reprosum.cuda.scatter.indices import survey_index
+from reprosum.cuda.scatter.sampling import HUBS, NOTES, Wanted
+from reprosum.cuda.scatter.surveys import REPORT_WORDS
+from reprosum.cuda.scatter.table import Table
+from reprosum.cuda.scatter.table_adds import Bins
 
-_ONE = Alpha(1.0, 0.0, False)
+_ONLY_HUBS = Wanted(0, 0, True, False, 0)
 
 
 def condense(x: DeviceArray) -> DeviceArray:
     return x
 
 
+def _survey(x: DeviceArray, report: DeviceArray) -> None:
+    x = without_repeats(x)
+    x = x if len(walks.join([x], reorder=True)) <= AXES else x.copy()
+    described = walks.describe(walks.join([x], reorder=True), [x])
+    x.gpu.sweep(surveys.survey_terms, x.size, *described, report.address)
+
+
+def _found(words: list[int], hubs: DeviceArray | None) -> TermRange:
+    bottom = surveys.FIELDS - words[surveys.BOTTOM_GAP]
+    return TermRange(words[surveys.TOP], bottom, bool(words[surveys.SPECIAL]), hubs)
+
+
 def survey_terms(x: DeviceArray | None, index: DeviceArray | None, slots: int) -> TermRange:
     """Raises BadIndex."""
-    if index is None:
-        if x is None:
-            return TermRange(0, 1, False, None)
-        index = zeros(x, (1,), np.int64)
-    return indices.survey(index, slots, x, None)
+    like = x if index is None else index
+    if like is None:
+        return TermRange(0, 1, False, None)
+    report = zeros(like, (REPORT_WORDS + NOTES,), np.int64)
+    if x is not None:
+        _survey(x, report)
+    if index is not None:
+        survey_index(index, Check(report.address, slots), False)
+        if len(index) >= table.HUBS_FROM:
+            table.take_sample(index, report[REPORT_WORDS:], _ONLY_HUBS)
+    words = report.to_host().tolist()
+    if words[FAULT]:
+        raise BadIndex
+    return _found(words, report[REPORT_WORDS:] if any(words[REPORT_WORDS + HUBS :]) else None)
+
+
+def survey_each(arrays: Sequence[DeviceArray]) -> list[TermRange]:
+    """Survey floats of any shapes on one device, in one wait."""
+    reports = zeros(arrays[0], (len(arrays), REPORT_WORDS), np.int64)
+    for number, x in enumerate(arrays):
+        _survey(x, reports[number])
+    return [_found(words, None) for words in reports.to_host().tolist()]
 
 
 def _table(
-    x: DeviceArray, index: DeviceArray | None, hubs: Array | None, planes: int, cells: int
+    x: DeviceArray, index: DeviceArray | None, hubs: DeviceArray | None, planes: int, cells: int
 ) -> Table:
-    """Without an index, the one slot is a hub."""
+    """The index has been checked. Without one, the one slot is a hub."""
+    shape, slots = (1, *x.shape, 1), cells // x.shape[1]
+    copies = table.copies_for(shape) if index is None or hubs is not None else 0
+    entries = zeros(x, (1,), np.int64) if index is None else index
+    entries = entries[None, :, None, None].broadcast_to(shape)
+    sums = Table(entries, planes, slice(0, slots), Check(0, slots), copies)
     if index is None:
-        index = zeros(x, (1,), np.int64)
-        hubs = np.array([0] + [-1] * (HUB_SLOTS - 1)) if len(x) >= indices.HUBS_FROM else None
-    entries = index[None, :, None, None].broadcast_to((1, *x.shape, 1))
-    on_device = None if hubs is None else DeviceArray.from_host(x.gpu, hubs)
-    return Table(entries, planes, slice(0, cells // x.shape[1]), on_device)
+        sums.sample(Bins(0))
+    else:
+        sums.notes = hubs
+    return sums
 
 
 def _bins(words: DeviceArray, first: int, flags: DeviceArray | None) -> Bins:
     offset = 0 if flags is None else flags.address - words.address
-    grid = table_pass.exact_bins(len(words), first * limbs.WIDTH, limbs.WIDTH)
+    grid = table.exact_bins(len(words), first * limbs.WIDTH, limbs.WIDTH)
     return grid._replace(plane=words.strides[0], flags=offset)
 
 
@@ -52,18 +93,18 @@ def add_terms(
     flags: DeviceArray | None,
     x: DeviceArray,
     index: DeviceArray | None,
-    hubs: Array | None,
+    hubs: DeviceArray | None,
 ) -> None:
     """The window of words holds every bit, and there are flags if a term is not finite."""
     sums = _table(x, index, hubs, 0, words.shape[1])
-    if sums.hubs is None:  # no spare cells are needed, so the terms go straight in
-        sums.words = words.reshape(len(words), *sums.words.shape[1:])
-    else:
+    if sums.copies:
         sums.words = zeros(x, (len(words), *sums.words.shape[1:]), np.int64)
+    else:  # no spare cells are needed, so the terms go straight in
+        sums.words = words.reshape(len(words), *sums.words.shape[1:])
     planes = sums.words.reshape(len(words), -1)
     stream = sums.stream(x[None, :, :, None])
-    x.gpu.sweep(table_adds.add_terms, x.size, stream, _bins(planes, first, flags), _ONE)
-    if sums.hubs is not None:
+    x.gpu.sweep(table_adds.add_terms, x.size, stream, _bins(planes, first, flags))
+    if sums.copies:
         sums.merge_spares(len(words))
         merge_words(words, planes[:, : words.shape[1]], False)
 
@@ -87,26 +128,24 @@ def round_bins(
     """There is one divisor, or one a cell."""
     out = empty(words, words.shape[1:], dtype)
     counts = DeviceArray.from_host(out.gpu, divisors).broadcast_to(out.shape)
-    described = table_rounding.Cells._make(
-        (*walks.walk(words[0], out, None, counts, None), 0, True)
-    )
-    out.gpu.launch(
-        table_rounding.round_cells, out.size, described, _bins(words, first, flags), _ONE, True
-    )
+    shape, result, *views = walks.walk(out, words[0], counts)
+    cells, bins = Cells(shape, result, NOTHING, NOTHING, 0, True, 0), _bins(words, first, flags)
+    arguments = cells, *views, bins, table_rounding.NO_STRAYS, 1.0
+    out.gpu.launch(table_rounding.round_cells, out.size, *arguments)
     return out
 
 
 def merge_folds(states: DeviceArray, others: DeviceArray) -> None:
-    bins = Bins(0, states.shape[1] // 2, 0, 0, 0, 0, 0, False)
+    bins = Bins(states.shape[1] // 2)
     states.gpu.launch(
         kernels.merge_folds, len(states), states.address, len(states), others.address, bins
     )
 
 
 def add_folds(
-    states: DeviceArray, x: DeviceArray, index: DeviceArray | None, hubs: Array | None
+    states: DeviceArray, x: DeviceArray, index: DeviceArray | None, hubs: DeviceArray | None
 ) -> None:
-    bins, planes = table_pass.fold_bins(states.shape[1] // 2, len(x))
+    bins, planes = table.fold_bins(states.shape[1] // 2, len(x))
     sums = _table(x, index, hubs, planes, len(states))
     bins = sums.located(bins)
     sums.add_folds(x[None, :, :, None], bins, 1.0)

@@ -51,14 +51,14 @@ class DeviceArray:
         x = np.asarray(x, x.dtype.newbyteorder("="), order="C")
         out = cls.empty(gpu, x.shape, x.dtype)
         if x.size:
-            gpu.context.write(gpu.stream, out.address, x.ctypes.data, x.nbytes)
+            gpu.write(out.address, x.ctypes.data, x.nbytes)
         return out
 
     def to_host(self) -> NDArray[Any]:
         """Wait for the stream, and return a copy."""
         x, out = self.contiguous(), np.empty(self.shape, self.dtype)
         if out.size:
-            self.gpu.context.read(self.gpu.stream, out.ctypes.data, x.address, out.nbytes)
+            self.gpu.read(out.ctypes.data, x.address, out.nbytes)
         return out
 
     def export(self) -> Any:
@@ -67,7 +67,7 @@ class DeviceArray:
     def fill_bytes(self, byte: int) -> Self:
         """The array is contiguous."""
         if self.size:
-            self.gpu.context.fill(self.gpu.stream, self.address, byte, self.nbytes)
+            self.gpu.fill(self.address, byte, self.nbytes)
         return self
 
     ndim = property(lambda self: len(self.shape))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from reprosum._core.encoding import NanRule
 from reprosum._core.machine import portable
+from reprosum.cuda.runtime.jit import Address
 from reprosum.cuda.runtime.primitives import divide, quotient, thread_number
 from reprosum.cuda.runtime.teams import member_of
 
@@ -24,7 +25,7 @@ class Shape(NamedTuple):
 
 
 class View(NamedTuple):
-    address: int
+    address: Address
     code: int
     first: int
     second: int
@@ -68,7 +69,7 @@ class Share(NamedTuple):
     pieces: int
     team: int
     group: int  # how many outputs a team is given; above 1 only to look for open ones
-    states: int  # where unrounded sums go
+    states: Address  # where unrounded sums go
 
 
 class Task(NamedTuple):

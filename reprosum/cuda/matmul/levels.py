@@ -9,18 +9,15 @@ from reprosum._core.summation.slices import CHUNK, PLANE_NORMS, count_planes, pl
 from reprosum._jobs.dtypes import is_integral
 from reprosum._jobs.tiling import power_of_two_within, tiles_that_fit
 from reprosum.cuda.common import walks
-from reprosum.cuda.common.arrays import DeviceArray, empty, zeros
+from reprosum.cuda.common.arrays import DeviceArray, empty
 from reprosum.cuda.common.layout import NOTHING, Shape, Target, View
 from reprosum.cuda.matmul import proving, slicing
+from reprosum.cuda.runtime.recording import Product
 from reprosum.cuda.runtime.teams import WARP
 from reprosum.cuda.sums.ladder import Work
 
 # Scratch may take this many bytes, and as many as the operands.
 SCRATCH_ALLOWANCE = 1 << 30
-# A product this large is worth one wait, to learn whether its open entries want more slices.
-CHECKED_FROM = 1 << 32
-# An open entry costs tens of times as much as one in a float64 product.
-RETRY_SHARE = 0.05
 # Chunks are padded to a multiple of this, which the libraries' fastest kernels need.
 _ALIGNMENT = 8
 
@@ -61,18 +58,15 @@ def _prepare(
 
 
 def _attempt(
-    left: DeviceArray,
-    right: DeviceArray,
-    out: DeviceArray,
-    base: DeviceArray | None,
-    plan: Plan,
-    left_open: int,
+    left: DeviceArray, right: DeviceArray, out: DeviceArray, base: DeviceArray | None, plan: Plan
 ) -> None:
     gpu, (items, rows, columns), pairs = out.gpu, out.shape, plane_pairs(plan.level)
     ours, theirs = _prepare(left, plan, False), _prepare(right, plan, True)
     products = empty(out, (len(pairs), items * plan.chunks, rows, columns), np.float64)
     for number, (i, j) in enumerate(pairs):
-        gpu.multiply(ours[0][i].export(), theirs[0][j].export(), products[number].export())
+        addresses = ours[0][i].address, theirs[0][j].address, products[number].address
+        product = Product(*addresses, items * plan.chunks, rows, columns, plan.length)
+        gpu.multiply(product, (ours[0].owner, theirs[0].owner, products.owner))
     views = [
         walks.unjoined(None if x is None else x[None].transpose([3, 2, 1, 0])) for x in (out, base)
     ]
@@ -82,12 +76,12 @@ def _attempt(
     holds_floats = not (is_integral(left.dtype) or is_integral(right.dtype))
     partials = proving.Partials(products.address, len(pairs), plan.chunks, plan.level, holds_floats)
     team = power_of_two_within(gpu.capacity // out.size, min(plan.chunks, WARP))
-    gpu.launch(
-        proving.prove, out.size * team, target, partials, ours[2], theirs[2], team, left_open
-    )
+    gpu.launch(proving.prove, out.size * team, target, partials, ours[2], theirs[2], team)
 
 
-def _round(left: DeviceArray, right: DeviceArray, work: Work, level: int, left_open: int) -> None:
+def multiply(left: DeviceArray, right: DeviceArray, work: Work) -> None:
+    """Write each entry of work.out, (item, row, column), or mark it open."""
+    level = 2 if work.out.itemsize == 8 else 0 if work.overflow_free else 1
     chunks = max(left.shape[-1] // CHUNK, 1)
     plan = Plan(level, chunks, -(-left.shape[-1] // (chunks * _ALIGNMENT)) * _ALIGNMENT)
     budget = SCRATCH_ALLOWANCE + left.nbytes + right.nbytes
@@ -97,16 +91,4 @@ def _round(left: DeviceArray, right: DeviceArray, work: Work, level: int, left_o
         lambda items, rows, columns: 0 if items > 1 else 1 if rows >= columns else 2,
     ):
         base = None if work.base is None else work.base[tile]
-        _attempt(left[tile[:2]], right[tile[::2]], work.out[tile], base, plan, left_open)
-
-
-def multiply(left: DeviceArray, right: DeviceArray, work: Work) -> None:
-    """Write each entry of work.out, (item, row, column), or mark it open."""
-    level = 2 if work.out.itemsize == 8 else 0 if work.overflow_free else 1
-    if work.source.size < CHECKED_FROM:
-        _round(left, right, work, level, 0)
-        return
-    left_open = zeros(work.out, (), np.int64)
-    _round(left, right, work, level, left_open.address)
-    if left_open.to_host() > RETRY_SHARE * work.out.size:
-        _round(left, right, work, level + 2, 0)
+        _attempt(left[tile[:2]], right[tile[::2]], work.out[tile], base, plan)

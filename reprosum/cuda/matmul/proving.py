@@ -10,13 +10,13 @@ from reprosum._core.summation.slices import DROPPED, NORM, PLANE_NORMS, UNIT
 from reprosum.cuda.common import finish
 from reprosum.cuda.common.layout import Target, locate
 from reprosum.cuda.matmul.slicing import Planes, fact_at
-from reprosum.cuda.runtime.jit import Kernel
-from reprosum.cuda.runtime.primitives import add_to, load_float, quotient, thread_number
-from reprosum.cuda.runtime.teams import WARP, member_of, team_max, team_merge, team_sum
+from reprosum.cuda.runtime.jit import Address, Kernel
+from reprosum.cuda.runtime.primitives import load_float, quotient, thread_number
+from reprosum.cuda.runtime.teams import member_of, team_max, team_merge
 
 
 class Partials(NamedTuple):
-    values: int  # (product, item, chunk, row, column)
+    values: Address  # (product, item, chunk, row, column)
     number: int  # of products
     chunks: int
     level: int
@@ -49,13 +49,11 @@ def _bound(
 
 
 @Kernel
-def prove(
-    target: Target, partials: Partials, left: Planes, right: Planes, team: int, left_open: int
-) -> None:
-    """Write each entry (column, row, item) or mark it open, and count those at left_open."""
+def prove(target: Target, partials: Partials, left: Planes, right: Planes, team: int) -> None:
+    """Write each entry (column, row, item), or mark it open."""
     entry, columns, rows = quotient(thread_number(), team), target.shape.first, target.shape.second
     where, is_entry = locate(target.shape, entry), entry < target.shape.size
-    total, has_nan, is_open = (0.0, 0.0, 0.0), 0, 0
+    total, has_nan = (0.0, 0.0, 0.0), 0
     for chunk in range(member_of(team), partials.chunks if is_entry else 0, team):
         matrix = where[2] * partials.chunks + chunk
         row, column = matrix * rows + where[1], matrix * columns + where[0]
@@ -72,8 +70,4 @@ def prove(
     total, has_nan = team_merge(total, team), team_max(has_nan, team) & partials.holds_floats
     if is_entry and member_of(team) == 0:
         total = (math.nan, 0.0, 0.0) if has_nan else total
-        is_open = finish.write_estimated(finish.output_at(target, where), total, has_nan != 0)
-    if left_open:
-        is_open = team_sum(is_open, WARP)
-        if member_of(WARP) == 0:
-            add_to(left_open, is_open)
+        finish.write_estimated(finish.output_at(target, where), total, has_nan != 0)

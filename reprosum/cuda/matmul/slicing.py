@@ -10,14 +10,14 @@ from reprosum._core.machine import fma, portable
 from reprosum._core.summation import slices
 from reprosum.cuda.common.layout import Shape, View, at, locate
 from reprosum.cuda.runtime.elements import read
-from reprosum.cuda.runtime.jit import Kernel
+from reprosum.cuda.runtime.jit import Address, Kernel
 from reprosum.cuda.runtime.primitives import load_float, quotient, store_float, thread_number
 from reprosum.cuda.runtime.teams import member_of, team_float_sum, team_max
 
 
 class Planes(NamedTuple):
-    values: int  # (plane, item, chunk, line, chunk length), padded with zeros
-    facts: int  # (fact, item, chunk, line)
+    values: Address  # (plane, item, chunk, line, chunk length), padded with zeros
+    facts: Address  # (fact, item, chunk, line)
     lines: int  # of all items and chunks
     length: int  # of a chunk
 

@@ -1,13 +1,13 @@
 """Products of real matrices: direct kernels for thin or tiny ones, and slices for the rest."""
 
 import math
-import os
 
 import numpy as np
 
 from reprosum._jobs.dtypes import DType
 from reprosum._jobs.tiling import DirectLimits
 from reprosum.cuda.common.arrays import DeviceArray, empty
+from reprosum.cuda.common.repeats import planned
 from reprosum.cuda.matmul import levels
 from reprosum.cuda.sums import ladder
 from reprosum.cuda.sums.ladder import Work
@@ -26,15 +26,7 @@ def _direct(
     return Work(out, source, factor, None if bias is None else bias.broadcast_to(out.shape))
 
 
-def _require_classical_products() -> None:
-    """Our error bound assumes that the library multiplies and adds in float64."""
-    if os.environ.get("CUBLAS_EMULATE_DOUBLE_PRECISION", "0") not in ("", "0"):
-        raise RuntimeError(
-            "CUBLAS_EMULATE_DOUBLE_PRECISION lets cuBLAS compute float64 products with fewer bits, "
-            "so reprosum cannot prove its results; unset it before the program starts"
-        )
-
-
+@planned
 def multiply_lines(
     left: DeviceArray, right: DeviceArray, bias: DeviceArray | None, dtype: DType, fold: int
 ) -> DeviceArray:
@@ -51,7 +43,6 @@ def multiply_lines(
     )
     entries = out.reshape(items, rows, columns)
     work = _direct(left, right, None if bias is None else bias.reshape(entries.shape), entries)
-    _require_classical_products()
     levels.multiply(left, right, work)
     ladder.retry(work)
     ladder.resolve(work)

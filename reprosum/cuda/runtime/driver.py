@@ -1,22 +1,35 @@
-"""The few calls that we make to the CUDA driver. Every one is queued on the caller's stream."""
+"""The few calls that we make to the CUDA driver. The functions need a context to be current.
 
+cuda.core could launch kernels, but it would convert every argument at each launch.
+"""
+
+import contextlib
 import ctypes
 import functools
-import struct
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 from cuda.bindings import driver as api
 
+from reprosum.cuda.runtime.mailbox import Mailbox
+
 # The keys of cuLaunchKernel's `extra` list.
 _END, _BUFFER, _BUFFER_SIZE = 0, 1, 2
-_EXTRA = struct.Struct("6Q")
+# A launch is an array of words: that list, the size of the parameters, and then the parameters.
+FIRST_PARAMETER = 6
+_FOR_EVERY_GPU = 3  # CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP
+_WITHOUT_TIMING = 2
+
+
+def _fail(name: str, status: Any) -> NoReturn:
+    raise RuntimeError(f"the CUDA driver's {name} failed with {status!r}")
 
 
 def _checked(name: str, *arguments: Any) -> Any:
-    status, *values = getattr(api, name)(*arguments)
-    if status != 0:
-        raise RuntimeError(f"the CUDA driver's {name} failed with {status!r}")
-    return values[0] if values else None
+    answer = getattr(api, name)(*arguments)
+    if answer[0]:
+        _fail(name, answer[0])
+    return answer[-1]
 
 
 class Context:
@@ -39,46 +52,86 @@ class Context:
         )
         self.capability, self.multiprocessors = (major, minor), multiprocessors
         self.functions: dict[str, Any] = {}
+        self.plans: dict[Any, Any] = {}
+        with self, outside_capture():
+            host = int(_checked("cuMemHostAlloc", Mailbox.BYTES, _FOR_EVERY_GPU))
+            self.mailbox = Mailbox(host, int(_checked("cuMemHostGetDevicePointer", host, 0)))
 
     def __enter__(self) -> None:
-        _checked("cuCtxPushCurrent", self.handle)
+        if status := api.cuCtxPushCurrent(self.handle)[0]:
+            _fail("cuCtxPushCurrent", status)
 
     def __exit__(self, *_: Any) -> None:
-        _checked("cuCtxPopCurrent")
-
-    def load(self, image: bytes, entry: str) -> Any:
-        with self:
-            module = _checked("cuModuleLoadData", image)
-            return _checked("cuModuleGetFunction", module, entry.encode())
-
-    def launch(self, stream: int, function: Any, blocks: int, threads: int, packed: bytes) -> None:
-        """packed holds the kernel's parameters, each of eight bytes."""
-        extra = ctypes.create_string_buffer(_EXTRA.size + len(packed))
-        at = ctypes.addressof(extra)
-        values, size = at + _EXTRA.size, at + _EXTRA.size - 8
-        extra.raw = _EXTRA.pack(_BUFFER, values, _BUFFER_SIZE, size, _END, len(packed)) + packed
-        with self:
-            _checked("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, 0, stream, 0, at)
-
-    def fill(self, stream: int, address: int, byte: int, size: int) -> None:
-        with self:
-            _checked("cuMemsetD8Async", address, byte, size, stream)
-
-    def write(self, stream: int, address: int, host: int, size: int) -> None:
-        """The driver has taken its copy of pageable memory by the time that this returns."""
-        with self:
-            _checked("cuMemcpyHtoDAsync", address, host, size, stream)
-
-    def wait_for_all_streams(self) -> None:
-        with self:
-            _checked("cuCtxSynchronize")
-
-    def read(self, stream: int, host: int, address: int, size: int) -> None:
-        with self:
-            _checked("cuMemcpyDtoHAsync", host, address, size, stream)
-            _checked("cuStreamSynchronize", stream)
+        if status := api.cuCtxPopCurrent()[0]:
+            _fail("cuCtxPopCurrent", status)
 
 
 @functools.cache
 def context_of(ordinal: int) -> Context:
     return Context(ordinal)
+
+
+@contextlib.contextmanager
+def outside_capture() -> Iterator[None]:
+    """Allow the calls that set things up, which a graph under capture would otherwise forbid."""
+    relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    before = _checked("cuThreadExchangeStreamCaptureMode", relaxed)
+    try:
+        yield
+    finally:
+        _checked("cuThreadExchangeStreamCaptureMode", before)
+
+
+def is_capturing(stream: int) -> bool:
+    return bool(_checked("cuStreamIsCapturing", stream))
+
+
+def load(image: bytes, entry: str) -> Any:
+    return _checked("cuModuleGetFunction", _checked("cuModuleLoadData", image), entry.encode())
+
+
+def launch_words(parameters: bytes) -> Any:
+    """Return the array whose address launch() takes. Each parameter has eight bytes."""
+    words = (ctypes.c_uint64 * (FIRST_PARAMETER + len(parameters) // 8))()
+    first = ctypes.addressof(words) + 8 * FIRST_PARAMETER
+    words[:FIRST_PARAMETER] = _BUFFER, first, _BUFFER_SIZE, first - 8, _END, len(parameters)
+    ctypes.memmove(first, parameters, len(parameters))
+    return words
+
+
+def launch(stream: int, function: Any, blocks: int, threads: int, words: int) -> None:
+    if status := api.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, 0, words)[0]:
+        _fail("cuLaunchKernel", status)
+
+
+def fill(stream: int, address: int, byte: int, size: int) -> None:
+    if status := api.cuMemsetD8Async(address, byte, size, stream)[0]:
+        _fail("cuMemsetD8Async", status)
+
+
+def write(stream: int, address: int, host: int, size: int) -> None:
+    """The driver has taken its copy of pageable memory by the time that this returns."""
+    _checked("cuMemcpyHtoDAsync", address, host, size, stream)
+
+
+def read(stream: int, host: int, address: int, size: int) -> None:
+    _checked("cuMemcpyDtoHAsync", host, address, size, stream)
+    _checked("cuStreamSynchronize", stream)
+
+
+def read_word(stream: int, address: int) -> int:
+    word = ctypes.c_int64()
+    read(stream, ctypes.addressof(word), address, 8)
+    return word.value
+
+
+def wait_for_all_streams() -> None:
+    _checked("cuCtxSynchronize")
+
+
+def order(first: int, then: int) -> None:
+    """Make one stream's later work wait for another's work so far. The host does not wait."""
+    event = _checked("cuEventCreate", _WITHOUT_TIMING)
+    _checked("cuEventRecord", event, first)
+    _checked("cuStreamWaitEvent", then, event, 0)
+    _checked("cuEventDestroy", event)

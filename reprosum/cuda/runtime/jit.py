@@ -1,7 +1,7 @@
 """Compiles each kernel when it is first launched, and caches it on disk where it can.
 
-A kernel is compiled once, for every dtype: an encoding is an argument, on which all threads
-branch alike. Its PTX is the same on every GPU from Turing on.
+Most kernels are compiled once, for every dtype: an encoding is an argument, on which all threads
+branch alike. A kernel's PTX is the same on every GPU from Turing on.
 """
 
 import contextlib
@@ -14,24 +14,34 @@ import struct
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
 import numba_cuda
 import numpy as np
 from cuda.bindings import nvjitlink
+from cuda.core import Linker, LinkerOptions, ObjectCode
 from numba import cuda, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.misc.appdirs import AppDirs
 
 from reprosum._jobs.sources import source_digest
-from reprosum.cuda.runtime.driver import Context
+from reprosum.cuda.runtime.driver import Context, load, outside_capture
 
 Capability = tuple[int, int]
 
 THREADS = 256  # in every block
 PTX_CAPABILITY = (7, 5)
 
-_SCALARS = {int: (types.int64, "q"), bool: (types.int64, "q"), float: (types.float64, "d")}
+# A plan finds the addresses among a kernel's arguments by this annotation. 0 means "none".
+Address = Annotated[int, "address"]
+ADDRESS_CODE = "Q"
+
+_SCALARS: dict[Any, tuple[Any, str]] = {
+    int: (types.int64, "q"),
+    bool: (types.int64, "q"),
+    float: (types.float64, "d"),
+    Address: (types.int64, ADDRESS_CODE),
+}
 
 
 @functools.cache
@@ -66,21 +76,10 @@ def cached(name: str, key: bytes, build: Callable[[], bytes]) -> bytes:
     return data
 
 
-def link(code: bytes, is_ptx: bool, capability: Capability, *options: str) -> tuple[bytes, str]:
-    """Take LTO-IR to PTX, or PTX to machine code. Return that, and the linker's log."""
-    flags = ["-arch=sm_{}{}".format(*capability), *options, *([] if is_ptx else ["-lto", "-ptx"])]
-    handle, made = nvjitlink.create(len(flags), flags), "cubin" if is_ptx else "ptx"
-    try:
-        kind = nvjitlink.InputType.PTX if is_ptx else nvjitlink.InputType.LTOIR
-        nvjitlink.add_data(handle, kind, code, len(code), "reprosum")
-        nvjitlink.complete(handle)
-        out = bytearray(getattr(nvjitlink, f"get_linked_{made}_size")(handle))
-        getattr(nvjitlink, f"get_linked_{made}")(handle, out)
-        log = bytearray(nvjitlink.get_info_log_size(handle))
-        nvjitlink.get_info_log(handle, log)
-        return bytes(out), log.decode().strip("\0")
-    finally:
-        nvjitlink.destroy(handle)
+def link(code: ObjectCode, made: str, capability: Capability, **options: Any) -> tuple[bytes, str]:
+    """Make "ptx" or a "cubin". Return that, and the linker's log."""
+    linker = Linker(code, options=LinkerOptions(arch="sm_{}{}".format(*capability), **options))
+    return bytes(linker.link(made).code), linker.get_info_log()
 
 
 def assemble(name: str, ptx: bytes, capability: Capability) -> bytes:
@@ -89,8 +88,9 @@ def assemble(name: str, ptx: bytes, capability: Capability) -> bytes:
     For a GPU that is newer than the linker, return the PTX: its driver must be newer too.
     """
     file = "{}.sm_{}{}.cubin".format(name, *capability)
+    code = ObjectCode.from_ptx(ptx)
     try:
-        return cached(file, _build_key() + ptx, lambda: link(ptx, True, capability)[0])
+        return cached(file, _build_key() + ptx, lambda: link(code, "cubin", capability)[0])
     except nvjitlink.nvJitLinkError as error:
         if error.status != nvjitlink.Result.ERROR_UNRECOGNIZED_ARCH:
             raise
@@ -101,16 +101,17 @@ def _describe(annotation: Any) -> tuple[Any, str]:
     """Return the Numba type of a scalar or a NamedTuple, and the struct codes of its scalars."""
     if annotation in _SCALARS:
         return _SCALARS[annotation]
-    fields, codes = zip(*map(_describe, get_type_hints(annotation).values()), strict=True)
+    hints = get_type_hints(annotation, include_extras=True)
+    fields, codes = zip(*map(_describe, hints.values()), strict=True)
     return types.BaseTuple.from_types(fields, annotation), "".join(codes)
 
 
-def _flatten(values: tuple[Any, ...], into: list[Any]) -> list[Any]:
+def flatten(values: tuple[Any, ...], into: list[Any]) -> list[Any]:
     for value in values:
         if not isinstance(value, tuple):
             into.append(value)
         elif isinstance(value[0], tuple):
-            _flatten(value, into)
+            flatten(value, into)
         else:
             into += value
     return into
@@ -125,7 +126,7 @@ class Kernel:
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = function
         self.name = f"{function.__module__.removeprefix('reprosum.cuda.')}.{function.__name__}"
-        hints = get_type_hints(function)
+        hints = get_type_hints(function, include_extras=True)
         described = [_describe(hints[name]) for name in inspect.signature(function).parameters]
         self.signature = types.void(*[kind for kind, _ in described])
         self.parameters = struct.Struct("".join(codes for _, codes in described))
@@ -144,24 +145,20 @@ class Kernel:
             opt=True,
             launch_bounds=THREADS,
         )
-        return link(bytes(code), False, capability, "-fma=0")[0]
+        options = {"link_time_optimization": True, "ptx": True, "fma": False}
+        return link(ObjectCode.from_ltoir(bytes(code)), "ptx", capability, **options)[0]
 
     def ptx(self, capability: Capability) -> bytes:
         capability = min(capability, PTX_CAPABILITY)
         file = "{}.compute_{}{}.ptx".format(self.name, *capability)
         return cached(file, _build_key(), lambda: self.compile(capability))
 
-    def _load(self, context: Context) -> Any:
-        with global_compiler_lock, context:  # numba-cuda asks the current context for its device
-            ptx = self.ptx(context.capability)
-            (entry,) = re.findall(rb"\.entry\s+([\w$]+)", ptx)
-            return context.load(assemble(self.name, ptx, context.capability), entry.decode())
-
-    def launch(self, context: Context, stream: int, threads: int, *arguments: Any) -> None:
-        """Run at least that many threads, in whole blocks."""
-        if threads:
-            if self.name not in context.functions:
-                context.functions[self.name] = self._load(context)
-            packed = self.parameters.pack(*_flatten(arguments, []))
-            blocks = -(-threads // THREADS)
-            context.launch(stream, context.functions[self.name], blocks, THREADS, packed)
+    def loaded_in(self, context: Context) -> Any:
+        if self.name not in context.functions:
+            # numba-cuda asks the current context for its device.
+            with global_compiler_lock, context, outside_capture():
+                ptx = self.ptx(context.capability)
+                (entry,) = re.findall(rb"\.entry\s+([\w$]+)", ptx)
+                image = assemble(self.name, ptx, context.capability)
+                context.functions[self.name] = load(image, entry.decode())
+        return context.functions[self.name]

@@ -11,7 +11,7 @@ from reprosum.cuda.runtime.jit import THREADS
 
 Value = TypeVar("Value")
 
-INT64 = ir.IntType(64)
+INT64, _INT32 = ir.IntType(64), ir.IntType(32)
 _GLOBAL, _SHARED = 1, 3
 
 
@@ -64,6 +64,22 @@ def _emit_claim(builder: Any, address: Any, value: Any) -> Any:
     return builder.extract_value(pair, 0)
 
 
+def _emit_advance(builder: Any, address: Any, amount: Any) -> Any:
+    return builder.atomic_rmw("add", _pointer(builder, address, 64), amount, "monotonic")
+
+
+def _emit_swap32(builder: Any, address: Any, value: Any) -> Any:
+    word, narrow = _pointer(builder, address, 32), builder.trunc(value, _INT32)
+    return builder.zext(builder.atomic_rmw("xchg", word, narrow, "monotonic"), INT64)
+
+
+def _emit_stepped(builder: Any, address: Any, count: Any, stride: Any) -> Any:
+    """LLVM would multiply in 64 bits, which takes five instructions."""
+    kind = ir.FunctionType(INT64, [_INT32, _INT32, INT64])
+    operands = [builder.trunc(count, _INT32), builder.trunc(stride, _INT32), address]
+    return builder.asm(kind, "mad.wide.s32 $0, $1, $2, $3;", "=l,r,r,l", operands, False)
+
+
 def _shared_word(builder: Any, number: Any) -> Any:
     """cuda.shared.array would do, but its names clash between two uses of one helper."""
     name, kind = "reprosum_words", ir.ArrayType(INT64, THREADS)
@@ -87,6 +103,15 @@ store8, store16, store32, store = map(_storer, (8, 16, 32, 64))
 atomic_add, atomic_max, atomic_or = map(_atomic, ("add.u64", "max.s64", "or.b64"))
 # Stores a value if the word is zero, and returns what the word was.
 claim = instruction(int, 2, _emit_claim)
+# These add to a word, and replace one of 32 bits. Each returns what the word was.
+advance, swap32 = instruction(int, 2, _emit_advance), instruction(int, 2, _emit_swap32)
+# address + count * stride, for a count and a stride that fit int32.
+stepped = instruction(int, 3, _emit_stepped)
+# Tells the compiler that a number fits uint32.
+unsigned = instruction(int, 1, lambda builder, x: builder.zext(builder.trunc(x, _INT32), INT64))
+is_below = instruction(  # as unsigned numbers, so that a negative one is not
+    int, 2, lambda builder, x, y: builder.zext(builder.icmp_unsigned("<", x, y), INT64)
+)
 # Hides a number from the optimiser. Unrolled, a loop over a wide state runs out of registers.
 opaque = instruction(
     int,
@@ -146,8 +171,13 @@ def thread_in_block() -> int:
 
 
 @portable
+def block_number() -> int:
+    return cuda.blockIdx.x + 0  # type: ignore[no-any-return]
+
+
+@portable
 def thread_number() -> int:
-    return cuda.blockIdx.x * THREADS + thread_in_block()  # type: ignore[no-any-return]
+    return block_number() * THREADS + thread_in_block()
 
 
 @portable
@@ -157,5 +187,5 @@ def own_range(count: int) -> tuple[int, int]:
     Each block has a stretch to itself, so that a sorted index sends blocks to different cells.
     """
     stretch = (quotient(count - 1, cuda.gridDim.x * THREADS) + 1) * THREADS if count else 0
-    start = cuda.blockIdx.x * stretch
+    start = block_number() * stretch
     return start + thread_in_block(), min(start + stretch, count)

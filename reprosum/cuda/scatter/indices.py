@@ -1,102 +1,73 @@
-"""What the engine needs to know about the values in an index and its terms, in one read."""
-
-import collections
+"""Checks an index, and tells the engine what it needs to know about the values in one."""
 
 import numpy as np
 
-from reprosum._jobs.dtypes import Array
-from reprosum._jobs.scatter import BadIndex, BadOffsets, TermRange, without_repeats
+from reprosum._jobs.scatter import BadIndex, BadOffsets, without_repeats
 from reprosum.cuda.common import walks
-from reprosum.cuda.common.arrays import DeviceArray, empty, zeros
-from reprosum.cuda.common.layout import AXES, NOTHING, Shape
-from reprosum.cuda.scatter import surveys as kernels
-from reprosum.cuda.scatter.table_adds import HUB_SLOTS
-
-# A cell is a hub if this many of the samples name it: about one term in a hundred.
-HUB_SAMPLES = 3
-# Fewer terms than this cannot queue for long.
-HUBS_FROM = 2048
+from reprosum.cuda.common.arrays import DeviceArray, zeros
+from reprosum.cuda.common.layout import AXES
+from reprosum.cuda.runtime import recording
+from reprosum.cuda.scatter import faults, surveys
+from reprosum.cuda.scatter.faults import FAULT, Check
 
 _NO_LIMIT = (1 << 63) - 1
 
 
-def _start(index: DeviceArray, last: int, is_offsets: bool = False) -> DeviceArray:
-    report = zeros(index, (kernels.REPORT_WORDS,), np.int64)
+def survey_index(index: DeviceArray, check: Check, is_offsets: bool) -> None:
+    index = index if is_offsets else without_repeats(index)
     index = index if index.ndim <= AXES else index.contiguous()
-    arguments = *walks.walk(index), min(last, _NO_LIMIT), is_offsets, report.address
-    index.gpu.sweep(kernels.survey_index, index.size, *arguments)
-    return report
+    arguments = *walks.walk(index), check.cells - 1, is_offsets, check.report
+    index.gpu.sweep(surveys.survey_index, index.size, *arguments)
+
+
+class Guard:
+    """The report on one index, whose entries must be below a number of cells."""
+
+    def __init__(self, index: DeviceArray, cells: int, is_offsets: bool = False) -> None:
+        self.index, self.is_offsets = index, is_offsets
+        self.report = zeros(index, (surveys.REPORT_WORDS,), np.int64)
+        self.check = Check(self.report.address, min(cells, _NO_LIMIT))
+
+    def survey(self) -> None:
+        """Check the index in a pass of its own. The kernels that add do so as they go."""
+        survey_index(self.index, self.check, self.is_offsets)
+
+    def words(self) -> list[int]:
+        """Wait for the report. Raises BadOffsets or BadIndex."""
+        words: list[int] = self.report.to_host().tolist()
+        if words[surveys.DROP]:
+            raise BadOffsets(len(self.index) - words[surveys.DROP])
+        if words[FAULT]:
+            raise BadIndex
+        return words
+
+    def settle(self) -> None:
+        """End a call: raise now, or if it is being captured, after a replay that meets a fault."""
+        gpu, cells = self.index.gpu, self.check.cells
+        if recording.current.recording:
+            recording.current.recording.note(recording.Check(self.check.report + 8 * FAULT))
+        elif gpu.is_capturing():
+            text = f"an index was {{}}, but its dimension has size {cells}"
+            if self.is_offsets:
+                text = f"an offset was {{}}, but offsets must not decrease or pass {cells - 1}"
+            faults.defer(gpu, self.check.report, (IndexError, f"{text}; that call added nothing"))
+        else:
+            self.words()
 
 
 def cells_needed(index: DeviceArray) -> int:
-    """Return max(index) + 1, or 0 if that is less."""
-    return int(_start(without_repeats(index), _NO_LIMIT)[kernels.CELLS].to_host())
+    """Return max(index) + 1, or 0 if there is none. Raises BadIndex for a negative entry."""
+    guard = Guard(index, _NO_LIMIT)
+    guard.survey()
+    return guard.words()[surveys.CELLS]
 
 
 def first_outside(index: DeviceArray, cells: int) -> int:
     """Return the position, in C order, of the first entry that is out of range."""
-    return int(index.size - _start(index, cells - 1)[kernels.FAULT].to_host())
+    guard = Guard(index, cells)
+    guard.survey()
+    return int(index.size - guard.report[FAULT].to_host())
 
 
 def read_entry(index: DeviceArray, where: tuple[int, ...]) -> int:
     return int(index[where].to_host())
-
-
-def _hubs(samples: list[int]) -> Array | None:
-    hubs = np.full(HUB_SLOTS, -1, np.int64)
-    found = [cell for cell, n in collections.Counter(samples).most_common() if n >= HUB_SAMPLES]
-    for cell in reversed(found):
-        hubs[cell % HUB_SLOTS] = cell
-    return hubs if found else None
-
-
-def survey(
-    index: DeviceArray, cells: int, terms: DeviceArray | None, base: DeviceArray | None
-) -> TermRange:
-    """Raises BadIndex. The terms and the base are floats."""
-    report = _start(without_repeats(index), cells - 1)
-    described = [
-        (Shape(0, 0, 0, 0), NOTHING)
-        if x is None
-        else walks.describe(walks.join([x], reorder=True), [x])
-        for x in (None if x is None else without_repeats(x) for x in (terms, base))
-    ]
-    count = max(shape.size for shape, _ in described)
-    index.gpu.sweep(kernels.survey_terms, count, *described[0], *described[1], report.address)
-    words = report.to_host().tolist()
-    if words[kernels.FAULT]:
-        raise BadIndex
-    return TermRange(
-        words[kernels.TOP],
-        kernels.FIELDS - words[kernels.BOTTOM_GAP],
-        bool(words[kernels.SPECIAL]),
-        _hubs(words[kernels.SAMPLE :]) if index.size >= HUBS_FROM else None,
-        bool(words[kernels.FRAGILE]),
-    )
-
-
-def covered_rows(indptr: DeviceArray, rows: int) -> range:
-    """Raises BadOffsets or BadIndex."""
-    words = _start(indptr, rows, is_offsets=True).to_host().tolist()
-    if words[kernels.DROP]:
-        raise BadOffsets(len(indptr) - words[kernels.DROP])
-    if words[kernels.FAULT]:
-        raise BadIndex
-    return range(words[kernels.SAMPLE], words[kernels.SAMPLE + 1])
-
-
-def segments_of(indptr: DeviceArray, rows: range) -> DeviceArray:
-    index, offsets = empty(indptr, (len(rows),), np.int64), walks.walk(indptr)[1]
-    arguments = offsets, len(indptr) - 1, rows.start, len(rows), index.address
-    indptr.gpu.sweep(kernels.find_segments, len(rows), *arguments)
-    return index
-
-
-def assign_slots(index: DeviceArray) -> tuple[DeviceArray, DeviceArray]:
-    """Hash the entries along axis 1. Return each one's slot, and each slot's entry plus 1."""
-    distinct = without_repeats(index)
-    slots, size = empty(index, distinct.shape, np.int64), 2 * distinct.shape[1]
-    keys = zeros(index, (distinct.shape[0], size, *distinct.shape[2:]), np.int64)
-    described = walks.walk(distinct, slots, keys[:, :1].broadcast_to(slots.shape))
-    index.gpu.sweep(kernels.assign_slots, slots.size, *described, keys.strides[1], size)
-    return slots.broadcast_to(index.shape), keys

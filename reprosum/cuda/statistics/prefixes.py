@@ -12,7 +12,7 @@ from reprosum.cuda.common import finish
 from reprosum.cuda.common.layout import Shape, View, at, locate
 from reprosum.cuda.runtime import elements
 from reprosum.cuda.runtime.elements import ESTIMATE, read_as
-from reprosum.cuda.runtime.jit import Kernel
+from reprosum.cuda.runtime.jit import Address, Kernel
 from reprosum.cuda.runtime.primitives import (
     divide,
     load,
@@ -45,14 +45,18 @@ class Run(NamedTuple):
 
 
 @portable
-def _own_run(scan: Scan) -> Run:
-    task = quotient(thread_number(), scan.team)
+def _run_of(scan: Scan, task: int) -> Run:
     column, piece, outer, _ = locate(scan.shape, task)
     row = (piece * scan.team + member_of(scan.team)) * scan.run
     rows = max(min(scan.run, scan.rows - row), 0) if task < scan.shape.size else -1
     where = column, piece, outer, row
     total = at(scan.totals, where)
     return Run(at(scan.source, where), at(scan.out, where), total, rows, piece > 0 and rows > 0)
+
+
+@portable
+def _own_run(scan: Scan) -> Run:
+    return _run_of(scan, quotient(thread_number(), scan.team))
 
 
 @portable
@@ -63,7 +67,7 @@ def _step(value: Estimate, address: int, code: int) -> Estimate:
 
 
 @Kernel
-def scan_estimates(scan: Scan, overflow_free: bool, any_open: int) -> None:
+def scan_estimates(scan: Scan, overflow_free: bool, any_open: Address) -> None:
     """Rungs 1 and 2. Sets the word at any_open if it leaves a prefix open."""
     run, total, before = _own_run(scan), (0.0, 0.0, 0.0), (0.0, 0.0, 0.0)
     for row in range(run.rows if scan.team > 1 or not scan.out.address else 0):
@@ -100,19 +104,13 @@ def scan_integers(scan: Scan, result: int) -> None:
         elements.write_integer(run.out + row * scan.out.fourth, scan.out.code, before)
 
 
-@Kernel
-def scan_exactly(scan: Scan) -> None:
-    """Rung 3, in teams of one. The totals are wide states, and start as zeros.
-
-    For the pass that walks, each is that of the pieces before it alone.
-    """
-    spent = cuda.local.array(WORDS, types.int64)
-    run, code = _own_run(scan), scan.source.code
+@portable
+def _scan_run(scan: Scan, run: Run, state: wide.State, spent: wide.State) -> None:
+    code = scan.source.code
     rows, stride = run.rows, scan.out.fourth
     if scan.out.address:
         while rows > 0 and not elements.is_open(run.out + (rows - 1) * stride, scan.out.code):
             rows -= 1
-    state = words_at(run.total)
     for row in range(rows):
         for part in range(elements.count_parts(code)):
             wide.add(state, elements.read_part(run.source + row * scan.source.fourth, code, part))
@@ -127,11 +125,27 @@ def scan_exactly(scan: Scan) -> None:
 
 
 @Kernel
-def scan_states(states: int, lines: int, pieces: int) -> None:
+def scan_exactly(scan: Scan, states: Address, threads: int, any_open: Address) -> None:
+    """Rung 3, in teams of one. The totals are wide states; without them, a thread has its own.
+
+    For the pass that walks, each total is that of the pieces before it alone.
+    """
+    spent, is_needed = cuda.local.array(WORDS, types.int64), load(any_open) != 0
+    tasks = scan.shape.size if is_needed and thread_number() < threads else 0
+    for task in range(thread_number(), tasks, threads):
+        run, has_totals = _run_of(scan, task), scan.totals.address != 0
+        state = words_at(run.total if has_totals else states + thread_number() * exact.STATE_BYTES)
+        if not (has_totals and scan.out.address):
+            exact.clear(state)
+        _scan_run(scan, run, state, spent)
+
+
+@Kernel
+def scan_states(states: Address, lines: int, pieces: int, any_open: Address) -> None:
     """Replace each of the wide states (piece, line) by those before it. A thread takes a word."""
     line, word = divide(thread_number(), WORDS)
     address, total = states + 8 * thread_number(), 0
-    for _ in range(pieces if line < lines else 0):
+    for _ in range(pieces if line < lines and load(any_open) else 0):
         own = load(address)
         store(address, total)
         total = total | own if word == wide.FLAGS else total + own

@@ -7,10 +7,10 @@ import numpy as np
 from reprosum._core.summation import wide
 from reprosum._core.summation.moments import Moment
 from reprosum._jobs.dtypes import DType, as_3d, as_pairs
-from reprosum._jobs.tiling import tiles
 from reprosum.cuda.common import walks
 from reprosum.cuda.common.arrays import DeviceArray, empty, zeros
 from reprosum.cuda.common.layout import NOTHING, Shape, Target
+from reprosum.cuda.common.repeats import planned
 from reprosum.cuda.runtime.jit import Kernel
 from reprosum.cuda.runtime.teams import WARP
 from reprosum.cuda.statistics import moments, prefixes
@@ -20,7 +20,7 @@ from reprosum.cuda.sums.ladder import Work
 from reprosum.cuda.sums.strategy import plain_sum
 
 # Rung 3 holds the wide states of this many outputs, or pieces of lines, at a time.
-MAX_STATES = 1 << 14
+MAX_STATES = 1 << 13
 # Estimates are held for this many outputs at a time.
 MAX_OUTPUTS = 1 << 22
 # With fewer columns than this, neighbouring threads take neighbouring runs of one line.
@@ -54,27 +54,35 @@ def _scan(x: DeviceArray, out: DeviceArray, kernel: Kernel, total: Any, *argumen
     x.gpu.launch(kernel, described.shape.size * team, described, *arguments)
 
 
-def _resolve_prefixes(x: DeviceArray, out: DeviceArray) -> None:
+def _resolve_prefixes(x: DeviceArray, out: DeviceArray, any_open: int) -> None:
+    """Queue rung 3, whose threads leave at once unless the word at any_open is set."""
     (outers, rows, columns), gpu = x.shape, x.gpu
-    run = max(ladder.MIN_RUN, -(-rows // (MAX_STATES // (outers * columns))))
+    run = max(ladder.MIN_RUN, -(-rows // max(MAX_STATES // (outers * columns), 1)))
     pieces = -(-rows // run)
-    states = zeros(x, (pieces, outers, columns, wide.WORDS), np.int64)
-    totals = states[..., 0].transpose([1, 0, 2])
-    if pieces > 1:
-        gpu.launch(prefixes.scan_exactly, totals.size, _describe(x, None, totals, 1, run))
-        gpu.launch(prefixes.scan_states, states[0].size, states.address, outers * columns, pieces)
-    gpu.launch(prefixes.scan_exactly, totals.size, _describe(x, out, totals, 1, run))
+    threads = min(pieces * outers * columns, MAX_STATES)
+    states, totals = empty(x, (threads, wide.WORDS), np.int64), None
+    if pieces > 1:  # then each piece has a thread, and a state, to itself
+        totals = states[:, 0].reshape(pieces, outers, columns).transpose([1, 0, 2])
+        gpu.launch(
+            prefixes.scan_exactly, threads, _describe(x, None, totals, 1, run), 0, threads, any_open
+        )
+        lines = outers * columns
+        gpu.launch(
+            prefixes.scan_states, lines * wide.WORDS, states.address, lines, pieces, any_open
+        )
+    described = _describe(x, out, totals, 1, run)
+    gpu.launch(prefixes.scan_exactly, threads, described, states.address, threads, any_open)
 
 
+@planned
 def scan(x: DeviceArray, out: DeviceArray) -> None:
     """Fill out with the running sums along the rows of real (outer, row, column)."""
-    any_open, columns = zeros(x, (), np.int64), min(x.shape[2], MAX_STATES)
+    any_open = zeros(x, (), np.int64)
     _scan(x, out, prefixes.scan_estimates, walks.ESTIMATE, x.itemsize < 8, any_open.address)
-    if any_open.to_host():
-        for tile in tiles(x.shape, (MAX_STATES // columns, x.shape[1], columns)):
-            _resolve_prefixes(x[tile], out[tile])
+    _resolve_prefixes(x, out, any_open.address)
 
 
+@planned
 def scan_integers(x: DeviceArray, axis: int, dtype: DType) -> DeviceArray:
     out = empty(x, x.shape, dtype)
     if out.size:
@@ -84,24 +92,28 @@ def scan_integers(x: DeviceArray, axis: int, dtype: DType) -> DeviceArray:
     return out
 
 
-def _resolve_moments(squares: Work, sums: list[Work], moment: Moment) -> None:
-    gpu, outputs = squares.out.gpu, squares.out.size
-    for first in range(0, outputs, MAX_STATES):
-        count = min(MAX_STATES, outputs - first)
-        states = zeros(squares.out, (2 + len(sums), count, wide.WORDS), np.int64)
-        for work, number in zip([squares, *sums], (0, 2, 3), strict=False):
-            terms, target = work.describe()
-            share = ladder.share_open(gpu, count, terms.positions.size, 1)
-            share = share._replace(first=first, states=states[number].address)
+def _resolve_moments(squares: Work, sums: list[Work], moment: Moment, any_open: int) -> None:
+    """Queue rung 3, whose threads leave at once if nothing is open."""
+    gpu, (terms, target) = squares.out.gpu, squares.describe()
+    share = ladder.share_open(gpu, min(squares.out.size, MAX_STATES), terms.positions.size, 1)
+    described = [terms, *(work.describe()[0] for work in sums)]
+    if share.pieces > 1 and share.outputs == squares.out.size:
+        states = zeros(squares.out, (2 + len(sums), share.outputs, wide.WORDS), np.int64)
+        for terms, number in zip(described, (0, 2, 3), strict=False):
+            share = share._replace(states=states[number].address)
             gpu.launch(exact.sum_exactly, ladder.threads_of(share), terms, target, share)
-        gpu.launch(
-            exact.finish_exactly, count, target, share._replace(states=states.address), moment
-        )
+        share = share._replace(states=states.address)
+        gpu.launch(exact.finish_exactly, share.outputs, target, share, moment)
+        return
+    teams = -(-share.outputs // share.group)
+    states = empty(squares.out, (teams, moments.STATES, wide.WORDS), np.int64)
+    share, parts = share._replace(pieces=1, states=states.address), (described * 3)[:3]
+    arguments = *parts, target, share, moment, any_open
+    gpu.launch(moments.resolve_moments, ladder.threads_of(share), *arguments)
 
 
-def _moment(work: Work, moment: Moment, any_open: DeviceArray) -> tuple[Work, list[Work]]:
-    """Write each output or mark it open. Return the sum of squares and the sums that it takes."""
-    x, out = work.source, work.out
+def _moment(work: Work, moment: Moment) -> None:
+    x, out, any_open = work.source, work.out, zeros(work.out, (), np.int64)
     squares = work._replace(factor=x)
     sums = [
         work._replace(source=x[..., part]) for part in range(moment.parts if moment.terms else 0)
@@ -115,17 +127,16 @@ def _moment(work: Work, moment: Moment, any_open: DeviceArray) -> tuple[Work, li
     )
     target = Target(shape, result, NOTHING, NOTHING, 1, 1, 0, False)
     out.gpu.launch(moments.finish_moments, out.size, target, moment, *views, any_open.address)
-    return squares, sums
+    _resolve_moments(squares, sums, moment, any_open.address)
 
 
+@planned
 def reduce_moment(
     x: DeviceArray, axes: tuple[int, ...], dtype: DType, moment: Moment
 ) -> DeviceArray:
     x = as_pairs(x) if moment.parts == 2 else x[..., None]
-    work, any_open = plain_sum(x, (*axes, x.ndim - 1), dtype), zeros(x, (), np.int64)
-    parts = [part for piece in work.cut_to(MAX_OUTPUTS) for part in piece.parts()]
-    pending = [_moment(part, moment, any_open) for part in parts]
-    if any_open.to_host():
-        for squares, sums in pending:
-            _resolve_moments(squares, sums, moment)
+    work = plain_sum(x, (*axes, x.ndim - 1), dtype)
+    for piece in work.cut_to(MAX_OUTPUTS) if work.out.size else ():
+        for part in piece.parts():
+            _moment(part, moment)
     return work.out

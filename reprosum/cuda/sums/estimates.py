@@ -58,7 +58,7 @@ def _load_batch(batch: Batch, address: int, stride: int, code: int) -> None:
 
 
 @portable
-def _absorb_batch(value: Estimate, batch: Batch, precision: int) -> Estimate:
+def absorb_batch(value: Estimate, batch: Batch, precision: int) -> Estimate:
     """Pre-round into two bins: under half the arithmetic of absorbing each term."""
     top, bottom = 0, 2047
     for i in range(BATCH):
@@ -106,7 +106,7 @@ def _estimate_batches(terms: Terms, source: int, factor: int, task: Task) -> tup
             for i in range(BATCH):
                 kept = 1.0 if terms.nan == COUNT_NUMBERS else batch[i]
                 batch[i] = kept if batch[i] == batch[i] else 0.0
-        value = _absorb_batch(value, batch, precision)
+        value = absorb_batch(value, batch, precision)
     return value, position
 
 

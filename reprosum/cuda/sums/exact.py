@@ -49,7 +49,7 @@ def carry_if_due(state: wide.State, terms: int) -> None:
 
 
 @portable
-def _add_terms(state: wide.State, terms: Terms, where: Where, task: Task, alpha: float) -> None:
+def add_terms(state: wide.State, terms: Terms, where: Where, task: Task, alpha: float) -> None:
     """Add each of this thread's terms times its factor, or else alpha."""
     source, factor = at(terms.source, where), at(terms.factor, where)
     position, added = task.start, 0
@@ -69,7 +69,7 @@ def _add_terms(state: wide.State, terms: Terms, where: Where, task: Task, alpha:
 
 
 @portable
-def _merge_team(state: wide.State, team: int) -> None:
+def merge_team(state: wide.State, team: int) -> None:
     if team > 1:
         carry(state)
         for limb in range(opaque(wide.LIMBS)):
@@ -89,8 +89,8 @@ def sum_exactly(terms: Terms, target: Target, share: Share) -> None:
         for other in range(2 if target.complex_alpha else 1):
             cross = target.alpha_imag if number & 1 else -target.alpha_imag
             where = locate(target.shape, number ^ other)
-            _add_terms(state, terms, where, task, cross if other else target.alpha)
-        _merge_team(state, share.team)
+            add_terms(state, terms, where, task, cross if other else target.alpha)
+        merge_team(state, share.team)
         if leads(share, task) and share.states:
             carry(state)
             shared = share.states + output * STATE_BYTES
@@ -102,23 +102,26 @@ def sum_exactly(terms: Terms, target: Target, share: Share) -> None:
         output, own = finish.elect(own, share.team)
 
 
+@portable
+def write_moment(output: finish.Output, moment: Moment, states: int, stride: int) -> None:
+    """The states are the sum of squares, then zeros to work in, then the sum of each part."""
+    spread = words_at(states + stride)
+    for part in range(moment.parts if moment.terms else 0):
+        wide.subtract_square(spread, words_at(states + (2 + part) * stride), moment.shift)
+    bits = moments.result(moment, words_at(states), spread, format_of(output.code))
+    write_bits(output.address, output.code, bits)
+
+
 @Kernel
 def finish_exactly(target: Target, share: Share, moment: Moment) -> None:
-    """Write each open output from its state, unless there is a moment: one with parts.
-
-    That has the outputs' sums of squares, then zeros to work in, then the sums of each part.
-    """
+    """Write each open output from its state, or from several if the moment has parts."""
     if thread_number() >= share.outputs:
         return
     output = finish.output_at(target, locate(target.shape, share.first + thread_number()))
     if not is_open(output.address, output.code):
         return
-    own, stride = share.states + thread_number() * STATE_BYTES, share.outputs * STATE_BYTES
-    if not moment.parts:
+    own = share.states + thread_number() * STATE_BYTES
+    if moment.parts:
+        write_moment(output, moment, own, share.outputs * STATE_BYTES)
+    else:
         finish.write_exact(output, words_at(own))
-        return
-    spread = words_at(own + stride)
-    for part in range(moment.parts if moment.terms else 0):
-        wide.subtract_square(spread, words_at(own + (2 + part) * stride), moment.shift)
-    bits = moments.result(moment, words_at(own), spread, format_of(output.code))
-    write_bits(output.address, output.code, bits)

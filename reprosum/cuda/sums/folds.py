@@ -22,7 +22,7 @@ from reprosum.cuda.common.layout import (
     own_task,
 )
 from reprosum.cuda.runtime.elements import read
-from reprosum.cuda.runtime.jit import Kernel
+from reprosum.cuda.runtime.jit import Address, Kernel
 from reprosum.cuda.runtime.primitives import add_to, load, raise_to, set_flags, thread_number
 from reprosum.cuda.runtime.teams import team_flags, team_max, team_sum
 from reprosum.cuda.sums.estimates import apply_nan_rule
@@ -88,7 +88,7 @@ def sum_folds(terms: Terms, target: Target, share: Share, folds: int) -> None:
 
 
 @Kernel
-def finish_folds(target: Target, states: int, folds: int) -> None:
+def finish_folds(target: Target, states: Address, folds: int) -> None:
     """Write each output from its shared state. It has terms."""
     state = cuda.local.array(MAX_WORDS, types.int64)
     if thread_number() < target.shape.size:

@@ -5,6 +5,7 @@ import numpy as np
 from reprosum._core.encoding import Encoding
 from reprosum._jobs.dtypes import Array, DType
 from reprosum.cuda.common.arrays import DeviceArray, empty
+from reprosum.cuda.common.repeats import planned
 from reprosum.cuda.sums.ladder import Work, climb
 
 
@@ -13,6 +14,7 @@ def plain_sum(x: DeviceArray, axes: tuple[int, ...], dtype: DType) -> Work:
     return Work(empty(x, [x.shape[axis] for axis in kept], dtype), x.transpose([*kept, *axes]))
 
 
+@planned
 def reduce_real(
     x: DeviceArray,
     source: Encoding,
@@ -34,6 +36,7 @@ def reduce_real(
     return work.out
 
 
+@planned
 def reduce_integers(x: DeviceArray, axes: tuple[int, ...], dtype: DType) -> DeviceArray:
     work = plain_sum(x, axes, dtype)
     climb(work)

@@ -1,0 +1,54 @@
+"""Counts the machine instructions of a scatter's kernel, without a GPU."""
+
+import importlib.metadata
+import re
+import subprocess
+import tempfile
+
+import networkx
+
+from reprosum.cuda.runtime import driver, elements, jit
+from reprosum.cuda.scatter import quick_adds
+from tests.gpu_emulator import emulated_gpu
+
+_HOPPER = 9, 0
+_LINE = re.compile(r"(?:^(\.L\w+):\s+)?/\*[0-9a-f]+\*/\s+(@\S+\s+)?([A-Z][^;]*);", re.M)
+
+
+def disassembled(kernel: jit.Kernel) -> str:
+    assemble = jit.assemble  # the emulator has another
+    with emulated_gpu(), driver.context_of(0):
+        cubin = assemble(kernel.name, kernel.ptx(_HOPPER), _HOPPER)
+    files = importlib.metadata.files("nvidia-cuda-nvdisasm") or []
+    (program,) = [file.locate() for file in files if file.name == "nvdisasm"]
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        return subprocess.check_output([program, "-c", file.name], text=True)
+
+
+def longest_straight_path(code: str) -> list[str]:
+    """Return the longest way from the entry to an exit that enters no loop."""
+    (code,) = [section for section in code.split(".section") if "EXIT" in section]
+    lines, flow = _LINE.findall(code), networkx.DiGraph()
+    labelled = {label: at for at, (label, _, _) in enumerate(lines) if label}
+    for at, (_, guard, text) in enumerate(lines):
+        leaves = text.startswith(("BRA", "EXIT", "RET"))
+        if text.startswith("BRA"):
+            flow.add_edge(at, labelled[re.findall(r"\.L\w+", text)[0]])
+        if text.startswith("EXIT"):
+            flow.add_edge(at, "exit")
+        if guard or not leaves or "," in text:  # a branch may have a second predicate
+            flow.add_edge(at, at + 1)
+    loops = [part for part in networkx.strongly_connected_components(flow) if len(part) > 1]
+    flow.remove_nodes_from(set().union(*loops))
+    ways = ({0} | networkx.descendants(flow, 0)) & networkx.ancestors(flow, "exit")
+    return [lines[at][2] for at in networkx.dag_longest_path(flow.subgraph(ways))]
+
+
+def instructions_a_term(is_flat: bool = True, source: int = elements.FLOAT32) -> float:
+    """A thread whose terms all fit the bins runs at most these, its preamble included."""
+    kernel = quick_adds.kernel_of(is_flat, source, elements.SIGNED + 3)
+    path = longest_straight_path(disassembled(kernel))
+    assert sum(text.startswith("RED") for text in path) == 3 * quick_adds.RUN, "an add is missed"
+    return len(path) / quick_adds.RUN

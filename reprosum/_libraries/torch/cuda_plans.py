@@ -1,0 +1,112 @@
+"""Does for CUDA tensors what planned.py does for the CPU's: a repeated call skips its Python."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reprosum._libraries.torch import compat
+from reprosum._libraries.torch.cuda_tensors import TorchGpu
+from reprosum._libraries.torch.signatures import addresses_of, is_dense, is_immutable
+from reprosum.cuda.runtime import plans, recording
+
+_ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty", "set_", "_unsafe_view"}
+
+
+class _Watcher(compat.DispatchMode):
+    """A plan repeats our launches alone, so no op of torch's may read or write values."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.is_view or op.overloadpacket.__name__ in _ALLOCATORS:
+            return op(*args, **kwargs)
+        if op.namespace != "reprosum":
+            assert recording.current.recording
+            recording.current.recording.spoil()
+        compat.push_mode(self)
+        try:
+            return op._op_dk(compat.Key.CUDA, *args, **kwargs)
+        finally:
+            compat.pop_mode(None)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def _stand_ins(given: Sequence[Any]) -> tuple[list[Any], list[range]]:
+    """An address must tell which operand it is in. No value is read, so any memory will do."""
+    regions: list[range] = []
+    numbers, chosen = 0, list(given)
+    for at, x in enumerate(given):
+        if isinstance(x, Tensor):
+            if any(plans.overlap(addresses_of(x), region) for region in regions):
+                chosen[at] = torch.empty_strided(
+                    x.shape, x.stride(), dtype=x.dtype, device=x.device
+                )
+            regions.append(addresses_of(chosen[at]))
+        elif x is not None:
+            chosen[at], numbers = plans.placeholder(numbers), numbers + 1
+    return chosen, regions
+
+
+def _prepare(gpu: TorchGpu, function: Callable[..., Any], given: Any, options: Any) -> Any:
+    """Return the plan, whether the result is a tuple, and the form of each of its members."""
+    tensors, outs = [x for x in given if isinstance(x, Tensor)], []
+    if not is_immutable(options) or any(x.is_complex() or not x.numel() for x in tensors):
+        return None
+    chosen, regions = _stand_ins(given)
+
+    def call() -> list[range]:
+        compat.push_mode(_Watcher())
+        try:
+            outs.append(function(*chosen, *options))
+        finally:
+            compat.pop_mode(None)
+        results = [x for x in members() if x is not None]
+        if not all(map(is_dense, results)):
+            raise recording.Unplannable
+        return list(map(addresses_of, results))
+
+    def members() -> Sequence[Tensor | None]:
+        return outs[0] if isinstance(outs[0], tuple) else outs
+
+    plan = plans.record(gpu, call, regions, sum(x is not None for x in given) - len(tensors))
+    if plan is None:
+        return None
+    forms = [None if x is None else (tuple(x.shape), x.stride(), x.dtype) for x in members()]
+    return plan, isinstance(outs[0], tuple), forms
+
+
+def run(function: Callable[..., Any], given: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
+    """Keep to the terms of planned.run."""
+    key, starts, numbers = [function, options, *map(type, options)], [], []
+    try:
+        for x in given:
+            if isinstance(x, Tensor):
+                if not x.is_cuda or x.is_neg():
+                    raise TypeError
+                key += x.shape, x.stride(), x.dtype, x.get_device()
+                starts.append((tensor := x).data_ptr())
+            elif x is None:
+                key.append(None)
+            else:
+                key.append(float)
+                numbers.append(float(x))
+        hash(options)
+    except (RuntimeError, TypeError):  # as in planned.run
+        starts = [0]
+    if 0 in starts or recording.current.recording:
+        return function(*given, *options)
+    gpu = TorchGpu(tensor)
+    found = plans.known(gpu, tuple(key), lambda: _prepare(gpu, function, given, options))
+    if found is None:
+        return function(*given, *options)
+    (plan, is_tuple, forms), outs = found, []
+    for form in forms:
+        outs.append(form and torch.empty_strided(*form[:2], dtype=form[2], device=gpu.device))
+        if form:
+            starts.append(outs[-1].data_ptr())
+    if not plan.run(gpu, starts, numbers):
+        return function(*given, *options)
+    return tuple(outs) if is_tuple else outs[0]

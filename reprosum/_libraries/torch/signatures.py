@@ -1,0 +1,29 @@
+"""What a plan, for either kind of device, needs to know of a call's arguments."""
+
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reprosum._core.elementwise.formula import Formula
+
+_IMMUTABLE = int, float, str, torch.dtype, Formula, FunctionType, type(None)
+
+
+def is_immutable(option: Any) -> bool:
+    if isinstance(option, tuple):
+        return all(map(is_immutable, option))
+    return isinstance(option, _IMMUTABLE)
+
+
+def extent(x: Tensor) -> int:
+    return 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+
+
+def addresses_of(x: Tensor) -> range:
+    return range(x.data_ptr(), x.data_ptr() + extent(x) * x.itemsize)
+
+
+def is_dense(x: Tensor) -> bool:
+    return 0 < x.numel() == extent(x)

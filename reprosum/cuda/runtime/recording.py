@@ -1,0 +1,76 @@
+"""Notes what a call would queue, without queueing it."""
+
+import threading
+from typing import Any, NamedTuple, NoReturn
+
+from reprosum.cuda.runtime.jit import Kernel
+
+# A plan holds all of its scratch at once. Calls beyond these limits keep the GPU busy anyway.
+MAX_BYTES, MAX_STEPS = 1 << 30, 64
+
+
+class Unplannable(Exception):
+    """The call depends on values, or does something that a plan cannot repeat."""
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    blocks: int
+    values: list[Any]
+
+
+class Fill(NamedTuple):
+    address: int
+    byte: int
+    size: int
+
+
+class Check(NamedTuple):
+    """The call fails if this word is not zero."""
+
+    address: int
+
+
+class Product(NamedTuple):
+    """out = left @ right.mT in float64, for contiguous (item, line, inner)."""
+
+    left: int
+    right: int
+    out: int
+    items: int
+    rows: int
+    columns: int
+    length: int
+
+
+Step = Launch | Fill | Check | Product
+
+
+class Recording:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.blocks: list[range] = []
+        self.is_spoiled = False
+        self._owners: list[Any] = []  # held, so that no two blocks have one address
+
+    def spoil(self) -> NoReturn:
+        self.is_spoiled = True
+        raise Unplannable
+
+    def note(self, step: Step) -> None:
+        self.steps.append(step)
+        if len(self.steps) > MAX_STEPS:
+            self.spoil()
+
+    def note_block(self, owner: Any, address: int, size: int) -> None:
+        self._owners.append(owner)
+        self.blocks.append(range(address, address + size))
+        if sum(map(len, self.blocks)) > MAX_BYTES:
+            self.spoil()
+
+
+class _PerThread(threading.local):
+    recording: Recording | None = None
+
+
+current = _PerThread()

@@ -1,0 +1,47 @@
+"""How kernels report a bad index, and how the host hears of it.
+
+Every kernel that writes a result comes after those that read the index, and looks at the report.
+"""
+
+from typing import NamedTuple
+
+from reprosum._core.machine import portable
+from reprosum.cuda.runtime.gpu import Gpu
+from reprosum.cuda.runtime.jit import Address, Kernel
+from reprosum.cuda.runtime.mailbox import Message
+from reprosum.cuda.runtime.primitives import is_below, load, store, thread_number
+
+# The first words of a report, which start as zeros. VALUE is any one of the bad entries.
+FAULT, VALUE = range(2)
+
+
+class Check(NamedTuple):
+    report: Address
+    cells: int
+
+
+@portable
+def accepts(check: Check, entry: int) -> bool:
+    if is_below(entry, check.cells):
+        return True
+    store(check.report + 8 * FAULT, 1)
+    store(check.report + 8 * VALUE, entry)
+    return False
+
+
+@portable
+def has_failed(report: int) -> bool:
+    return report != 0 and load(report + 8 * FAULT) != 0
+
+
+@Kernel
+def post_fault(report: Address, mailbox: Address, message: int) -> None:
+    if thread_number() == 0 and has_failed(report):
+        store(mailbox + 8, load(report + 8 * VALUE))
+        store(mailbox, message)
+
+
+def defer(gpu: Gpu, report: int, message: Message) -> None:
+    """Have a graph's replay leave a fault in this report for the next call to raise."""
+    mailbox = gpu.context.mailbox
+    gpu.launch(post_fault, 1, report, mailbox.address, mailbox.number_of(message))
