@@ -46,9 +46,14 @@ def longest_straight_path(code: str) -> list[str]:
     return [lines[at][2] for at in networkx.dag_longest_path(flow.subgraph(ways))]
 
 
-def instructions_a_term(is_flat: bool = True, source: int = elements.FLOAT32) -> float:
-    """A thread whose terms all fit the bins runs at most these, its preamble included."""
-    kernel = quick_adds.kernel_of(is_flat, source, elements.SIGNED + 3)
+def instructions_a_term(is_flat: bool, counts: bool = False) -> float:
+    """Count for float32 terms that fit the bins, by int64 entries. The preamble is included.
+
+    Each term is taken to need both of its digits. A mean then counts the terms, by one more atomic.
+    """
+    kernel = quick_adds.kernel_of(is_flat, elements.FLOAT32, elements.SIGNED + 3)
     path = longest_straight_path(disassembled(kernel))
-    assert sum(text.startswith("RED") for text in path) == 3 * quick_adds.RUN, "an add is missed"
-    return len(path) / quick_adds.RUN
+    adds = [at for at, text in enumerate(path) if text.startswith("RED")]
+    assert len(adds) == 3 * quick_adds.RUN, "the path misses an atomic"
+    last = adds[(3 if counts else 2) * quick_adds.RUN - 1]
+    return (next(at for at in range(last, len(path)) if "EXIT" in path[at]) + 1) / quick_adds.RUN

@@ -17,7 +17,7 @@ from unittest import mock
 import numpy as np
 
 from reprosum.cuda.runtime import driver, jit
-from tests.gpu_emulator import cupy_stand_in
+from tests.gpu_emulator import cupy_stand_in, stub_driver
 from tests.gpu_emulator.kernels import KernelFault
 from tests.gpu_emulator.machine import Driver, Graph, Machine
 from tests.gpu_emulator.torch_stand_in import tensors_on_gpu
@@ -44,16 +44,23 @@ class EmulatedGpu:
 
     @contextlib.contextmanager
     def capture(self):
-        """Capture calls on CuPy's arrays. torch_graphs.py does that for tensors."""
+        """Capture calls on CuPy's arrays. Tensors have torch.cuda.graph, as below."""
         self.machine.graph = Graph()
         try:
             yield self.machine.graph
         finally:
             self.machine.graph = None
 
-    def tensors(self, ordinal=0):
+    @contextlib.contextmanager
+    def tensors_and_graphs(self, ordinal=0):
+        from tests.gpu_emulator.torch_graphs import graphs_on
+
+        with self.tensors(ordinal), graphs_on(self.machine, ordinal):
+            yield
+
+    def tensors(self, ordinal=0, is_checked=True):
         """Return a context in which every torch tensor is on that GPU."""
-        return tensors_on_gpu(self.machine, ordinal)
+        return tensors_on_gpu(self.machine, ordinal, is_checked)
 
 
 @contextlib.contextmanager
@@ -70,7 +77,8 @@ def _module_replaced(name, module):
 
 
 @contextlib.contextmanager
-def emulated_gpu(seed=0, multiprocessors=1, capability=(9, 0)):
+def emulated_gpu(seed=0, multiprocessors=1, capability=(9, 0), stub=None):
+    """stub is "working" or "idle", for a process of its own: see stub_driver.py."""
     machine = Machine(seed, multiprocessors, capability)
     gpu, api = EmulatedGpu(machine), Driver(machine)
 
@@ -78,10 +86,18 @@ def emulated_gpu(seed=0, multiprocessors=1, capability=(9, 0)):
         api.current_gpu()
         return SimpleNamespace(compute_capability=capability)
 
-    with (
-        mock.patch.multiple(driver, api=api, context_of=functools.cache(driver.Context)),
-        mock.patch.object(jit, "assemble", lambda name, ptx, capability: ptx),
-        mock.patch("numba.cuda.dispatcher.get_current_device", current_device),
-        _module_replaced("cupy", gpu.cupy),
-    ):
+    with contextlib.ExitStack() as stack:
+        patches = [
+            mock.patch.object(driver, "context_of", functools.cache(driver.Context)),
+            mock.patch.object(jit, "assemble", lambda name, ptx, capability: ptx),
+            _module_replaced("cupy", gpu.cupy),
+        ]
+        if stub:
+            stub_driver.install(api, stub == "idle")
+        else:
+            patches.append(mock.patch.object(driver, "api", api))
+        if stub != "working":
+            patches.append(mock.patch("numba.cuda.dispatcher.get_current_device", current_device))
+        for patch in patches:
+            stack.enter_context(patch)
         yield gpu

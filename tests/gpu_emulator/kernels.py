@@ -40,29 +40,29 @@ class _Launch(ctypes.Structure):
     ]
 
 
-def _build(source):
+def build(source, flags=_FLAGS, language="c++"):
     """Return a library, from the cache beside this file if it is there."""
-    key = hashlib.sha256((source + (HERE / "runtime.h").read_text() + _FLAGS).encode())
+    key = hashlib.sha256((source + (HERE / "runtime.h").read_text() + flags).encode())
     path = HERE / "__pycache__" / f"{key.hexdigest()[:24]}.so"
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = Path(folder) / path.name
-            command = [os.environ.get("CXX", "g++"), *_FLAGS.split(), "-I", HERE, "-o", draft]
-            subprocess.run([*command, "-xc++", "-"], input=source.encode(), check=True)
+            command = [os.environ.get("CXX", "g++"), *flags.split(), "-I", HERE, "-o", draft]
+            subprocess.run([*command, f"-x{language}", "-"], input=source.encode(), check=True)
             draft.replace(path)
     return ctypes.CDLL(path)
 
 
 @functools.cache
 def _scheduler():
-    return _build((HERE / "scheduler.cpp").read_text())
+    return build((HERE / "scheduler.cpp").read_text())
 
 
 class EmulatedKernel:
     def __init__(self, text):
         self.program = ptx.parse(text)
-        self.library = _build(Translator(self.program).source())
+        self.library = build(Translator(self.program).source())
 
     def run(self, blocks, threads, parameters, allocations, seed):
         """Return the counts. allocations is a sorted array of (start, end)."""

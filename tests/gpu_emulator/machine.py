@@ -14,7 +14,7 @@ from cuda.bindings import driver as real_driver
 
 from tests.gpu_emulator import kernels
 
-MEMORY = 8 << 30
+GPUS, MEMORY = 4, 8 << 30
 
 _GAP = 512  # after each allocation, so that running off its end faults
 
@@ -89,6 +89,11 @@ class Driver:
 
     def __init__(self, machine):
         self.machine, self.threads, self.pinned = machine, threading.local(), []
+        self.things = [None]  # a handle is a position here
+
+    def _handle(self, thing):
+        self.things.append(thing)
+        return 0, len(self.things) - 1
 
     @property
     def contexts(self):
@@ -96,7 +101,7 @@ class Driver:
 
     def current_gpu(self):
         assert self.contexts, "no context is current"
-        return self.contexts[-1][1]
+        return self.things[self.contexts[-1]]
 
     def _queue(self, stream, address=None, size=0):
         ordinal = self.current_gpu()
@@ -107,16 +112,25 @@ class Driver:
     def cuInit(self, flags):
         return (0,)
 
+    def cuDeviceGetCount(self):
+        return 0, GPUS
+
+    def cuCtxGetCurrent(self):
+        return 0, self.contexts[-1] if self.contexts else 0
+
+    def cuCtxGetDevice(self):
+        return 0, self.current_gpu()
+
     def cuDeviceGet(self, ordinal):
         return 0, ordinal
 
     def cuDeviceGetAttribute(self, attribute, device):
         major, minor = self.machine.capability
         values = {"MAJOR": major, "MINOR": minor, "COUNT": self.machine.multiprocessors}
-        return 0, values[attribute.name.rpartition("_")[2]]
+        return 0, values.get(self.CUdevice_attribute(attribute).name.rpartition("_")[2], 0)
 
     def cuDevicePrimaryCtxRetain(self, device):
-        return 0, ("context", device)
+        return 0, self.things.index(device) if device in self.things else self._handle(device)[1]
 
     def cuCtxPushCurrent(self, context):
         self.contexts.append(context)
@@ -147,14 +161,14 @@ class Driver:
         return 0, host
 
     def cuEventCreate(self, flags):
-        return 0, []
+        return self._handle([])
 
     def cuEventRecord(self, event, stream):
-        event.append(stream)
+        self.things[event].append(stream)
         return (0,)
 
     def cuStreamWaitEvent(self, stream, event, flags):
-        self.machine.orders.append((event[-1], stream))
+        self.machine.orders.append((self.things[event][-1], stream))
         return (0,)
 
     def cuEventDestroy(self, event):
@@ -162,13 +176,14 @@ class Driver:
 
     def cuModuleLoadData(self, image):
         self._require_relaxed()
-        return 0, (self.current_gpu(), kernels.load(image.decode()))
+        return self._handle((self.current_gpu(), kernels.load(image.decode().rstrip("\0"))))
 
     def cuModuleGetFunction(self, module, name):
-        assert name.decode() == module[1].program.entry
+        assert name.decode() == self.things[module][1].program.entry
         return 0, module
 
     def cuLaunchKernel(self, function, *arguments):
+        function = self.things[function]
         blocks, *grid, threads, rows, layers, shared, stream, parameters, extra = arguments
         assert (grid, rows, layers, shared, parameters) == ([1, 1], 1, 1, 0, 0)
         assert function[0] == self.current_gpu(), "the kernel was loaded in another context"

@@ -5,7 +5,8 @@ from unittest import mock
 
 
 @contextlib.contextmanager
-def tensors_on_gpu(machine, ordinal):
+def tensors_on_gpu(machine, ordinal, is_checked=True):
+    """Unchecked, their memory is not the machine's, and no kernel can use it."""
     import torch
 
     from reprosum._libraries.torch import compat
@@ -25,8 +26,7 @@ def tensors_on_gpu(machine, ordinal):
         "is_cuda": True,
         "is_cpu": False,
         "get_device": lambda x: ordinal,
-        "data_ptr": data_ptr,
-    }
+    } | ({"data_ptr": data_ptr} if is_checked else {})
     with (
         mock.patch.multiple(torch.Tensor, **changes),
         mock.patch.object(compat, "lazily", lazily),

@@ -14,15 +14,23 @@ from reprosum.cuda.runtime import plans, recording
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty", "set_", "_unsafe_view"}
 
 
+def _is_view(out: Any, x: Tensor) -> bool:
+    """By their schemas `to` and `reshape` give views, but they may copy."""
+    first = out[0] if isinstance(out, list) else out
+    return first.untyped_storage().data_ptr() == x.untyped_storage().data_ptr()
+
+
 class _Watcher(compat.DispatchMode):
     """A plan repeats our launches alone, so no op of torch's may read or write values."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.is_view or op.overloadpacket.__name__ in _ALLOCATORS:
-            return op(*args, **kwargs)
         if op.namespace != "reprosum":
-            assert recording.current.recording
-            recording.current.recording.spoil()
+            allocates = op.overloadpacket.__name__ in _ALLOCATORS
+            out = op(*args, **kwargs) if allocates or op.is_view else None
+            if not allocates and not (op.is_view and _is_view(out, args[0])):
+                assert recording.current.recording
+                recording.current.recording.spoil()
+            return out
         compat.push_mode(self)
         try:
             return op._op_dk(compat.Key.CUDA, *args, **kwargs)

@@ -137,13 +137,22 @@ def shortcut(function: Op, given: tuple[Any, ...], options: tuple[Any, ...]) -> 
 
 
 def register(
-    schema: str, compute: Op, fake: Op, rules: Derivatives | None = None, is_planned: bool = False
+    schema: str,
+    compute: Op,
+    fake: Op,
+    rules: Derivatives | None = None,
+    is_planned: bool = False,
+    may_wait: bool = False,
 ) -> Op:
-    """Define an op whose result is new and contiguous, and return the function that calls it."""
+    """Define an op whose result is new and contiguous, and return the function that calls it.
+
+    may_wait says that its result's size can depend on values, so that a GPU must be asked.
+    """
     count = schema.partition("->")[0].count("Tensor")
     if is_planned:
         compute = functools.partial(_planned, compute, count)
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    tags = [torch.Tag.pt2_compliant_tag] + [torch.Tag.cudagraph_unsafe] * may_wait
+    name = _library.define(schema, tags=tuple(tags))
     for key in "CPU", "CUDA":
         _library.impl(name, compute, key)
     torch.library.register_fake(f"reprosum::{name}", fake, lib=_library)

@@ -166,6 +166,7 @@ scatter: Op = register(
     _fake_scatter,
     SCATTER_RULES,
     is_planned=True,
+    may_wait=True,
 )
 gather: Op = register(
     f"gather(Tensor grad, Tensor index, SymInt[] shape, ScalarType dtype, {_JOB}) -> Tensor",
@@ -181,4 +182,5 @@ count: Op = register(
     "count(Tensor x, SymInt minlength) -> Tensor",
     lambda x, minlength: from_view(scatters.count(view_of(x), minlength)),
     lambda x, _: x.new_empty([torch.library.get_ctx().new_dynamic_size()], dtype=torch.int64),
+    may_wait=True,
 )

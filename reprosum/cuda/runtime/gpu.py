@@ -22,16 +22,22 @@ def require_classical_products() -> None:
         )
 
 
+def raise_posted_fault(context: driver.Context) -> None:
+    """It waits only if a replayed graph has reported one."""
+    if context.mailbox.words[0]:
+        with context:
+            driver.wait_for_all_streams()  # or the message could be half written
+        if fault := context.mailbox.take():
+            raise fault
+
+
 class Gpu(ABC):
     """Making one raises the fault that a replayed graph has reported, if there is one."""
 
     def __init__(self, ordinal: int, stream: int) -> None:
         self.ordinal, self.stream, self.context = ordinal, stream, driver.context_of(ordinal)
         if self.context.mailbox.words[0] and not (current.recording or self.is_capturing()):
-            with self.context:
-                driver.wait_for_all_streams()  # or the message could be half written
-            if fault := self.context.mailbox.take():
-                raise fault
+            raise_posted_fault(self.context)
 
     @property
     def capacity(self) -> int:

@@ -85,7 +85,7 @@ def _cut(stream: Stream, grid: Grid, entry: int, x: float, column: int) -> Cut:
     low = rest + grid.low_anchor
     fits = (abs(x) < grid.limit) & (low - grid.low_anchor == rest)
     slot = slot_of(entry)
-    is_hub = load32(stepped(stream.notes + 8 * HUBS, slot, 8)) == unsigned(entry + 1)
+    is_hub = load32(stepped(stream.notes, slot, 8) + 8 * HUBS) == unsigned(entry + 1)
     cell = grid.spare + slot * stream.copies if is_hub else entry
     # Doubles beside an anchor are one unit apart, so their bits count the units.
     return Cut(
@@ -154,7 +154,9 @@ def kernel_of(is_flat: bool, source_code: int, index_code: int) -> Kernel:
                 if a.has_low | b.has_low | c.has_low | d.has_low:
                     _add_to_each((a, b, c, d), -quick.plane, (a.low, b.low, c.low, d.low))
                 if is_counted:
-                    _add_to_each((a, b, c, d), quick.plane, (ONE_TERM, ONE_TERM, ONE_TERM, ONE_TERM))
+                    _add_to_each(
+                        (a, b, c, d), quick.plane, (ONE_TERM, ONE_TERM, ONE_TERM, ONE_TERM)
+                    )
                 return
         elif number + (RUN - 1) * step < stream.shape.size:
             number += (RUN - 1) * step

@@ -149,6 +149,14 @@ def _add_sparse(totals: ExactTotals, sparse: Tensor, dense: Tensor, are_long: bo
                 add_rows(totals, rows, item * sparse.shape[1] + line)
 
 
+def require_true_float64(x: Tensor) -> None:
+    """Call this before relying on torch's own float64 product."""
+    if x.is_cuda:
+        from reprosum.cuda.runtime.gpu import require_classical_products  # loads numba-cuda
+
+        require_classical_products()
+
+
 def add_matmul(
     totals: ExactTotals, where: Tensor, left: Tensor, right: Tensor, is_long: bool
 ) -> None:
@@ -156,6 +164,7 @@ def add_matmul(
 
     Products of slices are sums of integers below 2 ** 53, so any gemm gets them exactly.
     """
+    require_true_float64(left)
     width, device = (53 - (left.shape[-1] - 1).bit_length()) // 2, left.device
     shape = len(left), left.shape[1], right.shape[1]
 

@@ -191,6 +191,7 @@ class Product:
 
     def add_roughly(self, estimate: Tensor) -> int:
         runs, measured = self._runs(), None
+        bins.require_true_float64(estimate)
         for where, left, right in self._blocks(runs):
             both = left.new_empty(2, len(left), left.shape[1], right.shape[1])
             both[0] = 0

@@ -17,6 +17,7 @@ from reprosum.torch._mode.advice import advised
 from reprosum.torch._mode.routes import BUILT_FROM_OPS, Route, Way, route_of
 from reprosum.torch._ops import keys
 from reprosum.torch._ops.arithmetic import are_plain
+from reprosum.torch._ops.captures import is_captured
 from reprosum.torch._ops.duplicates import with_duplicates_added
 from reprosum.torch._ops.table import Unsupported, has_floats
 from reprosum.torch._scopes import Scopes
@@ -174,7 +175,9 @@ class Dispatcher(compat.DispatchMode):
             return op(*arguments, **options)
         except _ARGUMENT_ERRORS as error:
             if not _has_no_values(arguments, options):
-                if op.namespace == "aten" and not isinstance(error, torch.OutOfMemoryError):
+                if any(isinstance(x, Tensor) and is_captured(x) for x in arguments):
+                    error.add_note(f"reprosum's {route.name} was being captured in a CUDA graph")
+                elif op.namespace == "aten" and not isinstance(error, torch.OutOfMemoryError):
                     _raise_as_torch_would(op, arguments, options)
                 raise
             is_needed = False

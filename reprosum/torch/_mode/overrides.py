@@ -18,6 +18,7 @@ from reprosum._libraries.torch import compat
 from reprosum.torch._mode import adam, parallel, unfused
 from reprosum.torch._mode.dispatch import current, in_the_mode
 from reprosum.torch._mode.routes import BUILT_FROM_OPS, route_of
+from reprosum.torch._ops import captures
 
 # Scripted functions whose cached plan of execution was made in the mode.
 _unoptimised: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -89,6 +90,7 @@ _OVERRIDES: list[tuple[Any, str, Callable[..., Any]]] = [
     (compat.decompositions, "max_pool3d_with_indices", _max_pool),
     # It lays out the weights for cuDNN, which the mode does not use.
     (torch.nn.RNNBase, "flatten_parameters", lambda *_: None),
+    (torch.cuda.CUDAGraph, "capture_begin", captures.begin),
     (torch.ScriptFunction, "__call__", _run_script),
     (torch.ScriptMethod, "__call__", _run_script),
     (compat.OpOverload, "decompose", _decompose),

@@ -12,7 +12,15 @@ import reprosum as rs
 from reprosum._core.elementwise import arithmetic as formulas
 from reprosum._core.elementwise import special
 from reprosum.torch._ops import duplicates, sparse
-from reprosum.torch._ops.common import HALVES, WIDE, apply, common_dtype, converted, floating
+from reprosum.torch._ops.common import (
+    HALVES,
+    WIDE,
+    apply,
+    beside,
+    common_dtype,
+    converted,
+    floating,
+)
 from reprosum.torch._ops.table import (
     always,
     exact,
@@ -49,12 +57,11 @@ def _is_sparse(x: Any) -> bool:
 
 def as_tensors(x: Any, y: Any, dtype: torch.dtype) -> list[Tensor]:
     """Put both on the device: CUDA would divide by a scalar through its reciprocal."""
-    device = x.device if isinstance(x, Tensor) and not x.is_cpu else getattr(y, "device", None)
-    device = device or x.device
+    like = x if not isinstance(y, Tensor) or (isinstance(x, Tensor) and not x.is_cpu) else y
     return [
-        converted(z, dtype).to(device)
+        beside(converted(z, dtype), like)
         if isinstance(z, Tensor)
-        else torch.full((), z, dtype=dtype, device=device)
+        else torch.full((), z, dtype=dtype, device=like.device)
         for z in (x, y)
     ]
 

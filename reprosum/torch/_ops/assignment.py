@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 import reprosum as rs
+from reprosum.torch._ops.captures import is_captured
+from reprosum.torch._ops.common import beside
 from reprosum.torch._ops.scatters import (
     INDEX_DTYPES,
     numbered,
@@ -19,6 +21,8 @@ from reprosum.torch._ops.table import exact, has_floats, ordered, require
 def _repeats(index: Tensor, dim: int = 0) -> bool:
     if index.ndim == 0 or index.numel() < 2:
         return False
+    if is_captured(index):  # it may, in some replay
+        return True
     lines = index.movedim(dim, -1)
     lines = lines[tuple(slice(None if step else 1) for step in lines.stride()[:-1])]
     return not lines.sort().values.diff().all()
@@ -45,9 +49,20 @@ def scatter(x: Tensor, dim: int, index: Tensor, src: Any, reduce: str | None = N
 @ordered("index_copy", when=lambda x, dim, index, source: _repeats(index))
 def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     require(source.shape[dim] == len(index))
+    if is_captured(index):  # then the duplicates all write the last one's values
+        last = index.new_zeros(x.shape[dim]).scatter_reduce_(0, index, numbered(index), "amax")
+        return x.index_copy(dim, index, source.index_select(dim, last[index]))
     distinct, slots = index.unique(return_inverse=True)
     last = torch.zeros_like(distinct).scatter_reduce_(0, slots, numbered(index), "amax")
     return x.index_copy(dim, distinct, source.index_select(dim, last))
+
+
+def _from_the_front(index: Tensor, size: int) -> Tensor:
+    if is_captured(index):  # what is out of range stays so, for the scatter to report
+        return torch.where(index < 0, index + size, index)
+    least, most = map(int, index.aminmax()) if index.numel() else (0, -1)
+    require(-size <= least and most < size)
+    return index % size if least < 0 else index
 
 
 def _flat_index(x: Tensor, indices: list[Tensor | None]) -> tuple[list[int], Tensor]:
@@ -63,12 +78,14 @@ def _flat_index(x: Tensor, indices: list[Tensor | None]) -> tuple[list[int], Ten
             if is_mask
             else index.dtype in INDEX_DTYPES
         )
-        for along in index.to(x.device).nonzero().T if is_mask else [index.to(x.device)]:
+        for along in index.to(x.device).nonzero().T if is_mask else [beside(index, x)]:
             size = x.shape[axis]
-            least, most = map(int, along.aminmax()) if along.numel() else (0, -1)
-            require(-size <= least and most < size)
-            along = along.long() % size if least < 0 else along.long()
-            flat = flat * size + along if axes else along
+            along = _from_the_front(along.long(), size)
+            if axes and is_captured(along):
+                is_bad = (along < 0) | (along >= size) | (flat < 0)
+                flat = (flat * size + along).masked_fill(is_bad, -1)
+            else:
+                flat = flat * size + along if axes else along
             axes, axis = [*axes, axis], axis + 1
     return axes, flat
 
@@ -91,7 +108,7 @@ def as_rows(x: Tensor, indices: Any, values: Tensor) -> tuple[Tensor, int, Tenso
     rest, flat = moved.shape[len(axes) :], flat.contiguous()
     # The index's axes stand where the addressed ones did if those are adjacent, and else first.
     at = axes[0] if axes and axes[-1] - axes[0] == len(axes) - 1 else 0
-    values = values.to(x.device).expand((*rest[:at], *flat.shape, *rest[at:]))
+    values = beside(values, x).expand((*rest[:at], *flat.shape, *rest[at:]))
     values = values.movedim(list(range(at, at + flat.ndim)), list(range(flat.ndim)))
     return moved, len(axes), flat.view(-1), values.reshape(flat.numel(), *rest)
 

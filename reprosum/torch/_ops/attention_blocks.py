@@ -14,6 +14,7 @@ from torch import Tensor
 from reprosum._core.elementwise import arithmetic, layers, philox
 from reprosum._jobs.tiling import tiles_within
 from reprosum._libraries.torch.matmul import matmul
+from reprosum.torch._ops.captures import is_captured
 from reprosum.torch._ops.common import WIDE, apply, total
 from reprosum.torch._ops.softmax import safe_softmax, softmax_backward
 
@@ -71,7 +72,12 @@ def _blocks(heads: Heads, axis: int, may_skip: bool) -> Iterator[tuple[slice, sl
             first, last = (
                 (0, min(start + side, other)) if axis == -2 else (min(start, other), other)
             )
-        elif may_skip and heads.mask is not None and heads.mask.dtype == torch.bool:
+        elif (
+            may_skip
+            and heads.mask is not None
+            and heads.mask.dtype == torch.bool
+            and not is_captured(heads.mask)
+        ):
             mask = heads.mask[
                 tuple(_ALL if step else slice(1) for step in heads.mask.stride()[:-2])
             ]

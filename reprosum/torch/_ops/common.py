@@ -13,7 +13,8 @@ from reprosum._engine.backends import backend_of
 from reprosum._jobs.kinds import Reduce
 from reprosum._libraries.torch import compat, planned, reductions, registry
 from reprosum._libraries.torch.tensors import NUMPY_DTYPES, view_of
-from reprosum.torch._ops.table import Unsupported, is_inexact, require
+from reprosum.torch._ops.captures import is_captured
+from reprosum.torch._ops.table import Unsupported, is_inexact, open_capture, require
 
 HALVES = frozenset([torch.float16, torch.bfloat16])
 WIDE = torch.float64
@@ -76,6 +77,13 @@ def can_fuse(*tensors: Tensor | None) -> bool:
     given = [x for x in tensors if x is not None]
     is_dense = all(x.is_cpu and x.layout is torch.strided and not x.is_nested for x in given)
     return is_dense and all(x.dtype in _FLOATS for x in given) and registry.is_eager(*given)
+
+
+def beside(x: Tensor, like: Tensor) -> Tensor:
+    """Move to another's device a tensor that is the same in every replay of a graph."""
+    if x.is_cpu and is_captured(like):
+        return open_capture("needs a table from the host").constant(x, like.device)
+    return x.to(like.device)
 
 
 def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from reprosum._jobs.tiling import tiles_within
 from reprosum._libraries.torch import compat
 from reprosum._libraries.torch.matmul import matmul
-from reprosum.torch._ops.common import as_meta, each_axis, require_alike, total
+from reprosum.torch._ops.common import as_meta, beside, each_axis, require_alike, total
 from reprosum.torch._ops.table import exact, require
 
 # Windows are copied out this many elements at a time.
@@ -129,9 +129,8 @@ def _correlate_transposed(
         before = []
         for axis, (r, s, p, d) in enumerate(zip(phase, stride, padding, dilation, strict=True)):
             taps = [k for k in reversed(range(weight.shape[3 + axis])) if (r + p - k * d) % s == 0]
-            filters = filters.index_select(
-                3 + axis, torch.tensor(taps, dtype=torch.int64, device=x.device)
-            )
+            chosen = torch.tensor(taps, dtype=torch.int64, device="cpu")
+            filters = filters.index_select(3 + axis, beside(chosen, x))
             before.append((taps[0] * d - r - p) // s if taps else 0)
         if filters.numel():
             _correlate(part, x, filters, bias, Geometry([1] * len(stride), before, spacing, groups))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import reprosum as rs
-from reprosum.torch._ops.common import WIDE, formatted_like
+from reprosum.torch._ops.common import WIDE, beside, formatted_like
 from reprosum.torch._ops.spatial import copying, resample, resample_backward, windows
 from reprosum.torch._ops.table import exact, recipe, require
 from reprosum.torch._ops.weighted import Taps
@@ -86,7 +86,7 @@ def _declare(name: str, count: int, axis: Axis, copies: bool = False) -> None:
         if not copies:
             return resample(x, axes, sizes)
         for dim, each in enumerate(axes, 2):
-            out = out.index_select(dim, each.sources.to(x.device))
+            out = out.index_select(dim, beside(each.sources, x))
         return formatted_like(out, x)
 
     def backward(grad: Tensor, sizes: list[int], shape: list[int], *options: Any) -> Tensor:

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from reprosum._core.elementwise.formula import Formula
 from reprosum._core.elementwise.philox import WORD, philox
+from reprosum.torch._ops.captures import is_captured
 from reprosum.torch._ops.common import WIDE, apply
-from reprosum.torch._ops.table import Unsupported
+from reprosum.torch._ops.table import Unsupported, open_capture
 from reprosum.torch._scopes import Scopes
 
 Integers = NDArray[np.int64]
@@ -132,6 +133,19 @@ def _next_key(generator: torch.Generator | None, batch: Batch | None) -> tuple[i
     return philox((offset, offset >> 32, 0, 0), seed, seed >> 32)[:2]
 
 
+def _key_of_each_replay(generator: torch.Generator | None, device: torch.device) -> Any:
+    def draw() -> tuple[int, int]:
+        return _next_key(generator, batches.innermost(batches.own))
+
+    capture = open_capture("needs a new key at each replay")
+    words = capture.key(draw, generator or torch.default_generator, device)
+    if words is None:
+        raise Unsupported(
+            "in the backward pass of a CUDA graph, unless it repeats a draw of the same graph's"
+        )
+    return words.unbind()
+
+
 def _by_position(shape: Sequence[int], device: Any, row_size: int) -> list[Tensor]:
     """Element i of a row, in C order, has the counter i."""
     width = shape[-1] if shape else 1
@@ -178,13 +192,6 @@ class Stream:
     def __init__(
         self, shape: Sequence[int], device: Any, generator: Any, has_rows: bool = True
     ) -> None:
-        if (
-            torch.device(device or "cpu").type == "cuda"
-            and torch.cuda.is_current_stream_capturing()
-        ):
-            raise Unsupported(
-                "while a CUDA graph is captured, since each replay would draw the same"
-            )
         innermost, cuts, whole = batches.innermost(batches.in_force), batches.cuts, list(shape)
         if cuts and innermost is not None and shape[0] == len(innermost.ids):
             cuts = [cut for cut in cuts if cut[0]]  # the ids already tell this rank's rows apart
@@ -206,9 +213,16 @@ class Stream:
     ) -> tuple[Any, ...]:
         innermost = batches.innermost(batches.in_force)
         batch = innermost if has_rows and shape else None
+        if innermost is not None and is_captured(torch.empty(0, device=device)):
+            raise Unsupported(
+                "inside samples() while a CUDA graph is captured, since each replay would have "
+                "the same ids and step"
+            )
         if batch is None:
-            counters = (x.to(WIDE) for x in _by_position(shape, device, 0))
-            return *counters, *_next_key(generator, innermost)
+            lines, places = (x.to(WIDE) for x in _by_position(shape, device, 0))
+            if is_captured(places):
+                return lines, places, *_key_of_each_replay(generator, places.device)
+            return lines, places, *_next_key(generator, innermost)
         owners = batch.owners(shape)  # it may raise, so no key is drawn yet
         words = batch.keys(owners, _next_key(generator, innermost))
         if batch.is_ragged:

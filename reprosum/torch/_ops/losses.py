@@ -8,7 +8,8 @@ from torch import Tensor
 import reprosum as rs
 from reprosum._core.elementwise import arithmetic, layers
 from reprosum._core.elementwise.formula import Formula
-from reprosum.torch._ops.common import MEAN, NONE, WIDE, apply, require_alike, rounded
+from reprosum.torch._ops.captures import defer_unless, is_captured
+from reprosum.torch._ops.common import MEAN, NONE, WIDE, apply, require_alike, rounded, total
 from reprosum.torch._ops.table import exact, recipe, require
 
 
@@ -51,6 +52,8 @@ def _is_plain_mean(
     """Say whether every sample counts alike, and its class exists."""
     if weight is not None or reduction != MEAN or x.ndim < 2 or x.itemsize < 4 or not x.numel():
         return False
+    if is_captured(classes):
+        return False
     low, high = map(int, classes.aminmax())
     return low >= 0 and high < x.shape[1] and not low <= ignored <= high
 
@@ -63,7 +66,13 @@ def _weighted(
     require(weight is None or weight.shape == (x.shape[axis],))
     counts = target != ignored
     classes = target * counts
-    require(((classes >= 0) & (classes < x.shape[axis])).all())
+    exists = (classes >= 0) & (classes < x.shape[axis])
+    if is_captured(exists):
+        text = f"a loss's target was not one of its {x.shape[axis]} classes, and was ignored"
+        defer_unless(exists.all(), IndexError, text)
+        classes, counts = classes * exists, counts & exists
+    else:
+        require(exists.all())
     return classes, counts.to(x.dtype) if weight is None else weight[classes] * counts, counts
 
 
@@ -77,11 +86,11 @@ def nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, i
     terms = (-x.gather(axis, classes)).masked_fill(~counts, 0)
     if reduction == NONE:
         return (terms * weights).squeeze(axis), x.new_zeros(()) if axis else rs.sum(weights)
-    terms, weights = terms[counts], weights[counts]
+    terms, weights = terms.reshape(-1), weights.masked_fill(~counts, 0).reshape(-1)
     if reduction != MEAN:
         return rs.dot(terms, weights), rs.sum(weights)
     if weight is None:
-        return rs.mean(terms), rs.sum(weights)
+        return total(terms, [0], x.dtype, counts.sum()).squeeze(0), rs.sum(weights)
     mean = rs.dot(terms, weights, dtype=WIDE) / rs.sum(weights, dtype=WIDE)
     return rounded(mean, x.dtype), rs.sum(weights)
 
@@ -94,7 +103,7 @@ def nll_loss_backward(
     weight: Tensor | None,
     reduction: int,
     ignored: int,
-    total: Tensor,
+    total_weight: Tensor,
 ) -> Tensor:
     axis, classes = _targets(x, target)
     if grad.dtype == x.dtype and _is_plain_mean(x, classes, weight, reduction, ignored):
@@ -116,7 +125,8 @@ def binary_cross_entropy(
     p: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = MEAN
 ) -> Any:
     require_alike(p, target)
-    require(all(((x >= 0) & (x <= 1)).all() for x in (p, target)))
+    for x in p, target:
+        require(((x >= 0) & (x <= 1)).all())
     return reduced(layers.binary_entropy, reduction, p.dtype, p, target, _or_one(weight))
 
 

@@ -11,6 +11,7 @@ import reprosum as rs
 from reprosum._libraries.torch import compat, registry
 from reprosum._libraries.torch.matmul import matmul
 from reprosum.torch._ops import sparse
+from reprosum.torch._ops.captures import may_hold
 from reprosum.torch._ops.table import exact, exact_composite, has_floats, require
 from reprosum.torch._ops.weighted import scaled_parts
 from reprosum.torch._sparse import in_layout
@@ -23,7 +24,7 @@ def _with_scaled_base(a: Tensor, b: Tensor, base: Tensor, beta: complex) -> Tens
     """What is not finite goes in as a bias instead, where it meets no zeros."""
     out, is_finite = torch.empty_like(base, memory_format=torch.contiguous_format), base.isfinite()
     finite, rest = base.masked_fill(~is_finite, 0), base.masked_fill(is_finite, 0)
-    specials = rest * (beta / abs(beta)) if rest.any() else None
+    specials = rest * (beta / abs(beta)) if may_hold(rest) else None
     wide = torch.complex128 if base.is_complex() else torch.float64
     for at in range(0, base.shape[-1], _IDENTITY):
         columns = ..., slice(at, at + _IDENTITY)

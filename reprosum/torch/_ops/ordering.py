@@ -9,6 +9,7 @@ from torch import Tensor
 
 from reprosum._core.elementwise import arithmetic
 from reprosum._core.elementwise.formula import Formula
+from reprosum.torch._ops.captures import may_hold
 from reprosum.torch._ops.common import apply, axes_of, can_fuse
 from reprosum.torch._ops.table import has_floats, ordered
 
@@ -30,7 +31,7 @@ def choose(function: Callable[..., Tensor], *arguments: Any, **options: Any) -> 
     """Run a maximum or minimum of the floating arguments, and settle the sign of each zero."""
     out = function(*arguments, **options)
     is_zero = out == 0
-    if not is_zero.any():
+    if not may_hold(is_zero):
         return out
     ranks = function(*map(_zero_ranks, arguments), **options)
     return out.masked_fill_(is_zero, 0.0).masked_fill_(is_zero & (ranks < 0), -0.0)

@@ -170,7 +170,7 @@ def multinomial(
     require(
         weights.is_floating_point() and weights.ndim in (1, 2) and count > 0 and weights.shape[-1]
     )
-    require((weights >= 0).all() and weights.isfinite().all() and weights.any(-1).all())
+    require((weights >= 0).all() & weights.isfinite().all() & weights.any(-1).all())
     shape = (*weights.shape[:-1], count) if replaces else weights.shape
     stream = Stream(shape, weights.device, generator, has_rows=weights.ndim == 2)
     if not replaces:  # the first few of a race of exponential clocks

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reprosum.torch._ops.captures import is_captured
 from reprosum.torch._ops.table import always, ordered, require
 
 # Lines shorter than this are simply sorted.
@@ -18,7 +19,8 @@ def sort(x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None)
 
 
 def _can_select(x: Tensor, dim: int) -> bool:
-    return x.ndim > 0 and x.numel() > 0 and x.shape[dim] >= SELECTION_FROM and x.dtype != torch.bool
+    is_long = x.ndim > 0 and x.numel() > 0 and x.shape[dim] >= SELECTION_FROM
+    return is_long and x.dtype != torch.bool and not is_captured(x)
 
 
 def _first(found: Any, k: int, dim: int) -> tuple[Tensor, ...]:

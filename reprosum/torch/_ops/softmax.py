@@ -12,6 +12,7 @@ from reprosum._core.elementwise import arithmetic, functions, layers
 from reprosum._libraries.torch import planned
 from reprosum._libraries.torch.tensors import view_of
 from reprosum.cpu.layers import softmax as fused
+from reprosum.torch._ops.captures import may_hold
 from reprosum.torch._ops.common import (
     WIDE,
     apply,
@@ -91,7 +92,7 @@ def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
     peaks = _peaks(x, axes)
     out = in_one_plan(_shares, (x, peaks), tuple(axes), x.dtype).contiguous()
     is_masked = peaks == -math.inf
-    return out.masked_fill_(is_masked, 0) if is_masked.any() else out
+    return out.masked_fill_(is_masked, 0) if may_hold(is_masked) else out
 
 
 def _slopes(grad: Tensor, out: Tensor, axes: Sequence[int]) -> Tensor:

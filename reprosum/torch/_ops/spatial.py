@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from reprosum.torch._ops.captures import is_captured
 from reprosum.torch._ops.common import formatted_like
 from reprosum.torch._ops.weighted import Taps, gather_sums
 
@@ -30,14 +31,13 @@ def resample(
 ) -> Tensor:
     """Give the last axes these sizes. Taps without weights may have divisors of either kind."""
     leading, source_sizes = x.shape[: -len(axes)], x.shape[-len(axes) :]
-    taps = _joined([each.to(x.device) for each in axes], sizes, source_sizes)
+    device = torch.device("cpu") if is_captured(x) else x.device  # grouping taps reads them
+    taps = _joined([each.to(device) for each in axes], sizes, source_sizes)
     if source_divisors is not None:
-        taps = taps._replace(
-            weights=source_divisors.to(x.device).double().reciprocal()[taps.sources]
-        )
+        taps = taps._replace(weights=source_divisors.to(device).double().reciprocal()[taps.sources])
     rows = x.reshape(math.prod(leading), math.prod(source_sizes)).T
     out = gather_sums(
-        rows, taps, math.prod(sizes), None if divisors is None else divisors.to(x.device)
+        rows, taps, math.prod(sizes), None if divisors is None else divisors.to(device)
     )
     return formatted_like(out.T.reshape(*leading, *sizes), x)
 

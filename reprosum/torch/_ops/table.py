@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import torch
 from torch import Tensor
 
+from reprosum.torch._ops import captures
 from reprosum.torch._ops.safe import SAFE
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -102,8 +103,20 @@ def update(*names: str) -> Callable[[Function], Function]:
 
 def require(condition: Any) -> None:
     """Refuse what torch refuses. The mode then has torch raise its own error."""
-    if not condition:
+    if isinstance(condition, Tensor) and captures.is_captured(condition):
+        captures.defer_unless(condition, ValueError, "an op was given values that it refuses")
+    elif not condition:
         raise ValueError("the arguments' dtypes, shapes or values do not suit this op")
+
+
+def open_capture(need: str) -> captures.Capture:
+    capture = captures.current()
+    if capture is None:
+        raise Unsupported(
+            f"in this CUDA graph, since it {need}: enter the mode before the capture begins, and "
+            "capture one torch.cuda.CUDAGraph at a time"
+        )
+    return capture
 
 
 def refusal(reason: str = "") -> Callable[..., NoReturn]:

@@ -14,6 +14,7 @@ import reprosum as rs
 from reprosum._core.summation import estimate
 from reprosum._libraries.torch.in_place import add_few_rows
 from reprosum.torch._ops import assignment, scatters
+from reprosum.torch._ops.captures import is_captured
 from reprosum.torch._ops.scatters import INDEX_DTYPES
 from reprosum.torch._ops.table import require, update
 from reprosum.torch._sparse import entries, positions
@@ -23,7 +24,8 @@ SPARSE_RATIO = 4
 
 
 def _suits(x: Tensor, terms: int) -> bool:
-    is_dense = x.layout is torch.strided and not x.is_nested
+    """How many cells are named cannot be asked while a graph is captured."""
+    is_dense = x.layout is torch.strided and not x.is_nested and not is_captured(x)
     return is_dense and x.numel() > SPARSE_RATIO * terms > 0 and 0 not in x.stride()
 
 

@@ -16,7 +16,8 @@ from reprosum._libraries.torch.tensors import view_of
 from reprosum.cpu.layers import bags
 from reprosum.cpu.scatter.indices import sort_by_cell
 from reprosum.cpu.sums.ladder import open_outputs
-from reprosum.torch._ops.common import WIDE, apply, can_fuse, total
+from reprosum.torch._ops.captures import may_hold
+from reprosum.torch._ops.common import WIDE, apply, beside, can_fuse, total
 from reprosum.torch._ops.table import require
 
 # Fewer terms than this do not repay compiling the CPU's kernel.
@@ -82,10 +83,13 @@ def gather_sums(rows: Tensor, taps: Taps, cells: int, divisors: Tensor | None = 
 
 
 def _by_padding(rows: Tensor, taps: Taps, cells: int, divisors: Tensor | None) -> Tensor:
-    """Cells with about as many taps are padded alike, with a row of zeros, and summed together."""
+    """Cells with about as many taps are padded alike, with a row of zeros, and summed together.
+
+    The taps and the divisors may be on the host.
+    """
     if len(taps.sources) < len(rows):  # the table may be vast
         used, sources = taps.sources.unique(return_inverse=True)
-        rows, taps = rows.index_select(0, used), taps._replace(sources=sources)
+        rows, taps = rows.index_select(0, beside(used, rows)), taps._replace(sources=sources)
     out, order = rows.new_zeros(cells, rows.shape[1]), taps.cells.argsort(stable=True)
     counts = torch.bincount(taps.cells, minlength=cells)
     starts, widths = counts.cumsum(0) - counts, counts.clone()
@@ -96,19 +100,21 @@ def _by_padding(rows: Tensor, taps: Taps, cells: int, divisors: Tensor | None) -
     sources, rows = _ending_with(taps.sources[order], len(rows)), _ending_with(rows, 0)
     weights = None if taps.weights is None else _ending_with(taps.weights[order], 0)
     for width in widths[widths > 0].unique().tolist() if out.numel() else ():
-        steps, tile = torch.arange(width, device=out.device), TILE_TERMS // (width * rows.shape[1])
+        steps, tile = (
+            torch.arange(width, device=order.device),
+            TILE_TERMS // (width * rows.shape[1]),
+        )
         for members in (widths == width).nonzero()[:, 0].split(max(tile, 1)):
             at = (starts[members, None] + steps).masked_fill(
                 steps >= counts[members, None], len(order)
             )
-            terms = rows.index_select(0, sources[at].view(-1)).view(*at.shape, -1)
+            terms = rows.index_select(0, beside(sources[at].view(-1), rows)).view(*at.shape, -1)
             if weights is None:
-                sums = total(
-                    terms, [1], out.dtype, None if divisors is None else divisors[members, None]
-                )
+                own = None if divisors is None else beside(divisors[members, None], rows)
+                sums = total(terms, [1], out.dtype, own)
             else:
-                sums = rs.matmul(weights[at][:, None], terms, dtype=out.dtype)
-            out.index_copy_(0, members, sums[:, 0])
+                sums = rs.matmul(beside(weights[at], rows)[:, None], terms, dtype=out.dtype)
+            out.index_copy_(0, beside(members, rows), sums[:, 0])
     return out
 
 
@@ -122,7 +128,7 @@ def _split_product(x: Tensor, factor: float) -> list[Tensor]:
         for f, one in ((arithmetic.times, [1]), (arithmetic.product_error, []))
     )
     is_finite = high.isfinite()
-    if not low.masked_fill(~is_finite, 0).any():
+    if not may_hold(low.masked_fill(~is_finite, 0)):
         return [high]
     smaller = torch.where(low.sign() == high.sign(), high, high.nextafter(torch.zeros_like(high)))
     return [

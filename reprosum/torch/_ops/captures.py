@@ -1,0 +1,145 @@
+"""What the rules need while a CUDA graph is captured: then no value may cross to or from the host.
+
+Whatever the host supplies, random keys above all, goes into buffers that the graph only reads.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reprosum._libraries.torch import compat
+from reprosum._libraries.torch.tensors import to_numpy, view_of
+
+Key = tuple[int, int]
+
+_KEYS_A_PAGE = 256
+_ATTRIBUTE = "_reprosum_capture"
+
+
+def is_captured(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def may_hold(mask: Tensor) -> bool:
+    """Return mask.any(), or True where that cannot be asked."""
+    return is_captured(mask) or bool(mask.any())
+
+
+def defer_unless(condition: Tensor, error: type[Exception], text: str) -> None:
+    """Have the call that follows a replay raise, if the condition was false in that replay."""
+    from reprosum.cuda.scatter import faults
+
+    report = view_of((~condition.bool()).long().expand(2).contiguous())
+    faults.defer(report.gpu, report.address, (error, text))
+
+
+def _write(buffer: Tensor, values: Any) -> None:
+    target, values = view_of(buffer), np.ascontiguousarray(values)
+    target.gpu.write(target.address, values.ctypes.data, values.nbytes)
+
+
+class Capture:
+    """A graph's buffers. A replay draws the keys that running its ops one by one would draw."""
+
+    def __init__(self) -> None:
+        self.ordinal = torch.cuda.current_device()
+        self.constants: list[tuple[Tensor, Any]] = []
+        self.pages: list[Tensor] = []
+        self.draws: list[Callable[[], Key]] = []
+        self.slots: dict[Key, int] = {}
+        self.states: dict[torch.Generator, Tensor] = {}
+
+    @staticmethod
+    def _buffer(shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """In the graph's own pool, an earlier op of the same graph could overwrite it."""
+        with torch.cuda.stream(torch.cuda.default_stream(device)):
+            return torch.empty(shape, dtype=dtype, device=device)
+
+    def constant(self, x: Tensor, device: torch.device) -> Tensor:
+        buffer = self._buffer(x.shape, x.dtype, device)
+        if x.numel():
+            self.constants.append((buffer, to_numpy(x).copy()))
+        return buffer
+
+    def key(
+        self, draw: Callable[[], Key], generator: torch.Generator, device: torch.device
+    ) -> Tensor | None:
+        """Return where the two words of an op's key will be, or None if that cannot be known.
+
+        Checkpointing sets the generator back to draw a key again, so equal keys share a slot.
+        """
+        slot, drawn = len(self.draws), None
+        if generator.device.type == "cpu":
+            self.states.setdefault(generator, generator.get_state())
+            drawn = draw()
+        if drawn in self.slots:
+            slot = self.slots[drawn]
+        elif compat.running_node() is not None:  # perhaps it repeats a draw of another graph's
+            return None
+        else:
+            self.slots |= {} if drawn is None else {drawn: slot}
+            self.draws.append(draw)
+            if slot % _KEYS_A_PAGE == 0:
+                self.pages.append(self._buffer((_KEYS_A_PAGE, 2), torch.float64, device))
+        return self.pages[slot // _KEYS_A_PAGE][slot % _KEYS_A_PAGE]
+
+    def finish(self) -> None:
+        """Capturing ran nothing, so it leaves the generators as they were."""
+        for generator, state in self.states.items():
+            generator.set_state(state)
+        for buffer, values in self.constants:
+            _write(buffer, values)
+        if self.constants:  # a replay may be on another stream
+            torch.cuda.synchronize(self.ordinal)
+
+    def refresh(self) -> None:
+        from reprosum.cuda.runtime import driver, gpu
+
+        gpu.raise_posted_fault(driver.context_of(self.ordinal))
+        with compat.without_modes():
+            keys = np.array([draw() for draw in self.draws], np.float64)
+            for number, page in enumerate(self.pages):
+                _write(page, keys[number * _KEYS_A_PAGE :][:_KEYS_A_PAGE])
+
+
+_open: weakref.WeakKeyDictionary[Any, Capture] = weakref.WeakKeyDictionary()  # by graph
+
+
+def current() -> Capture | None:
+    """Return the capture that began in the mode, if there is just one."""
+    return next(iter(_open.values())) if len(_open) == 1 else None
+
+
+def _follow_graphs(kind: Any) -> None:
+    """These wrappers stay, since a graph may be replayed outside the mode."""
+    capture_end, replay = kind.capture_end, kind.replay
+
+    @functools.wraps(capture_end)
+    def end(graph: Any) -> None:
+        capture = vars(graph)[_ATTRIBUTE] = _open.pop(graph, None)
+        capture_end(graph)
+        if capture is not None:
+            with compat.without_modes():
+                capture.finish()
+
+    @functools.wraps(replay)
+    def refreshed(graph: Any) -> None:
+        if (capture := vars(graph).get(_ATTRIBUTE)) is not None:
+            capture.refresh()
+        replay(graph)
+
+    vars(refreshed)[_ATTRIBUTE] = True
+    kind.capture_end, kind.replay = end, refreshed
+
+
+def begin(original: Any, graph: Any, /, *arguments: Any, **options: Any) -> None:
+    """Stands in for CUDAGraph.capture_begin."""
+    if not hasattr(torch.cuda.CUDAGraph.replay, _ATTRIBUTE):
+        _follow_graphs(torch.cuda.CUDAGraph)
+    original(graph, *arguments, **options)
+    _open[graph] = Capture()
