@@ -13,6 +13,7 @@ from reprosum._libraries.choice import (
     is_tensor,
     lazy_library_of,
     library_of,
+    updated_once,
 )
 from reprosum._libraries.ndarrays import is_cupy
 from reprosum._libraries.protocol import Library
@@ -120,7 +121,7 @@ def scatter_add_(input: Any, dim: int, index: Any, src: Any, *, fold: int | None
     is_flat = getattr(input, "ndim", 0) == 1
     if is_flat and _are_defaults(dim, 1, fold) and add_few_rows(input, index, src):
         return input
-    return _add(input, index, src, Call.SCATTER_ADD, True, dim, 1, fold)
+    return updated_once(_add, (input, index, src), Call.SCATTER_ADD, True, dim, 1, fold)
 
 
 def index_add(
@@ -151,7 +152,7 @@ def index_add_(
     """Do `index_add` in place, and return `input`. After an error it is unchanged."""
     if _are_defaults(dim, alpha, fold) and add_few_rows(input, index, source):
         return input
-    return _add(input, index, source, Call.INDEX_ADD, True, dim, alpha, fold)
+    return updated_once(_add, (input, index, source), Call.INDEX_ADD, True, dim, alpha, fold)
 
 
 def _axis_of_src(dim: Any, axis: Any, ndim: int) -> int:
@@ -238,6 +239,18 @@ def scatter(
     return checked_once(_scatter, (src, index), dim, dim_size, reduce, dtype, fold, axis)
 
 
+def _segment_csr(src: Any, indptr: Any, dim: Any, reduce: Any, dtype: Any, axis: Any) -> Any:
+    library, kind = library_of(src), arguments.reduce(reduce)
+    src = library.operand(src, "src")
+    dim, src = _axis_of_src(dim, axis, src.ndim), _at_least_1d(src)
+    indptr = library.index(indptr, "indptr", src)
+    _require_1d(indptr, "indptr")
+    if indptr.shape[0] == 0:
+        raise ValueError("indptr is empty, but needs one more entry than there are segments")
+    result = _result_dtype(library, src, dtype, kind)
+    return library.scatter(Scatter(Call.SEGMENT_CSR, dim, None, 1, kind), None, src, indptr, result)
+
+
 def segment_csr(
     src: Any,
     indptr: Any,
@@ -255,15 +268,7 @@ def segment_csr(
     >>> reprosum.segment_csr([1.0, 2.0, 4.0, 8.0], [0, 2, 2, 3])
     array([3., 0., 4.])
     """
-    library, kind = library_of(src), arguments.reduce(reduce)
-    src = library.operand(src, "src")
-    dim, src = _axis_of_src(dim, axis, src.ndim), _at_least_1d(src)
-    indptr = library.index(indptr, "indptr", src)
-    _require_1d(indptr, "indptr")
-    if indptr.shape[0] == 0:
-        raise ValueError("indptr is empty, but needs one more entry than there are segments")
-    result = _result_dtype(library, src, dtype, kind)
-    return library.scatter(Scatter(Call.SEGMENT_CSR, dim, None, 1, kind), None, src, indptr, result)
+    return checked_once(_segment_csr, (src, indptr), dim, reduce, dtype, axis)
 
 
 def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:

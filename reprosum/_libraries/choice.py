@@ -26,9 +26,18 @@ def checked_once(function: Callable[..., Any], given: tuple[Any, ...], *options:
     return registry.shortcut(function, given, options)
 
 
+def updated_once(function: Callable[..., Any], given: tuple[Any, ...], *options: Any) -> Any:
+    """Do as checked_once, for a function that changes its first operand and returns it."""
+    if not (is_tensor(given[0]) and given[0].is_cuda):
+        return function(*given, *options)
+    import reprosum._libraries.torch.in_place as in_place
+
+    return in_place.shortcut(function, given, options)
+
+
 def add_few_rows(target: Any, index: Any, src: Any) -> bool:
     """Say whether a small index_add_ along the first axis could be done without any checks."""
-    if not is_tensor(target):
+    if not (is_tensor(target) and target.is_cpu):
         return False
     import reprosum._libraries.torch.in_place as in_place
 

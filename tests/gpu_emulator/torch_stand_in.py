@@ -25,7 +25,7 @@ def tensors_on_gpu(machine, ordinal, is_checked=True):
     changes = {
         "is_cuda": True,
         "is_cpu": False,
-        "get_device": lambda x: ordinal,
+        "get_device": ordinal.__index__,
     } | ({"data_ptr": data_ptr} if is_checked else {})
     with (
         mock.patch.multiple(torch.Tensor, **changes),

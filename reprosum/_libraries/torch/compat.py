@@ -126,7 +126,9 @@ running_node = _private("_C._current_autograd_node")
 next_node_number = _private("_C._autograd._get_sequence_nr")
 LeafNode = _private("_C._functions.AccumulateGrad")
 has_slot, get_slot = _private("_C._is_key_in_tls"), _private("_C._get_obj_in_tls")
-set_slot, clear_slot = _private("_C._stash_obj_in_tls"), _private("_C._remove_obj_from_tls")
+set_slot = _private("_C._stash_obj_in_tls")
+# torch 2.11 cannot empty a slot.
+clear_slot = getattr(torch._C, "_remove_obj_from_tls", lambda name: set_slot(name, None))
 
 # These are used in place, as attributes of torch's objects.
 for _path in (

@@ -1,5 +1,6 @@
 """Does for CUDA tensors what planned.py does for the CPU's: a repeated call skips its Python."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -58,8 +59,13 @@ def _stand_ins(given: Sequence[Any]) -> tuple[list[Any], list[range]]:
     return chosen, regions
 
 
+def _like(x: Tensor) -> Callable[[], Tensor]:
+    form = tuple(x.shape), x.stride()
+    return functools.partial(torch.empty_strided, *form, dtype=x.dtype, device=x.device)
+
+
 def _prepare(gpu: TorchGpu, function: Callable[..., Any], given: Any, options: Any) -> Any:
-    """Return the plan, whether the result is a tuple, and the form of each of its members."""
+    """Return the plan, whether the result is a tuple, and what allocates each of its members."""
     tensors, outs = [x for x in given if isinstance(x, Tensor)], []
     if not is_immutable(options) or any(x.is_complex() or not x.numel() for x in tensors):
         return None
@@ -82,39 +88,36 @@ def _prepare(gpu: TorchGpu, function: Callable[..., Any], given: Any, options: A
     plan = plans.record(gpu, call, regions, sum(x is not None for x in given) - len(tensors))
     if plan is None:
         return None
-    forms = [None if x is None else (tuple(x.shape), x.stride(), x.dtype) for x in members()]
-    return plan, isinstance(outs[0], tuple), forms
+    return plan, isinstance(outs[0], tuple), [None if x is None else _like(x) for x in members()]
 
 
 def run(function: Callable[..., Any], given: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
     """Keep to the terms of planned.run."""
-    key, starts, numbers = [function, options, *map(type, options)], [], []
+    key, starts, numbers, found = [function, options, *map(type, options)], [], [], None
     try:
         for x in given:
             if isinstance(x, Tensor):
                 if not x.is_cuda or x.is_neg():
                     raise TypeError
-                key += x.shape, x.stride(), x.dtype, x.get_device()
+                key += x.shape, x.stride(), x.dtype, x.device
                 starts.append((tensor := x).data_ptr())
             elif x is None:
                 key.append(None)
             else:
                 key.append(float)
                 numbers.append(float(x))
-        hash(options)
     except (RuntimeError, TypeError):  # as in planned.run
         starts = [0]
-    if 0 in starts or recording.current.recording:
-        return function(*given, *options)
-    gpu = TorchGpu(tensor)
-    found = plans.known(gpu, tuple(key), lambda: _prepare(gpu, function, given, options))
+    if 0 not in starts and not recording.current.recording:
+        gpu = TorchGpu(tensor)
+        found = plans.known(gpu, tuple(key), _prepare, function, given, options)
     if found is None:
         return function(*given, *options)
-    (plan, is_tuple, forms), outs = found, []
-    for form in forms:
-        outs.append(form and torch.empty_strided(*form[:2], dtype=form[2], device=gpu.device))
-        if form:
-            starts.append(outs[-1].data_ptr())
+    (plan, is_tuple, allocators), outs = found, []
+    for allocate in allocators:
+        outs.append(out := allocate and allocate())
+        if allocate:
+            starts.append(out.data_ptr())
     if not plan.run(gpu, starts, numbers):
         return function(*given, *options)
-    return tuple(outs) if is_tuple else outs[0]
+    return tuple(outs) if is_tuple else out

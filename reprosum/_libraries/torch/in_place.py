@@ -11,8 +11,8 @@ from reprosum._engine import overlap
 from reprosum._engine import scatters as engine
 from reprosum._jobs.dtypes import AnyArray
 from reprosum._jobs.scatter import Scatter
-from reprosum._libraries.torch import compat, scatters
-from reprosum._libraries.torch.registry import is_eager, needs_grad
+from reprosum._libraries.torch import compat, planned, scatters
+from reprosum._libraries.torch.registry import Op, is_eager, needs_grad
 from reprosum._libraries.torch.tensors import NUMPY_DTYPES, address_of, view_of
 from reprosum.cpu.scatter import few
 
@@ -81,12 +81,12 @@ def _for_few(table: Any, source: Any, index: Any, *dtypes: torch.dtype) -> Any:
 
 
 def add_few_rows(target: Tensor, index: Any, src: Any, alpha: float = 1.0) -> bool:
-    """Try index_add_ along the first axis, on unchecked operands. Say whether it is done."""
+    """Try index_add_ along a CPU tensor's first axis, unchecked. Say whether it is done."""
     if index is None or src is None or not is_eager(target, index, src) or needs_grad(target, src):
         return False
     try:
         run = _for_few(target.shape, src.shape, index.shape, target.dtype, src.dtype, index.dtype)
-        if run is None or not (target.is_cpu and src.is_cpu and index.is_cpu):
+        if run is None or not (src.is_cpu and index.is_cpu):
             return False
         table, terms, entries = address_of(target), address_of(src), address_of(index)
     except RuntimeError:  # sparse or nested
@@ -116,3 +116,33 @@ def update(job: Scatter, target: Tensor, src: Tensor, index: Tensor) -> None:
     else:
         _write(target, src, index, job)
         torch.autograd.graph.increment_version(target)
+
+
+def _have_own_storage(target: Tensor, index: Tensor, src: Tensor) -> bool:
+    try:
+        own = target.untyped_storage()
+        start, size = own.data_ptr(), own.nbytes()
+        for other in index.untyped_storage(), src.untyped_storage():
+            if -other.nbytes() < other.data_ptr() - start < size:
+                return False
+    except (AttributeError, RuntimeError):  # None, or sparse
+        return False
+    return True
+
+
+def _unversioned(target: Tensor, index: Tensor, src: Tensor, function: Op, *options: Any) -> Any:
+    """Recording a plan changes no value, so it must not change the version either."""
+    with compat.without_python_dispatch():  # or the plan's watcher would make the call not eager
+        function(target.data, index, src, *options)
+    return ()
+
+
+def shortcut(function: Op, given: tuple[Any, ...], options: tuple[Any, ...]) -> Tensor:
+    """Do as registry.shortcut, for a function that updates its first operand, which is on a GPU."""
+    target: Tensor = given[0]
+    is_plain = is_eager(*given) and not (needs_grad(*given) or target.is_inference())
+    if not (is_plain and _have_own_storage(*given)):
+        return function(*given, *options)
+    planned.run(_unversioned, given, (function, *options))
+    torch.autograd.graph.increment_version(target)
+    return target

@@ -8,6 +8,7 @@ import numpy as np
 
 from reprosum.cuda.common.arrays import DeviceArray
 from reprosum.cuda.runtime import plans
+from reprosum.cuda.runtime.gpu import Gpu
 from reprosum.cuda.runtime.recording import current
 
 Function = TypeVar("Function", bound=Callable[..., DeviceArray | None])
@@ -24,14 +25,13 @@ def _described(x: Any) -> Any:
     return (x, *map(type, x)) if isinstance(x, tuple) else (x, type(x))
 
 
-def _prepare(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def _prepare(gpu: Gpu, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     given, regions, results = list(arguments), list[range](), []
     for at, x in enumerate(arguments):
         if type(x) is DeviceArray:
             start = (len(regions) + 1) * _REGION
             regions.append(range(start, start + _REGION))
             given[at] = x.restrided(x.shape, x.strides, start + _REGION // 2 - (x.address & ~7))
-            gpu = x.gpu
 
     def call() -> list[range]:
         out = function(*given)
@@ -51,7 +51,7 @@ def planned(function: Function) -> Function:
         gpu, found = arrays[0].gpu, None
         if current.recording is None:
             signature = function, *map(_described, arguments)
-            found = plans.known(gpu, signature, lambda: _prepare(function, arguments))
+            found = plans.known(gpu, signature, _prepare, function, arguments)
         if found is None:
             return function(*arguments)
         (plan, result), out = found, None

@@ -6,7 +6,7 @@ cuda.core could launch kernels, but it would convert every argument at each laun
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 from cuda.bindings import driver as api
@@ -99,9 +99,12 @@ def launch_words(parameters: bytes) -> Any:
     return words
 
 
-def launch(stream: int, function: Any, blocks: int, threads: int, words: int) -> None:
-    if status := api.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, 0, words)[0]:
-        _fail("cuLaunchKernel", status)
+def launch(stream: int, launches: Iterable[tuple[Any, int, int, int]]) -> None:
+    """Each is a function, its blocks, the threads in a block, and the address of its words."""
+    queue = api.cuLaunchKernel
+    for function, blocks, threads, words in launches:
+        if status := queue(function, blocks, 1, 1, threads, 1, 1, 0, stream, 0, words)[0]:
+            _fail("cuLaunchKernel", status)
 
 
 def fill(stream: int, address: int, byte: int, size: int) -> None:

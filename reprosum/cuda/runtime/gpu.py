@@ -79,7 +79,7 @@ class Gpu(ABC):
         function = kernel.loaded_in(self.context)
         words = driver.launch_words(kernel.parameters.pack(*values))
         with self.context:
-            driver.launch(self.stream, function, blocks, THREADS, ctypes.addressof(words))
+            driver.launch(self.stream, [(function, blocks, THREADS, ctypes.addressof(words))])
 
     def sweep(self, kernel: Kernel, count: int, *arguments: Any) -> None:
         """Launch a kernel whose threads share out that many elements by own_range()."""

@@ -76,7 +76,9 @@ class Plan:
         regions = _Regions(recording, outer)
         self.scratch, self.zeros = regions.size, regions.zeros
         self.steps: list[tuple[Any, ...]] = []
-        self.addresses: list[tuple[Any, int, int, int]] = []  # words, position, region, offset
+        # For each region, the start that is packed now, and (words, position, offset) of its uses.
+        self.starts = [0] * (len(outer) + 1)
+        self.uses: list[list[tuple[Any, int, int]]] = [[] for _ in self.starts]
         self.numbers: list[tuple[Any, int, int]] = []  # words as floats, position, which number
         self.check: Place | None = None
         self.lock = threading.Lock()  # the words are shared, and a launch lets other threads run
@@ -103,13 +105,25 @@ class Plan:
         described = zip(parameters.format, step.values, strict=True)
         for at, (code, value) in enumerate(described, FIRST_PARAMETER):
             if code == ADDRESS_CODE and value:
-                self.addresses.append((raw.cast("Q"), at, *regions.place_of(value)))
+                region, offset = regions.place_of(value)
+                self.uses[region].append((raw.cast("Q"), at, offset))
             elif code == "d" and value in numbers:
                 self.numbers.append((raw.cast("d"), at, numbers.index(value)))
             elif code == "q" and any(value in x for x in (*regions.outer, *regions.offsets)):
                 raise Unplannable  # it may be an address that lacks the annotation
         launch = step.kernel.loaded_in(context), step.blocks, THREADS, ctypes.addressof(words)
-        self.steps.append((Launch, launch, words))
+        if not self.steps or self.steps[-1][0] is not Launch:
+            self.steps.append((Launch, [], []))
+        self.steps[-1][1].append(launch)
+        self.steps[-1][2].append(words)  # to keep them alive
+
+    def _move_to(self, starts: list[int]) -> None:
+        for region, start in enumerate(starts):
+            if start != self.starts[region]:
+                self.starts[region] = 0  # in case of an interrupt
+                for words, at, offset in self.uses[region]:
+                    words[at] = start + offset
+                self.starts[region] = start
 
     def run(self, gpu: Gpu, starts: list[int], numbers: Sequence[float]) -> bool:
         """Queue the call, given where its operands and results start. Say whether it is done.
@@ -125,13 +139,13 @@ class Plan:
             if self.zeros:
                 driver.fill(stream, scratch, 0, self.zeros)
             with self.lock:
-                for words, at, region, offset in self.addresses:
-                    words[at] = starts[region] + offset
+                if starts != self.starts:
+                    self._move_to(starts)
                 for words, at, which in self.numbers:
                     words[at] = numbers[which]
                 for kind, step, place in self.steps:
                     if kind is Launch:
-                        driver.launch(stream, *step)
+                        driver.launch(stream, step)
                     elif kind is Fill:
                         driver.fill(stream, starts[place[0]] + place[1], step.byte, step.size)
                     else:
@@ -165,10 +179,13 @@ def record(
     return None
 
 
-def known(gpu: Gpu, signature: Any, prepare: Callable[[], Any]) -> Any:
-    """Return what prepare() gave for this signature, once that has been seen before; or None."""
+def known(gpu: Gpu, signature: Any, prepare: Callable[..., Any], *arguments: Any) -> Any:
+    """Return prepare(gpu, *arguments), remembered, if this signature is not new; or else None."""
     entries = gpu.context.plans
-    entry = entries.get(signature, 0)
+    try:
+        entry = entries.get(signature, 0)
+    except TypeError:  # an option is unhashable
+        return None
     if type(entry) is not int:
         return entry
     if len(entries) >= _MAX_ENTRIES:
@@ -176,5 +193,5 @@ def known(gpu: Gpu, signature: Any, prepare: Callable[[], Any]) -> Any:
     if entry < CALLS_BEFORE_PLANNING:
         entries[signature] = entry + 1
         return None
-    entry = entries[signature] = prepare()
+    entry = entries[signature] = prepare(gpu, *arguments)
     return entry
