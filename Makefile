@@ -27,11 +27,12 @@ test: $(READY)
 test-quick: $(READY)
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow" --hypothesis-profile=quick $(ARGS)
 
-# The versions on today's GPU machines, which need no GPU to compile and emulate.
+# The versions on today's GPU machines, which need no GPU to compile and emulate. It takes 7 GB.
 test-gpu-stack:
 	$(STACK_PYTHON) -m venv $(STACK)
 	$(STACK)/bin/pip install --quiet -r requirements-gpu-stack.txt
-	NUMBA_CACHE_DIR=$(STACK)/cache $(STACK)/bin/python -m pytest -q tests/cuda
+	NUMBA_CACHE_DIR=$(STACK)/cache $(STACK)/bin/python -m reprosum selftest
+	NUMBA_CACHE_DIR=$(STACK)/cache $(STACK)/bin/python -m pytest -q -n 2 --dist loadfile tests/cuda
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -53,10 +54,7 @@ bench-cliffs: $(READY)
 
 # .venv has no CUDA torch, so this runs in the machine's own Python. docs/cuda.md lists its needs.
 bench-gpu:
-	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'there is no GPU')"
-	$(PYTHON) -m reprosum selftest
-	$(PYTHON) -m pytest -q -m gpu tests/api/test_backends.py tests/libraries/test_cuda_torch.py
-	$(PYTHON) -m benchmarks.gpu $(ARGS)
+	$(PYTHON) -m tools.gpu_check $(ARGS)
 
 # Every float32 input of the correctly rounded functions. It takes about ten minutes.
 sweep: $(READY)

@@ -11,6 +11,7 @@ from benchmarks import (
     batches,
     distributed,
     everyday,
+    gpu_costs,
     harness,
     layouts,
     mode,
@@ -37,6 +38,8 @@ def main(pattern: str = "") -> None:
         if re.search(pattern, name):
             run()
     print(f"\n{harness.met.count(False)} of {len(harness.met)} rows missed their target")
+    if re.search(pattern, "GPU counts"):
+        gpu_costs.main()
     if re.search(pattern, "startup"):
         startup.run()
 

@@ -2,12 +2,15 @@
 
 import collections
 import math
+import subprocess
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 import reprosum as rs
+from benchmarks import gpu_code
 from tests.gpu_emulator import emulated_gpu
 
 TERMS = 1 << 18
@@ -46,7 +49,7 @@ def measure(name: str, terms: int) -> collections.Counter[str]:
 
 def table() -> str:
     lines = [
-        "| Call | Launches | Host reads | Atomics a term | Bytes a term |",
+        "| Call | Launches | Waits | Atomics a term | Bytes a term |",
         "|---|---|---|---|---|",
     ]
     for name in CALLS:
@@ -60,5 +63,33 @@ def table() -> str:
     return "\n".join(lines)
 
 
+def waits_to_take_gradients(parameters: int) -> int:
+    import torch
+
+    import reprosum.torch as rt
+
+    leaves = [torch.zeros(100, requires_grad=True) for _ in range(parameters)]
+    for leaf in leaves:
+        leaf.grad = torch.randn(100)
+    with emulated_gpu() as gpu, gpu.tensors():
+        rt.GradAccumulator(leaves).add()
+        return gpu.counts["host_reads"] + gpu.counts["device_waits"]
+
+
+def main() -> None:
+    print(f"\nCounted without a GPU, on the emulator and in the machine code:\n\n{table()}\n")
+    print("| Counted | Count | Target |\n|---|---|---|")
+    for name, form, target in (
+        ("1-D", (True, False), 50),
+        ("1-D mean", (True, True), ""),
+        ("rows of 2 to 15", (False, False), ""),
+    ):
+        count = gpu_code.instructions_a_term(*form)
+        print(f"| sm_90 instructions a term, float32 scatter, {name} | {count:.1f} | {target} |")
+    print(f"| Waits in `GradAccumulator.add`, 20 parameters | {waits_to_take_gradients(20)} | 1 |")
+    print("\n| Case | reprosum | Peer | Ratio | Target |\n|---|---|---|---|---|", flush=True)
+    subprocess.run([sys.executable, "-m", "benchmarks.gpu_host"], check=True)  # it stubs the driver
+
+
 if __name__ == "__main__":
-    print(table())
+    main()

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib
 from types import SimpleNamespace
 from unittest import mock
 
@@ -23,6 +24,35 @@ TIGHT = {
     "sums.ladder": {"MIN_RUN": 2, "LONG_AXIS": 4},
     "statistics.strategy": {"MAX_STATES": 200, "MAX_OUTPUTS": 300},
 }
+_BY_ATOMICS = {"scatter.strategy": {"GATHERED_FROM": 2**62}}
+_GATHERED = {"scatter.strategy": {"GATHERED_FROM": 1}}
+# Settings that send scatters down one route each.
+GPU_ROUTES = {
+    "tables": _BY_ATOMICS | {"scatter.table": {"QUICK_FROM": 2**62}},
+    "quick": _BY_ATOMICS | {"scatter.table": {"QUICK_FROM": 0}},
+    "hubs": _BY_ATOMICS | {"scatter.table": {"QUICK_FROM": 0, "HUBS_FROM": 0}},
+    "unlinked": _BY_ATOMICS | {"scatter.table_pass": {"MAX_LINKED": 0}},
+    "tiled": _BY_ATOMICS | {"scatter.table_pass": {"MAX_LINKED": 0, "TABLE_ALLOWANCE": 1 << 11}},
+    "gathered": _GATHERED | {"scatter.gather_pass": {"MIN_CHUNKS": 2**62}},
+    "chunked": _GATHERED | {"scatter.gather_pass": {"CHUNK_BITS": 2, "MIN_CHUNKS": 1}},
+    "sparse": {"scatter.strategy": {"SPARSE_FROM": 0, "SPARSE_RATIO": 0}},
+}
+
+
+@contextlib.contextmanager
+def forced(settings):
+    """A plan that was made under other settings would go round these."""
+    with contextlib.ExitStack() as stack:
+        for module, changes in settings.items():
+            stack.enter_context(mock.patch.multiple(f"reprosum.cuda.{module}", **changes))
+        plans = importlib.import_module("reprosum.cuda.runtime.plans")
+        known, label = plans.known, repr(settings)
+        stack.enter_context(
+            mock.patch.object(
+                plans, "known", lambda gpu, key, *rest: known(gpu, (label, key), *rest)
+            )
+        )
+        yield
 
 
 def on_hardware(*names):
@@ -39,7 +69,8 @@ BACKENDS += on_hardware("cupy-4", "cupy-5-tight")
 
 
 class Backend:
-    def __init__(self, seed, to_device, to_host):
+    def __init__(self, seed, to_device, to_host, gpu=None):
+        self.gpu = gpu  # the emulated one
         self.kinds = list(KINDS)[seed % 2 :: 2] if seed < 3 else list(KINDS)  # to save time
         self.rng, self.to_device, self.to_host = np.random.default_rng(seed), to_device, to_host
 
@@ -82,7 +113,7 @@ def open_backend(name):
             gpu = stack.enter_context(
                 emulated_gpu(int(options[0]), multiprocessors=int(options[0]))
             )
-            moves = gpu.to_device, gpu.to_host
-        for module, changes in TIGHT.items() if "tight" in options else ():
-            stack.enter_context(mock.patch.multiple(f"reprosum.cuda.{module}", **changes))
+            moves = gpu.to_device, gpu.to_host, gpu
+        for option in options[1:]:
+            stack.enter_context(forced(TIGHT if option == "tight" else GPU_ROUTES[option]))
         yield Backend(int(options[0]), *moves)

@@ -80,10 +80,10 @@ def test_a_fused_multiply_add(fused_by, monkeypatch):
     x, link = 1 + 2.0**-30, jit.link
     assert run(square_less_one, np.array([x]), 0)[0] == x * x - 1
 
-    def link_loosely(code, is_ptx, capability, option):
+    def link_loosely(code, made, capability, **options):
         if fused_by == "NVVM":
-            return link(code, is_ptx, capability)
-        ptx = link(code, is_ptx, capability, option)[0].replace(b".rn.f64", b".f64")
+            return link(code, made, capability, **options | {"fma": None})
+        ptx = link(code, made, capability, **options)[0].replace(b".rn.f64", b".f64")
         assert re.search(FUSABLE, ptx.decode())
         return ptx, ""
 

@@ -1,5 +1,6 @@
 """Calls and whole training steps in a CUDA graph, on the emulator and on a real GPU."""
 
+import warnings
 from unittest import mock
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import reprosum as rs
 import reprosum.torch as rt
-from tests import models, oracle
+from tests import oracle
 from tests.backends import on_hardware
 from tests.gpu_emulator import emulated_gpu
 from tests.helpers import assert_same_bits, hard
@@ -38,9 +39,9 @@ def captured(call):
 
 
 def _graph_network(kind, device, **options):
-    model = getattr(models.graph_models, kind)(
-        16, 16, 2, dropout=0.2, add_self_loops=False, **options
-    )
+    with warnings.catch_warnings(action="ignore"):  # a GPU's machine may lack it
+        graph_models = pytest.importorskip("torch_geometric.nn.models")
+    model = getattr(graph_models, kind)(16, 16, 2, dropout=0.2, add_self_loops=False, **options)
     model, x = model.to(device), torch.randn(30, 16).to(device)
     edges, labels = torch.randint(30, (2, 200)).to(device), torch.randint(16, (30,)).to(device)
     return model, lambda: functional.cross_entropy(model(x, edges), labels)
@@ -81,25 +82,37 @@ BUILDERS = {
 }
 
 
+def train(name, device, is_captured=False, capturable=True):
+    with rt.reproducible():
+        torch.manual_seed(0)
+        model, loss = BUILDERS[name](device)
+        optimiser = torch.optim.AdamW(model.parameters(), 0.01, capturable=capturable)
+        optimiser._warned_capturable_if_run_uncaptured = True
+
+        def step():
+            optimiser.zero_grad()
+            loss().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimiser.step()
+
+        step()
+        step = captured(step)[0].replay if is_captured else step
+        return [(step(), rt.fingerprint(model))[1] for _ in range(2)]
+
+
+@pytest.fixture(scope="module")
+def on_the_cpu():
+    return train("mixed", "cpu", capturable=False)
+
+
+def test_training_gives_the_cpus_bits(on_the_cpu, device):
+    assert train("mixed", device, capturable=False) == on_the_cpu
+
+
 @pytest.mark.parametrize("name", BUILDERS)
 def test_replays_train_to_the_bits_of_eager_steps(device, name):
-    def train(is_captured):
-        with rt.reproducible():
-            torch.manual_seed(0)
-            model, loss = BUILDERS[name](device)
-            optimiser = torch.optim.AdamW(model.parameters(), 0.01, capturable=True)
-            optimiser._warned_capturable_if_run_uncaptured = True
-
-            def step():
-                models.step(model, loss, optimiser)
-
-            step()
-            step = captured(step)[0].replay if is_captured else step
-            hashes = [(step(), rt.fingerprint(model))[1] for _ in range(2)]
-        return hashes
-
-    eager = train(False)
-    assert train(True) == eager and len(set(eager)) == 2
+    eager = train(name, device)
+    assert train(name, device, is_captured=True) == eager and len(set(eager)) == 2
 
 
 def test_each_replay_draws_anew_even_outside_the_mode(device):

@@ -34,6 +34,9 @@ class EmulatedGpu:
     def launches(self):
         return self.counts["launches"]
 
+    def ran(self, name):
+        return any(name in entry for entry in self.machine.kernels_run)
+
     def to_device(self, x, ordinal=0):
         """Return a copy with the same strides."""
         with self.cupy.cuda.Device(ordinal):

@@ -34,7 +34,7 @@ class Draw(NamedTuple):
 
     def scatter(self, dtype: Any) -> tuple[np.ndarray, int, np.ndarray, np.ndarray]:
         base, dim, index, src = cases.draw_scatter(self.rng, self.kind, stored_as(dtype), self.most)
-        return base, dim, index.astype(pick(self.rng, ["i8", "i8", "u1"])), src.view(dtype)
+        return base, dim, index.astype(pick(self.rng, ["i8", "i8", "i4", "u1"])), src.view(dtype)
 
 
 def reduction(draw: Draw) -> Call:

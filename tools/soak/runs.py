@@ -19,7 +19,7 @@ from reprosum.cpu.common import finish
 from reprosum.cpu.runtime.elements import NATIVE_FLOAT64
 from reprosum.cpu.sums import ladder
 from tests import fusions, oracle, replays, routes
-from tests.backends import open_backend
+from tests.backends import GPU_ROUTES, open_backend
 from tests.cases import pick, writable
 from tests.helpers import KINDS, LAYOUTS, ROOT, assert_same_bits, fenced
 from tests.sweep import runs as sweeps
@@ -70,7 +70,9 @@ def with_bounds_checking(seed: int) -> int:
 
 
 def on_emulator(seed: int) -> int:
-    with open_backend(f"emulator-{1 + seed % 3}" + "-tight" * (seed % 2)) as backend:
+    """Each batch forces one way of scattering, or makes all limits tight, or does neither."""
+    routes = ["", "", "-tight", "-tight", "-tight", *(f"-{name}" for name in GPU_ROUTES)]
+    with open_backend(f"emulator-{1 + seed % 3}{routes[seed % len(routes)]}") as backend:
         return sum(run_case(seed, number, backend, None) for number in range(BATCH))
 
 

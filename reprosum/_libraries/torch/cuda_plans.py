@@ -17,7 +17,7 @@ _ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty", "set_", "_un
 
 def _is_view(out: Any, x: Tensor) -> bool:
     """By their schemas `to` and `reshape` give views, but they may copy."""
-    first = out[0] if isinstance(out, list) else out
+    first: Tensor = out[0] if isinstance(out, list) else out
     return first.untyped_storage().data_ptr() == x.untyped_storage().data_ptr()
 
 

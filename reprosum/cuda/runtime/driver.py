@@ -94,7 +94,7 @@ def launch_words(parameters: bytes) -> Any:
     """Return the array whose address launch() takes. Each parameter has eight bytes."""
     words = (ctypes.c_uint64 * (FIRST_PARAMETER + len(parameters) // 8))()
     first = ctypes.addressof(words) + 8 * FIRST_PARAMETER
-    words[:FIRST_PARAMETER] = _BUFFER, first, _BUFFER_SIZE, first - 8, _END, len(parameters)
+    words[:FIRST_PARAMETER] = [_BUFFER, first, _BUFFER_SIZE, first - 8, _END, len(parameters)]
     ctypes.memmove(first, parameters, len(parameters))
     return words
 

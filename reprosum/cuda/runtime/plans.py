@@ -53,6 +53,10 @@ class _Regions:
     def _is_cleared(self, block: range) -> bool:
         return Fill(block.start, 0, len(block)) in self.cleared
 
+    def hold(self, address: int) -> bool:
+        """It is a plain int, since a range is searched for anything else one member at a time."""
+        return any(address in region for region in (*self.outer, *self.offsets))
+
     def place_of(self, address: int) -> Place:
         for number, region in enumerate(self.outer):
             if address in region:
@@ -105,11 +109,11 @@ class Plan:
         described = zip(parameters.format, step.values, strict=True)
         for at, (code, value) in enumerate(described, FIRST_PARAMETER):
             if code == ADDRESS_CODE and value:
-                region, offset = regions.place_of(value)
+                region, offset = regions.place_of(int(value))
                 self.uses[region].append((raw.cast("Q"), at, offset))
             elif code == "d" and value in numbers:
                 self.numbers.append((raw.cast("d"), at, numbers.index(value)))
-            elif code == "q" and any(value in x for x in (*regions.outer, *regions.offsets)):
+            elif code == "q" and regions.hold(int(value)):
                 raise Unplannable  # it may be an address that lacks the annotation
         launch = step.kernel.loaded_in(context), step.blocks, THREADS, ctypes.addressof(words)
         if not self.steps or self.steps[-1][0] is not Launch:

@@ -45,7 +45,8 @@ def fill(work: Work, source: DeviceArray) -> None:
         listed = 0 if order is None else order.address, positions, CHUNK_BITS, levels
         return Rows._make((*views, *strides, *listed, walks.code_of(work.out.dtype), to_stop))
 
-    for level, count in enumerate(counts if totals is not None else ()):
+    for level, count in enumerate(counts):
+        assert totals is not None
         out = totals[:, sum(counts[:level]) :][:, :count]
         numbers = DeviceArray(gpu, None, 0, np.dtype(np.uint8), out.shape, (0, 1, 0, 0))
         shape, result, chunks, *views = walks.walk(out, numbers, *tops(out.shape))
@@ -57,5 +58,5 @@ def fill(work: Work, source: DeviceArray) -> None:
     wrapping = work.wrapping_alpha() if is_integral(work.out.dtype) else 0
     parts = (1.0, 0.0) if is_integral(work.out.dtype) else (alpha.real, alpha.imag)
     factor = Alpha(*parts, isinstance(alpha, complex), can_scale(alpha), wrapping)
-    arguments = outputs, first, rows_of(views, len(counts)), factor
-    gpu.launch(gathering.gather_cells, work.out.size, *arguments)
+    rows = rows_of(views, len(counts))
+    gpu.launch(gathering.gather_cells, work.out.size, outputs, first, rows, factor)

@@ -166,7 +166,8 @@ def kernel_of(is_flat: bool, source_code: int, index_code: int) -> Kernel:
             add_term(stream, bins, number + turn * step)
 
     layout = "flat" if is_flat else "rows"
-    add_quickly.__name__ = f"add_{layout}_{SOURCES[source_code]}_by_{INDICES[index_code]}"
+    name = f"add_{layout}_{SOURCES[source_code]}_by_{INDICES[index_code]}"
+    add_quickly.__name__ = add_quickly.__qualname__ = name  # for the cache, and for profilers
     return Kernel(add_quickly)
 
 

@@ -1,0 +1,79 @@
+"""What torch does differently on a GPU, as far as that shows without one."""
+
+import json
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import reprosum.torch as rt
+from reprosum.torch._collectives import require_agreement
+from tests.gpu_emulator import emulated_gpu
+from tests.helpers import assert_same_bits, run_python
+
+
+def test_a_training_step_on_fake_cuda_tensors_reaches_no_op_of_its_own():
+    printed = run_python("from tests import fake_cuda; fake_cuda.print_differences()")
+    in_the_mode, outside = json.loads(printed.splitlines()[-1])
+    assert in_the_mode == {name: [] for name in in_the_mode} and "LSTM" in in_the_mode
+    assert "aten.native_dropout.default" in outside
+
+
+def test_recurrent_weights_are_not_laid_out_for_cudnn():
+    layer = torch.nn.LSTM(2, 2)
+    with (
+        emulated_gpu() as gpu,
+        gpu.tensors(),
+        mock.patch("torch.backends.cudnn.is_acceptable", side_effect=AssertionError("asked")),
+    ):
+        with rt.reproducible():
+            layer.float()  # as .cuda() does, this ends by flattening
+        with pytest.raises(AssertionError, match="asked"):
+            layer.float()
+
+
+@pytest.mark.parametrize(("backends", "wanted"), [("cuda:nccl", "cuda"), ("cpu:gloo", "cpu")])
+def test_a_group_whose_backend_reads_undefined(backends, wanted):
+    """It was made without naming one, so only its configuration tells what it can carry."""
+    answers = {"get_backend": "undefined", "get_backend_config": backends, "get_world_size": 1}
+    with (
+        mock.patch.multiple(dist, **{k: mock.Mock(return_value=v) for k, v in answers.items()}),
+        mock.patch("torch.empty_like", side_effect=StopIteration) as allocate,
+        pytest.raises(StopIteration),
+    ):
+        require_agreement("", None, torch.device("cpu"), None)
+    assert allocate.call_args.kwargs["device"].type == wanted
+
+
+def test_taking_gradients_waits_once_however_many_parameters():
+    generator = torch.Generator().manual_seed(0)
+    parts = [torch.randn(3, size, generator=generator) for size in (5, 70, 1, 300, 12)]
+
+    def accumulated(after_each_add):
+        parameters = [torch.zeros(x.shape[1], requires_grad=True) for x in parts]
+        grads = rt.GradAccumulator(parameters)
+        for turn in range(3):
+            for parameter, x in zip(parameters, parts, strict=True):
+                parameter.grad = x[turn] * 1000**turn
+            grads.add()
+            after_each_add()
+        grads.finish()
+        return torch.cat([x.grad for x in parameters])
+
+    waits = []
+    with emulated_gpu(seed=1) as gpu, gpu.tensors():
+        got = accumulated(
+            lambda: waits.append(gpu.counts["host_reads"] + gpu.counts["device_waits"])
+        )
+    assert waits == [1, 2, 3]
+    assert_same_bits(got, accumulated(lambda: None))
+
+
+def test_a_whole_batch_refuses_emulated_float64_products(monkeypatch):
+    from reprosum.torch._batch.bins import require_true_float64
+
+    monkeypatch.setenv("CUBLAS_EMULATE_DOUBLE_PRECISION", "1")
+    require_true_float64(torch.ones(1))
+    with emulated_gpu() as gpu, gpu.tensors(), pytest.raises(RuntimeError, match="CUBLAS_EMULATE"):
+        require_true_float64(torch.ones(1))
