@@ -26,6 +26,7 @@ class Race:
     theirs: Call
     target: float | None = None  # the most for our time over torch's default
     deterministic_target: float | None = None  # and over its deterministic mode
+    is_replay: bool = False  # then that mode could change nothing
 
 
 def scatters(dtype: torch.dtype) -> Iterator[Race]:
@@ -85,7 +86,8 @@ def training(dtype: torch.dtype) -> Iterator[Race]:
         yield Race(f"GCN step, {edges} edges", rt.reproducible()(ours), theirs, 2.5)
         with rt.reproducible():
             replay = _replay_of(ours)
-        yield Race(f"GCN step, {edges} edges, in a CUDA graph", replay, _replay_of(theirs), 2.5)
+        name = f"GCN step, {edges} edges, in a CUDA graph"
+        yield Race(name, replay, _replay_of(theirs), 2.5, is_replay=True)
 
 
 def reductions(dtype: torch.dtype) -> Iterator[Race]:
@@ -139,7 +141,7 @@ def deterministic_time(call: Call) -> float | None:
 
 def compared(ours: float, theirs: float | None, target: float | None) -> str:
     if theirs is None:
-        return "raises | "
+        return "none | "
     verdict = f" ({target:.2f}{'' if ours <= target * theirs else ', MISSED'})" if target else ""
     return f"{show(theirs)} | {ours / theirs:.2f}{verdict}"
 
@@ -163,16 +165,15 @@ def main(pattern: str = "") -> None:
     print("| Case | reprosum | torch | Ratio (target) | Deterministic | Ratio (target) |")
     print("|---|---|---|---|---|---|")
     for dtype in torch.float32, torch.float64:
-        for group in scatters, reductions, training, products:
+        for group in scatters, reductions, products, training:
             for race in group(dtype):
                 name = f"{race.name}, {str(dtype).removeprefix('torch.')}"
                 if re.search(pattern, name):
                     check(race.ours)
                     ours = device_time(race.ours)
                     plain = compared(ours, device_time(race.theirs), race.target)
-                    fixed = compared(
-                        ours, deterministic_time(race.theirs), race.deterministic_target
-                    )
+                    in_order = None if race.is_replay else deterministic_time(race.theirs)
+                    fixed = compared(ours, in_order, race.deterministic_target)
                     print(f"| {name} | {show(ours)} | {plain} | {fixed} |", flush=True)
 
 
