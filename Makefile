@@ -21,7 +21,7 @@ demo: $(READY)
 	$(BIN)/python -m reprosum demo
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # All but the emulator, other processes and the long sweeps.
 test-quick: $(READY)

@@ -30,10 +30,13 @@ settings.load_profile("seeded")
 tiers.TERMS = 0  # or what a test reaches would depend on the cache and on the tests before it
 
 _PROCESS_STARTERS = {"run_python", "run_script", "launch", "subprocess"}
+_LONGEST = {"test_sweep.py", "test_layouts.py", "test_fusions.py", "test_batch_trainer.py"}
 
 
 def pytest_collection_modifyitems(items):
     """Whatever uses the GPU emulator, starts a process or has a complex oracle is slow."""
+    # Short files come last, so that the workers end together.
+    items.sort(key=lambda x: (x.path.parent.name == "torch") * (1 + (x.path.name not in _LONGEST)))
     for item in items:
         code = getattr(getattr(item, "function", None), "__code__", None)
         starts_process = _PROCESS_STARTERS & set(getattr(code, "co_names", ()))

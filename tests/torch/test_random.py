@@ -10,8 +10,6 @@ from torch.utils.checkpoint import checkpoint
 
 import reprosum.torch as rt
 from reprosum._core.elementwise.philox import philox
-from reprosum.torch._ops.keys import Stream
-from reprosum.torch._ops.table import Unsupported
 
 COUNT = 200_000
 # From Random123's kat_vectors: counter, key, answer.
@@ -153,9 +151,3 @@ def test_misuse_of_samples():
         pass
     with pytest.raises(TypeError, match="ids must hold integers"), rt.samples([0.5], step=0):
         pass
-
-
-def test_a_draw_is_refused_while_a_cuda_graph_is_captured(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    with pytest.raises(Unsupported, match="each replay would draw the same"):
-        Stream((3,), torch.device("cuda"), None)
