@@ -8,13 +8,16 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import reprosum as rs
 import reprosum.torch as rt
+from reprosum._selftest import recipes
 from tests import oracle
 from tests.backends import on_hardware
 from tests.gpu_emulator import emulated_gpu
+from tests.gpu_emulator.torch_graphs import NotCapturable
 from tests.helpers import assert_same_bits, hard
 
 
@@ -205,6 +208,38 @@ def test_rules_that_would_ask_about_values(device, name, monkeypatch):
         index.copy_(torch.tensor([2, 1, 2, 2]))
         graph.replay()
         assert_same_bits(out.cpu(), RULES[name](x, index).cpu())
+
+
+# The selftest's checks that hold an op which docs/cuda.md says cannot be captured.
+READ_ON_THE_HOST = {
+    *("scatter prod", "segment prod", "histc", "histograms", "renorm", "samples", "transforms"),
+    *("elimination", "triangles", "reflections", "spectra", "quantisation", "gamma functions"),
+    *("sparse functions", "sparse mean", "ctc_loss", "grid_sample", "embedding_bag"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("name", [*recipes.VALUES, *recipes.WITH_GRADIENTS])
+def test_each_recipe_replays_on_new_values_or_fails_to_be_captured(name):
+    def call():
+        if name in recipes.VALUES:
+            return recipes.VALUES[name](*given)
+        leaves = [x.detach().requires_grad_() for x in given]
+        outs = tree_leaves(recipes.WITH_GRADIENTS[name](*leaves))
+        return outs, torch.autograd.grad(outs, leaves, outs, allow_unused=True)
+
+    with emulated_gpu(seed=1) as gpu, gpu.tensors_and_graphs(), rt.reproducible():
+        torch.manual_seed(0)
+        given = torch.randn(2, 4, 6, 5, 8)
+        if name in READ_ON_THE_HOST:
+            with pytest.raises((NotCapturable, NotImplementedError)):
+                captured(call)
+            return
+        graph, out = captured(call)
+        given.normal_()
+        with torch.random.fork_rng([]):
+            graph.replay()
+        assert rt.fingerprint(out) == rt.fingerprint(call())
 
 
 def test_every_core_call_replays_on_hard_data():

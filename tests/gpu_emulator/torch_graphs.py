@@ -110,16 +110,20 @@ def _under_all_modes(capture):
         finally:
             capture.rules -= 1
 
-    def tolist(x):
-        if not capture.is_hosts(x):
-            raise NotCapturable("tolist() would wait for the GPU")
-        return torch._C.TensorBase.tolist(x)
+    def to_host(method):
+        def fetch(x):
+            if not capture.is_hosts(x):
+                raise NotCapturable(f"{method.__name__}() would wait for the GPU")
+            return method(x)
+
+        return fetch
 
     changes = {
         "is_cuda": property(lambda x: not capture.is_hosts(x)),
         "is_cpu": property(capture.is_hosts),
         "device": property(lambda x: _HOST if capture.is_hosts(x) else _GPU),
-        "tolist": tolist,
+        "tolist": to_host(torch._C.TensorBase.tolist),
+        "cpu": to_host(torch._C.TensorBase.cpu),
     }
     others = {
         "count_modes": lambda: sum(x is not capture for x in compat.mode_stack()),
@@ -152,7 +156,7 @@ def graphs_on(machine, ordinal):
         machine.graph = None
         with compat.without_modes():
             for storage, before in graph.capture.saved.values():
-                storage.copy_(before)
+                storage[: len(before)].copy_(before)  # an op may have grown it
 
     def replay(graph):
         with compat.without_modes(), torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
