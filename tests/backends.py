@@ -21,6 +21,7 @@ TIGHT = {
     "scatter.gather_pass": {"CHUNK_BITS": 1, "MIN_CHUNKS": 2},
     "scatter.table_pass": {"TABLE_ALLOWANCE": 1 << 14},
     "scatter.table": {"HUBS_FROM": 0, "HUB_WORDS": 16, "MAX_DEPOSITS": 20, "QUICK_FROM": 0},
+    "runtime.plans": {"CALLS_BEFORE_PLANNING": 0},
     "sums.ladder": {"MIN_RUN": 2, "LONG_AXIS": 4},
     "statistics.strategy": {"MAX_STATES": 200, "MAX_OUTPUTS": 300},
 }

@@ -127,6 +127,20 @@ def test_a_function_that_computes_with_torch_gets_no_plan(on_gpu):
         assert got.tolist() == [6 * value] * 2
 
 
+@pytest.mark.parametrize("width", [3, 20, 50])
+def test_a_temporary_does_not_lend_its_address_to_the_result(on_gpu, runs, width):
+    @rt.reproducible()
+    def slopes(grad, out):
+        """Its products in float64 are freed before its result, of half their size, is made."""
+        return torch._softmax_backward_data(grad, out, 1, out.dtype)
+
+    for seed in range(4):
+        runs.clear()
+        given = [tensor(x[:, :width]) for x in operands(seed)[:2]]
+        assert_same_bits(on_gpu(slopes, *given), slopes(*given))
+    assert runs == {True: 1}  # all three steps are in one plan
+
+
 def test_threads_share_a_plan(gpu, runs):
     arrays, got = [gpu.to_device(np.full(100, float(n))) for n in range(3)], {}
 

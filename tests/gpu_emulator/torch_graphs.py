@@ -170,9 +170,14 @@ def graphs_on(machine, ordinal):
         finally:
             graph.capture_end()
 
+    class Unbuilt(type(torch.cuda.CUDAGraph)):
+        def __call__(cls):
+            """torch's constructor needs a GPU."""
+            return (torch._C._CUDAGraph if torch.backends.cuda.is_built() else object).__new__(cls)
+
     methods = {"capture_begin": capture_begin, "capture_end": capture_end, "replay": replay}
-    methods |= {"__new__": lambda kind: object.__new__(kind), "__init__": lambda graph: None}
     functions = {
+        "CUDAGraph": Unbuilt("CUDAGraph", (torch.cuda.CUDAGraph,), {}),
         "graph": capturing,
         "current_device": lambda: ordinal,
         "default_stream": lambda device: None,

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from reprosum._libraries.torch import compat
 from reprosum._libraries.torch.cuda_tensors import TorchGpu
-from reprosum._libraries.torch.signatures import addresses_of, is_dense, is_immutable
+from reprosum._libraries.torch.signatures import addresses_of, extent, is_dense, is_immutable
 from reprosum.cuda.runtime import plans, recording
 
-_ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty", "set_", "_unsafe_view"}
+_ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty"}
+_ALIASES = {"set_", "_unsafe_view"}
 
 
 def _is_view(out: Any, x: Tensor) -> bool:
@@ -22,15 +23,24 @@ def _is_view(out: Any, x: Tensor) -> bool:
 
 
 class _Watcher(compat.DispatchMode):
-    """A plan repeats our launches alone, so no op of torch's may read or write values."""
+    """A plan repeats our launches alone, so no op of torch's may read or write values.
+
+    Whatever torch allocates becomes scratch, unless it is a result.
+    """
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, recorded = op.overloadpacket.__name__, recording.current.recording
+        assert recorded
         if op.namespace != "reprosum":
-            allocates = op.overloadpacket.__name__ in _ALLOCATORS
-            out = op(*args, **kwargs) if allocates or op.is_view else None
-            if not allocates and not (op.is_view and _is_view(out, args[0])):
-                assert recording.current.recording
-                recording.current.recording.spoil()
+            if not (name in _ALLOCATORS or name in _ALIASES or op.is_view):
+                recorded.spoil()
+            out = op(*args, **kwargs)
+            if name in _ALLOCATORS and out.is_cuda and out.numel():
+                recorded.note_block(
+                    out.untyped_storage(), out.data_ptr(), extent(out) * out.itemsize
+                )
+            elif op.is_view and not _is_view(out, args[0]):
+                recorded.spoil()
             return out
         compat.push_mode(self)
         try:

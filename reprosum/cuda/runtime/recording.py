@@ -49,9 +49,8 @@ Step = Launch | Fill | Check | Product
 class Recording:
     def __init__(self) -> None:
         self.steps: list[Step] = []
-        self.blocks: list[range] = []
+        self.blocks: dict[range, Any] = {}  # their owners are held, so that no address is reused
         self.is_spoiled = False
-        self._owners: list[Any] = []  # held, so that no two blocks have one address
 
     def spoil(self) -> NoReturn:
         self.is_spoiled = True
@@ -63,8 +62,7 @@ class Recording:
             self.spoil()
 
     def note_block(self, owner: Any, address: int, size: int) -> None:
-        self._owners.append(owner)
-        self.blocks.append(range(address, address + size))
+        self.blocks.setdefault(range(address, address + size), owner)
         if sum(map(len, self.blocks)) > MAX_BYTES:
             self.spoil()
 
