@@ -138,3 +138,26 @@ print(json.dumps(runs.hashes(pickle.load(open({file.name!r}, "rb")))))"""
     ran = [row for row in zip(cases, hashes(cases.values()), there, strict=True) if all(row)]
     ours, torchs = ([label for label, a, b in ran if a[n] != b[n]] for n in range(2))
     return len(ran), ours, torchs
+
+
+@_quietly
+def on_the_emulator(name, most=None):
+    """Return how many cases were compared with the CPU, and those that differ there."""
+    from tests.gpu_emulator import emulated_gpu
+
+    compared, faults = 0, []
+    for dtype in DTYPES if name != "chalf" else ():
+        for number, case in enumerate(cases_of(name, dtype, most)):
+            if not _runs(case, rt.reproducible()):
+                continue
+            compared, wanted = compared + 1, rt.fingerprint(checks.run(case, rt.reproducible()))
+            with emulated_gpu(seed=number) as gpu, gpu.tensors():
+                for route in "unplanned", "planned":
+                    try:
+                        is_right = rt.fingerprint(checks.run(case, rt.reproducible())) == wanted
+                        fault = None if is_right else "other bits"
+                    except checks.Inapplicable as error:
+                        fault = repr(error.__cause__)
+                    if fault:
+                        faults.append(f"{name}, {dtype}, case {number}, {route}: {fault}")
+    return compared, faults

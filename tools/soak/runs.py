@@ -159,7 +159,10 @@ def sweep_the_mode() -> int:
     with ProcessPoolExecutor(None, _SPAWN) as pool:
         elsewhere = pool.submit(sweeps.on_another_cpu, None)
         parts = list(pool.map(sweeps.sweep, [[name] for name in sweeps.NAMES]))
+        emulated = list(pool.map(sweeps.on_the_emulator, sweeps.NAMES))
         compared, faults, _ = elsewhere.result()
+    faults += [fault for _, found in emulated for fault in found]
+    compared += sum(count for count, _ in emulated)
     faults += [fault for part in parts for fault in part.faults]
     compared += sum(sum(part.comparisons.values()) for part in parts)
     print(*faults, f"{len(faults)} faults in {compared:,} comparisons of the mode's ops", sep="\n")
