@@ -4,9 +4,11 @@ A missing name turns off the mode and traces, and nothing else: those that the p
 have a stand-in that errs on the safe side.
 """
 
+import ctypes
 import functools
 import importlib
 import pkgutil
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -126,9 +128,20 @@ running_node = _private("_C._current_autograd_node")
 next_node_number = _private("_C._autograd._get_sequence_nr")
 LeafNode = _private("_C._functions.AccumulateGrad")
 has_slot, get_slot = _private("_C._is_key_in_tls"), _private("_C._get_obj_in_tls")
-set_slot = _private("_C._stash_obj_in_tls")
-# torch 2.11 cannot empty a slot.
-clear_slot = getattr(torch._C, "_remove_obj_from_tls", lambda name: set_slot(name, None))
+_stash = _private("_C._stash_obj_in_tls")
+
+
+def set_slot(name: str, value: Any) -> None:
+    """torch 2.11 takes no reference to the value, but later gives one up."""
+    references = sys.getrefcount(value)
+    _stash(name, value)
+    if sys.getrefcount(value) <= references:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+# Nor can it empty a slot, so it gets a new object that is false.
+clear_slot = getattr(torch._C, "_remove_obj_from_tls", lambda name: set_slot(name, []))
+
 
 # These are used in place, as attributes of torch's objects.
 for _path in (

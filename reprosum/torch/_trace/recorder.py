@@ -81,13 +81,13 @@ class Watcher:
 
 
 def watcher() -> Watcher | None:
-    return compat.get_slot(_SLOT) if compat.has_slot(_SLOT) else None
+    return (compat.has_slot(_SLOT) and compat.get_slot(_SLOT)) or None
 
 
 def watch(writer: Writer, thread: int) -> None:
-    own = watcher() or Watcher()
+    if (own := watcher()) is None:
+        compat.set_slot(_SLOT, own := Watcher())
     own.traces[writer] = thread
-    compat.set_slot(_SLOT, own)
     BELOW_AUTOGRAD.turn(True)
     dispatch.observers.append(_observe)
     registry.watchers.append(_is_watching)
