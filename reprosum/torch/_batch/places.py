@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from reprosum._libraries.torch import compat
 from reprosum.torch._batch import cells
-from reprosum.torch._batch.plain import plain, tensors_in
+from reprosum.torch._batch.plain import plain, plain_for, tensors_in
 from reprosum.torch._ops.common import WIDE
 from reprosum.torch._sharded.presence import whole
 
@@ -100,13 +100,14 @@ class Places:
         numbers = tuple(map(self._number, leaves))
         if not numbers or min(numbers) < 0 or x.is_complex() or x.layout is not torch.strided:
             return None
-        values = None if node is None else whole(x)
+        source: int | Transformed = numbers[0]
+        if node is not None:
+            values = whole(x)
+            with plain_for(x):  # on torch 2.11 a bare Python node would not keep its graph alive
+                edge = get_gradient_edge(x)
+            with plain():
+                source = Transformed(edge, values.clone(), numbers, leaves)
         with plain():
-            source: int | Transformed = numbers[0]
-            if values is not None:
-                source = Transformed(
-                    GradientEdge(node, x.output_nr), values.clone(), numbers, leaves
-                )
             return ((source, cells.whole(x.shape)),)
 
     def keep(self, outs: list[Tensor], places: list[Place]) -> None:
