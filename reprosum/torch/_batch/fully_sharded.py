@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
@@ -78,7 +79,12 @@ class FullySharded:
 
 
 def _groups(root: Any) -> list[Any]:
-    states = (x._get_fsdp_state() for x in root.modules() if isinstance(x, FSDPModule))
+    states = [x._get_fsdp_state() for x in root.modules() if isinstance(x, FSDPModule)]
+    if not all(hasattr(state, "_fsdp_param_groups") for state in states):
+        raise RuntimeError(
+            f"global_batch does not work with the FSDP2 of torch {torch.__version__}; "
+            "install torch 2.13"
+        )
     return [*dict.fromkeys(group for state in states for group in state._fsdp_param_groups)]
 
 
