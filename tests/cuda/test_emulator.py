@@ -77,17 +77,17 @@ def test_a_missing_barrier():
 
 @pytest.mark.parametrize("fused_by", ["NVVM", "ptxas"])
 def test_a_fused_multiply_add(fused_by, monkeypatch):
-    x, link = 1 + 2.0**-30, jit.link
+    x, lower = 1 + 2.0**-30, jit.lower
     assert run(square_less_one, np.array([x]), 0)[0] == x * x - 1
 
-    def link_loosely(code, made, capability, **options):
+    def lower_loosely(code, capability, option):
         if fused_by == "NVVM":
-            return link(code, made, capability, **options | {"fma": None})
-        ptx = link(code, made, capability, **options)[0].replace(b".rn.f64", b".f64")
+            return lower(code, capability)
+        ptx = lower(code, capability, option).replace(b".rn.f64", b".f64")
         assert re.search(FUSABLE, ptx.decode())
-        return ptx, ""
+        return ptx
 
-    monkeypatch.setattr(jit, "link", link_loosely)
+    monkeypatch.setattr(jit, "lower", lower_loosely)
     assert run(square_less_one, np.array([x]), 0)[0] == 2.0**-29 + 2.0**-60
 
 

@@ -3,7 +3,6 @@
 import re
 
 import pytest
-from cuda.core import ObjectCode
 
 from benchmarks import gpu_code
 from reprosum.cuda.runtime import driver, jit
@@ -26,7 +25,7 @@ def test_what_a_kernel_compiles_to(gpu, name):
     with driver.context_of(0):
         (ptx,) = {KERNELS[name].ptx(capability) for capability in ((8, 0), (9, 0))}
     for capability in (8, 0), (9, 0):
-        cubin, log = jit.link(ObjectCode.from_ptx(ptx), "cubin", capability, **_VERBOSE)
+        cubin, log = jit.link(ptx, capability, **_VERBOSE)
         assert cubin.startswith(b"\x7fELF")
         assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
         if name.startswith(_IN_REGISTERS):

@@ -76,10 +76,25 @@ def cached(name: str, key: bytes, build: Callable[[], bytes]) -> bytes:
     return data
 
 
-def link(code: ObjectCode, made: str, capability: Capability, **options: Any) -> tuple[bytes, str]:
-    """Make "ptx" or a "cubin". Return that, and the linker's log."""
-    linker = Linker(code, options=LinkerOptions(arch="sm_{}{}".format(*capability), **options))
-    return bytes(linker.link(made).code), linker.get_info_log()
+def lower(ltoir: bytes, capability: Capability, *options: str) -> bytes:
+    """Turn LTO-IR into PTX. cuda.core's linker cannot turn fusing off before its release 1.3."""
+    flags = ["-arch=sm_{}{}".format(*capability), "-lto", "-ptx", *options]
+    handle = nvjitlink.create(len(flags), flags)
+    try:
+        nvjitlink.add_data(handle, nvjitlink.InputType.LTOIR, ltoir, len(ltoir), "reprosum")
+        nvjitlink.complete(handle)
+        ptx = bytearray(nvjitlink.get_linked_ptx_size(handle))
+        nvjitlink.get_linked_ptx(handle, ptx)
+        return bytes(ptx)
+    finally:
+        nvjitlink.destroy(handle)
+
+
+def link(ptx: bytes, capability: Capability, **options: Any) -> tuple[bytes, str]:
+    """Return machine code, and the linker's log."""
+    settings = LinkerOptions(arch="sm_{}{}".format(*capability), **options)
+    linker = Linker(ObjectCode.from_ptx(ptx), options=settings)
+    return bytes(linker.link("cubin").code), linker.get_info_log()
 
 
 def assemble(name: str, ptx: bytes, capability: Capability) -> bytes:
@@ -88,9 +103,8 @@ def assemble(name: str, ptx: bytes, capability: Capability) -> bytes:
     For a GPU that is newer than the linker, return the PTX: its driver must be newer too.
     """
     file = "{}.sm_{}{}.cubin".format(name, *capability)
-    code = ObjectCode.from_ptx(ptx)
     try:
-        return cached(file, _build_key() + ptx, lambda: link(code, "cubin", capability)[0])
+        return cached(file, _build_key() + ptx, lambda: link(ptx, capability)[0])
     except nvjitlink.nvJitLinkError as error:
         if error.status != nvjitlink.Result.ERROR_UNRECOGNIZED_ARCH:
             raise
@@ -145,8 +159,7 @@ class Kernel:
             opt=True,
             launch_bounds=THREADS,
         )
-        options = {"link_time_optimization": True, "ptx": True, "fma": False}
-        return link(ObjectCode.from_ltoir(bytes(code)), "ptx", capability, **options)[0]
+        return lower(bytes(code), capability, "-fma=0")
 
     def ptx(self, capability: Capability) -> bytes:
         capability = min(capability, PTX_CAPABILITY)
