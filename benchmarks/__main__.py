@@ -24,20 +24,25 @@ from benchmarks import (
 )
 
 
+def print_races(pattern: str) -> None:
+    modules = everyday, scatters, sums, products, algebra, moving
+    cases = [case for each in modules for case in each.CASES if re.search(pattern, case.name)]
+    runs = everyday.RUNS | distributed.RUNS | mode.RUNS | batches.RUNS | layouts.RUNS
+    runs = {name: run for name, run in (runs | strategies.RUNS).items() if re.search(pattern, name)}
+    if not cases and not runs:
+        return
+    print("| Case | reprosum | Fastest peer | Ratio | Target |\n|---|---|---|---|---|")
+    for case in cases:
+        harness.run(case)
+    for run in runs.values():
+        run()
+    print(f"\n{harness.met.count(False)} of {len(harness.met)} rows missed their target")
+
+
 def main(pattern: str = "") -> None:
     torch.set_num_threads(2)
     rs.set_num_threads(2)
-    print("| Case | reprosum | Fastest peer | Ratio | Target |\n|---|---|---|---|---|")
-    modules = everyday, scatters, sums, products, algebra, moving
-    cases = [case for each in modules for case in each.CASES if re.search(pattern, case.name)]
-    for case in cases:
-        harness.run(case)
-    runs = everyday.RUNS | distributed.RUNS | mode.RUNS | batches.RUNS | layouts.RUNS
-    runs |= strategies.RUNS
-    for name, run in runs.items():
-        if re.search(pattern, name):
-            run()
-    print(f"\n{harness.met.count(False)} of {len(harness.met)} rows missed their target")
+    print_races(pattern)
     if re.search(pattern, "GPU counts"):
         gpu_costs.main()
     if re.search(pattern, "startup"):
