@@ -1,6 +1,5 @@
 """Does for CUDA tensors what planned.py does for the CPU's: a repeated call skips its Python."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +8,13 @@ from torch import Tensor
 
 from reprosum._libraries.torch import compat
 from reprosum._libraries.torch.cuda_tensors import TorchGpu
-from reprosum._libraries.torch.signatures import addresses_of, extent, is_dense, is_immutable
+from reprosum._libraries.torch.signatures import (
+    addresses_of,
+    allocator_like,
+    extent,
+    is_dense,
+    is_immutable,
+)
 from reprosum.cuda.runtime import plans, recording
 
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty"}
@@ -69,11 +74,6 @@ def _stand_ins(given: Sequence[Any]) -> tuple[list[Any], list[range]]:
     return chosen, regions
 
 
-def _like(x: Tensor) -> Callable[[], Tensor]:
-    form = tuple(x.shape), x.stride()
-    return functools.partial(torch.empty_strided, *form, dtype=x.dtype, device=x.device)
-
-
 def _prepare(gpu: TorchGpu, function: Callable[..., Any], given: Any, options: Any) -> Any:
     """Return the plan, whether the result is a tuple, and what allocates each of its members."""
     tensors, outs = [x for x in given if isinstance(x, Tensor)], []
@@ -98,7 +98,8 @@ def _prepare(gpu: TorchGpu, function: Callable[..., Any], given: Any, options: A
     plan = plans.record(gpu, call, regions, sum(x is not None for x in given) - len(tensors))
     if plan is None:
         return None
-    return plan, isinstance(outs[0], tuple), [None if x is None else _like(x) for x in members()]
+    allocators = [None if x is None else allocator_like(x) for x in members()]
+    return plan, isinstance(outs[0], tuple), allocators
 
 
 def run(function: Callable[..., Any], given: tuple[Any, ...], options: tuple[Any, ...]) -> Any:

@@ -14,7 +14,13 @@ import torch
 from torch import Tensor
 
 from reprosum._libraries.torch import tensors as views
-from reprosum._libraries.torch.signatures import addresses_of, extent, is_dense, is_immutable
+from reprosum._libraries.torch.signatures import (
+    addresses_of,
+    allocator_like,
+    extent,
+    is_dense,
+    is_immutable,
+)
 from reprosum.cpu.runtime import plans, pool, recording
 
 CALLS_BEFORE_PLANNING = 2
@@ -24,7 +30,6 @@ _MAX_ENTRIES = 4096
 # A result this small is kept as a model, since empty_like is the quickest way to allocate.
 _MAX_MODEL_BYTES = 16 << 10
 _MAX_WAIT, _RECORD_AGAIN_FROM = 1 << 10, 15
-_CPU = torch.device("cpu")
 
 
 class _Entry:
@@ -65,7 +70,7 @@ def _allocator(x: Tensor | None) -> Callable[[], Tensor | None]:
         return type(None)
     if x.nbytes <= _MAX_MODEL_BYTES:
         return functools.partial(torch.empty_like, x)
-    return functools.partial(torch.empty_strided, x.shape, x.stride(), dtype=x.dtype, device=_CPU)
+    return allocator_like(x)
 
 
 def _record(entry: _Entry, function: Callable[..., Any], given: Any, options: Any) -> None:

@@ -1,5 +1,7 @@
-"""What a plan, for either kind of device, needs to know of a call's arguments."""
+"""What a plan, for either kind of device, needs to know of a call's arguments and results."""
 
+import functools
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -27,3 +29,9 @@ def addresses_of(x: Tensor) -> range:
 
 def is_dense(x: Tensor) -> bool:
     return 0 < x.numel() == extent(x)
+
+
+def allocator_like(x: Tensor) -> Callable[[], Tensor]:
+    """The allocator does not keep x alive."""
+    form = tuple(x.shape), x.stride()
+    return functools.partial(torch.empty_strided, *form, dtype=x.dtype, device=x.device)

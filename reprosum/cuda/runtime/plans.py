@@ -53,18 +53,20 @@ class _Regions:
     def _is_cleared(self, block: range) -> bool:
         return Fill(block.start, 0, len(block)) in self.cleared
 
-    def hold(self, address: int) -> bool:
-        """It is a plain int, since a range is searched for anything else one member at a time."""
-        return any(address in region for region in (*self.outer, *self.offsets))
-
-    def place_of(self, address: int) -> Place:
+    def find(self, address: int) -> Place | None:
+        address = int(address)  # a range is searched for a NumPy integer one member at a time
         for number, region in enumerate(self.outer):
             if address in region:
                 return number, address - region.start
         for block, offset in self.offsets.items():
             if address in block:
                 return _SCRATCH, offset + address - block.start
-        raise Unplannable
+        return None
+
+    def place_of(self, address: int) -> Place:
+        if (place := self.find(address)) is None:
+            raise Unplannable
+        return place
 
 
 def overlap(first: range, second: range) -> bool:
@@ -109,11 +111,11 @@ class Plan:
         described = zip(parameters.format, step.values, strict=True)
         for at, (code, value) in enumerate(described, FIRST_PARAMETER):
             if code == ADDRESS_CODE and value:
-                region, offset = regions.place_of(int(value))
+                region, offset = regions.place_of(value)
                 self.uses[region].append((raw.cast("Q"), at, offset))
             elif code == "d" and value in numbers:
                 self.numbers.append((raw.cast("d"), at, numbers.index(value)))
-            elif code == "q" and regions.hold(int(value)):
+            elif code == "q" and regions.find(value) is not None:
                 raise Unplannable  # it may be an address that lacks the annotation
         launch = step.kernel.loaded_in(context), step.blocks, THREADS, ctypes.addressof(words)
         if not self.steps or self.steps[-1][0] is not Launch:

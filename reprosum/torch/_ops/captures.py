@@ -82,7 +82,8 @@ class Capture:
         elif compat.running_node() is not None:  # perhaps it repeats a draw of another graph's
             return None
         else:
-            self.slots |= {} if drawn is None else {drawn: slot}
+            if drawn is not None:
+                self.slots[drawn] = slot
             self.draws.append(draw)
             if slot % _KEYS_A_PAGE == 0:
                 self.pages.append(self._buffer((_KEYS_A_PAGE, 2), torch.float64, device))

@@ -100,10 +100,8 @@ def _by_padding(rows: Tensor, taps: Taps, cells: int, divisors: Tensor | None) -
     sources, rows = _ending_with(taps.sources[order], len(rows)), _ending_with(rows, 0)
     weights = None if taps.weights is None else _ending_with(taps.weights[order], 0)
     for width in widths[widths > 0].unique().tolist() if out.numel() else ():
-        steps, tile = (
-            torch.arange(width, device=order.device),
-            TILE_TERMS // (width * rows.shape[1]),
-        )
+        steps = torch.arange(width, device=order.device)
+        tile = TILE_TERMS // (width * rows.shape[1])
         for members in (widths == width).nonzero()[:, 0].split(max(tile, 1)):
             at = (starts[members, None] + steps).masked_fill(
                 steps >= counts[members, None], len(order)
