@@ -8,6 +8,7 @@ import pytest
 import reprosum as rs
 from benchmarks import gpu_costs
 from reprosum.cuda.runtime.gpu import Gpu
+from tests.backends import GPU_ROUTES, forced
 from tests.helpers import ROOT, assert_same_bits, hard
 
 
@@ -37,6 +38,18 @@ def test_wide_rows_and_segments_have_no_atomics_on_terms(gpu):
     assert gpu.counts.pop("atomics") < 1005  # one numbers each row
     rs.scatter(x[:, :15], np.arange(1000) % 50, dim_size=50)
     assert gpu.counts["atomics"] >= 15_000
+
+
+def test_links_take_four_bytes_a_term_and_the_unlinked_route_has_none(gpu):
+    """Both routes run the same kernels, so only their memory tells them apart."""
+    terms, peaks = 10_000, []
+    src, index = gpu.to_device(np.ones(terms, "f4")), gpu.to_device(np.arange(terms) % 9)
+    for route in "tables", "unlinked":
+        gpu.counts.clear()
+        with forced(GPU_ROUTES[route]):
+            rs.scatter(src, index, 0, 9)
+        peaks.append(gpu.counts["peak_bytes"])
+    assert round((peaks[0] - peaks[1]) / terms) == 4
 
 
 def test_the_documented_costs_are_the_emulators():

@@ -70,10 +70,24 @@ def test_taking_gradients_waits_once_however_many_parameters():
     assert_same_bits(got, accumulated(lambda: None))
 
 
-def test_a_whole_batch_refuses_emulated_float64_products(monkeypatch):
-    from reprosum.torch._batch.bins import require_true_float64
+@pytest.mark.parametrize(
+    ("dtype", "refuser"), [(torch.float32, "add_roughly"), (torch.float64, "add_matmul")]
+)
+def test_a_whole_batch_refuses_emulated_float64_products(dtype, refuser, monkeypatch):
+    """The layer is too small for a gemm of its own, so only its summed gradient needs one."""
+    layer, x = torch.nn.Linear(3, 2, bias=False, dtype=dtype), torch.ones(4, 3, dtype=dtype)
+
+    def step():
+        with rt.reproducible(), rt.global_batch(layer) as batch:
+            for part in x.split(2):
+                batch.backward(layer(part).sum(1))
 
     monkeypatch.setenv("CUBLAS_EMULATE_DOUBLE_PRECISION", "1")
-    require_true_float64(torch.ones(1))
-    with emulated_gpu() as gpu, gpu.tensors(), pytest.raises(RuntimeError, match="CUBLAS_EMULATE"):
-        require_true_float64(torch.ones(1))
+    step()  # the CPU is not concerned
+    with (
+        emulated_gpu() as gpu,
+        gpu.tensors(),
+        pytest.raises(RuntimeError, match="CUBLAS_EMULATE") as raised,
+    ):
+        step()
+    assert refuser in {entry.name for entry in raised.traceback}
