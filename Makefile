@@ -32,7 +32,8 @@ test-gpu-stack:
 	$(STACK_PYTHON) -m venv $(STACK)
 	$(STACK)/bin/pip install --quiet -r requirements-gpu-stack.txt
 	NUMBA_CACHE_DIR=$(STACK)/cache $(STACK)/bin/python -m reprosum selftest
-	NUMBA_CACHE_DIR=$(STACK)/cache $(STACK)/bin/python -m pytest -q -n 2 --dist loadfile tests/cuda
+	NUMBA_CACHE_DIR=$(STACK)/cache $(STACK)/bin/python -m pytest -q -n 2 --dist loadfile tests/cuda \
+		tests/torch/test_traces.py tests/torch/test_global_batch.py tests/torch/test_batch_uses.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
