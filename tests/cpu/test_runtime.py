@@ -95,9 +95,10 @@ print(len(_make_cursors[np.dtype("u4")].dispatcher.stats.cache_hits))
     with (install / "_core/summation/estimate.py").open("a") as source:
         source.write("# an edit\n")
     assert hits() == 0
-    for cached in tmp_path.rglob("*.nbc"):
-        cached.write_bytes(cached.read_bytes()[:100])
-    assert hits() == 0
+    for pattern, length in ("*.nbc", 100), ("*.nbi", 100), ("*.nbi", 0):
+        for cached in tmp_path.rglob(pattern):
+            cached.write_bytes(cached.read_bytes()[:length])
+        assert [hits(), hits()] == [0, 1]
 
 
 @pytest.mark.parametrize("backend_name", ["cpu", "cuda"])

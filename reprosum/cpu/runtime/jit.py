@@ -1,5 +1,6 @@
 """Compiles each kernel when it is first called, and caches it on disk where it can."""
 
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -87,6 +88,13 @@ def _file_name(function: Callable[..., int], slots: dict[str, Any]) -> str:
     return f"{function.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
 
 
+def _cached_files(name: str) -> list[Path]:
+    try:
+        return [*Path(FunctionCache(_entry).cache_path).glob(f"*.{name}-*.nb[ic]")]
+    except RuntimeError:  # there is no writable directory
+        return []
+
+
 def _compile(function: Callable[..., int], slots: dict[str, Any]) -> Any:
     hints = get_type_hints(function, include_extras=True)
     parameters = [
@@ -99,10 +107,14 @@ def _compile(function: Callable[..., int], slots: dict[str, Any]) -> Any:
     entry.__qualname__ = _file_name(function, slots)
     options = {**_OPTIONS, "forceinline": False}  # or its wrapper would hold a second copy
     with linking_only(function.__qualname__), event.install_listener("numba:compile", notice.WAIT):
-        try:
+        with contextlib.suppress(Exception):  # a damaged file, a full disk; real faults recur
             return numba.njit(signature, cache=True, **options)(entry)
-        except Exception:  # no writable directory, a full disk, a damaged file; real faults recur
-            return numba.njit(signature, **options)(entry)
+        if damaged := _cached_files(entry.__qualname__):
+            with contextlib.suppress(Exception):
+                for path in damaged:
+                    path.unlink(missing_ok=True)
+                return numba.njit(signature, cache=True, **options)(entry)
+        return numba.njit(signature, **options)(entry)
 
 
 class Compiled:
@@ -134,11 +146,7 @@ class Kernel(dict[Any, Compiled]):
             return self[key]
 
     def is_on_disk(self, key: Any) -> bool:
-        try:
-            folder = Path(FunctionCache(_entry).cache_path)
-        except RuntimeError:  # there is no writable directory
-            return False
-        return any(folder.glob(f"*.{_file_name(self.function, self._elements(key))}-*.nbi"))
+        return bool(_cached_files(_file_name(self.function, self._elements(key))))
 
 
 def kernel(*slots: str) -> Callable[[Callable[..., int]], Kernel]:
