@@ -11,16 +11,24 @@ from reprosum._libraries import ndarrays, portable
 from reprosum._libraries.choice import is_tensor, library_of
 
 
-def _terms(a: Any, values: Any) -> Any:
-    """Return the values in the dtype of `a` if that holds them, or else in one that holds both."""
+def _terms(a: Any, values: Any) -> list[Any]:
+    """Return arrays that add up to the values, in the dtype of `a` if that holds them."""
     library, is_number = library_of(a), type(values) in (bool, int, float, complex)
     terms, own = portable.beside(values, a, "values"), library.dtype_of(a)
     kinds = ["biufc".index(library.kind_of(x.dtype).replace("u", "i")) for x in (a, terms)]
     if kinds[1] > kinds[0]:
         raise TypeError(f"values has dtype {terms.dtype}, which cannot be added to {a.dtype}")
     if is_number or library.kind_of(own) in "biu":
-        return portable.cast(terms, own)
-    return portable.cast(terms, library.promote(own, library.dtype_of(terms)))
+        return [portable.cast(terms, own)]
+    pieces = portable.exactly_beside(terms, own)
+    return [portable.cast(x, library.promote(own, library.dtype_of(x))) for x in pieces]
+
+
+def _key(x: Any) -> Any:
+    """Indexing would drop a mask, and knows nothing of pandas."""
+    ndarrays.require_no_mask(x, "indices")
+    is_foreign = hasattr(x, "__array__") and portable.module_of(x) is np
+    return ndarrays.as_array(x, "indices") if is_foreign else x
 
 
 def _spread(terms: Any, shape: tuple[int, ...]) -> Any:
@@ -69,13 +77,15 @@ def add_at(a: Any, indices: Any, values: Any) -> None:
     """
     if not (isinstance(a, np.ndarray) or is_tensor(a) or ndarrays.is_cupy(a)):
         raise TypeError(f"a has type {type(a).__name__}; only an array can be updated in place")
-    terms = _terms(portable.checked(a, "a"), values)
-    if portable.module_of(a) is np and np.may_share_memory(a, terms):
-        terms = terms.copy()
-    if _add_rows(a, indices, terms):
+    pieces = _terms(portable.checked(a, "a"), values)
+    if portable.module_of(a) is np and np.may_share_memory(a, pieces[0]):
+        pieces[0] = pieces[0].copy()
+    indices = tuple(map(_key, indices)) if isinstance(indices, tuple) else _key(indices)
+    if len(pieces) == 1 and _add_rows(a, indices, pieces[0]):
         return
     shape, cells = tuple(a.shape), _cells(tuple(a.shape), indices)
-    terms, cells = _spread(terms, cells.shape).reshape(-1), cells.reshape(-1)
+    terms = portable.module_of(a).concatenate([_spread(x, cells.shape).reshape(-1) for x in pieces])
+    cells = np.tile(cells.reshape(-1), len(pieces))
     is_flat = a.is_contiguous() if is_tensor(a) else a.flags.c_contiguous
     if is_flat and terms.dtype == a.dtype:
         index_add_(a.reshape(-1), 0, cells, terms)

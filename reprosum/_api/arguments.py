@@ -9,6 +9,7 @@ import numpy as np
 
 from reprosum._core.summation.fold import MAX_FOLD, MIN_FOLD
 from reprosum._jobs.kinds import Reduce
+from reprosum._libraries import ndarrays
 from reprosum._libraries.protocol import Library
 
 Axis = int | Sequence[int] | None
@@ -131,6 +132,7 @@ def fold(value: Any, library: Library, x: Any, result: Any, kind: Reduce = Reduc
 def alpha(value: Any, kind: str) -> complex:
     """Return alpha as an int for integer arrays, else as a float, or a complex if it is one."""
     if getattr(value, "ndim", None) == 0:
+        ndarrays.require_no_mask(value, "alpha")
         if getattr(value, "requires_grad", False):
             raise TypeError("alpha requires a gradient, but is taken as a constant")
         value = value.item()

@@ -3,14 +3,19 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from reprosum._api import arguments, selections, sparse
 from reprosum._api.arguments import Axis
 from reprosum._jobs.kinds import MEANS, Reduce
+from reprosum._libraries import ndarrays
 from reprosum._libraries.choice import checked_once, lazy_library_of, library_of
 
 
 def _reduce(x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, fold: Any, kind: Reduce) -> Any:
     library = lazy_library_of(x)
+    if library.name == "numpy" and type(x) is not np.ndarray and ndarrays.without_missing(x):
+        x = np.asarray(x)  # the result is NaN, whatever this rounds
     x = library.operand(x, "x")
     axes, shape = arguments.reduction(library, x, axis, dim, keep)
     if kind in MEANS:
@@ -109,6 +114,8 @@ def nansum(
     >>> float(reprosum.nansum([1.0, float("nan"), 2.0]))
     3.0
     """
+    if fold is None:
+        x, where, dtype = selections.present(x, where, dtype, out)
     return _sum(x, axis, dim, keepdims or keepdim, dtype, fold, Reduce.NANSUM, where, initial, out)
 
 
@@ -152,6 +159,7 @@ def nanmean(
     >>> float(reprosum.nanmean([1.0, float("nan"), 2.0]))
     1.5
     """
+    x, where, dtype = selections.present(x, where, dtype, out)
     return selections.reduced(
         _reduce, x, axis, dim, keepdims or keepdim, dtype, (None, Reduce.NANMEAN), where, out
     )

@@ -23,6 +23,15 @@ def mask_for(x: Any, where: Any) -> Any:
     return portable.broadcast(mask, tuple(x.shape))
 
 
+def present(x: Any, where: Any, dtype: Any, out: Any) -> tuple[Any, Any, Any]:
+    """Return x, where and dtype so that pandas' missing integers are left out, as NaN would be."""
+    if (found := ndarrays.without_missing(x)) is None:
+        return x, where, dtype
+    x, mask = found
+    dtype = np.float64 if dtype is None and out is None else dtype
+    return x, mask if where is None else mask & mask_for(x, where), dtype
+
+
 def zeroed(x: Any, where: Any) -> Any:
     x = portable.checked(x, "x", is_lazy=True)
     module = portable.module_of(x)
@@ -64,13 +73,16 @@ def with_initial(
     first, library = portable.beside(initial, x, "initial"), library_of(x)
     if first.ndim:
         raise ValueError(f"initial must be a number, but has shape {tuple(first.shape)}")
+    kinds = [library.kind_of(each) for each in (first.dtype, dtype)]
+    if "biufc".index(kinds[0]) > max("biufc".index(kinds[1]), 2):
+        raise TypeError(f"initial is {initial!r}, which a result of {dtype} cannot hold")
+    if kinds[1] in "iu" and portable.cast(first, dtype).item() != first.item():
+        raise OverflowError(f"initial is {initial!r}, which a result of {dtype} cannot hold")
 
     def with_a_column(lines: Any, _: Any) -> Any:
-        kinds = ["biufc".index(library.kind_of(each)) for each in (first.dtype, dtype)]
-        if kinds[0] > max(kinds[1], 2):
-            raise TypeError(f"initial is {initial!r}, which a result of {dtype} cannot hold")
+        terms = portable.exactly_beside(lines, dtype)
         column = portable.broadcast(portable.cast(first, dtype), (len(lines), 1))
-        return reduce(portable.module_of(x).concatenate([column, lines], 1))
+        return reduce(portable.module_of(x).concatenate([column, *terms], 1))
 
     return _along_lines(x, axis, dim, keep, with_a_column)
 
@@ -81,6 +93,7 @@ def dtype_for(out: Any, dtype: Any) -> Any:
         return dtype
     if not (isinstance(out, np.ndarray) or is_tensor(out) or ndarrays.is_cupy(out)):
         raise TypeError(f"out has type {type(out).__name__}, but must be an array")
+    ndarrays.require_no_mask(out, "out")
     library = library_of(out)
     if dtype is not None and library.named_dtype(dtype) != library.dtype_of(out):
         raise TypeError(f"dtype is {dtype}, but out has dtype {out.dtype}")

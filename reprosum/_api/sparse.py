@@ -118,7 +118,7 @@ def _sparse_times_dense(matmul: Matmul, a: Any, b: Any, is_turned: bool, dtype: 
     from reprosum._libraries.torch.sparse import Product
 
     multiply = functools.partial(by_entries, matmul)
-    return Product.apply(multiply, rows, sources, portable.beside(values, b, "a"), b, count, dtype)  # type: ignore[no-untyped-call]
+    return Product.apply(multiply, rows, sources, portable.beside(values, b, "a"), b, count, dtype)
 
 
 def product(matmul: Matmul, a: Any, b: Any, dtype: Any) -> Any:

@@ -134,6 +134,7 @@ def nanvar(
     0.25
     """
     options = Reduce.VARIANCE, _ddof(x, ddof, correction)
+    x, where, dtype = selections.present(x, where, dtype, out)
     where = _without_nan(x, where)
     return selections.reduced(
         _moment, x, axis, dim, keepdims or keepdim, dtype, options, where, out
@@ -159,6 +160,7 @@ def nanstd(
     0.5
     """
     options = Reduce.DEVIATION, _ddof(x, ddof, correction)
+    x, where, dtype = selections.present(x, where, dtype, out)
     where = _without_nan(x, where)
     return selections.reduced(
         _moment, x, axis, dim, keepdims or keepdim, dtype, options, where, out

@@ -87,6 +87,8 @@ def histogram(x: Any, bins: Any = 10, range: Any = None, weights: Any = None) ->
     if values.dtype.kind == "c":
         raise TypeError(f"x must be real, but has dtype {x.dtype}")
     values = values.astype(np.uint8 if values.dtype == bool else ndarrays.native(values.dtype))
+    ndarrays.require_no_mask(bins, "bins")
+    ndarrays.require_no_mask(range, "range")
     bins = bins if portable.module_of(bins) is np else portable.to_host(bins, "bins")
     edges = np.histogram_bin_edges(values, bins, range)
     count = len(edges) - 1

@@ -1,6 +1,7 @@
 """NumPy arrays, and whatever np.asarray takes."""
 
 import functools
+import numbers
 import sys
 from typing import Any
 
@@ -35,12 +36,34 @@ def is_dask(x: Any) -> bool:
     return isinstance(x, getattr(sys.modules.get("dask.array"), "Array", ()))
 
 
+def require_no_mask(x: Any, name: str) -> None:
+    """np.asarray would drop it, inside a list too."""
+    if isinstance(x, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array; pass {name}.filled(0) or {name}.compressed()")
+    if isinstance(x, list | tuple) and not set(map(type, x)) <= {int, float}:
+        for at, each in enumerate(x):
+            if isinstance(each, list | tuple | np.ma.MaskedArray):
+                require_no_mask(each, f"{name}[{at}]")
+
+
+def _require_no_rounding(x: Any, array: NDArray[Any], name: str) -> None:
+    """Integers beside floats, in a list or a table, come out as float64."""
+    if array.real.itemsize != 8 or not (is_large := np.abs(array.real) >= 2.0**53).any():
+        return
+    originals = x.astype(object) if hasattr(x, "isna") else x  # or pandas goes through float64
+    for original in np.asarray(originals, object)[is_large]:
+        if isinstance(original, numbers.Integral) and int(original) != float(original):
+            raise ValueError(
+                f"{name} holds {original} among values that need floats, and a float64 cannot hold "
+                "it. Give the integers in an array of their own, or convert them first"
+            )
+
+
 def as_array(x: Any, name: str) -> NDArray[Any]:
     """Return x as an ndarray of any dtype, without copying one."""
     if type(x) is np.ndarray:
         return x
-    if isinstance(x, np.ma.MaskedArray):
-        raise TypeError(f"{name} is a masked array; pass {name}.filled(0) or {name}.compressed()")
+    require_no_mask(x, name)
     if is_cupy(x):
         raise ValueError(f"{name} is on GPU {x.device.id}, but another operand is on the CPU")
     for holder in x, getattr(x, "data", None) if hasattr(x, "dims") else None:  # xarray wraps them
@@ -48,9 +71,23 @@ def as_array(x: Any, name: str) -> NDArray[Any]:
         if refusal:
             raise TypeError(f"{name} is {refusal}")
     try:
-        return np.asarray(x)
+        array = np.asarray(x)
     except ValueError as error:
         raise ValueError(f"{name} is not a rectangular array: {error}") from None
+    if array.dtype.kind in "fc" and not isinstance(getattr(x, "dtype", None), np.dtype):
+        _require_no_rounding(x, array, name)
+    return array
+
+
+def without_missing(x: Any) -> tuple[NDArray[Any], NDArray[np.bool_]] | None:
+    """For pandas' integers that have gaps, return them with zeros there, and which are present.
+
+    np.asarray would round them to float64, to have a NaN.
+    """
+    dtype = getattr(getattr(x, "dtype", None), "numpy_dtype", None)
+    if dtype is None or dtype.kind not in "iu" or not x.isna().any():
+        return None
+    return x.to_numpy(dtype, na_value=0), ~np.asarray(x.isna())
 
 
 def require_supported(dtype: DType, name: str) -> None:

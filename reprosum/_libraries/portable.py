@@ -55,6 +55,19 @@ def cast(x: Any, dtype: Any) -> Any:
     return x.to(dtype) if is_tensor(x) else x.astype(dtype, copy=False)
 
 
+def exactly_beside(x: Any, dtype: Any) -> list[Any]:
+    """Return arrays that add up to x, and that are not rounded when joined to one of this dtype."""
+    library = library_of(x)
+    if library.kind_of(x.dtype) not in "iu":
+        return [x]
+    if library.kind_of(dtype) in "biu":
+        return [cast(x, dtype)]
+    wide = library.named_dtype("float64")
+    if not (abs(rough := cast(x, wide)) >= 2.0**53).any():
+        return [rough]
+    return [cast(x & 0x7FF, wide), cast(x - (x & 0x7FF), wide)]
+
+
 def broadcast(x: Any, shape: tuple[int, ...]) -> Any:
     """A tensor's gradient is an exact sum."""
     if tuple(x.shape) == shape:

@@ -29,7 +29,7 @@ def _elimination(x: Tensor, _: Tensor) -> Any:
 
 def _triangles(x: Tensor, _: Tensor) -> Any:
     a = _tall(x)
-    lower, small = linalg.cholesky(a.T @ a), aten.cholesky(a[:, :4].T @ a[:, :4])
+    lower, small = linalg.cholesky(a.T @ a), linalg.cholesky(a[:, :4].T @ a[:, :4])
     solved = linalg.solve_triangular(lower, a.T[:, :2], upper=False), a[:4].cholesky_solve(small)
     return lower, solved, small.cholesky_inverse(), aten.triangular_solve(a[:4], small, False)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from reprosum._traces.file import NotATrace, Reader, Record
 
-EQUAL, DIFFERENT, NO_TRACE = range(3)
+EQUAL, DIFFERENT, NO_VERDICT = range(3)
 
 # A record, after its place in the file.
 Placed = tuple[float, Record | None]
@@ -62,7 +62,7 @@ def _report(traces: list[Reader], count: int, a: Record | None, b: Record | None
     if a is not None and b is not None:
         return [f"The runs part at op {count + 1}.", *_where(a), *_cause(a, b)]
     shorter, longer = traces if a is None else traces[::-1]
-    ends = "ends" if shorter.is_whole else "is cut short"
+    ends = shorter.ending()
     return [
         f"They agree for {count} ops. There {shorter.path} {ends}, and {longer.path} goes on:",
         *_where(a or b),  # type: ignore[arg-type]
@@ -87,8 +87,11 @@ def compare(first: str, second: str) -> tuple[int, list[str]]:
                 break
             total += 1
     if not partings:
-        cut = [f"{x.path} is cut short, and was read that far." for x in traces if not x.is_whole]
-        return EQUAL, [f"The traces are equal: {total} ops.", *cut]
+        ends = [f"{x.path} {x.ending()}, and was read that far." for x in traces if not x.is_whole]
+        # Two runs that were both killed may have parted just afterwards.
+        if any(x.hides_ops() for x in traces) or not any(x.is_whole for x in traces):
+            return NO_VERDICT, [f"They agree for {total} ops, but the rest is unknown.", *ends]
+        return EQUAL, [f"The traces are equal: {total} ops.", *ends]
     ours, theirs = (trace.about for trace in traces)
     settings = [key for key in ours if ours[key] != theirs.get(key)]
     notes = [f"The runs also differ in {x}: {ours[x]} against {theirs.get(x)}." for x in settings]
@@ -100,6 +103,6 @@ def main(first: str, second: str) -> int:
         status, lines = compare(first, second)
     except NotATrace as error:
         print(error, file=sys.stderr)
-        return NO_TRACE
+        return NO_VERDICT
     print(*lines, sep="\n")
     return status

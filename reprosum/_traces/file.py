@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
+import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 FORMAT, VERSION = "reprosum trace", 1
 _HEADER_BYTES, _END = 1 << 16, {"end": True}
@@ -91,14 +93,28 @@ def _is_record(fields: Any) -> bool:
     return all(isinstance(x, list) and len(x) == 3 for x in (*fields[-2], *fields[-1]))
 
 
+def _rereadable(path: str) -> IO[bytes]:
+    """A pipe can be read only once."""
+    file = open(path, "rb")  # noqa: SIM115
+    if file.seekable():
+        return file
+    with file:
+        shutil.copyfileobj(file, copy := tempfile.TemporaryFile())  # noqa: SIM115
+    copy.seek(0)
+    return copy
+
+
 class Reader:
-    """Holds one line at a time."""
+    """Holds one line at a time. Where the ops end is known once they have been read that far."""
 
     def __init__(self, path: str) -> None:
         self.path, self.is_whole = path, False
+        self._damaged_line = 0
+        self._cut_line = b""  # what there is of a last line that a crash cut short
         try:
-            with open(path, "rb") as file:
-                header = _parsed(file.readline(_HEADER_BYTES))
+            self._file = _rereadable(path)
+            weakref.finalize(self, self._file.close)
+            header = _parsed(self._file.readline(_HEADER_BYTES))
         except OSError as error:
             raise NotATrace(f"{path} cannot be read: {error.strerror}") from None
         if not isinstance(header, dict) or header.get("format") != FORMAT:
@@ -109,13 +125,27 @@ class Reader:
                 f"version {VERSION}: it needs a newer reprosum"
             )
         self.about: dict[str, Any] = header
+        self._start = self._file.tell()
 
     def records(self) -> Iterator[tuple[int, Record]]:
         """Yield each op with its thread, up to the end or the first line that is cut or damaged."""
-        with open(self.path, "rb") as file:
-            file.readline()
-            for fields in map(_parsed, file):
-                if not _is_record(fields):
-                    self.is_whole = fields == _END
-                    return
+        self._file.seek(self._start)
+        for number, line in enumerate(self._file, 2):
+            if _is_record(fields := _parsed(line)):
                 yield fields[0], Record(*fields[1:])
+                continue
+            if fields == _END and not self._file.read(1):
+                self.is_whole = True
+            elif line.endswith(b"\n"):
+                self._damaged_line = number + (fields == _END)
+            else:
+                self._cut_line = line
+            return
+
+    def hides_ops(self) -> bool:
+        return bool(self._damaged_line) or not _encode(_END).encode().startswith(self._cut_line)
+
+    def ending(self) -> str:
+        if self._damaged_line:
+            return f"is damaged at line {self._damaged_line}"
+        return "ends" if self.is_whole else "is cut short"

@@ -57,7 +57,7 @@ def reduce_flat(flat: Tensor, mean: bool, group: Any) -> None:
     """Each rank sums one shard and sends it to the others: the traffic of a ring all-reduce."""
     shards = flat.tensor_split(dist.get_world_size(group))
     shards[dist.get_rank(group)].copy_(reduce_shards(flat, [*map(len, shards)], mean, group))
-    sent = [
+    sent: list[Any] = [
         dist.broadcast(_bytes(shard), group=group, group_src=source, async_op=True)
         for source, shard in enumerate(shards)
         if len(shard)

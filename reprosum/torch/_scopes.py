@@ -21,5 +21,9 @@ class Scopes(Generic[Scope]):
         _entered.set((*still_open, (self, scope)))
         self.open.append(scope)
 
+    def leave(self, scope: Scope) -> None:
+        if scope in self.open:
+            self.open.remove(scope)
+
     def of_this_task(self) -> list[Scope]:
         return [each for scopes, each in _entered.get() if scopes is self and each in self.open]

@@ -10,7 +10,9 @@ import reprosum as rs
 from reprosum._api import arguments
 from reprosum._api.cells import Rows
 from reprosum._core.elementwise import arithmetic, functions
-from reprosum._libraries.torch import compat, tensors
+from reprosum._jobs.kinds import Call, Reduce
+from reprosum._jobs.scatter import Scatter
+from reprosum._libraries.torch import compat, scatters, tensors
 from reprosum.torch._ops.common import HALVES, apply
 from reprosum.torch._ops.scatters import products_of_cells
 
@@ -75,7 +77,12 @@ def _mean(rows: Rows, x: Tensor, base: Tensor | None, rounds_down: bool) -> Tens
         return total.div(_counts(rows).clamp(min=1), rounding_mode=rounding).to(x.dtype)
     if base is None:
         return _sums(rows, x, "mean")
-    return _sum(rows, x, base, False) / _counts(rows).clamp(min=1)
+    job = Scatter(Call.INDEX_ADD, 0, reduce=Reduce.MEAN)  # it has no gradient for its base
+    return _recipe(
+        _sum(rows, x, base, False) / _counts(rows).clamp(min=1),
+        lambda _: scatters.scatter(base, x, rows.index, x.dtype, *job),
+        lambda grad, *_: grad,
+    )
 
 
 def _product(rows: Rows, x: Tensor, base: Tensor | None, _: bool) -> Tensor:

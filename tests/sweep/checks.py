@@ -5,6 +5,7 @@ results follow a change to within rounding, ours must follow it exactly.
 """
 
 import contextlib
+import functools
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -15,6 +16,20 @@ import reprosum.torch as rt
 
 class Inapplicable(Exception):
     """torch rejects the changed call, or the mode refuses it."""
+
+
+class Crashed(Exception):
+    """The mode raised on a call that torch accepts, and it was no refusal."""
+
+
+def _judged(error, by_torch):
+    """`by_torch` repeats the call outside the mode, if it was made inside."""
+    is_refusal = isinstance(error, NotImplementedError) and "no reproducible form" in str(error)
+    if by_torch is not None and not is_refusal:
+        with contextlib.suppress(Inapplicable):
+            by_torch()
+            return Crashed(repr(error))
+    return Inapplicable()
 
 
 def _is_tensor(x):
@@ -51,7 +66,12 @@ def run(case, block, change=lambda number, x: x, dtype=None):
                 outputs += torch.autograd.grad(ends, starts, upstream, allow_unused=True)
             return [x if x is None else x.detach().to_dense() for x in outputs]
     except Exception as error:
-        raise Inapplicable from error
+        by_torch = functools.partial(run, case, contextlib.nullcontext(), change, dtype)
+        raise _judged(error, by_torch if _is_the_mode(block) else None) from error
+
+
+def _is_the_mode(block):
+    return isinstance(block, rt.reproducible)
 
 
 def _differ(ours, theirs):
@@ -192,22 +212,27 @@ def missing_gradients(case, block):
     yield "None for a gradient", [x is None for x in ours] != [x is None for x in theirs]
 
 
-def _ops_on(case, device):
+def _run_on_fakes(case, device, block):
     """Without a GPU only the forward pass runs on fake CUDA tensors."""
-    mode = rt.reproducible("warn")
-    with FakeTensorMode():
-        leaves, structure = tree_flatten((case.arguments, case.options))
-        for at, x in enumerate(leaves):
-            if _is_dense(x):
-                leaves[at] = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
-            elif x is not None and isinstance(x, str | torch.device) and str(x) == "cpu":
-                leaves[at] = device
-        arguments, options = tree_unflatten(leaves, structure)
-        try:
-            with mode:
+    try:
+        with FakeTensorMode():
+            leaves, structure = tree_flatten((case.arguments, case.options))
+            for at, x in enumerate(leaves):
+                if _is_dense(x):
+                    form = x.shape, x.stride()
+                    leaves[at] = torch.empty_strided(*form, dtype=x.dtype, device=device)
+                elif x is not None and isinstance(x, str | torch.device) and str(x) == "cpu":
+                    leaves[at] = device
+            arguments, options = tree_unflatten(leaves, structure)
+            with block:
                 case.function(*arguments, **options)
-        except Exception as error:
-            raise Inapplicable from error
+    except Exception as error:
+        by_torch = functools.partial(_run_on_fakes, case, device, contextlib.nullcontext())
+        raise _judged(error, by_torch if _is_the_mode(block) else None) from error
+
+
+def _ops_on(case, device):
+    _run_on_fakes(case, device, mode := rt.reproducible("warn"))
     return mode.report()["replaced"]
 
 

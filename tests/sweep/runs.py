@@ -28,7 +28,6 @@ EXEMPT = {
     ("permuted|alone", "_segment_reduce.*|.*ctc_loss"): "torch crashes on lengths that do not fit",
     ("permuted|alone", "nextafter|multinomial|bernoulli"): "unrelated results pass for equal ones",
     ("permuted", "corrcoef"): "both axes of its result move",
-    ("permuted", "(masked.)?prod, torch.float64"): "its bits are frozen in the order given",
     (
         "permuted",
         "pca_lowrank|pinverse|logdet|norm.nuc"
@@ -67,9 +66,17 @@ class Findings:
         self.safe, self.ran = set(), set()
         self.sampled, self.refused = set(), set()  # of OpInfo's ops, in float32
 
+    @contextlib.contextmanager
+    def crashes_in(self, place, check):
+        try:
+            yield
+        except checks.Crashed as crash:
+            self.faults.append(f"{place}: {check.__name__} crashed with {crash}")
+
 
 def _runs(case, block):
-    with contextlib.suppress(checks.Inapplicable):
+    """The checks report a crash."""
+    with contextlib.suppress(checks.Inapplicable, checks.Crashed):
         checks.run(case, block)
         return True
     return False
@@ -93,12 +100,13 @@ def sweep(names, most=None, make_block=rt.reproducible):
     for name in names:
         for dtype in DTYPES:
             for number, case in enumerate(cases_of(name, dtype, most)):
+                place = f"{name}, {dtype}, case {number}"
                 for check in _checks_of(name, dtype):
-                    with contextlib.suppress(checks.Inapplicable):
+                    with contextlib.suppress(checks.Inapplicable), found.crashes_in(place, check):
                         for label, differs in check(case, make_block()):
                             found.comparisons[check.__name__] += 1
                             if differs:
-                                found.faults.append(f"{name}, {dtype}, case {number}: {label}")
+                                found.faults.append(f"{place}: {label}")
                 if has_run := _runs(case, mode := rt.reproducible()):
                     found.safe |= set(mode.report()["safe"])
                     found.ran.add(name)
@@ -156,7 +164,7 @@ def on_the_emulator(name, most=None):
                     try:
                         is_right = rt.fingerprint(checks.run(case, rt.reproducible())) == wanted
                         fault = None if is_right else "other bits"
-                    except checks.Inapplicable as error:
+                    except (checks.Inapplicable, checks.Crashed) as error:
                         fault = repr(error.__cause__)
                     if fault:
                         faults.append(f"{name}, {dtype}, case {number}, {route}: {fault}")

@@ -29,5 +29,5 @@ def with_gradient(value: Tensor, x: Tensor, weights: Tensor) -> Tensor:
     below = reduce(weights, None, (1,), torch.float64, Reduce.SUM, 0)
     parts = [part / below for part in ((above.real, above.imag) if x.is_complex() else (above,))]
     stand_in = torch.complex(*parts) if x.is_complex() else parts[0]
-    out: Tensor = _WithValue.apply(stand_in, value)  # type: ignore[no-untyped-call]
+    out: Tensor = _WithValue.apply(stand_in, value)
     return out

@@ -18,11 +18,15 @@ paths: list[str] = []
 missing: list[str] = []
 
 
-def refuse(*_: Any, **__: Any) -> NoReturn:
+def refuse_without(names: list[str]) -> NoReturn:
     raise RuntimeError(
         f"reprosum's torch mode does not work with torch {torch.__version__}, which lacks "
-        f"{', '.join(missing)}; install another release of torch or of reprosum"
+        f"{', '.join(names)}; install another release of torch or of reprosum"
     )
+
+
+def refuse(*_: Any, **__: Any) -> NoReturn:
+    refuse_without(missing)
 
 
 def _private(path: str, otherwise: Any = refuse) -> Any:
@@ -91,6 +95,7 @@ pop_mode = _private("_C._pop_torch_dispatch_stack")
 infra_mode, FAKE = _private("_C._get_dispatch_mode"), _private("_C._TorchDispatchModeKey.FAKE")
 without_python_dispatch = _private("_C._DisableTorchDispatch")
 without_torch_function = _private("_C.DisableTorchFunction")
+without_transforms = _private("_C._DisableFuncTorch")
 decorated_with = _private("utils._contextlib.context_decorator")
 
 # torch.compile, and the choices that torch makes in Python.

@@ -112,7 +112,7 @@ def update(job: Scatter, target: Tensor, src: Tensor, index: Tensor) -> None:
     if not (eager and _can_write(target, src, index)):
         target.copy_(scatters.scatter(target, src, index, target.dtype, *job))
     elif needs_grad(target, src):
-        _Update.apply(target, src, index, job)  # type: ignore[no-untyped-call]
+        _Update.apply(target, src, index, job)
     else:
         _write(target, src, index, job)
         torch.autograd.graph.increment_version(target)

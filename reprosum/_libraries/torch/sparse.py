@@ -29,7 +29,7 @@ class _Values(torch.autograd.Function):
 def entries(x: Tensor) -> tuple[Tensor, Tensor]:
     """Return a coordinate on every axis for each stored number, and those numbers."""
     x = x if x.is_sparse else x.to_sparse_coo()
-    values, indices = _Values.apply(x), x._indices()  # type: ignore[no-untyped-call]
+    values, indices = _Values.apply(x), x._indices()
     within = torch.ones(values.shape[1:], dtype=torch.bool, device=x.device).nonzero().T
     parts = indices.repeat_interleave(within.shape[1], 1), within.repeat(1, len(values))
     return torch.cat(parts), values.reshape(-1)
@@ -64,5 +64,5 @@ class Product(torch.autograd.Function):
                 torch.promote_types(grad.dtype, dense.dtype) if grad.is_complex() else dense.dtype
             )
             given = multiply, sources, rows, values.conj(), grad, len(dense), dtype
-            to_dense = for_input(Product.apply(*given), dense.dtype)  # type: ignore[no-untyped-call]
+            to_dense = for_input(Product.apply(*given), dense.dtype)
         return None, None, None, to_values, to_dense, None, None

@@ -16,11 +16,18 @@ ONE_PART = (
 )
 
 
+def _without_rows(state: State, x: Any, *rest: Any) -> Any:
+    _, *statistics = AcrossRanks.apply(state.ranks, x[:0], *rest)
+    return x.clone(), *statistics
+
+
 def runner(state: State, op: Any, arguments: Any) -> Callable[..., Any]:
     """Return what runs this call of native_batch_norm."""
     x, is_training = arguments[0], arguments[5]
     if not is_training or state.is_in_instance_norm or state.provenance.is_shared(x):
         return op  # type: ignore[no-any-return]
+    if state.is_filling_in:
+        return functools.partial(_without_rows, state)
     if state.parts and compat.running_node() is None:  # a checkpoint's second run is no new part
         raise RuntimeError(ONE_PART)
     state.has_batch_norm = True

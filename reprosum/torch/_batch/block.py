@@ -1,45 +1,24 @@
 """global_batch."""
 
 import contextlib
-import math
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Self
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
-from torch.nn.modules.module import register_module_forward_pre_hook
 
 from reprosum._api import arguments
-from reprosum._libraries.torch import compat, registry
-from reprosum.torch._batch import batch_norm, cells, graph, meetings
-from reprosum.torch._batch.buffers import Buffers
-from reprosum.torch._batch.pieces import Terms
-from reprosum.torch._batch.plain import KEY, plain, plain_for, tensors_in
-from reprosum.torch._batch.rounding import rounded
+from reprosum._libraries.torch import registry
+from reprosum.torch._batch import counts, meetings
+from reprosum.torch._batch.plain import plain, plain_for
+from reprosum.torch._batch.recorder import Recorder
 from reprosum.torch._batch.sharding import Sharding
 from reprosum.torch._batch.state import State
-from reprosum.torch._batch.tally import Tally
-from reprosum.torch._gradients import describe, distinct_parameters, laid_out_like
+from reprosum.torch._gradients import distinct_parameters, laid_out_like
+from reprosum.torch._interrupts import end_abandoned_blocks, mended, undone
 from reprosum.torch._mode import dispatch
-from reprosum.torch._ops import keys
-from reprosum.torch._sharded.presence import is_sharded, whole
-
-_COUNTED, _PLAIN = "batch.backward()", "a plain backward()"
-_MIXED = (
-    f"global_batch() divides by the count after {_COUNTED} but not after {_PLAIN}; use only one"
-)
-
-
-class _Summary(NamedTuple):
-    """What a rank did."""
-
-    parameters: str
-    parts: int
-    total: int
-    ways: set[str]
-    dtypes: set[torch.dtype]
-    buffers: list[str]
+from reprosum.torch._sharded.presence import is_sharded
 
 
 def _named_parameters(given: Any) -> tuple[list[Tensor], list[str]]:
@@ -59,154 +38,6 @@ def _named_parameters(given: Any) -> tuple[list[Tensor], list[str]]:
         if x.grad_fn is not None:
             raise ValueError(f"{name} is computed from other tensors, but must be a leaf")
     return list(named.values()), list(named)
-
-
-class Recorder:
-    """One open block, as the mode sees it."""
-
-    def __init__(self, state: State, model: torch.nn.Module | None) -> None:
-        self.state, self.note = state, state.provenance.note
-        self.count, self.ways = 0, set[str]()
-        self.failure: BaseException | None = None
-        self.losses: dict[torch.dtype, Tally] = {}
-        self._buffers = Buffers(state, model)
-        self._is_counted = False
-
-    def compose(self, name: str, compute: Callable[..., Any], given: Any, options: Any) -> Any:
-        return meetings.compose(self.state, name, compute, given, options)
-
-    def backward(self, losses: Tensor, count: int) -> None:
-        with plain_for(losses):
-            ones = torch.ones_like(losses)
-        self._is_counted = True
-        try:
-            losses.backward(ones)
-        finally:
-            self._is_counted = False
-        self.count += count
-
-    def run_backward(self, engine: Any, roots: Any, *rest: Any, **options: Any) -> Any:
-        """Stand in for autograd's engine. `rest` has the gradients, two flags and the inputs."""
-        state, was_depositing = self.state, self.state.ledger.is_depositing
-        for x in tensors_in(rest[3]):
-            if (place := state.place_of(x)) is not None:
-                raise NotImplementedError(
-                    f"in global_batch(), the gradient of {state.ledger.names_in(place)} exists "
-                    "only after the block, so autograd.grad() and inputs= cannot ask for it"
-                )
-        try:
-            if rest[3]:
-                state.ledger.is_depositing = False
-                return engine(roots, *rest, **options)
-            cut = tuple(map(self._cut, roots))
-            nodes = [x.node if isinstance(x, GradientEdge) else x.grad_fn for x in cut]
-            nodes = [node for node in nodes if node is not None]
-            if compat.running_node() is not None:  # a reentrant checkpoint
-                graph.require_no_leak(state, nodes)
-                return engine(cut, *rest, **options)
-            return self._run_part(lambda: engine(cut, *rest, **options), tensors_in(cut), nodes)
-        finally:
-            state.ledger.is_depositing = was_depositing
-
-    def _cut(self, root: Any) -> Any:
-        place = self.state.place_of(root) if isinstance(root, Tensor) else None
-        if place is None:
-            return root
-        with torch.enable_grad():
-            return meetings.entered(self.state, root, place, "the loss")
-
-    def _run_part(self, run: Callable[[], Any], losses: list[Tensor], nodes: list[Any]) -> Any:
-        state, way = self.state, _COUNTED if self._is_counted else _PLAIN
-        if self.ways - {way}:
-            raise RuntimeError(_MIXED)
-        is_part = any(x.numel() for x in losses) or not losses
-        if is_part and state.parts and state.has_batch_norm:
-            raise RuntimeError(batch_norm.ONE_PART)
-        batch = keys.batches.innermost(keys.batches.own)
-        samples = (
-            next((len(x) for x in losses if x.ndim), None) if batch is None else len(batch.ids)
-        )
-        graph.require_exact(state, nodes, samples)
-        state.ledger.is_depositing = True
-        try:
-            out = run()
-            state.ledger.end_part()
-        except BaseException as error:
-            self.failure = error
-            raise
-        state.provenance.meetings.clear()
-        state.parts += is_part
-        self.ways.add(way)
-        losses = [*map(whole, losses)]
-        with plain():
-            for x in losses:
-                tally = self._loss_tally(x.dtype)
-                if x.numel():
-                    Terms(cells.whole(()), x.to(tally.device)).add_exactly(tally.totals)
-        return out
-
-    def _loss_tally(self, dtype: torch.dtype) -> Tally:
-        if dtype not in self.losses:
-            self.losses[dtype] = Tally((), dtype, self.state.ledger.parameters[0].device)
-        return self.losses[dtype]
-
-    def _agree(self) -> list[_Summary]:
-        state, ranks = self.state, self.state.ranks
-        own = describe(state.ledger.parameters), state.parts, self.count, self.ways
-        said = ranks.gather(
-            "the counts", _Summary(*own, {*self.losses}, self._buffers.holding_samples())
-        )
-        for rank, each in enumerate(said):
-            if each.parameters != said[0].parameters:
-                theirs = f"rank 0 has {said[0].parameters}, but rank {rank} has {each.parameters}"
-                ranks.fail(ValueError(f"in global_batch(), {theirs}"))
-            if each.buffers and sum(x.parts for x in said) > 1:
-                message = (
-                    f"each part wrote its own samples' statistics to {each.buffers[0]}, so "
-                    "global_batch() cannot make that buffer the same for any split"
-                )
-                ranks.fail(NotImplementedError(message))
-        if len({way for each in said for way in each.ways}) > 1:
-            ranks.fail(RuntimeError(_MIXED))
-        return said
-
-    def finish(self) -> tuple[dict[int, Tensor], Tensor]:
-        """Return the gradients by their parameters' numbers, and the loss."""
-        state, ranks = self.state, self.state.ranks
-        if self.failure is not None:
-            raise RuntimeError(
-                "a backward pass failed inside global_batch(), and left only some of its terms"
-            ) from self.failure
-        with plain():
-            ranks.wait_for_all(bool(state.parts), state.serve)
-            state.is_finishing = True
-            said = self._agree()
-        parts = [each.parts for each in said]
-        count = sum(x.total for x in said) if any(_COUNTED in x.ways for x in said) else 1
-        if any(parts) and not count:
-            ranks.fail(
-                ValueError("the parts' counts add up to 0, so there is nothing to divide by")
-            )
-        grads = state.ledger.gradients(count or 1, ranks)
-        with plain():
-            self._buffers.hand_to_idle_ranks(parts)
-            dtypes = {dtype for each in said for dtype in each.dtypes} or {
-                torch.get_default_dtype()
-            }
-            total = Tally(
-                (),
-                max(dtypes, key=lambda x: (x.itemsize, str(x))),
-                state.ledger.parameters[0].device,
-            )
-            for tally in self.losses.values():
-                total.totals.merge(tally.totals)
-            (loss,) = rounded([total], count or 1, ranks)
-            # No rank may step unless all have come this far.
-            if len(set(state.sharding.peers.gather("the end", (count, float(loss).hex())))) > 1:
-                message = "the ranks of one tensor-parallel group were given different samples"
-                state.sharding.peers.fail(ValueError(message))
-            ranks.gather("the end", None)
-            return grads, loss if any(parts) else loss.fill_(math.nan)
 
 
 def _hand_over(parameters: list[Tensor], grads: dict[int, Tensor]) -> None:
@@ -259,7 +90,7 @@ class global_batch:
         self._group = group
         self._recorder: Recorder | None = None
         self._loss: Tensor | None = None
-        self._undo = contextlib.ExitStack()
+        self._grads: list[Tensor | None] = []
 
     @property
     def loss(self) -> Tensor:
@@ -268,13 +99,14 @@ class global_batch:
             raise RuntimeError("loss is known only after the global_batch() block has ended well")
         return self._loss
 
+    @mended
     def backward(self, losses: Tensor, count: Any = None) -> None:
         """Add one part's terms.
 
         Args:
             losses: Unreduced, of any shape. Each element gets a gradient of 1.
             count: What this part adds to the divisor, such as its number of real tokens. By
-                default it is the number of losses.
+                default it is the number of losses, unless they are reduced or hold padding.
         """
         mode = dispatch.current()
         if self._recorder is None or mode is None or mode.batch is not self._recorder:
@@ -284,8 +116,9 @@ class global_batch:
             raise TypeError(f"losses must be a tensor of real floats, but is {kind}")
         count = count.item() if isinstance(count, Tensor) else count
         count = int(count) if isinstance(count, float) and count.is_integer() else count
-        count = losses.numel() if count is None else arguments.integer(count, "count")
-        if count < 0:
+        if count is None:
+            count = counts.default_count(losses, self._recorder.state.samples_of_this_part())
+        if (count := arguments.integer(count, "count")) < 0:
             raise ValueError(f"count is {count}, but must not be negative")
         self._recorder.backward(losses, count)
 
@@ -295,44 +128,62 @@ class global_batch:
             raise RuntimeError("global_batch() needs the mode: enter reproducible() first")
         if mode.batch is not None:
             raise RuntimeError("a global_batch() block is open already, and they do not nest")
+        recorder = self._begin(mode)
+        try:
+            recorder.open()
+            self._recorder = recorder
+            return self
+        except BaseException:
+            recorder.close()
+            raise
+
+    @contextlib.contextmanager
+    def _filling_in(self) -> Iterator[None]:
+        """For a forward pass that gets no backward one, and that batch norm must not count."""
+        assert self._recorder is not None
+        turn = functools.partial(setattr, self._recorder.state, "is_filling_in")
+        return undone(lambda: turn(True), lambda: turn(False))
+
+    @mended
+    def _begin(self, mode: dispatch.Dispatcher) -> Recorder:
         meetings.register()
         state = State(self._parameters, self._names, self._group)
         if self._model is not None:
             state.provenance.adopt(self._model)
-
-        def adopt(module: torch.nn.Module, _: Any) -> None:
-            if dispatch.current() is mode:
-                state.provenance.adopt(module)
-
         self._grads, self._loss = [x.grad for x in self._parameters], None
-        self._recorder = mode.batch = Recorder(state, self._model)
-        KEY.turn(True)
-        torch.clear_autocast_cache()  # a cached cast belongs to the block that it was made in
-        self._undo.callback(torch.clear_autocast_cache)
-        self._undo.callback(KEY.turn, False)
-        self._undo.callback(setattr, mode, "batch", None)
-        self._undo.callback(state.close)
-        self._undo.enter_context(register_module_forward_pre_hook(adopt))
-        return self
+        return Recorder(state, self._model, mode)
 
-    def _give_up(self, recorder: Recorder, error: BaseException) -> None:
+    def _deliver(self, grads: dict[int, Tensor]) -> None:
+        _hand_over(self._parameters, grads)
+
+    @mended
+    def _end(self, recorder: Recorder) -> None:
+        grads, loss = recorder.finish()
+        recorder.close()
+        self._deliver(grads)
+        self._loss = loss
+
+    @mended
+    def _give_up(self, error: BaseException) -> None:
+        if (recorder := self._recorder) is None:
+            return
+        end_abandoned_blocks(error)
+        self._loss, has_ended = None, not recorder.state.is_open
         for parameter, grad in zip(self._parameters, self._grads, strict=True):
             parameter.grad = grad
+        recorder.close()
+        self._recorder, self._grads = None, []
         with plain():
-            recorder.state.ranks.tell(error)
-            recorder.state.sharding.peers.tell(error)
+            for ranks in () if has_ended else (recorder.state.ranks, recorder.state.sharding.peers):
+                ranks.tell(error)
 
     def __exit__(self, _: Any, error: BaseException | None, __: Any) -> None:
-        recorder, self._recorder = self._recorder, None
-        assert recorder is not None
-        with self._undo:
-            self._undo.callback(delattr, self, "_grads")
-            if error is not None:
-                self._give_up(recorder, error)
-                return
-            try:
-                grads, self._loss = recorder.finish()
-            except BaseException as failure:
-                self._give_up(recorder, failure)
-                raise
-        _hand_over(self._parameters, grads)
+        try:
+            if error is None and self._recorder is not None:
+                self._end(self._recorder)
+                self._recorder, self._grads = None, []
+            elif error is not None:
+                self._give_up(error)
+        except BaseException as failure:
+            self._give_up(failure)
+            raise

@@ -25,6 +25,9 @@ class Cut:
     is_first: bool  # no other weight lies behind its samples
     keeps_shape: bool  # the result could be a weight still, under a mask or with noise
 
+    def __post_init__(self) -> None:
+        self.state.note_samples()
+
     def names(self) -> str:
         return self.state.ledger.names_in(sum(self.places.values(), ()))
 

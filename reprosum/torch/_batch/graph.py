@@ -57,6 +57,11 @@ def require_no_leak(state: State, roots: list[Any]) -> dict[Any, Any]:
     for node in parents:
         if isinstance(node, compat.LeafNode) and id(node.variable) in state.places.numbers:
             name = state.ledger.names[state.places.numbers[id(node.variable)]]
+            if writer := state.provenance.writer_of(node.variable):
+                raise NotImplementedError(
+                    f"in global_batch(), {writer} changed {name} in place according to one part's "
+                    "samples, as an embedding's max_norm does, so it would follow the split"
+                )
             raise state.refusal(name, *_culprit(state, node, parents))
     return parents
 
@@ -65,7 +70,7 @@ def _shape(node: Any, result: int) -> tuple[int, ...]:
     return tuple(node._input_metadata[result].shape)
 
 
-def require_exact(state: State, roots: list[Any], samples: int | None) -> None:
+def require_exact(state: State, graph: dict[Any, Any], samples: int | None) -> None:
     """A tensor from outside the model counts as a sample's. If it is not, the cut came too early.
 
     That shows when the result can reach the loss only by being repeated for the whole batch.
@@ -84,7 +89,8 @@ def require_exact(state: State, roots: list[Any], samples: int | None) -> None:
         is_batched = "atmul" in node.name() and len(_shape(child, result)) > 2
         return (is_batched or not is_weight) and is_not_repeated(node, at, child, result)
 
-    nodes = [x for x in require_no_leak(state, roots) if hasattr(x, "cut") and x.cut.is_first]
+    roots = [node for node, parent in graph.items() if parent is None]
+    nodes = [x for x in graph if hasattr(x, "cut") and x.cut.is_first]
     masked = [x for x in nodes if x.cut.keeps_shape]
     for cuts, follows in (nodes, is_not_repeated), (masked, is_not_a_weight):
         reached = _walk(roots, follows) if cuts else {}

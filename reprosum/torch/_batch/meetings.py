@@ -15,6 +15,7 @@ from reprosum.torch._batch.plain import AUTOCASTS, KEY, plain, plain_for, tensor
 from reprosum.torch._batch.state import State
 from reprosum.torch._batch.terms import RULES
 from reprosum.torch._dispatch_keys import IMPLICIT, has_kernel, is_tagged_pointwise, overloads
+from reprosum.torch._interrupts import mended
 from reprosum.torch._mode.dispatch import current
 from reprosum.torch._sharded.presence import is_sharded
 
@@ -26,10 +27,13 @@ _BROADCASTING = {
     *("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss"),
     *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
 }
+_INDEXED_WRITES = {
+    *("index_put", "_index_put_impl", "index_add", "index_copy", "index_fill"),
+    *("scatter", "scatter_add", "scatter_reduce", "masked_scatter"),
+}
 # In these an element's gradient is no sum over samples.
 _ONE_TO_ONE = {
-    *("cat", "stack", "index_put", "_index_put_impl", "index_add", "index_copy", "index_fill"),
-    *("scatter", "scatter_add", "scatter_reduce", "masked_scatter"),
+    *("cat", "stack", *_INDEXED_WRITES),
     *("slice_scatter", "select_scatter", "nll_loss_forward", "nll_loss2d_forward"),
 }
 # Their second float tensor is 0-d, or is a table of class weights.
@@ -65,10 +69,11 @@ def entered(
     """Return a copy of a weight, expanded to this shape, as a sample's tensor."""
     with plain_for(x):
         values = x.clone() if shape is None else x.clone().expand(shape)
-    keeps_shape = is_first and shape is not None and _repeat_nothing(place, shape)
+    is_write = op.partition(".")[2].removesuffix("_") in _INDEXED_WRITES
+    keeps_shape = is_first and (is_write if shape is None else _repeat_nothing(place, shape))
     cut = Cut(state, op, {0: place}, is_first, keeps_shape)
     with KEY.skipped():
-        out: Tensor = Entry.apply(state.anchor, values, cut)  # type: ignore[no-untyped-call]
+        out: Tensor = Entry.apply(state.anchor, values, cut)
     return out
 
 
@@ -139,7 +144,7 @@ def _tapped(
     call = Call(run, rest, options, saved, others)
     with compat.without_modes() if is_sharded(first) else compat.without_python_dispatch():
         samples = [arguments[at] for at in saved]
-        first = Tap.apply(first, state.anchor, cut, call, *samples)  # type: ignore[no-untyped-call]
+        first = Tap.apply(first, state.anchor, cut, call, *samples)
     return (first, *others) if others else first
 
 
@@ -148,8 +153,11 @@ def _selected(state: State, op: Any, arguments: Any, options: Any, weights: Weig
         table = arguments[0].detach()
     out = op(table, *arguments[1:], **options)
     (place,) = places.moved(op, arguments, options, weights, [out])
-    cut = Cut(state, str(op.overloadpacket), {0: place}, True, False)
-    return Entry.apply(state.anchor, out, cut)  # type: ignore[no-untyped-call]
+    # A Python list that indexes a weight is more often a constant than a part's data.
+    is_listed = any(map(state.provenance.is_literal, tensors_in(*arguments[1:])))
+    is_listed &= _name(op) != "embedding"
+    cut = Cut(state, str(op.overloadpacket), {0: place}, True, is_listed)
+    return Entry.apply(state.anchor, out, cut)
 
 
 def _note_sparse(state: State, name: str, arguments: Any, weights: Weights) -> None:
@@ -169,6 +177,14 @@ def _require_whole_samples(state: State, op: Any, given: list[Tensor], weights: 
         raise state.refusal(names, str(op.overloadpacket), why)
 
 
+def _share_literal_indices(state: State, given: list[Tensor]) -> None:
+    """Weights that are written into each other at listed places make a weight."""
+    others = [x for x in given if not state.provenance.is_shared(x)]
+    if all(state.provenance.is_literal(x) and not x.is_floating_point() for x in others):
+        for x in others:
+            state.provenance.share(x)
+
+
 def _meet(state: State, op: Any, arguments: Any, options: Any) -> Any:
     name, given = _name(op), tensors_in(*arguments, *options.values())
     run = batch_norm.runner(state, op, arguments) if name == "native_batch_norm" else op
@@ -176,6 +192,8 @@ def _meet(state: State, op: Any, arguments: Any, options: Any) -> Any:
     shared = [x for x in needy if state.provenance.is_shared(x)]
     if not shared:
         return run(*arguments, **options)
+    if name in _INDEXED_WRITES:
+        _share_literal_indices(state, given)
     is_mixed = name == "native_dropout" or not all(map(state.provenance.is_shared, given))
     if not is_mixed and (name not in places.MOVES or op._schema.is_mutable):
         return run(*arguments, **options)
@@ -212,6 +230,7 @@ def _open_state() -> State | None:
     return mode.batch.state if mode is not None and is_on else None
 
 
+@mended
 def _catch(op: Any, casts: list[Any], keys: Any, *arguments: Any, **options: Any) -> Any:
     if any(map(keys.has, casts)):  # autocast calls the op afresh, so we shall see it again
         return op.redispatch(keys.remove(KEY.key), *arguments, **options)

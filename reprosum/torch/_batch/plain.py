@@ -46,5 +46,6 @@ def tensors_in(*given: Any) -> list[Tensor]:
         if isinstance(x, Tensor):
             found.append(x)
         elif isinstance(x, list | tuple):
-            found += tensors_in(*x)
+            # A subclass may refuse len(), or yield something else than it holds.
+            found += tensors_in(*(list if isinstance(x, list) else tuple).__iter__(x))  # type: ignore[arg-type]
     return found

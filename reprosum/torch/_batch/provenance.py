@@ -67,6 +67,8 @@ _shared_indices: weakref.WeakSet[Any] = weakref.WeakSet()
 class Provenance:
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         self._shared = _shared_indices | map(_storage, parameters)
+        self._literals: weakref.WeakSet[Any] = weakref.WeakSet()  # data or constants; who can say
+        self._writers: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self.buffers: list[tuple[str, Tensor]] = []
         self.meetings: dict[int, str] = {}  # by its node's number, each op that kept its weights
@@ -81,6 +83,14 @@ class Provenance:
         self._shared.discard(_storage(x))
         _shared_indices.discard(_storage(x))
 
+    def is_literal(self, x: Tensor) -> bool:
+        """Say whether it came from a Python list."""
+        return _storage(x) in self._literals
+
+    def writer_of(self, x: Tensor) -> str | None:
+        """Name the op that wrote samples' data to a tensor that was shared."""
+        return self._writers.get(_storage(x))
+
     def adopt(self, module: torch.nn.Module) -> None:
         """Share what a module and its children hold, before they can have seen this batch."""
         if module in self._modules:
@@ -90,7 +100,9 @@ class Provenance:
                 continue
             self._modules.add(each)
             buffers = dict(each.named_buffers(prefix, recurse=False))
-            self.buffers += [x for x in buffers.items() if not torch.nn.parameter.is_lazy(x[1])]
+            frozen = [x for x in each.named_parameters(prefix, False) if not x[1].requires_grad]
+            state = *buffers.items(), *frozen
+            self.buffers += [x for x in state if not torch.nn.parameter.is_lazy(x[1])]
             # An attribute that is a slice could be one of the data set.
             held = [[*x.values()] if type(x) is dict else x for x in vars(each).values()]
             owned = [x for x in tensors_in(*held) if _is_whole(x)]
@@ -110,10 +122,13 @@ class Provenance:
             is_shared = len(shared) == len(given)
             if not is_shared and any(x.requires_grad for x in shared):
                 self.meetings[compat.next_node_number() - 1] = str(op.overloadpacket)
+            elif not is_shared and len(given) == 1 and self.is_literal(given[0]):
+                self._literals.update(map(_storage, results))
         elif kind is _Kind.RANDOM or not results:
             is_shared = False
         elif kind is _Kind.LITERAL:
             is_shared = results[0].ndim == 0 and _is_in_a_module()
+            self._literals.add(_storage(results[0]))
         else:
             are_positions = "arange" in op.name() and not results[0].is_floating_point()
             is_shared = results[0].ndim == 0 or are_positions or _is_in_a_module()
@@ -122,6 +137,8 @@ class Provenance:
             _shared_indices.update(_storage(x) for x in results if not x.is_floating_point())
         elif writes:
             for x in results:
+                if self.is_shared(x):
+                    self._writers[_storage(x)] = str(op)
                 self.unshare(x)
 
 

@@ -15,7 +15,7 @@ from reprosum._engine.totals import ExactTotals
 from reprosum.torch import _merging
 
 _FAILED, _DONE = "failed", "the end of the block"
-_NO_GROUP = object()
+NO_GROUP = object()
 SERVICE = "gathering"
 
 
@@ -23,7 +23,7 @@ class Ranks:
     def __init__(self, group: Any) -> None:
         has_default = dist.is_available() and dist.is_initialized()
         self.group, self.rank, self.size = group, 0, 1
-        if group is not _NO_GROUP and (group is not None or has_default):
+        if group is not NO_GROUP and (group is not None or has_default):
             self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise ValueError("this rank is not in the group that was given to global_batch()")
@@ -31,7 +31,7 @@ class Ranks:
 
     @classmethod
     def alone(cls) -> "Ranks":
-        return cls(_NO_GROUP)
+        return cls(NO_GROUP)
 
     def _round(self, topic: str, message: Any) -> list[tuple[str, Any]]:
         if self.failure is not None:
@@ -55,7 +55,7 @@ class Ranks:
     def tell(self, error: BaseException) -> None:
         """Pass on an error of this rank's own."""
         if self.failure is None and self.size > 1:
-            said = [None] * self.size
+            said: list[Any] = [None] * self.size
             with contextlib.suppress(RuntimeError):  # the others then meet their own timeout
                 dist.all_gather_object(
                     said, (_FAILED, f"{type(error).__name__}: {error}"), self.group

@@ -14,10 +14,8 @@ from reprosum.torch._batch.plain import plain
 from reprosum.torch._batch.provenance import Provenance
 from reprosum.torch._batch.ranks import SERVICE
 from reprosum.torch._batch.sharding import Sharding
-
-
-def _always() -> bool:
-    return True
+from reprosum.torch._interrupts import undone
+from reprosum.torch._ops.keys import Batch, batches
 
 
 class State:
@@ -29,6 +27,8 @@ class State:
         self.provenance = Provenance(parameters)
         self.is_open = True
         self.parts, self.is_finishing = 0, False
+        self.is_filling_in = False  # whether this forward pass only keeps other ranks company
+        self.samples: dict[bytes, Batch] = {}  # the blocks that this part's forward pass ran in
         self.has_batch_norm = self.is_in_instance_norm = False
         self.running_statistics: list[Tensor] = []
         with plain():  # every cut leads here, so that its result needs a gradient
@@ -63,6 +63,15 @@ class State:
         if number is not None or not weight.requires_grad:
             self.provenance.share(weight)
 
+    def note_samples(self) -> None:
+        if (batch := batches.innermost(batches.own)) is not None and not self.is_filling_in:
+            self.samples[batch.ids.tobytes()] = batch
+
+    def samples_of_this_part(self) -> Batch | None:
+        """Its samples() block may have ended before backward() is called."""
+        self.note_samples()
+        return next(iter(self.samples.values())) if len(self.samples) == 1 else None
+
     def place_of(self, x: Tensor) -> Place | None:
         return self.places.of(x) if x.requires_grad and self.provenance.is_shared(x) else None
 
@@ -70,11 +79,15 @@ class State:
     @contextlib.contextmanager
     def watched() -> Iterator[None]:
         """Keep our own ops from going round the dispatcher."""
-        registry.watchers.append(_always)
-        try:
-            yield
-        finally:
-            registry.watchers.remove(_always)
+
+        def always() -> bool:
+            return True
+
+        def stop() -> None:
+            if always in registry.watchers:
+                registry.watchers.remove(always)
+
+        return undone(lambda: registry.watchers.append(always), stop)
 
     @staticmethod
     def refusal(names: str, op: str, why: str = "") -> NotImplementedError:

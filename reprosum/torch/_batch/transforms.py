@@ -18,6 +18,7 @@ from reprosum._libraries.torch import compat
 from reprosum.torch._batch import cells
 from reprosum.torch._batch.places import Transformed
 from reprosum.torch._batch.plain import plain, without_autocast
+from reprosum.torch._interrupts import undone
 from reprosum.torch._sharded.presence import whole
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -77,13 +78,16 @@ def _rotation(groups: Any) -> Any:
 @contextlib.contextmanager
 def _without_hooks(parameters: list[Tensor]) -> Iterator[None]:
     held = [(hooks, dict(hooks)) for x in parameters if (hooks := x._backward_hooks)]
-    for hooks, _ in held:
-        hooks.clear()
-    try:
-        yield
-    finally:
+
+    def clear() -> None:
+        for hooks, _ in held:
+            hooks.clear()
+
+    def restore() -> None:
         for hooks, saved in held:
             hooks.update(saved)
+
+    return undone(clear, restore)
 
 
 class Transform:

@@ -1,5 +1,6 @@
 """Recovers the unreduced losses of a model that only returns their mean."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import torch
@@ -21,14 +22,16 @@ class _Mean(NamedTuple):
     edge: GradientEdge
     terms: Tensor
     divisor: int
+    value: Tensor
 
 
 class Means(TorchFunctionMode):
-    """Notes each mean that is taken inside it."""
+    """Notes each mean that is taken inside it. Under no_grad, the means alone get a graph."""
 
     def __init__(self) -> None:
         super().__init__()
         self._by_node: dict[Any, _Mean] = {}
+        self._is_alone = not torch.is_grad_enabled()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = kwargs or {}
@@ -41,9 +44,16 @@ class Means(TorchFunctionMode):
         elif func in (torch.mean, Tensor.mean) and len(args) == 1 and not options:
             out, terms, count = func(*args), args[0], args[0].numel()
         else:
-            return func(*args, **options)
+            given = [x for x in args if isinstance(x, Tensor)] if self._is_alone else []
+            is_traced = any(x.grad_fn for x in given) and not any(x.ndim for x in given)
+            with torch.enable_grad() if is_traced else contextlib.nullcontext():
+                return func(*args, **options)
+        if self._is_alone and out.is_floating_point():
+            with torch.enable_grad():
+                out = out.detach().requires_grad_().clone()
         if out.grad_fn is not None:
-            self._by_node[out.grad_fn] = _Mean(GradientEdge(out.grad_fn, 0), terms, count)
+            edge = GradientEdge(out.grad_fn, 0)
+            self._by_node[out.grad_fn] = _Mean(edge, terms, count, out.detach().clone())
         return out
 
     def _found_in(self, node: Any) -> list[_Mean] | None:
@@ -66,5 +76,10 @@ class Means(TorchFunctionMode):
             return None
         slopes = torch.autograd.grad(loss, [mean.edge for mean in means], retain_graph=True)
         factors = [float(slope) for slope in slopes]
+        if self._is_alone:  # any other term then passes for a constant, and would be lost
+            shares = [float(x.value) * factor for x, factor in zip(means, factors, strict=True)]
+            roundings = 4 * len(shares) * max(torch.finfo(x.value.dtype).eps for x in means)
+            if abs(float(loss.detach()) - sum(shares)) > roundings * sum(map(abs, shares)):
+                return None
         scaled = [(x.terms * factor).flatten() for x, factor in zip(means, factors, strict=True)]
         return torch.cat(scaled), means[0].divisor, factors

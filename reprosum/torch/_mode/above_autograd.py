@@ -8,6 +8,7 @@ from torch import Tensor
 
 from reprosum._libraries.torch import compat
 from reprosum.torch._dispatch_keys import ABOVE_AUTOGRAD, IMPLICIT, has_kernel, overloads
+from reprosum.torch._interrupts import mended
 from reprosum.torch._mode.dispatch import current
 from reprosum.torch._mode.routes import route_of
 from reprosum.torch._ops.table import COMPOSITES, DERIVATIVES
@@ -50,6 +51,7 @@ def _as_the_cpu_casts(op: Any, arguments: Any, options: Any) -> Any:
         return op(*[x.to(dtype) if is_cast(x) else x for x in arguments], **options)
 
 
+@mended
 def _catch(op: Any, has_rule: bool, differs: bool, keys: Any, *args: Any, **kwargs: Any) -> Any:
     mode, keys = current(), keys.remove(ABOVE_AUTOGRAD.key)
     if mode is None:

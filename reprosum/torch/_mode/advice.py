@@ -5,6 +5,10 @@ import re
 # The first pattern that is found in a refusal gives its advice. Each way keeps the guarantee.
 _WAYS = {
     "reprosum.torch.all_reduce": "",
+    "set_flush_denormal.* threads": "They keep it for good, so run the program without that call.",
+    "set_flush_denormal": "Call torch.set_flush_denormal(False) first.",
+    "DataParallel": "Start a process for each GPU, with DistributedDataParallel or global_batch.",
+    "quanti[sz]ed": "Use a model of floats, with fake quantisation if you wish.",
     "for complex numbers": "Work on the real and imaginary parts, which torch.view_as_real gives.",
     "16-bit": "Convert the input with .float() first.",
     r"sparse|layout|CSR": "Use a plain matrix in COO or CSR, or convert it with .to_dense() first.",

@@ -1,16 +1,20 @@
 """reproducible."""
 
 import collections
+import contextlib
 import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
 
+import torch
+
 from reprosum._libraries.torch import compat
+from reprosum.torch import _interrupts
 from reprosum.torch._dispatch_keys import ABOVE_AUTOGRAD
 from reprosum.torch._mode import threads
-from reprosum.torch._mode.dispatch import Block, Dispatcher, Policy, on_this_thread
+from reprosum.torch._mode.dispatch import Block, Dispatcher, Policy, current, on_this_thread
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -43,20 +47,21 @@ class Session:
         self._starts: dict[Dispatcher, collections.Counter[tuple[str, str]]] = {}
         self._lock = threading.RLock()
 
-    def _open(self, mode: Dispatcher) -> Block:
+    def _open(self, mode: Dispatcher, block: Block | None = None) -> Block:
         with self._lock:
-            block = Block(self._policy)
+            block = block or Block(self._policy)
             self._blocks[block] = mode
             self._starts.setdefault(mode, mode.calls.copy())
             return block
 
-    def _close(self, block: Block) -> Dispatcher:
+    def _close(self, block: Block) -> None:
         with self._lock:
-            mode = self._blocks.pop(block)
-            mode.blocks.open.remove(block)
+            if (mode := self._blocks.get(block)) is None:
+                return
+            mode.blocks.leave(block)
+            del self._blocks[block]
             if mode not in self._blocks.values():
-                self._calls += mode.calls.copy() - self._starts.pop(mode)
-            return mode
+                self._calls += mode.calls.copy() - self._starts.pop(mode, mode.calls)
 
     def report(self) -> dict[str, dict[str, int]]:
         """Return how often each op has been met, under "replaced", "safe" and "unsupported"."""
@@ -100,19 +105,44 @@ class reproducible(Session):
         self._calls += state["_calls"]
 
     def __enter__(self) -> Self:
-        mode = threads.join()
-        mode.blocks.enter(self._open(mode))
-        return self
+        block = Block(self._policy, torch.is_grad_enabled())
+        try:
+            mode = threads.join()
+            block.batch = mode.batch
+            mode.blocks.enter(self._open(mode, block))
+            return self
+        except BaseException:
+            self._close(block)
+            threads.leave_if_idle()
+            raise
 
-    def __exit__(self, kind: Any, *_: Any) -> None:
+    def _block_to_end(self) -> Block:
+        """The task's own block if it can be told: a generator may end on another task or thread."""
         here = on_this_thread()
+        nearer = [] if here is None else [*here.blocks.open, *here.blocks.of_this_task()]
         with self._lock:
-            # The task's own block if it can be told: a generator may end on another task or thread.
-            nearer = [] if here is None else [*here.blocks.open, *here.blocks.of_this_task()]
-            mode = self._close([x for x in (*self._blocks, *nearer) if x in self._blocks][-1])
-        was_dropped = mode is here and not ABOVE_AUTOGRAD.is_on()
-        threads.leave_if_idle(mode)
-        if was_dropped and kind is None:
+            return [x for x in (*self._blocks, *nearer) if x in self._blocks][-1]
+
+    def _end(self, block: Block, error: BaseException | None) -> None:
+        mode = self._blocks.get(block)
+        if isinstance(error, KeyboardInterrupt) and mode is not None and mode is on_this_thread():
+            # It may have cut short the end of a block inside this one, torch's own included.
+            _interrupts.end_abandoned_blocks(error)
+            torch.set_grad_enabled(block.had_grad)
+            if mode.batch is not None and mode.batch is not block.batch:
+                mode.batch.close()
+        self._close(block)
+        threads.leave_if_idle()
+
+    def __exit__(self, _: Any, error: BaseException | None, __: Any) -> None:
+        try:
+            block = self._block_to_end()
+            was_dropped = self._blocks[block] is on_this_thread() and not ABOVE_AUTOGRAD.is_on()
+            self._end(block, error)
+        except KeyboardInterrupt as interrupt:
+            self._end(locals().get("block") or self._block_to_end(), interrupt)
+            raise
+        if was_dropped and error is None:
             raise RuntimeError(
                 "part of this reproducible() block ran plain torch: an inference_mode that began "
                 "before it ended inside it, perhaps in another task. Enter reproducible() first."
@@ -133,3 +163,8 @@ class reproducible(Session):
                 return await function(*arguments, **options)
 
         return awaited  # type: ignore[return-value]
+
+
+def ensured() -> Any:
+    """Return a block that turns the mode on, or keeps the caller's policy if it is on already."""
+    return contextlib.nullcontext() if current() else reproducible()

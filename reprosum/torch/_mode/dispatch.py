@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from reprosum._libraries.torch import compat
+from reprosum.torch import _interrupts
 from reprosum.torch._dispatch_keys import ABOVE_AUTOGRAD, IMPLICIT
+from reprosum.torch._mode import subnormals
 from reprosum.torch._mode.advice import advised
 from reprosum.torch._mode.routes import BUILT_FROM_OPS, Route, Way, route_of
-from reprosum.torch._ops import keys
+from reprosum.torch._ops import integers, keys
 from reprosum.torch._ops.arithmetic import are_plain
 from reprosum.torch._ops.captures import is_captured
 from reprosum.torch._ops.duplicates import with_duplicates_added
@@ -42,6 +44,8 @@ class Policy(NamedTuple):
 @dataclasses.dataclass(eq=False)
 class Block:
     policy: Policy
+    had_grad: bool = True
+    batch: Any = None  # the global_batch() that was open already
 
 
 def _has_own_dispatch(kind: Any) -> bool:
@@ -93,6 +97,8 @@ class Dispatcher(compat.DispatchMode):
         self.newest: weakref.ref[Tensor] | None = None
         self.batch: Any = None  # the recorder of an open global_batch()
         self.shards: Any = None  # what follows the local shards of DTensors, once there are any
+        self.had_autograd_threads = torch.autograd.is_multithreading_enabled()
+        self.knows_torchs_threads = False  # whether they flush subnormals
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -111,30 +117,41 @@ class Dispatcher(compat.DispatchMode):
             out.grad_fn.register_prehook(functools.partial(_warn_if_outside, self))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.newest is not None:
-            self.watch_newest()
-        if types and any(map(_has_own_dispatch, types)):
-            if not (
-                self.blocks.open
-                and all(map(presence.is_sharded_type, filter(_has_own_dispatch, types)))
-            ):
-                return NotImplemented  # a subclass first turns the op into ones on plain tensors
-            out = self.run_sharded(op, args, kwargs)
-        elif not self.blocks.open:  # the process was disabled from another thread
-            return op(*args, **kwargs)
-        elif self.shards is None:
-            out = self.run(op, args, kwargs)
-        else:
-            out = self.shards.follow(op, lambda: self.run(op, args, kwargs), args)
-        if self.batch is not None:
-            self.batch.note(op, args, kwargs, out)
-        return out
+        had_grad, modes = torch.is_grad_enabled(), compat.count_modes()
+        try:
+            if self.newest is not None:
+                self.watch_newest()
+            if types and any(map(_has_own_dispatch, types)):
+                others = filter(_has_own_dispatch, types)
+                if not (self.blocks.open and all(map(presence.is_sharded_type, others))):
+                    return NotImplemented  # a subclass first turns the op into plain tensors' ones
+                out = self.run_sharded(op, args, kwargs)
+            elif not self.blocks.open:  # the process was disabled from another thread
+                return op(*args, **kwargs)
+            elif self.shards is None:
+                out = self.run(op, args, kwargs)
+            else:
+                out = self.shards.follow(op, lambda: self.run(op, args, kwargs), args)
+            if self.batch is not None:
+                self.batch.note(op, args, kwargs, out)
+            return out
+        except BaseException as error:
+            _interrupts.mend(error, had_grad, modes)
+            raise
 
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
         route = _routes.get(id(op)) or _routes.setdefault(id(op), route_of(op))
+        if subnormals.are_flushed_here():
+            self.refuse(subnormals.SETTING, "while it is on")
         if observers and route.way not in BUILT_FROM_OPS:
-            return observers[0](op, lambda *a, **k: self.follow(op, route, a, k), args, kwargs)
-        return self.follow(op, route, args, kwargs)
+            out = observers[0](op, lambda *a, **k: self.follow(op, route, a, k), args, kwargs)
+        else:
+            out = self.follow(op, route, args, kwargs)
+        if not self.knows_torchs_threads and subnormals.may_take_threads(out, *args[:1]):
+            if subnormals.are_flushed_by_torchs_threads():
+                self.refuse(subnormals.SETTING, "in threads that torch started while it was on")
+            self.knows_torchs_threads = True
+        return out
 
     def run_sharded(self, op: Any, args: Any, kwargs: Any) -> Any:
         from reprosum.torch._sharded import dispatch, shards
@@ -145,6 +162,9 @@ class Dispatcher(compat.DispatchMode):
         return dispatch.follow(op, self.run, args, kwargs)
 
     def follow(self, op: Any, route: Route, args: Any, kwargs: Any) -> Any:
+        if route.requantises and integers.is_quantised(*args):
+            self.refuse(route.name, "for quantised tensors")
+            return op(*args, **kwargs)
         if route.adds_duplicates and getattr(args[0], "is_sparse", False):
             args = with_duplicates_added(route.name, args, kwargs)
         if route.way is Way.SAFE or (route.name in _ARITHMETIC and not kwargs and are_plain(*args)):
@@ -171,7 +191,7 @@ class Dispatcher(compat.DispatchMode):
             if is_needed and not _has_no_values(arguments, options):
                 return self.run_rule(route, arguments, options)
         except Unsupported as reason:
-            self.refuse(route, str(reason))
+            self.refuse(route.name, str(reason))
             return op(*arguments, **options)
         except _ARGUMENT_ERRORS as error:
             if not _has_no_values(arguments, options):
@@ -209,28 +229,35 @@ class Dispatcher(compat.DispatchMode):
         return out
 
     def run_unknown(self, op: Any, route: Route, arguments: Any, options: Any) -> Any:
-        """An op that has no rule is safe if it neither takes nor gives floats."""
-        takes_floats = isinstance(op, compat.HigherOrderOp) or has_floats(*arguments, **options)
+        """An op of torch's own that has no rule is safe if no floats are involved."""
+        takes_floats = (
+            isinstance(op, compat.HigherOrderOp)
+            or has_floats(*arguments, **options)
+            or integers.may_hide_floats(op, arguments, options)
+        )
         takes_floats = takes_floats and not _has_no_values(arguments, options)
         if takes_floats:
-            self.refuse(route, "")
+            self.refuse(route.name, "")
         out = op(*arguments, **options)
         if not takes_floats and has_floats(out) and not _has_no_values(compat.tree_leaves(out), {}):
-            self.refuse(route, "")
+            self.refuse(route.name, "")
         elif not takes_floats:
             self.calls["safe", route.name] += 1
         return out
 
-    def refuse(self, route: Route, reason: str) -> None:
-        self.calls["unsupported", route.name] += 1
-        message = f"{route.name} has no reproducible form {reason}".strip()
-        # Autograd's threads, and tasks that entered no block, follow the thread's newest.
-        policy = (self.blocks.of_this_task() or self.blocks.open)[-1].policy
-        if route.name in policy.allowed or route.name in policy.warned:
+    @property
+    def policy(self) -> Policy:
+        """Autograd's threads, and tasks that entered no block, follow the thread's newest."""
+        return (self.blocks.of_this_task() or self.blocks.open)[-1].policy
+
+    def refuse(self, name: str, reason: str) -> None:
+        self.calls["unsupported", name] += 1
+        message, policy = f"{name} has no reproducible form {reason}".strip(), self.policy
+        if name in policy.allowed or name in policy.warned:
             return
         if policy.unsupported == "raise":
-            raise NotImplementedError(advised(message, route.name)) from None
-        policy.warned.add(route.name)
+            raise NotImplementedError(advised(message, name)) from None
+        policy.warned.add(name)
         warnings.warn(f"{message}. Running torch's own, whose bits can differ.", stacklevel=2)
 
 
@@ -249,6 +276,7 @@ def current() -> Dispatcher | None:
 
 def in_the_mode(original: Any, replacement: Callable[..., Any]) -> Any:
     """Wrap a function of torch's. The replacement gets the original, and then its arguments."""
+    replacement = _interrupts.mended(replacement)
 
     @functools.wraps(original)
     def either(*arguments: Any, **options: Any) -> Any:

@@ -55,21 +55,19 @@ def _max_pool(_: Any, *arguments: Any) -> Any:
     return torch.ops.aten.max_pool3d_with_indices(*arguments)
 
 
-def _in_a_batch(replacement: Callable[..., Any]) -> Callable[..., Any]:
-    """The replacement gets the open global_batch()'s recorder first."""
-
-    def either(original: Any, /, *arguments: Any, **options: Any) -> Any:
-        batch = getattr(current(), "batch", None)
+def _run_backward(engine: Any, /, *arguments: Any, **options: Any) -> Any:
+    """The user may have turned autograd's threads on again since the mode began."""
+    batch = getattr(current(), "batch", None)
+    with torch.autograd.set_multithreading_enabled(False):
         if batch is None:
-            return original(*arguments, **options)
-        return replacement(batch, original, *arguments, **options)
-
-    return either
+            return engine(*arguments, **options)
+        return batch.run_backward(engine, *arguments, **options)
 
 
-def _verify_batch_size(batch: Any, original: Any, size: Any) -> None:
+def _verify_batch_size(original: Any, size: Any) -> None:
     """One value per channel is enough if other ranks have more."""
-    if batch.state.ranks.size == 1:
+    batch = getattr(current(), "batch", None)
+    if batch is None or batch.state.ranks.size == 1:
         original(size)
 
 
@@ -95,51 +93,59 @@ _OVERRIDES: list[tuple[Any, str, Callable[..., Any]]] = [
     (torch.ScriptMethod, "__call__", _run_script),
     (compat.OpOverload, "decompose", _decompose),
     *((*each, unfused.step) for each in compat.FUSED_STEPS),
-    (
-        torch.autograd,
-        "_engine_run_backward",
-        _in_a_batch(lambda x, *a, **k: x.run_backward(*a, **k)),
-    ),
+    (torch.autograd, "_engine_run_backward", _run_backward),
+    # Copies of a model on several devices have their gradients added outside the dispatcher.
+    (torch.nn.DataParallel, "forward", parallel.refuse_replicas),
+    (torch.nn.parallel.comm, "reduce_add", parallel.refuse_replicas),
+    (torch.nn.parallel.comm, "reduce_add_coalesced", parallel.refuse_replicas),
     (torch.nn.parallel.DistributedDataParallel, "forward", parallel.ddp_forward),
     # That would refuse SyncBatchNorm on the CPU.
     (torch.nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *_: None),
-    (torch.nn.functional, "_verify_batch_size", _in_a_batch(_verify_batch_size)),
+    (torch.nn.functional, "_verify_batch_size", _verify_batch_size),
     (torch.nn.SyncBatchNorm, "forward", parallel.sync_batch_norm),
     # This one changes no bit. It only saves time.
     (*compat.ADAM, adam.step),
 ]
+# The first release of torch that has each of these.
+_SINCE = {"max_pool3d_with_indices": "2.13"}
+
+
+def _changes() -> list[tuple[Any, str, Any]]:
+    """A function that torch has renamed would go back to its own ways in silence."""
+    wanted = [x for x in _OVERRIDES if torch.__version__ >= _SINCE.get(x[1], "0")]
+    if lost := [f"{owner.__name__}.{name}" for owner, name, _ in wanted if name not in vars(owner)]:
+        compat.refuse_without(lost)
+    # torch.compile runs eagerly while the flags are set. torch itself saves and restores them
+    # block by block, which goes wrong when threads overlap.
+    flags = [(compat.dispatch_modes, flag, True) for flag in compat.MODE_FLAGS]
+    return [*flags, *((x, name, in_the_mode(getattr(x, name), f)) for x, name, f in wanted)]
 
 
 class _Installed:
     def __init__(self) -> None:
-        self.lock, self.users = threading.Lock(), 0
-        self.originals: list[tuple[Any, str, Any]] = []
+        self.lock, self.users = threading.RLock(), set[Any]()
+        self.originals: dict[tuple[Any, str], Any] = {}
 
-    def acquire(self) -> None:
-        with self.lock:
-            self.users += 1
-            if self.users > 1:
-                return
-            present = [each for each in _OVERRIDES if hasattr(*each[:2])]  # by torch's release
-            # torch.compile runs eagerly while the flags are set. torch itself saves and restores
-            # them block by block, which goes wrong when threads overlap.
-            changes = [(compat.dispatch_modes, flag, True) for flag in compat.MODE_FLAGS]
-            changes += [(x, name, in_the_mode(getattr(x, name), f)) for x, name, f in present]
-            self.originals = [(owner, name, vars(owner)[name]) for owner, name, _ in changes]
-            for change in changes:
-                setattr(*change)
+    def _restore(self) -> None:
+        for (owner, name), original in self.originals.items():
+            setattr(owner, name, original)
+        self.originals = {}
 
-    def release(self) -> None:
+    def set_user(self, user: Any, is_using: bool) -> None:
+        """A second call completes one that was interrupted."""
         with self.lock:
-            self.users -= 1
-            if self.users:
-                return
-            for original in self.originals:
-                setattr(*original)
-            while _unoptimised:
-                _forget_plan(_unoptimised.pop())
+            if is_using and not self.users:
+                self._restore()
+                for owner, name, changed in _changes():
+                    self.originals[owner, name] = vars(owner)[name]
+                    setattr(owner, name, changed)
+            (self.users.add if is_using else self.users.discard)(user)
+            if not self.users:
+                self._restore()
+                while _unoptimised:
+                    _forget_plan(_unoptimised.pop())
 
 
 installed = _Installed()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: setattr(installed, "lock", threading.Lock()))
+    os.register_at_fork(after_in_child=lambda: setattr(installed, "lock", threading.RLock()))

@@ -41,6 +41,12 @@ def ddp_forward(original: Any, ddp: Any, /, *inputs: Any, **options: Any) -> Any
     return original(ddp, *inputs, **options)
 
 
+def refuse_replicas(original: Any, /, *arguments: Any, **options: Any) -> Any:
+    if mode := current():
+        mode.refuse("nn.DataParallel", "for its sum over devices")
+    return original(*arguments, **options)
+
+
 class _Synced(TorchFunctionMode):
     def __init__(self, ranks: Ranks) -> None:
         super().__init__()
@@ -53,7 +59,7 @@ class _Synced(TorchFunctionMode):
             inspect.signature(func).bind(*args, **kwargs).args
         )
         given = x, *affine, mean, variance, is_training, momentum, epsilon
-        return AcrossRanks.apply(self._ranks, *given)[0]  # type: ignore[no-untyped-call]
+        return AcrossRanks.apply(self._ranks, *given)[0]
 
 
 def sync_batch_norm(_: Any, module: Any, x: Tensor) -> Any:

@@ -51,7 +51,7 @@ class _Process:
             for block in mode.blocks.open[:1]:
                 if self.session is not None and block in self.session._blocks:
                     self.session._close(block)
-        threads.leave_if_idle(mode)
+        threads.leave_if_idle()
 
     @contextlib.contextmanager
     def in_new_thread(self) -> Iterator[None]:

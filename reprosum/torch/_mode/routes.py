@@ -11,6 +11,7 @@ from reprosum.torch._dispatch_keys import IMPLICIT, has_kernel
 from reprosum.torch._mode import collectives
 from reprosum.torch._mode.spellings import spelled
 from reprosum.torch._ops.duplicates import KEEP_DUPLICATES, SELECTIONS
+from reprosum.torch._ops.integers import KEEP_LEVELS
 from reprosum.torch._ops.safe import SAFE
 from reprosum.torch._ops.table import (
     COMPOSITES,
@@ -42,6 +43,7 @@ class Route(NamedTuple):
     way: Way
     rule: Rule
     adds_duplicates: bool = False  # whether torch may coalesce a sparse argument, in its own order
+    requantises: bool = False  # whether it computes in floats for a quantised argument
 
 
 _NO_RULE = Rule(refusal(), Kind.RECIPE, has_floats)
@@ -52,9 +54,13 @@ def route_of(op: Any) -> Route:
     if isinstance(op, compat.HigherOrderOp):
         return Route(f"higher_order.{op.name()}", Way.UNKNOWN, _NO_RULE)
     route = _route_of(op)
-    if op.namespace != "aten" or route.way not in (Way.SAFE, Way.REPLACED):
+    if op.namespace != "aten" or route.way in BUILT_FROM_OPS:
         return route
     name = op.overloadpacket.__name__.removesuffix("_")
+    if has_kernel(op, "QuantizedCPU") and not (op.is_view or name in KEEP_LEVELS):
+        route = route._replace(requantises=torch.Tag.inplace_view not in op.tags)
+    if route.way is Way.UNKNOWN:
+        return route
     may_add = has_kernel(op, "SparseCPU") and not (op.is_view or name in KEEP_DUPLICATES)
     return route._replace(adds_duplicates=may_add or name in SELECTIONS)
 

@@ -1,39 +1,48 @@
 """Puts the calling thread in the mode, and takes it out."""
 
+from typing import Any
+
+import torch
+
 from reprosum._libraries.torch import compat
+from reprosum.torch import _interrupts
 from reprosum.torch._dispatch_keys import ABOVE_AUTOGRAD
 from reprosum.torch._mode import above_autograd, overrides  # noqa: F401
 from reprosum.torch._mode.dispatch import Dispatcher, on_this_thread
 
 
-def _restack(leaving: Dispatcher | None, entering: Dispatcher | None) -> None:
+def _users_modes() -> list[Any]:
+    return [x for x in compat.mode_stack() if not (x.is_infra_mode() or isinstance(x, Dispatcher))]
+
+
+def _restack(ours: Dispatcher, is_on: bool, others: list[Any]) -> None:
     """Ours goes below the user's other modes, so that they see torch's ops and not our rules'."""
-    modes = [x for x in compat.mode_stack() if not x.is_infra_mode()]
-    for _ in modes:
+    overrides.installed.set_user(ours, is_on)
+    for _ in [x for x in compat.mode_stack() if not x.is_infra_mode()]:
         compat.pop_mode(None)
-    staying = [x for x in (entering, *modes) if x is not None and x is not leaving]
+    staying = [ours, *others] if is_on else others
     for mode in staying:
         compat.push_mode(mode)
-    ABOVE_AUTOGRAD.turn(entering is not None)
+    ABOVE_AUTOGRAD.turn(is_on)
+    # With a thread for each device, gradients that meet would be added in the order of arrival.
+    torch.autograd.set_multithreading_enabled(ours.had_autograd_threads and not is_on)
     # Code that was compiled earlier is passed over while this is set.
     compat.pass_over_compiled(not all(mode.ignore_compile_internals() for mode in staying))
     # fullgraph=True raises if nothing was compiled, unless a count is already under way.
-    compat.count_compiled_frames(-1 if entering is None else 0)
+    compat.count_compiled_frames(0 if is_on else -1)
 
 
 def join() -> Dispatcher:
     """Return this thread's dispatcher, which does nothing until a block is open in it."""
     mode = on_this_thread()
     if mode is None:
-        overrides.installed.acquire()
-        _restack(None, mode := Dispatcher())
+        _interrupts.finish(_restack, mode := Dispatcher(), True, _users_modes())
     return mode
 
 
-def leave_if_idle(mode: Dispatcher) -> None:
+def leave_if_idle() -> None:
     """Only a thread itself can drop its dispatcher."""
-    if mode.blocks.open or mode is not on_this_thread():
-        return
-    mode.watch_newest()
-    _restack(mode, None)
-    overrides.installed.release()
+    mode = on_this_thread()
+    if mode is not None and not mode.blocks.open:
+        mode.watch_newest()
+        _interrupts.finish(_restack, mode, False, _users_modes())

@@ -19,6 +19,7 @@ from reprosum.torch._ops import (  # noqa: F401
     functions,
     grids,
     histograms,
+    integers,
     interpolation,
     layers,
     linalg,

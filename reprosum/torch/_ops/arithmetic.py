@@ -11,7 +11,7 @@ from torch import Tensor
 import reprosum as rs
 from reprosum._core.elementwise import arithmetic as formulas
 from reprosum._core.elementwise import special
-from reprosum.torch._ops import duplicates, sparse
+from reprosum.torch._ops import duplicates, integers, sparse
 from reprosum.torch._ops.common import (
     HALVES,
     WIDE,
@@ -22,6 +22,7 @@ from reprosum.torch._ops.common import (
     floating,
 )
 from reprosum.torch._ops.table import (
+    Unsupported,
     always,
     exact,
     is_inexact,
@@ -182,14 +183,24 @@ for _name in "fmod", "remainder":
     recipe(_name, when=_mixes_halves)(functools.partial(_remainder, getattr(torch, _name)))
 
 
-@recipe("_to_copy", when=lambda x, dtype=None, **_: x.dtype == WIDE and dtype in HALVES)
-def to_16_bits(x: Tensor, **options: Any) -> Tensor:
-    return torch.ops.aten._to_copy(x.float(), **options)  # type: ignore[no-any-return]
+def _takes_two_steps(source: torch.dtype | None, target: torch.dtype | None) -> bool:
+    return (source == WIDE and target in HALVES) or integers.truncates(source, target)
 
 
-@recipe("copy", when=lambda x, y, *_: getattr(y, "dtype", None) == WIDE and x.dtype in HALVES)
-def copy_to_16_bits(x: Tensor, y: Tensor, non_blocking: bool = False) -> Tensor:
-    return torch.empty_like(x).copy_(y.float())
+def _first_step(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.float() if dtype in HALVES else integers.truncated(x, dtype)
+
+
+@recipe("_to_copy", when=lambda x, dtype=None, **_: _takes_two_steps(x.dtype, dtype))
+def convert(x: Tensor, *, dtype: torch.dtype, **options: Any) -> Any:
+    return torch.ops.aten._to_copy(_first_step(x, dtype), dtype=dtype, **options)
+
+
+@recipe("copy", when=lambda x, y, *_: _takes_two_steps(getattr(y, "dtype", None), x.dtype))
+def copy(x: Tensor, y: Tensor, non_blocking: bool = False) -> Tensor:
+    if x.is_quantized:
+        raise Unsupported("for quantised tensors")
+    return torch.empty_like(x).copy_(_first_step(y, x.dtype))
 
 
 @exact("sqrt", when=always)

@@ -133,9 +133,9 @@ def attention(
     require(
         mask is None or (not is_causal and mask.dtype in (torch.bool, torch.float32, query.dtype))
     )
+    if enable_gqa:  # before the cast, as a model does that repeats them itself
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     q, k, v = map(at_least_float32, (query, key, value))
-    if enable_gqa:
-        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     form = Form(1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale, is_causal, dropout)
     attend = _in_blocks if _suits_blocks(q, k, v, mask, form) else _whole
     return attend(q, k, v, mask, form).to(query.dtype)

@@ -38,13 +38,10 @@ def _sorting(x: Tensor) -> Tensor:
 def product(
     x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor:
-    """Narrow factors are sorted first. float64 ones keep their order, as their bits are frozen."""
+    """The factors are sorted first."""
     axes, x = axes_of(x, dim), converted(x, dtype)
     wide = _lines(apply(arithmetic.times, x, 1, 1, dtype=WIDE), dim)
-    if x.dtype == WIDE:
-        (out,) = scaled.in_pairs(wide, lambda a, b: (a[0] * b[0],), lambda y: (y,))
-    else:
-        out = scaled.joined(scaled.in_pairs(wide.gather(0, _sorting(wide))))
+    out = scaled.joined(scaled.in_pairs(wide.gather(0, _sorting(wide))))
     out = rounded(out, x.dtype).contiguous()
     return out.unsqueeze(axes[0]) if keepdim and axes else out
 
@@ -142,5 +139,5 @@ def _is_differentiated(x: Tensor, *_: Any, dtype: torch.dtype | None = None, **_
 def differentiable_product(
     x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
-    out = _Product.apply(_lines(x.to(dtype or x.dtype), dim))  # type: ignore[no-untyped-call]
+    out = _Product.apply(_lines(x.to(dtype or x.dtype), dim))
     return out.unsqueeze(dim) if keepdim and x.ndim else out

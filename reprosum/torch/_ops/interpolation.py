@@ -10,7 +10,7 @@ from torch import Tensor
 import reprosum as rs
 from reprosum.torch._ops.common import WIDE, beside, formatted_like
 from reprosum.torch._ops.spatial import copying, resample, resample_backward, windows
-from reprosum.torch._ops.table import exact, recipe, require
+from reprosum.torch._ops.table import exact, has_floats, recipe, require
 from reprosum.torch._ops.weighted import Taps
 
 # (source size, size, the scale factor that was asked for, align_corners) -> one axis's taps
@@ -83,6 +83,8 @@ def _declare(name: str, count: int, axis: Axis, copies: bool = False) -> None:
 
     def forward(x: Tensor, sizes: list[int], *options: Any) -> Tensor:
         out, axes = x, taps(x.shape[2:], sizes, options)
+        if not copies and x.dtype == torch.uint8:  # torch's own fixed-point weights follow the CPU
+            return resample(x.to(WIDE), axes, sizes).round_().clamp_(0, 255).to(x.dtype)
         if not copies:
             return resample(x, axes, sizes)
         for dim, each in enumerate(axes, 2):
@@ -93,7 +95,7 @@ def _declare(name: str, count: int, axis: Axis, copies: bool = False) -> None:
         return resample_backward(grad, taps(shape[2:], sizes, options), shape[2:])
 
     declare = exact if copies else recipe
-    declare(name)(forward)
+    declare(name, when=lambda x, *_: has_floats(x) or x.dtype == torch.uint8)(forward)
     declare(f"{name}_backward")(backward)
 
 

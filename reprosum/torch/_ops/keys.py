@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import threading
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from reprosum._core.elementwise.formula import Formula
 from reprosum._core.elementwise.philox import WORD, philox
+from reprosum.torch._interrupts import undone
 from reprosum.torch._ops.captures import is_captured
 from reprosum.torch._ops.common import WIDE, apply
 from reprosum.torch._ops.table import Unsupported, open_capture
@@ -95,26 +97,31 @@ class _SharedGenerator:
         self.waiting: dict[Batch | None, Tensor] = {}
 
     def hand_to(self, batch: Batch | None) -> None:
+        """After an interrupt at any line, the next call still finds every state."""
         if batch is not self.holder:
-            self.waiting[self.holder] = torch.default_generator.get_state()
+            self.waiting.setdefault(self.holder, torch.default_generator.get_state())
             self.holder = batch
-            if batch in self.waiting:
-                torch.default_generator.set_state(self.waiting.pop(batch))
+        if batch in self.waiting:
+            torch.default_generator.set_state(self.waiting[batch])
+            del self.waiting[batch]
 
     @contextlib.contextmanager
     def seeded_for(self, batch: Batch, seed: int) -> Iterator[None]:
         own = batches.own
-        with self.lock:
-            self.hand_to(batch)
-            torch.default_generator.manual_seed(seed)
-        own.enter(batch)
-        try:
-            yield
-        finally:
-            own.open.remove(batch)
+
+        def enter() -> None:
+            with self.lock:
+                self.hand_to(batch)
+                torch.default_generator.manual_seed(seed)
+            own.enter(batch)
+
+        def leave() -> None:
+            own.leave(batch)
             with self.lock:
                 self.hand_to(batches.innermost(own))
-                del self.waiting[batch]
+                self.waiting.pop(batch, None)
+
+        return undone(enter, leave)
 
 
 batches, shared_generator = _PerThread(), _SharedGenerator()
@@ -179,11 +186,8 @@ def _by_coordinates(shape: Sequence[int], ranks: Integers, words: Integers) -> l
 @contextlib.contextmanager
 def window(cuts: Sequence[Any]) -> Iterator[None]:
     """Draw for a shard of a larger tensor. Each cut is an axis, a start and a total length."""
-    before, batches.cuts = batches.cuts, cuts or batches.cuts
-    try:
-        yield
-    finally:
-        batches.cuts = before
+    set_cuts = functools.partial(setattr, batches, "cuts")
+    return undone(lambda: set_cuts(cuts or batches.cuts), functools.partial(set_cuts, batches.cuts))
 
 
 class Stream:

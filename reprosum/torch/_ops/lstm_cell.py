@@ -108,4 +108,4 @@ def try_fused(given: Tensor, recalled: Tensor, previous: Tensor) -> list[Tensor]
     with compat.without_python_dispatch():
         if not (is_alike and fits and previous.ndim == 2 and can_fuse(*tensors)):
             return None
-        return list(_Cell.apply(given + recalled, previous)[:2])  # type: ignore[no-untyped-call]
+        return list(_Cell.apply(given + recalled, previous)[:2])

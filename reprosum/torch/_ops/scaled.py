@@ -1,7 +1,5 @@
 """Products that keep their power of two apart."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -31,10 +29,10 @@ def joined(x: Scaled) -> Tensor:
     return out
 
 
-def in_pairs(x: Tensor, multiply: Any = times, scale: Any = split) -> Any:
+def in_pairs(x: Tensor) -> Scaled:
     """Multiply neighbours along the first axis, and then their products."""
     size = 1 << max(len(x) - 1, 0).bit_length()
-    parts = scale(torch.cat([x, x.new_ones(size - len(x), *x.shape[1:])]))
+    parts = split(torch.cat([x, x.new_ones(size - len(x), *x.shape[1:])]))
     while len(parts[0]) > 1:
-        parts = multiply(*(tuple(part[start::2] for part in parts) for start in range(2)))
-    return tuple(part[0] for part in parts)
+        parts = times((parts[0][::2], parts[1][::2]), (parts[0][1::2], parts[1][1::2]))
+    return parts[0][0], parts[1][0]

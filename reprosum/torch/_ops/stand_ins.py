@@ -35,7 +35,7 @@ class Filler:
         self._filled = weakref.WeakValueDictionary[bool, Tensor]()
 
     def __call__(self, empty: Tensor, values: Tensor) -> Tensor:
-        filled: Tensor = _Filled.apply(empty, values)  # type: ignore[no-untyped-call]
+        filled: Tensor = _Filled.apply(empty, values)
         return self._filled.setdefault(filled.requires_grad, filled)
 
 

@@ -103,7 +103,7 @@ def embedding_renorm(weight: Tensor, indices: Tensor, most: float, order: float)
     return weight
 
 
-@recipe("histc")
+@recipe("histc", when=lambda x, *_: x.is_floating_point() or x.is_cuda)  # which takes integers
 def histogram(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
     if low == high and x.numel():
         low, high = float(x.min()), float(x.max())

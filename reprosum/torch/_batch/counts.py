@@ -1,0 +1,66 @@
+"""The number of losses is the default count only where it does not follow the split."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from reprosum.torch._batch.plain import plain
+from reprosum.torch._ops.keys import Batch
+
+_BY_CLASS = "NllLossBackward0", "NllLoss2DBackward0"
+_MASKS = {
+    "MulBackward0": ("_saved_self", "_saved_other"),
+    "MaskedFillBackward0": ("_saved_mask",),
+    "WhereBackward0": ("_saved_condition",),
+}
+
+
+def _same_size_nodes(losses: Tensor) -> tuple[list[Any], bool]:
+    """Return the last steps that made the losses, and whether any had a larger operand."""
+    found: list[Any] = [losses.grad_fn] if losses.grad_fn else []
+    is_reduced = False
+    for node in found:
+        for child, result in node.next_functions if not hasattr(node, "cut") else ():
+            size = 0 if child is None else _size(child, result)
+            if size == losses.numel() and child not in found:
+                found.append(child)
+            is_reduced |= size > losses.numel()
+    return found, is_reduced
+
+
+def _size(node: Any, result: int) -> int:
+    return math.prod(node._input_metadata[result].shape)
+
+
+def _saved(node: Any, name: str) -> Tensor | None:
+    """Reading what a checkpoint has dropped would run that part of the model again."""
+    return None if getattr(node, f"_raw{name}").unpack_hook else getattr(node, name)
+
+
+def _has_padding(node: Any, is_ragged: bool) -> bool:
+    with plain():
+        if node.name() in _BY_CLASS and (labels := _saved(node, "_saved_target")) is not None:
+            ignored = (node._saved_ignore_index + 2**63) % 2**64 - 2**63  # torch keeps it unsigned
+            return bool((labels == ignored).any())
+        saved = [_saved(node, name) for name in _MASKS.get(node.name(), ()) if is_ragged]
+        masks = [x for x in saved if x is not None and x.ndim and not x.requires_grad]
+        return any(((x == 0) | (x == 1)).all() and x.any() != x.all() for x in masks)
+
+
+def default_count(losses: Tensor, batch: Batch | None) -> int:
+    if batch is not None and losses.numel() == len(batch.ids):
+        return losses.numel()
+    nodes, is_reduced = _same_size_nodes(losses)
+    if losses.ndim == 0 and is_reduced:
+        raise ValueError(
+            "losses is one number, reduced from several, so its weight would follow the size of "
+            'the part. Give the losses unreduced, as reduction="none" does, or pass count=1 if '
+            "the part is a single sample"
+        )
+    if any(_has_padding(node, batch is not None and batch.is_ragged) for node in nodes):
+        raise ValueError(
+            "losses holds zeros for padding or ignored labels, so their number would follow the "
+            "split. Pass the number of real ones as count, such as (labels != -100).sum()"
+        )
+    return losses.numel()

@@ -1,0 +1,211 @@
+"""Runs the backward passes of one global_batch(), and rounds their sums at its end."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from reprosum._libraries.torch import compat
+from reprosum.torch._batch import batch_norm, cells, graph, independence, meetings
+from reprosum.torch._batch.buffers import Buffers
+from reprosum.torch._batch.pieces import Terms
+from reprosum.torch._batch.plain import KEY, plain, plain_for, tensors_in
+from reprosum.torch._batch.rounding import rounded
+from reprosum.torch._batch.state import State
+from reprosum.torch._batch.tally import Tally
+from reprosum.torch._gradients import describe
+from reprosum.torch._mode import dispatch
+from reprosum.torch._ops import keys
+from reprosum.torch._sharded.presence import whole
+
+_COUNTED, _PLAIN = "batch.backward()", "a plain backward()"
+_MIXED = (
+    f"global_batch() divides by the count after {_COUNTED} but not after {_PLAIN}; use only one"
+)
+
+
+class _Summary(NamedTuple):
+    """What a rank did."""
+
+    parameters: str
+    parts: int
+    total: int
+    ways: set[str]
+    dtypes: set[torch.dtype]
+    buffers: list[str]
+
+
+class Recorder:
+    """One open block, as the mode sees it."""
+
+    def __init__(self, state: State, model: torch.nn.Module | None, mode: Any) -> None:
+        self.state, self.note = state, state.provenance.note
+        self.count, self.ways = 0, set[str]()
+        self.failure: BaseException | None = None
+        self.losses: dict[torch.dtype, Tally] = {}
+        self._buffers = Buffers(state, model)
+        self._is_counted, self._mode = False, mode
+        self._hook: Any = None
+
+    def _adopt(self, module: torch.nn.Module, _: Any) -> None:
+        if getattr(dispatch.current(), "batch", None) is self:
+            self.state.provenance.adopt(module)
+
+    def open(self) -> None:
+        self._mode.batch = self
+        KEY.turn(True)
+        torch.clear_autocast_cache()  # a cached cast belongs to the block that it was made in
+        self._hook = register_module_forward_pre_hook(self._adopt)
+
+    def close(self) -> None:
+        """It may follow any part of open(), or another call."""
+        if self._hook is not None:
+            self._hook.remove()
+        self.state.close()
+        KEY.turn(False)
+        torch.clear_autocast_cache()
+        self._mode.batch = None
+
+    def compose(self, name: str, compute: Callable[..., Any], given: Any, options: Any) -> Any:
+        return meetings.compose(self.state, name, compute, given, options)
+
+    def backward(self, losses: Tensor, count: int) -> None:
+        with plain_for(losses):
+            ones = torch.ones_like(losses)
+        self._is_counted = True
+        try:
+            losses.backward(ones)
+        finally:
+            self._is_counted = False
+        self.count += count
+
+    def run_backward(self, engine: Any, roots: Any, *rest: Any, **options: Any) -> Any:
+        """Stand in for autograd's engine. `rest` has the gradients, two flags and the inputs."""
+        state, was_depositing = self.state, self.state.ledger.is_depositing
+        for x in tensors_in(rest[3]):
+            if (place := state.place_of(x)) is not None:
+                raise NotImplementedError(
+                    f"in global_batch(), the gradient of {state.ledger.names_in(place)} exists "
+                    "only after the block, so autograd.grad() and inputs= cannot ask for it"
+                )
+        try:
+            if rest[3]:
+                state.ledger.is_depositing = False
+                return engine(roots, *rest, **options)
+            cut = tuple(map(self._cut, roots))
+            nodes = [x.node if isinstance(x, GradientEdge) else x.grad_fn for x in cut]
+            nodes = [node for node in nodes if node is not None]
+            if compat.running_node() is not None:  # a reentrant checkpoint
+                graph.require_no_leak(state, nodes)
+                return engine(cut, *rest, **options)
+            return self._run_part(lambda: engine(cut, *rest, **options), tensors_in(cut), nodes)
+        finally:
+            state.ledger.is_depositing = was_depositing
+
+    def _cut(self, root: Any) -> Any:
+        place = self.state.place_of(root) if isinstance(root, Tensor) else None
+        if place is None:
+            return root
+        with torch.enable_grad():
+            return meetings.entered(self.state, root, place, "the loss")
+
+    def _run_part(self, run: Callable[[], Any], losses: list[Tensor], nodes: list[Any]) -> Any:
+        state, way = self.state, _COUNTED if self._is_counted else _PLAIN
+        if self.ways - {way}:
+            raise RuntimeError(_MIXED)
+        is_part = any(x.numel() for x in losses) or not losses
+        if is_part and state.parts and state.has_batch_norm:
+            raise RuntimeError(batch_norm.ONE_PART)
+        batch = keys.batches.innermost(keys.batches.own)
+        samples = (
+            next((len(x) for x in losses if x.ndim), None) if batch is None else len(batch.ids)
+        )
+        every_node = graph.require_no_leak(state, nodes)
+        graph.require_exact(state, every_node, samples)
+        for x in losses:
+            independence.check(state, x, every_node, state.samples_of_this_part())
+        state.ledger.is_depositing = True
+        try:
+            out = run()
+            state.ledger.end_part()
+        except BaseException as error:
+            self.failure = error
+            raise
+        state.provenance.meetings.clear()
+        state.samples.clear()
+        state.parts += is_part
+        self.ways.add(way)
+        losses = [*map(whole, losses)]
+        with plain():
+            for x in losses:
+                tally = self._loss_tally(x.dtype)
+                if x.numel():
+                    Terms(cells.whole(()), x.to(tally.device)).add_exactly(tally.totals)
+        return out
+
+    def _loss_tally(self, dtype: torch.dtype) -> Tally:
+        if dtype not in self.losses:
+            self.losses[dtype] = Tally((), dtype, self.state.ledger.parameters[0].device)
+        return self.losses[dtype]
+
+    def _agree(self) -> list[_Summary]:
+        state, ranks = self.state, self.state.ranks
+        own = describe(state.ledger.parameters), state.parts, self.count, self.ways
+        said = ranks.gather(
+            "the counts", _Summary(*own, {*self.losses}, self._buffers.holding_samples())
+        )
+        for rank, each in enumerate(said):
+            if each.parameters != said[0].parameters:
+                theirs = f"rank 0 has {said[0].parameters}, but rank {rank} has {each.parameters}"
+                ranks.fail(ValueError(f"in global_batch(), {theirs}"))
+            if each.buffers and sum(x.parts for x in said) > 1:
+                message = (
+                    f"each part wrote its own samples' statistics to {each.buffers[0]}, so "
+                    "global_batch() cannot make that buffer the same for any split"
+                )
+                ranks.fail(NotImplementedError(message))
+        if len({way for each in said for way in each.ways}) > 1:
+            ranks.fail(RuntimeError(_MIXED))
+        return said
+
+    def finish(self) -> tuple[dict[int, Tensor], Tensor]:
+        """Return the gradients by their parameters' numbers, and the loss."""
+        state, ranks = self.state, self.state.ranks
+        if self.failure is not None:
+            raise RuntimeError(
+                "a backward pass failed inside global_batch(), and left only some of its terms"
+            ) from self.failure
+        with plain():
+            ranks.wait_for_all(bool(state.parts), state.serve)
+            state.is_finishing = True
+            said = self._agree()
+        parts = [each.parts for each in said]
+        count = sum(x.total for x in said) if any(_COUNTED in x.ways for x in said) else 1
+        if any(parts) and not count:
+            ranks.fail(
+                ValueError("the parts' counts add up to 0, so there is nothing to divide by")
+            )
+        grads = state.ledger.gradients(count or 1, ranks)
+        with plain():
+            self._buffers.hand_to_idle_ranks(parts)
+            dtypes = {dtype for each in said for dtype in each.dtypes} or {
+                torch.get_default_dtype()
+            }
+            total = Tally(
+                (),
+                max(dtypes, key=lambda x: (x.itemsize, str(x))),
+                state.ledger.parameters[0].device,
+            )
+            for tally in self.losses.values():
+                total.totals.merge(tally.totals)
+            (loss,) = rounded([total], count or 1, ranks)
+            # No rank may step unless all have come this far.
+            if len(set(state.sharding.peers.gather("the end", (count, float(loss).hex())))) > 1:
+                message = "the ranks of one tensor-parallel group were given different samples"
+                state.sharding.peers.fail(ValueError(message))
+            ranks.gather("the end", None)
+            return grads, loss if any(parts) else loss.fill_(math.nan)
