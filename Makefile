@@ -7,7 +7,7 @@ STACK := build/gpu-stack
 STACK_PYTHON ?= python3.12
 
 .PHONY: demo test test-quick test-gpu-stack lint format bench bench-cliffs bench-gpu notebooks
-.PHONY: sweep test-arm soak check-install coefficients chart ops-page
+.PHONY: sweep test-arm soak weaken check-install coefficients chart ops-page
 
 # pip would byte-compile on one core. As it does, we pass over files for other Pythons.
 $(READY): requirements-dev.txt pyproject.toml
@@ -67,6 +67,10 @@ test-arm:
 
 soak: $(READY)
 	$(BIN)/python -m tools.soak $(ARGS)
+
+# Weakens each error bound in turn, and checks that a test notices.
+weaken: $(READY)
+	$(BIN)/python -m tools.weaken $(ARGS)
 
 check-install:
 	tools/check_install.sh $(PYTHONS)

@@ -96,8 +96,9 @@ def _outcome(model: Any, run: RunPart, source: Source, split: list[list[Sample]]
 def _difference(together: _Outcome, apart: _Outcome) -> str:
     if together.divisor != apart.divisor:
         return (
-            f"the loss is divided by {together.divisor} and by {apart.divisor}. If the losses hold "
-            "zeros for padding, return (losses, count) with the number of real ones"
+            f"the loss is divided by {together.divisor} and by {apart.divisor}. The usual causes "
+            "are padding on the left, and losses that hold zeros for padding: return (losses, "
+            "count) with the number of real ones"
         )
     if together.normalised != apart.normalised:
         return "batch norm is given other numbers of values, so its statistics take in the padding"

@@ -113,3 +113,67 @@ def test_nothing_is_read_outside_an_array(at_end, dtype):
                 fenced(base, at_end), 0, fenced(index, at_end), fenced(x, at_end), fold=fold
             )
             assert_same_bits(got, rs.index_add(base, 0, index, x, fold=fold))
+
+
+BIG = 2**53 + 1
+
+
+def test_pandas_integers_with_gaps_count_at_their_exact_value():
+    x = pd.Series([BIG, None, -(2**53)], dtype="Int64")
+    assert_same_bits(rs.nansum(x), np.float64(1))
+    assert rs.nanmean(x) == 0.5 and rs.nansum(x, where=[True, True, False]) == 2**53
+    assert rs.nanvar(pd.Series([BIG, None, BIG + 2], dtype="UInt64")) == 1
+    assert np.isnan(rs.sum(x)) and np.isnan(rs.mean(x))
+
+
+@pytest.mark.parametrize(
+    "x",
+    [[BIG, 0.5], [[0.5], [BIG]], [2**63 + 1, -1], pd.DataFrame({"a": [BIG], "b": [0.5]})],
+    ids=["list", "nested", "no integer dtype", "table"],
+)
+def test_an_integer_that_its_container_would_round_is_refused(x):
+    with pytest.raises(ValueError, match="a float64 cannot hold"):
+        rs.sum(x)
+    assert rs.sum([2**60, 0.5, -(2**60)]) == 0.5
+
+
+@pytest.mark.parametrize("dtype", ["int64", "Int64", "category"])
+def test_add_at_takes_pandas_columns(dtype):
+    table = pd.DataFrame({"g": [1, -1, 1], "v": [1e16, 1, -1e16]}).astype({"g": dtype})
+    a, b = np.zeros(2), torch.zeros(2, 2, dtype=torch.float64)
+    rs.add_at(a, table.g, table.v)
+    rs.add_at(b, (table.g, table.g), table.v)
+    assert a.tolist() == b[1].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("array", [np.array, torch.tensor])
+def test_integer_terms_beside_a_float_are_not_rounded(array):
+    terms, a = array([BIG, -(2**53), 2**24 + 1, -(2**24)]), array([0.5])
+    rs.add_at(a, [0] * 4, terms)
+    assert a.tolist() == [2.5] and rs.sum(terms, initial=0.5, dtype=a.dtype) == 2.5
+
+
+def test_an_initial_value_that_would_wrap_is_refused():
+    for x, initial, dtype in [([1], 300, "i1"), (np.ones(1, "u1"), -1, None), ([1], 2**63, None)]:
+        with pytest.raises(OverflowError, match=f"initial is {initial}"):
+            rs.sum(x, initial=initial, dtype=dtype)
+    assert rs.sum(np.array([2**63 - 1], "u8"), initial=-1, dtype="i8") == 2**63 - 2
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: rs.sum([x, x]),
+        lambda x: rs.sum([[1.0, np.ma.masked]]),
+        lambda x: rs.sum(np.ones((2, 2), int), 0, out=x),
+        lambda x: rs.histogram([0.5], x),
+        lambda x: rs.histogram([0.5], 2, x),
+        lambda x: rs.add_at(np.zeros(2), x, 1),
+        lambda x: rs.add_at(np.zeros(2), x > 0, 1),
+        lambda x: rs.add_at(np.zeros((2, 2)), (x, 0), 1),
+        lambda x: rs.index_add(np.zeros(1), 0, [0], np.ones(1), alpha=x[1]),
+    ],
+)
+def test_no_mask_is_dropped(call):
+    with pytest.raises(TypeError, match="masked array"):
+        call(np.ma.array([0, 1], mask=[False, True]))

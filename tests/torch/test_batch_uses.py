@@ -271,11 +271,12 @@ def test_an_image_model_gives_one_gradient_for_any_split(family):
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-@pytest.mark.parametrize("method", ["DoRA", "prompt tuning"])
+@pytest.mark.parametrize("method", ["DoRA", "prompt tuning", "some tokens"])
 def test_an_adapter_gives_one_gradient_for_any_split(method):
     configs = {
         "DoRA": peft.LoraConfig(r=2, init_lora_weights=False, lora_dropout=0.1, use_dora=True),
         "prompt tuning": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+        "some tokens": peft.LoraConfig(r=2, trainable_token_indices={"wte": [*range(0, 60, 3)]}),
     }
     model = peft.get_peft_model(batches.built(batches.language_model)[0], configs[method])
     texts = torch.randint(60, (12, 6))

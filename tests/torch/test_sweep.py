@@ -3,8 +3,12 @@
 import contextlib
 
 import pytest
+import torch
 
+from reprosum.torch._mode import dispatch
+from reprosum.torch._mode.routes import route_of
 from reprosum.torch._ops.safe import SAFE
+from reprosum.torch._ops.table import Kind, Rule, Unsupported, always
 from tests.sweep import checks, runs
 from tests.sweep.extras import EXTRAS
 from tools import ops_page
@@ -35,3 +39,17 @@ def test_the_checks_find_plain_torchs_differences():
 def test_another_cpu():
     compared, ours, torchs = runs.on_another_cpu(most=1)
     assert compared > 900 and ours == [] and len(torchs) > 10
+
+
+def test_a_rule_that_crashes_is_a_fault_but_a_refusal_is_not(monkeypatch):
+    def faults_when(error):
+        def compute(*_, **__):
+            raise error
+
+        op = torch.ops.aten.exp.default
+        route = route_of(op)._replace(rule=Rule(compute, Kind.RECIPE, always))
+        monkeypatch.setitem(dispatch._routes, id(op), route)
+        return runs.sweep(["exp"], 1).faults
+
+    assert faults_when(Unsupported()) == []
+    assert "crashed with KeyError" in faults_when(KeyError())[0]

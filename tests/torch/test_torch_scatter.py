@@ -183,3 +183,14 @@ total = segment(torch.tensor([1e8, 1, -1e8]), torch.tensor([0, 3]))
 print(torch_geometric.typing.WITH_TORCH_SCATTER, total.item())
 """
     assert run_python(code) == "True 1.0"
+
+
+def test_a_mean_into_out_is_rounded_once():
+    src = torch.tensor([2.875, 0.07421875, 0.001708984375], dtype=torch.float16, requires_grad=True)
+    index = torch.zeros(3, dtype=torch.int64)
+    for mean in torch_scatter.segment_mean_coo, torch_scatter.scatter_mean:
+        out = mean(src, index, out=torch.tensor([0, 7], dtype=torch.float16))
+        assert out.tolist() == [0.9833984375, 7]
+    assert torch.autograd.grad(3 * out[0], src)[0].tolist() == [1, 1, 1]
+    large = torch.full((3,), 60000, dtype=torch.float16)
+    assert mean(large, index, out=large[:1] / 10).tolist() == [62016]

@@ -5,8 +5,11 @@ import json
 import math
 import os
 import struct
+import subprocess
+import sys
 import threading
 import tracemalloc
+from pathlib import Path
 
 import pytest
 import torch
@@ -199,6 +202,32 @@ def test_a_cut_file_is_read_as_far_as_it_goes(traced, tmp_path):
         status, text = verdict(cut, whole)
         assert "cut short" in text and status == (size < ends[-2] - 1)
         assert ("a number" in verdict(cut, other)[1]) == (size >= ends[3] - 1)
+
+
+def test_traces_that_come_through_pipes(traced):
+    a, b = (traced(lambda n=n: torch.ones(2) * n) for n in (2, 3))
+    for other, status in (a, 0), (b, 1):
+        command = f"{sys.executable} -m reprosum diff <(cat {a}) <(cat {other})"
+        done = subprocess.run(["bash", "-c", command], capture_output=True, text=True, cwd=ROOT)
+        assert done.returncode == status and "equal: 0" not in done.stdout
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda lines: [*lines[:2], b"?\n", *lines[2:]],
+        lambda lines: lines[:2],
+        lambda lines: [*lines[:2], lines[2][:30]],
+        lambda lines: [*lines[:2], lines[-1], *lines[2:]],
+    ],
+    ids=["damaged", "cut", "cut in a line", "two ends"],
+)
+def test_what_was_not_compared_is_not_called_equal(traced, spoil):
+    paths = [Path(traced(lambda n=n: torch.ones(2) * n)) for n in (2, 3)]
+    for path in paths:
+        path.write_bytes(b"".join(spoil(path.read_bytes().splitlines(True))))
+    status, text = verdict(*paths)
+    assert status == 2 and "agree for 1 ops" in text and "equal" not in text
 
 
 def test_a_crash_loses_nothing(tmp_path):

@@ -98,6 +98,8 @@ def _two_probes(grad: Tensor, is_live: Tensor, count: int) -> list[Tensor]:
         theirs = ~ours
     elif len(places := is_live.reshape(-1).nonzero()) > 1:
         ours.view(-1)[places[-1]] = theirs.view(-1)[places[0]] = True
+        if not grad.numel() % count and places[-1] >= grad.numel() // count:
+            theirs.view(count, -1)[0] = True  # most likely, all of the first sample's
     uneven = torch.linspace(1, 2, grad.numel(), device=grad.device).view(grad.shape)
     return [(grad * uneven * mask).to(grad.dtype) for mask in (ours, theirs)]
 

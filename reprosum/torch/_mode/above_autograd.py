@@ -11,6 +11,7 @@ from reprosum.torch._dispatch_keys import ABOVE_AUTOGRAD, IMPLICIT, has_kernel, 
 from reprosum.torch._interrupts import mended
 from reprosum.torch._mode.dispatch import current
 from reprosum.torch._mode.routes import route_of
+from reprosum.torch._ops import attention
 from reprosum.torch._ops.table import COMPOSITES, DERIVATIVES
 
 _CPU_AUTOCAST, _CUDA_AUTOCAST = compat.Key.AutocastCPU, compat.Key.AutocastCUDA
@@ -56,6 +57,8 @@ def _catch(op: Any, has_rule: bool, differs: bool, keys: Any, *args: Any, **kwar
     mode, keys = current(), keys.remove(ABOVE_AUTOGRAD.key)
     if mode is None:
         return op.redispatch(keys, *args, **kwargs)
+    if kwargs.get("enable_gqa") and all(x.ndim > 2 and not x.is_nested for x in args[:3]):
+        return op(*attention.ungrouped(*args[:3]), *args[3:], **kwargs | {"enable_gqa": False})
     if differs and torch.is_autocast_enabled("cuda"):
         if has_kernel(op, _CPU_AUTOCAST) and any(getattr(x, "is_cuda", False) for x in args):
             return _as_the_cpu_casts(op, args, kwargs)

@@ -119,6 +119,7 @@ def enable(unsupported: str = "raise", *, allow: Iterable[str] = ()) -> Session:
     if torch.is_inference_mode_enabled():
         raise RuntimeError("enable() is inside inference_mode, whose end would undo it")
     _follow_threads_and_children()
+    threads.join()  # if torch lacks something, this raises before anything has changed
     _process.switch_to(session)
     _process.add_this_thread()
     return session

@@ -57,8 +57,9 @@ def route_of(op: Any) -> Route:
     if op.namespace != "aten" or route.way in BUILT_FROM_OPS:
         return route
     name = op.overloadpacket.__name__.removesuffix("_")
-    if has_kernel(op, "QuantizedCPU") and not (op.is_view or name in KEEP_LEVELS):
-        route = route._replace(requantises=torch.Tag.inplace_view not in op.tags)
+    computes = route.way is not Way.SAFE or has_kernel(op, "QuantizedCPU") or name == "stack"
+    if computes and not (op.is_view or name in KEEP_LEVELS or torch.Tag.inplace_view in op.tags):
+        route = route._replace(requantises=True)
     if route.way is Way.UNKNOWN:
         return route
     may_add = has_kernel(op, "SparseCPU") and not (op.is_view or name in KEEP_DUPLICATES)

@@ -117,6 +117,11 @@ def _in_blocks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, form: Form)
         return result_of(_InBlocks, v, q, k.mT, mask, draws, form)
 
 
+def ungrouped(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    """This precedes any cast, autocast's too, as it does in a model that repeats them itself."""
+    return [query, *(x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))]
+
+
 @composite("scaled_dot_product_attention", when=lambda query, *_, **__: not query.is_nested)
 def attention(
     query: Tensor,
@@ -133,8 +138,8 @@ def attention(
     require(
         mask is None or (not is_causal and mask.dtype in (torch.bool, torch.float32, query.dtype))
     )
-    if enable_gqa:  # before the cast, as a model does that repeats them itself
-        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    if enable_gqa:
+        query, key, value = ungrouped(query, key, value)
     q, k, v = map(at_least_float32, (query, key, value))
     form = Form(1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale, is_causal, dropout)
     attend = _in_blocks if _suits_blocks(q, k, v, mask, form) else _whole

@@ -9,13 +9,13 @@ from reprosum._libraries.torch import compat
 from reprosum.torch._ops.common import WIDE
 from reprosum.torch._ops.table import always, exact, require
 
-# Of the ops that have a kernel for quantised tensors, these only move or pick their integers.
+# These only move or pick a quantised tensor's integers.
 KEEP_LEVELS = {
     *("clone", "index", "index_select", "flip", "channel_shuffle", "equal", "int_repr", "qscheme"),
     *("q_scale", "q_zero_point", "q_per_channel_axis", "q_per_channel_zero_points"),
     *("empty", "empty_like", "empty_strided", "empty_quantized", "resize", "set"),
     *("_empty_affine_quantized", "_empty_per_channel_affine_quantized"),
-    *("reflection_pad1d", "reflection_pad2d", "relu"),
+    *("reflection_pad1d", "reflection_pad2d", "relu", "copy", "_to_copy"),
     *(f"quantized_max_pool{count}d" for count in (1, 2, 3)),
 }
 

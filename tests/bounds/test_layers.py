@@ -1,0 +1,94 @@
+"""The bounds of the fused layers, and of a batch's tallies."""
+
+from fractions import Fraction
+
+import pytest
+import torch
+from torch.nn import functional
+
+import reprosum.torch as rt
+from reprosum.torch._batch import cells
+from reprosum.torch._batch.pieces import DEPTH, Product, Rows
+from reprosum.torch._batch.tally import Tally
+from tests.bounds.test_sums import GAPS, TOTAL, spread
+from tests.fusions import fusing
+
+
+@pytest.fixture(params=GAPS[:2])
+def trap(request):
+    with rt.reproducible(), fusing(True):
+        yield torch.from_numpy(spread(request.param))
+
+
+def gradient_of_bias(normalise, grad, width):
+    bias = torch.zeros(width, requires_grad=True)
+    x = torch.arange(grad.numel()).float().view(grad.shape).sin()
+    return torch.autograd.grad(normalise(x, torch.ones(width), bias), bias, grad)[0]
+
+
+def test_a_norms_sums_down_its_columns(trap):
+    grad = trap[:, None].repeat(1, 16)
+    found = gradient_of_bias(lambda x, *p: functional.layer_norm(x, [16], *p), grad, 16)
+    assert (found == TOTAL).all()
+
+
+def test_a_norms_sums_along_its_rows(trap):
+    grad = functional.pad(trap, (0, 128 - len(trap))).repeat(1, 2, 1)
+    found = gradient_of_bias(lambda x, *p: functional.batch_norm(x, None, None, *p, True), grad, 2)
+    assert (found == TOTAL).all()
+
+
+def test_the_sum_in_the_gradient_of_softmax(trap):
+    x = torch.zeros(1, 128, requires_grad=True)
+    (found,) = torch.autograd.grad(
+        x.softmax(1), x, functional.pad(trap, (0, 128 - len(trap)))[None]
+    )
+    assert found[0, -1] == -TOTAL / 128**2
+
+
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_the_sum_of_a_bag(trap, is_weighted):
+    table, rows = trap[:, None].repeat(1, 16), torch.arange(len(trap))[None]
+    weights = torch.ones(rows.shape) if is_weighted else None
+    bags = functional.embedding_bag(rows, table, mode="sum", per_sample_weights=weights)
+    assert (bags == TOTAL).all()
+
+
+def test_a_distance_that_its_lost_squares_take_past_a_tie():
+    point = torch.tensor([[1, 2.0**-12, 2.0**-12, *[2.0**-27] * 70]])
+    with rt.reproducible(), fusing(True):
+        assert torch.cdist(point, torch.zeros_like(point)) == 1 + 2.0**-23
+
+
+def assert_holds(piece, terms):
+    tally = Tally((1, 1), torch.float32, torch.device("cpu"))
+    tally.kept[piece] = piece
+    total, bound = map(Fraction, tally.estimate(0).view(2).tolist())
+    error = abs(sum(map(Fraction, terms.double().tolist())) - total)
+    assert 0.9 * bound < error <= bound
+
+
+def test_a_tally_of_rows_that_loses_the_most_at_every_addition():
+    terms = torch.tensor([1, *[2.0**-53] * 20_000])
+    assert_holds(Rows(torch.zeros(len(terms), dtype=torch.int64), terms[:, None]), terms)
+
+
+def test_a_tally_of_products_under_a_gemm_that_loses_the_most(monkeypatch):
+    def in_order(x, y, out):
+        return out.copy_((x[..., None] * y[:, None]).cumsum(2)[:, :, -1])
+
+    monkeypatch.setattr(torch, "bmm", in_order)
+    line = torch.tensor([[1, *[2**-26.5 * 0.9999] * (DEPTH - 1)]])
+    assert_holds(Product(cells.whole((1, 1)), [(line, line)], 0, 1), line[0].double() ** 2)
+
+
+def test_a_gradient_that_its_lost_terms_take_past_a_tie():
+    """In any order, some of the small terms meet the first before they meet each other."""
+    x = torch.tensor([1, 2.0**-12, 2.0**-12, *[2.0**-27] * 200])
+    grad = torch.tensor([1, 2.0**-12, -(2.0**-38), *[2.0**-27] * 200])
+    layer = torch.nn.Linear(8, 8, bias=False)
+    for count in range(17, 24):  # from 17 on they outweigh the third
+        with rt.reproducible(), rt.global_batch(layer) as batch:
+            out = layer(x[: 3 + count, None].repeat(1, 8))
+            batch.backward(out * grad[: 3 + count, None], 1)
+        assert (layer.weight.grad == 1 + 2.0**-23).all()
