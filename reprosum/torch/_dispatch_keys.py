@@ -60,3 +60,9 @@ def is_tagged_pointwise(name: str) -> bool:
 
 # It lies above autograd and autocast. torch reserves it for its own tests.
 ABOVE_AUTOGRAD = SpareKey("TESTING_ONLY_GenericMode")
+KEY_OF_TRACES = "Fake"
+
+
+def untraced() -> Any:
+    """For checks that run only now and then, which would make the traces of equal runs differ."""
+    return compat.excluding(compat.KeySet(compat.key_named(KEY_OF_TRACES)))

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from reprosum.torch._batch.plain import plain
+from reprosum.torch._dispatch_keys import untraced
 from reprosum.torch._ops.keys import Batch
 
 _BY_CLASS = "NllLossBackward0", "NllLoss2DBackward0"
@@ -39,7 +40,7 @@ def _saved(node: Any, name: str) -> Tensor | None:
 
 
 def _has_padding(node: Any, is_ragged: bool) -> bool:
-    with plain():
+    with plain(), untraced():
         if node.name() in _BY_CLASS and (labels := _saved(node, "_saved_target")) is not None:
             ignored = (node._saved_ignore_index + 2**63) % 2**64 - 2**63  # torch keeps it unsigned
             return bool((labels == ignored).any())

@@ -19,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from reprosum.torch._batch.plain import plain, tensors_in
 from reprosum.torch._batch.state import State
+from reprosum.torch._dispatch_keys import untraced
 from reprosum.torch._ops.keys import Batch
 from reprosum.torch._sharded.presence import is_sharded
 
@@ -176,7 +177,7 @@ def check(state: State, losses: Tensor, graph: dict[Any, Any], batch: Batch | No
         return
     if not _is_due(state, kinds):
         return
-    with plain():
+    with plain(), untraced():
         found = [
             (cut, _is_one_samples(reached, count, batch))
             for cut, reached in _shared_elements(losses, graph, count, batch is None)

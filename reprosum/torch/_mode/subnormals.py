@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from reprosum._libraries.torch import compat
+from reprosum.torch._dispatch_keys import untraced
 
 SETTING = "torch.set_flush_denormal"
 _LEAST = 5e-324
@@ -23,7 +24,12 @@ def may_take_threads(*given: Any) -> bool:
 
 def are_flushed_by_torchs_threads() -> bool:
     """A thread keeps for good the setting of the one that started it."""
-    with compat.without_modes(), compat.without_torch_function(), compat.without_transforms():
+    with (
+        compat.without_modes(),
+        untraced(),
+        compat.without_torch_function(),
+        compat.without_transforms(),
+    ):
         bits = torch.ones(_GRAIN * torch.get_num_threads(), dtype=torch.int32, device="cpu")
         least = bits.view(torch.float32)
         least += least

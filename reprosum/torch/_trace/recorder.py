@@ -8,13 +8,13 @@ from torch import Tensor
 
 from reprosum._libraries.torch import compat, registry
 from reprosum._traces.file import Writer, opening
-from reprosum.torch._dispatch_keys import IMPLICIT, SpareKey, has_kernel
+from reprosum.torch._dispatch_keys import IMPLICIT, KEY_OF_TRACES, SpareKey, has_kernel
 from reprosum.torch._mode import dispatch
 from reprosum.torch._trace import hashes, places
 
 # It lies beside the dispatch modes: above them in some releases of torch, and below in others.
 # Unlike a mode, it does not make torch choose other formulas.
-BELOW_AUTOGRAD = SpareKey("Fake")
+BELOW_AUTOGRAD = SpareKey(KEY_OF_TRACES)
 # torch passes this slot on to autograd's threads.
 _SLOT = "reprosum.trace"
 # Collectives return before their tensors are ready.
