@@ -18,7 +18,7 @@ from reprosum._api.statistics import cumsum, nanstd, nanvar, norm, std, var
 from reprosum._api.threads import get_num_threads, set_num_threads
 from reprosum._api.weighted import average, histogram
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Accumulator",

@@ -16,10 +16,15 @@ its in-place, `out=` and `_foreach` forms. An op that torch builds from others, 
 `cross_entropy` or `l1_loss`, is covered if those are. [The recipes' page](recipes.md) says
 what the kinds mean, and where an exact op has a form that is a recipe.
 
-Of the {OP_INFO_COUNTS[1]} ops in torch 2.13's OpInfo database that have float32 samples on a CPU, \
+Of the {OP_INFO_COUNTS[1]} ops in torch 2.14's OpInfo database that have float32 samples on a CPU, \
 {OP_INFO_COUNTS[0]} run in the
 mode, forward and backward. The sweep counts them. Most of the rest are Bessel functions and
 orthogonal polynomials.
+"""
+_SAFE = """## Safe
+
+Views are safe. So are torch's own ops that neither take nor give floats, unless they compute with a
+quantised tensor. So are these.
 """
 _HEADINGS = {
     Kind.EXACT: "Exact",
@@ -40,7 +45,7 @@ def page() -> str:
         kinds[rule.kind].append(name)
     sections += [f"## {heading}\n\n{_listed(kinds[kind])}\n" for kind, heading in _HEADINGS.items()]
     sections.append(f"## Caught above autograd\n\n{_listed(COMPOSITES | DERIVATIVES)}\n")
-    sections.append("## Safe\n\nViews, ops that neither take nor give floats, and these.\n")
+    sections.append(_SAFE)
     sections += [f"**{group}.**\n{_listed(names)}\n" for group, names in SAFE_GROUPS.items()]
     return "\n".join(sections)
 

@@ -212,3 +212,54 @@ def test_a_frozen_table_with_max_norm_takes_only_one_part():
     model = nn.Sequential(nn.Embedding(4, 3, max_norm=1).requires_grad_(False), nn.Linear(3, 1))
     with pytest.raises(NotImplementedError, match=r"0\.weight"):
         batches.gradients(model, lambda *x: (model(X[x[1]].argmax(-1)), None), batches.SPLITS[0])
+
+
+class Noisy(nn.Linear):
+    def forward(self, x):
+        return super().forward(x + torch.randn_like(x))
+
+
+@pytest.mark.parametrize(
+    ("run", "name"),
+    [(lambda model, x: model(x), "randn_like"), (lambda model, x: x @ model.weight, "dropout")],
+)
+def test_random_numbers_outside_samples_are_refused_once_the_batch_is_split(run, name):
+    def train(parts):
+        with rt.global_batch(model) as batch:
+            for x in X.chunk(parts):
+                batch.backward(functional.dropout(run(model, x), 0.5 * (name == "dropout")))
+
+    model = Noisy(4, 4)
+    train(1)
+    with pytest.raises(RuntimeError, match=f"{name} drew .* inside samples"):
+        train(2)
+
+
+def test_a_loader_may_draw_outside_samples():
+    def gradient(size):
+        torch.manual_seed(0)
+        model = layers()
+        with rt.global_batch(model) as batch:
+            for ids in torch.randperm(12).split(size):
+                batch.backward(model(X[ids]).square())
+        return rt.fingerprint([x.grad for x in model.parameters()])
+
+    assert gradient(12) == gradient(5)
+
+
+def test_masks_that_follow_the_padding_are_refused():
+    def gradient(lengths, pairs, ragged):
+        model = nn.Linear(4, 4)
+        nn.init.eye_(model.weight), nn.init.zeros_(model.bias)
+        with rt.global_batch(model) as batch:
+            for at, length in enumerate(lengths):
+                with rt.samples([at], step=0, ragged=ragged):
+                    hidden = model(X[at : at + 1, :length])
+                    out = functional.dropout(hidden @ hidden.mT if pairs else hidden)
+                    batch.backward(out[:, :3, :3].square().sum((1, 2)))
+        return model.weight.grad
+
+    for options in (True, True), (False, False):
+        assert torch.equal(gradient([3, 5], *options), gradient([5, 5], *options))
+    with pytest.raises(ValueError, match="ragged=True"):
+        gradient([3, 5], True, False)

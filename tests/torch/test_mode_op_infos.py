@@ -61,6 +61,8 @@ def is_small(sample):
 @pytest.mark.parametrize("name", NAMES)
 def test_op(name):
     def keep(sample):  # importing PyG replaces torch.index_select by one that refuses 0-d input
+        if name == "logit" and sample.args and (sample.args[0] or 0) > 0.5:
+            return False  # the limits cross, and which wins differs between releases of torch
         return is_small(sample) and (name != "index_select" or sample.input.ndim > 0)
 
     replaced = {}

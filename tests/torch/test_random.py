@@ -1,6 +1,8 @@
 """Philox, the random ops, and samples()."""
 
+import contextlib
 import math
+import operator
 
 import pytest
 import torch
@@ -151,3 +153,56 @@ def test_misuse_of_samples():
         pass
     with pytest.raises(TypeError, match="ids must hold integers"), rt.samples([0.5], step=0):
         pass
+
+
+def repeated_by_hand(layers, x):
+    """As other libraries' checkpoints and reversible layers do it."""
+
+    class Repeated(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.state, context.x = torch.get_rng_state(), x.detach().requires_grad_()
+            return layers(x)
+
+        @staticmethod
+        def backward(context, grad):
+            with torch.random.fork_rng([]), torch.enable_grad():
+                torch.set_rng_state(context.state)
+                return torch.autograd.grad(layers(context.x), context.x, grad)
+
+    return Repeated.apply(x)
+
+
+CHECKPOINTS = {
+    "reentrant": lambda layers, x: checkpoint(layers, x, use_reentrant=True),
+    "not reentrant": lambda layers, x: checkpoint(layers, x, use_reentrant=False),
+    "by hand": repeated_by_hand,
+}
+
+
+@pytest.mark.parametrize("way", CHECKPOINTS)
+@pytest.mark.parametrize("ids", [([4, 9], None), ([4, 9], [1, 2]), (None, [1, 2])], ids=str)
+def test_a_checkpoint_repeats_the_masks_of_a_block_that_has_ended(way, ids):
+    def block(given):
+        return contextlib.nullcontext() if given is None else rt.samples(given, step=1)
+
+    def gradient_and_next_draw(run):
+        torch.manual_seed(0)
+        x = torch.randn(2, 40, requires_grad=True)
+        with block(ids[0]):
+            out = run(lambda y: torch.dropout(y, 0.5, True).square(), x)
+        with block(ids[1]):
+            out.sum().backward()
+            return rt.fingerprint([x.grad, torch.rand(2, 3)])
+
+    with rt.reproducible():
+        assert gradient_and_next_draw(CHECKPOINTS[way]) == gradient_and_next_draw(operator.call)
+
+
+@pytest.mark.filterwarnings("ignore:backward")
+@pytest.mark.parametrize("way", ["reentrant", "not reentrant"])
+def test_a_checkpoint_is_not_repeated_in_plain_torch(way):
+    with rt.reproducible():
+        out = CHECKPOINTS[way](lambda y: y * torch.rand(9), torch.ones(9, requires_grad=True))
+    with pytest.raises(RuntimeError, match="inside the block"):
+        out.backward(torch.ones(9))

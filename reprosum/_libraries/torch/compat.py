@@ -112,6 +112,7 @@ MODE_FLAGS = (
     "_is_in_any_mode_without_ignore_compile_internals",
 )
 FOREACH_DEVICES = "_get_foreach_kernels_supported_devices"
+CheckpointFrame = _private("utils.checkpoint._CheckpointFrame")
 ADAM = importlib.import_module("torch.optim.adam"), "_single_tensor_adam"
 FUSED_STEPS = [
     (importlib.import_module(f"torch.optim.{name}"), f"_fused_{name}")

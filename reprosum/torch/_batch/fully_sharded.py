@@ -83,7 +83,7 @@ def _groups(root: Any) -> list[Any]:
     if not all(hasattr(state, "_fsdp_param_groups") for state in states):
         raise RuntimeError(
             f"global_batch does not work with the FSDP2 of torch {torch.__version__}; "
-            "install torch 2.13"
+            "install torch 2.13 or 2.14"
         )
     return [*dict.fromkeys(group for state in states for group in state._fsdp_param_groups)]
 

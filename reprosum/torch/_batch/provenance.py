@@ -15,6 +15,7 @@ from torch import Tensor
 
 from reprosum._libraries.torch import compat
 from reprosum.torch._batch.plain import plain, tensors_in
+from reprosum.torch._ops.keys import batches
 from reprosum.torch._sharded.presence import local
 
 
@@ -72,6 +73,8 @@ class Provenance:
         self._modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self.buffers: list[tuple[str, Tensor]] = []
         self.meetings: dict[int, str] = {}  # by its node's number, each op that kept its weights
+        self.draw_by_position: str | None = None  # an op of the model's that ran outside samples()
+        self._draws_seen = batches.own.draws_outside
 
     def is_shared(self, x: Tensor) -> bool:
         return _storage(x) in self._shared
@@ -110,6 +113,14 @@ class Provenance:
                 if not (x.requires_grad or torch.nn.parameter.is_lazy(x)):
                     self._shared.add(_storage(x))
 
+    def _note_draw(self, op: Any, results: list[Tensor]) -> None:
+        """A data loader may draw too, and a lazy module for its weights."""
+        seen, self._draws_seen = self._draws_seen, batches.own.draws_outside
+        if seen == self._draws_seen or any(isinstance(x, torch.nn.Parameter) for x in results):
+            return
+        if "dropout" in op.name() or _is_in_a_module():
+            self.draw_by_position = str(op.overloadpacket)
+
     def note(self, op: Any, arguments: Any, options: Any, out: Any) -> None:
         """Follow an op that has just run below autograd."""
         kind, writes = _facts(op)
@@ -126,6 +137,7 @@ class Provenance:
                 self._literals.update(map(_storage, results))
         elif kind is _Kind.RANDOM or not results:
             is_shared = False
+            self._note_draw(op, results)
         elif kind is _Kind.LITERAL:
             is_shared = results[0].ndim == 0 and _is_in_a_module()
             self._literals.add(_storage(results[0]))

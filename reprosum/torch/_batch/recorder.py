@@ -1,5 +1,6 @@
 """Runs the backward passes of one global_batch(), and rounds their sums at its end."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -37,6 +38,8 @@ class _Summary(NamedTuple):
     ways: set[str]
     dtypes: set[torch.dtype]
     buffers: list[str]
+    draw_by_position: str | None
+    sizes_followed: set[frozenset[tuple[int, ...]]]
 
 
 class Recorder:
@@ -50,6 +53,7 @@ class Recorder:
         self._buffers = Buffers(state, model)
         self._is_counted, self._mode = False, mode
         self._hook: Any = None
+        self._sizes_followed: set[frozenset[tuple[int, ...]]] = set()  # by each part's masks
 
     def _adopt(self, module: torch.nn.Module, _: Any) -> None:
         if getattr(dispatch.current(), "batch", None) is self:
@@ -136,6 +140,8 @@ class Recorder:
             self.failure = error
             raise
         state.provenance.meetings.clear()
+        followed = (each.sizes_followed for each in state.samples.values())
+        self._sizes_followed.add(frozenset().union(*followed) - {()})
         state.samples.clear()
         state.parts += is_part
         self.ways.add(way)
@@ -155,19 +161,35 @@ class Recorder:
     def _agree(self) -> list[_Summary]:
         state, ranks = self.state, self.state.ranks
         own = describe(state.ledger.parameters), state.parts, self.count, self.ways
+        draws = state.provenance.draw_by_position, self._sizes_followed
         said = ranks.gather(
-            "the counts", _Summary(*own, {*self.losses}, self._buffers.holding_samples())
+            "the counts", _Summary(*own, {*self.losses}, self._buffers.holding_samples(), *draws)
         )
+        is_split = sum(x.parts for x in said) > 1
         for rank, each in enumerate(said):
             if each.parameters != said[0].parameters:
                 theirs = f"rank 0 has {said[0].parameters}, but rank {rank} has {each.parameters}"
                 ranks.fail(ValueError(f"in global_batch(), {theirs}"))
-            if each.buffers and sum(x.parts for x in said) > 1:
+            if each.buffers and is_split:
                 message = (
                     f"each part wrote its own samples' statistics to {each.buffers[0]}, so "
                     "global_batch() cannot make that buffer the same for any split"
                 )
                 ranks.fail(NotImplementedError(message))
+            if each.draw_by_position and is_split:
+                message = (
+                    f"in global_batch(), {each.draw_by_position} drew its numbers by position, so "
+                    "they follow the split; run each part's forward pass inside samples()"
+                )
+                ranks.fail(RuntimeError(message))
+        for a, b in itertools.combinations({x for each in said for x in each.sizes_followed}, 2):
+            if a - b and b - a:
+                message = (
+                    f"in global_batch(), random numbers followed the sizes {min(a - b)} in one "
+                    f"part and {min(b - a)} in another, so padding changes them; give samples() "
+                    "ragged=True"
+                )
+                ranks.fail(ValueError(message))
         if len({way for each in said for way in each.ways}) > 1:
             ranks.fail(RuntimeError(_MIXED))
         return said

@@ -17,7 +17,7 @@ from reprosum.torch._sharded.presence import is_sharded, local
 # A weight, its gradient, mean and square; their addresses; its step counter.
 _Group = tuple[Sequence[Tensor], list[int], Tensor]
 
-_TESTED = "2.13."
+_TESTED = "2.13.", "2.14."
 _VARIANTS = "amsgrad", "maximize", "capturable", "differentiable", "has_complex"
 _NUMBERS = "lr", "beta1", "beta2", "eps", "weight_decay"
 _KNOWN = {*_VARIANTS, *_NUMBERS, "decoupled_weight_decay", "grad_scale", "found_inf"}

@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 import torch.optim.swa_utils
+import torch.utils.checkpoint
 from torch.optim import optimizer
 
 from reprosum._libraries.torch import compat
-from reprosum.torch._mode import adam, parallel, unfused
+from reprosum.torch._mode import adam, checkpoints, parallel, unfused
 from reprosum.torch._mode.dispatch import current, in_the_mode
 from reprosum.torch._mode.routes import BUILT_FROM_OPS, route_of
 from reprosum.torch._ops import captures
@@ -94,6 +95,10 @@ _OVERRIDES: list[tuple[Any, str, Callable[..., Any]]] = [
     (compat.OpOverload, "decompose", _decompose),
     *((*each, unfused.step) for each in compat.FUSED_STEPS),
     (torch.autograd, "_engine_run_backward", _run_backward),
+    *((owner, "get_rng_state", checkpoints.get_state) for owner in (torch, torch.random)),
+    *((owner, "set_rng_state", checkpoints.set_state) for owner in (torch, torch.random)),
+    (torch.utils.checkpoint.CheckpointFunction, "forward", checkpoints.keep_function),
+    (compat.CheckpointFrame, "__init__", checkpoints.keep_function),
     # Copies of a model on several devices have their gradients added outside the dispatcher.
     (torch.nn.DataParallel, "forward", parallel.refuse_replicas),
     (torch.nn.parallel.comm, "reduce_add", parallel.refuse_replicas),

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from reprosum._core.elementwise.formula import Formula
 from reprosum._core.elementwise.philox import WORD, philox
+from reprosum._libraries.torch import compat
 from reprosum.torch._interrupts import undone
 from reprosum.torch._ops.captures import is_captured
 from reprosum.torch._ops.common import WIDE, apply
@@ -42,6 +43,8 @@ class Batch:
     salt: tuple[int, int]  # two words of the seed and step; torch's generator keeps only 32 bits
     is_ragged: bool = False
     rows: tuple[Integers, ...] = ()  # each gives, for every row, its sample's position in ids
+    # Unless it is ragged, the sizes that the values drawn so far have followed.
+    sizes_followed: set[tuple[int, ...]] = dataclasses.field(default_factory=set)
 
     def owners(self, shape: Sequence[int]) -> Integers:
         """Return the position in ids of the sample of each of a tensor's rows."""
@@ -77,15 +80,24 @@ class Batches(Scopes[Batch]):
     def __init__(self) -> None:
         super().__init__()
         self.modes_entered = 0
+        self.draws_outside = 0
 
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
         self.cuts: Sequence[Any] = ()  # see window()
         self.own = self.in_force = Batches()  # the second is that of the mode whose rule is running
+        # While a checkpoint repeats a forward pass: the block that is open, and the one that was.
+        self.repeated: tuple[Batch | None, Batch | None] = None, None
 
     def innermost(self, of: Batches) -> Batch | None:
         return next(reversed(of.of_this_task() if of is self.own else of.open), None)
+
+    def of_rows(self, of: Batches) -> Batch | None:
+        """Return the block whose samples a tensor's rows are."""
+        innermost = self.innermost(of)
+        is_repeating = innermost is self.repeated[0] and compat.running_node() is not None
+        return self.repeated[1] if is_repeating else innermost
 
 
 class _SharedGenerator:
@@ -196,8 +208,9 @@ class Stream:
     def __init__(
         self, shape: Sequence[int], device: Any, generator: Any, has_rows: bool = True
     ) -> None:
-        innermost, cuts, whole = batches.innermost(batches.in_force), batches.cuts, list(shape)
-        if cuts and innermost is not None and shape[0] == len(innermost.ids):
+        batch, cuts, whole = batches.of_rows(batches.in_force), batches.cuts, list(shape)
+        batches.in_force.draws_outside += batch is None
+        if cuts and batch is not None and shape[0] == len(batch.ids):
             cuts = [cut for cut in cuts if cut[0]]  # the ids already tell this rank's rows apart
         for axis, _, total in cuts:
             whole[axis] = total
@@ -216,7 +229,7 @@ class Stream:
         shape: Sequence[int], device: Any, generator: Any, has_rows: bool
     ) -> tuple[Any, ...]:
         innermost = batches.innermost(batches.in_force)
-        batch = innermost if has_rows and shape else None
+        batch = batches.of_rows(batches.in_force) if has_rows and shape else None
         if innermost is not None and is_captured(torch.empty(0, device=device)):
             raise Unsupported(
                 "inside samples() while a CUDA graph is captured, since each replay would have "
@@ -232,6 +245,7 @@ class Stream:
         if batch.is_ragged:
             operands = _by_coordinates(shape, _ranks(owners), words)
         else:
+            batch.sizes_followed.add(tuple(shape[1 + (shape[0] == len(batch.ids)) :]))
             row_size = max(math.prod(shape) // max(len(batch.ids), 1), 1)
             keys = words.reshape(2, shape[0], *[1] * (len(shape) - 1))
             operands = [*_by_position(shape, device, row_size), *keys]
