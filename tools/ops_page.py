@@ -8,7 +8,7 @@ from reprosum.torch._ops.safe import SAFE_GROUPS
 from reprosum.torch._ops.table import COMPOSITES, DERIVATIVES, REPLACED, Kind
 
 # How many of OpInfo's ops run, and of how many. The sweep's test holds these to what it finds.
-OP_INFO_COUNTS = 628, 677
+OP_INFO_COUNTS = 626, 678
 _INTRODUCTION = f"""# The ops of the torch mode
 
 Written by `make ops-page` from the mode's table. Each name stands for all its overloads, and for

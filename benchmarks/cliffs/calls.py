@@ -325,7 +325,7 @@ CALLS: dict[str, Callable[..., Any]] = {
     ),
     "solve_triangular": lambda matrix: linalg.solve_triangular(matrix, matrix, upper=True),
     "triangular_solve": lambda matrix: aten.triangular_solve(matrix, matrix),
-    "cholesky_solve": lambda matrix: matrix.cholesky_solve(aten.cholesky(matrix)),
+    "cholesky_solve": lambda matrix: matrix.cholesky_solve(torch.linalg.cholesky(matrix)),
     "cholesky_inverse": lambda matrix: matrix.cholesky_inverse(),
     "lu_solve": _solved_by_lu,
     "geqrf and ormqr": _reflected,

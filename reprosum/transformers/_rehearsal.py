@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from reprosum._libraries.torch import compat
 from reprosum.torch._batch.block import global_batch
 from reprosum.torch._batch.independence import FollowsTheSplit
 from reprosum.torch._batch.ranks import NO_GROUP, Ranks
@@ -50,7 +50,7 @@ class _Rehearsed(global_batch):
 
 
 def batch_norms(model: Any) -> list[torch.nn.Module]:
-    return [x for x in model.modules() if isinstance(x, _BatchNorm)]
+    return [x for x in model.modules() if isinstance(x, compat.BatchNorm)]
 
 
 @contextlib.contextmanager

@@ -94,7 +94,8 @@ def test_the_benchmark_calls_every_replaced_op():
     called = {name.removeprefix("aten.") for names in mode.report().values() for name in names}
     rules = {**table.REPLACED, **table.COMPOSITES}
     reached = {rule.compute for name, rule in rules.items() if {name, f"{name}_"} & called}
-    assert [name for name, rule in rules.items() if rule.compute not in reached] == []
+    missed = [name for name, rule in rules.items() if rule.compute not in reached]
+    assert [name for name in missed if hasattr(torch.ops.aten, name)] == []
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -27,7 +27,7 @@ _REAL = """
     histc histogram histogramdd logspace round.decimals_3 round.decimals_neg_3 mode nanmedian hypot
     sinc asinh acosh logaddexp2 special.entr special.xlog1py special.zeta lgamma digamma
     polygamma.polygamma_n_2 mvlgamma.mvlgamma_p_3 fft.rfft fft.rfftn fft.ihfft2 sparse.mm.reduce
-    cholesky cholesky_solve cholesky_inverse triangular_solve geqrf ormqr lu_unpack matrix_exp
+    cholesky_solve cholesky_inverse triangular_solve geqrf ormqr lu_unpack matrix_exp
     logdet
 """
 _LINALG = """

@@ -130,6 +130,7 @@ def never_compile(function: Callable[..., Any]) -> None:
 # Where an op stands, for traces and whole batches.
 call_of_a_module = _private("nn.Module._call_impl")
 start_of_backward = _private("autograd.graph._engine_run_backward")
+BatchNorm = _private("nn.modules.batchnorm._BatchNorm")
 running_node = _private("_C._current_autograd_node")
 next_node_number = _private("_C._autograd._get_sequence_nr")
 LeafNode = _private("_C._functions.AccumulateGrad")
