@@ -178,5 +178,5 @@ class BufferedSums:
         totals = self.sums.parts[0]
         if self.buffer is None or totals.nbytes or divisor > MAX_DIVISOR:
             return self.flushed().result(dtype, divisor)
-        out = reductions.reduce(self.buffer, (), dtype, divisor=np.array(divisor))
+        out = reductions.reduce(self.buffer, (), dtype, divisor=divisor)
         return out.reshape(self.sums.shape)

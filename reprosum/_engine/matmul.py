@@ -12,24 +12,26 @@ from reprosum._jobs.dtypes import AnyArray, DType, as_pairs, is_integral, part_d
 def _multiply_real(
     a: AnyArray, b: AnyArray, bias: AnyArray | None, dtype: DType, fold: int = 0
 ) -> AnyArray:
-    backend = backend_of(a)
-    batch = (
-        a.shape[:-2]
-        if a.shape[:-2] == b.shape[:-2]
-        else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    )
-    shape, length = (*batch, a.shape[-2], b.shape[-1]), a.shape[-1]
-    if bias is not None:
-        is_ready = bias.dtype == dtype and length > 0  # with no terms, it would keep a -0.0
-        bias = backend.broadcast_to(bias if is_ready else reductions.reduce(bias, (), dtype), shape)
+    backend, ours, theirs = backend_of(a), a.shape, b.shape
+    batch, length = ours[:-2], ours[-1]
+    if batch != theirs[:-2] and len(theirs) > 2:
+        batch = np.broadcast_shapes(batch, theirs[:-2])
+    shape = (*batch, ours[-2], theirs[-1])
+    if bias is not None and (bias.dtype != dtype or length == 0):  # which would keep a -0.0
+        bias = reductions.reduce(bias, (), dtype)
     if length == 0 or 0 in shape:
-        return backend.zeros(a, shape, dtype) if bias is None else bias.copy()
-    if batch and math.prod(b.shape[:-2]) == 1:  # one matrix for the whole batch
-        a, b = a.reshape(-1, length), b.reshape(b.shape[-2:])
-        bias = None if bias is None else bias.reshape(len(a), -1)
-    elif a.shape[:-2] != b.shape[:-2]:
-        a, b = (backend.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
-    return backend.multiply_lines(a, b.mT, bias, dtype, fold).reshape(shape)
+        return (
+            backend.zeros(a, shape, dtype)
+            if bias is None
+            else backend.broadcast_to(bias, shape).copy()
+        )
+    if not batch or math.prod(theirs[:-2]) > 1:
+        return backend.multiply(a, b, bias, shape, dtype, fold)
+    # One matrix serves the whole batch.
+    a, b = a.reshape(-1, length), b.reshape(theirs[-2:])
+    if bias is not None and bias.ndim > 1:
+        bias = backend.broadcast_to(bias, shape).reshape(len(a), -1)
+    return backend.multiply(a, b, bias, (len(a), shape[-1]), dtype, fold).reshape(shape)
 
 
 def _interleaved(first: AnyArray, second: AnyArray) -> AnyArray:

@@ -8,7 +8,6 @@ from reprosum._core.encoding import NanRule
 from reprosum._engine.backends import backend_of, from_parts
 from reprosum._jobs.dtypes import (
     AnyArray,
-    Constant,
     DType,
     as_pairs,
     encoding_of,
@@ -39,7 +38,7 @@ def reduce(
     dtype: DType,
     kind: Reduce = Reduce.SUM,
     fold: int = 0,
-    divisor: AnyArray | None = None,
+    divisor: AnyArray | int | None = None,
     alpha: complex = 1.0,
 ) -> AnyArray:
     """Return alpha * sum / divisor over the axes, which the result does not keep.
@@ -59,11 +58,9 @@ def reduce(
     if skip_nan and not is_integral(x.dtype):
         return _reduce_part(x, 0, axes, dtype, mean, fold)
     if mean:
-        divisor = np.array(math.prod([x.shape[axis] for axis in axes])).view(Constant)
+        divisor = math.prod([x.shape[axis] for axis in axes])
     if dtype.kind != "c":
-        return backend.reduce_real(x, encoding_of(x.dtype), axes, dtype, divisor, alpha, fold)
-    pairs, divisor = as_pairs(x), None if divisor is None else divisor[..., None]
-    out = backend.reduce_real(
-        pairs, encoding_of(pairs.dtype), axes, part_dtype(dtype), divisor, alpha, fold
-    )
+        return backend.reduce_real(x, None, axes, dtype, divisor, alpha, fold)
+    divisor = divisor if divisor is None or type(divisor) is int else divisor[..., None]
+    out = backend.reduce_real(as_pairs(x), None, axes, part_dtype(dtype), divisor, alpha, fold)
     return out.view(dtype)[..., 0]

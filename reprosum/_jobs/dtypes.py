@@ -15,10 +15,6 @@ AnyArray = Any  # an Array, or its counterpart in device memory
 DType = np.dtype[Any]
 
 
-class Constant(np.ndarray):
-    """An array that follows from shapes alone, so that a recorded call may keep it."""
-
-
 _FORMATS = {2: FLOAT16, 4: FLOAT32, 8: FLOAT64}
 
 

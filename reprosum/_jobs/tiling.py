@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 
 def tiles(shape: Sequence[int], sizes: Sequence[int]) -> Iterator[tuple[slice, ...]]:
@@ -39,16 +38,3 @@ def tiles_that_fit(
         axis = axis_to_halve(*sizes)
         sizes[axis] = halved(sizes[axis])
     return tiles(shape, sizes)
-
-
-class DirectLimits(NamedTuple):
-    """Packing a matrix product repays only above all of these."""
-
-    uses: int  # of each element
-    products: int  # in one matrix
-    products_in_all: int
-
-    def admit(self, items: int, rows: int, columns: int, length: int) -> bool:
-        work = rows * columns * length
-        is_thin = min(rows, columns, length) <= self.uses
-        return is_thin or work <= self.products or items * work <= self.products_in_all

@@ -18,8 +18,8 @@ def is_tensor(x: Any) -> bool:
 
 
 def checked_once(function: Callable[..., Any], given: tuple[Any, ...], *options: Any) -> Any:
-    """Return function(*given, *options), from a plan if tensors like these have had one made."""
-    if not is_tensor(given[0]):
+    """Return function(*given, *options), from a plan if a GPU has one for such tensors."""
+    if not (getattr(given[0], "is_cuda", False) is True and is_tensor(given[0])):
         return function(*given, *options)
     import reprosum._libraries.torch.registry as registry
 

@@ -7,36 +7,31 @@ from typing import NamedTuple
 from reprosum._core.elementwise.brackets import BRACKETS
 from reprosum._core.elementwise.formula import MAX_OPERANDS, Formula, Operands
 from reprosum._core.formats import round_float
-from reprosum._core.machine import portable
+from reprosum._core.machine import bits_float, portable
 from reprosum._jobs.dtypes import Array, encoding_of
-from reprosum.cpu.common import schedule
-from reprosum.cpu.common.axes import coalesce
-from reprosum.cpu.common.layout import Axes, Result, Source, make_axes, offset_of
-from reprosum.cpu.runtime import recording
+from reprosum.cpu.common.axes import TABLE_WORDS, add_axis, axes_in, innermost
+from reprosum.cpu.common.layout import Axes, Result, Source, offset_of
+from reprosum.cpu.runtime import teams
 from reprosum.cpu.runtime.elements import format_of, item_size, read, write_bits, write_rounded
-from reprosum.cpu.runtime.jit import Compiled, Kernel, kernel
-from reprosum.cpu.runtime.primitives import Floats, as_floats, invoke, is_given, skip, stack_words
+from reprosum.cpu.runtime.jit import Compiled, Kernel, find, kernel
+from reprosum.cpu.runtime.primitives import (
+    Floats,
+    Words,
+    address_of,
+    as_floats,
+    is_given,
+    skip,
+    stack_words,
+)
+from reprosum.cpu.runtime.views import View, size_of
+from reprosum.cpu.runtime.words import MAX_WORDS, invoke, pack, unpack
 
 # Fewer elements than this do not repay compiling a second kernel.
 BRACKETS_FROM = 4096
 _BLOCK = 512
 _PITCH = _BLOCK + 8  # keeps the operands out of one cache set
-
-
-class Input(NamedTuple):
-    source: Source
-    axes: Axes
-    load: int  # the address of load_block, or 0 for a constant
-    value: float
-
-
-class Inputs(NamedTuple):
-    first: Input
-    second: Input
-    third: Input
-    fourth: Input
-    fifth: Input
-    sixth: Input
+_LOAD_WORDS = 8  # the address of load_block, and its arguments
+_UNUSED = (None,) * MAX_OPERANDS
 
 
 @kernel("source")
@@ -117,63 +112,62 @@ def bracketed(formula: Formula) -> Kernel:
     return kernel("result")(try_block)
 
 
-class _Steps(NamedTuple):
-    """The addresses of kernels."""
+class _Operands(NamedTuple):
+    first: View
+    second: View
+    third: View
+    fourth: View
+    fifth: View
+    sixth: View
 
-    try_block: int  # or 0
-    evaluate: int
-    store: int
+
+@portable
+def _walk(x: View, out: View, order: Words, table: Words) -> Axes:
+    """Return an operand's axes, broadcast, in the order in which the result lies in memory."""
+    table[0] = 0
+    for at in range(out.ndim):
+        own = order[at] - out.ndim + x.ndim
+        is_real = own >= 0 and x.shape[own] > 1
+        add_axis(table, out.shape[order[at]], x.strides[own] if is_real else 0)
+    return axes_in(table)
 
 
 @kernel()
 def apply(
-    inputs: Inputs, steps: _Steps, out: Result, is_narrow: bool, start: int, stop: int
+    out: View, operands: _Operands, bracket: int, evaluator: int, start: int, stop: int
 ) -> int:
-    """out is contiguous."""
-    blocks = as_floats(stack_words((MAX_OPERANDS + 1) * _PITCH))
+    """The integers are the addresses of try_block, or 0, and of evaluate_block."""
+    blocks, views = as_floats(stack_words((MAX_OPERANDS + 1) * _PITCH)), stack_words(MAX_WORDS)
+    order, among, tables = stack_words(TABLE_WORDS), -1, stack_words(MAX_OPERANDS * TABLE_WORDS)
+    loads, arrays = stack_words(MAX_OPERANDS * _LOAD_WORDS), 0
+    view_words, storer = pack(views, operands) // MAX_OPERANDS, find(store_block, out.code, 0)
+    for at in range(out.ndim):
+        order[at] = innermost(out, among)
+        among ^= 1 << order[at]
+    for number in range(MAX_OPERANDS):
+        x, block = unpack(skip(views, number * view_words), out), skip(blocks, number * _PITCH)
+        if x.code:
+            axes = _walk(x, out, order, skip(tables, number * TABLE_WORDS))
+            load = find(load_block, x.code, 0), x.data, axes, 0, 0, block
+            pack(skip(loads, arrays * _LOAD_WORDS), load)
+            arrays += 1
+        for i in range(0 if x.code else min(_BLOCK, stop - start)):
+            block[i] = bits_float(address_of(x.data))
     for at in range(start, stop, _BLOCK):
         count = min(_BLOCK, stop - at)
-        for number, each in enumerate(inputs):
-            block = skip(blocks, number * _PITCH)
-            if each.load:
-                invoke(each.load, (each.source, each.axes, at, count, block))
-            for i in range(count if at == start and not each.load else 0):
-                block[i] = each.value
-        if not steps.try_block or invoke(steps.try_block, (out, at, count, blocks)):
-            invoke(steps.evaluate, (blocks, count, is_narrow))
-            invoke(steps.store, (out, at, count, skip(blocks, MAX_OPERANDS * _PITCH)))
+        for first in range(0, arrays * _LOAD_WORDS, _LOAD_WORDS):
+            pack(skip(loads, first + _LOAD_WORDS - 3), (at, count))
+            invoke(loads[first], skip(loads, first + 1))
+        if not bracket or invoke(bracket, (out.data, at, count, blocks)):
+            invoke(evaluator, (blocks, count, size_of(out.code) < 8))
+            invoke(storer, (out.data, at, count, skip(blocks, MAX_OPERANDS * _PITCH)))
     return 0
-
-
-Sizes = tuple[int, ...]
-
-_NO_AXES = make_axes([])
-_UNUSED = [Input(None, _NO_AXES, 0, 0.0)] * MAX_OPERANDS
-
-
-@functools.lru_cache(maxsize=4096)
-def _walk(shape: Sizes, strides: Sizes, own_shape: Sizes, own_strides: Sizes) -> Axes:
-    """Return an operand's axes, broadcast, in the order in which the result lies in memory."""
-    steps = [0] * (len(shape) - len(own_shape))
-    steps += [0 if size == 1 else step for size, step in zip(own_shape, own_strides, strict=True)]
-    order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
-    return make_axes(coalesce([(shape[axis], steps[axis]) for axis in order]))
-
-
-def _input(x: Array | float, out: Array) -> Input:
-    if isinstance(x, float):
-        return Input(None, _NO_AXES, 0, x)
-    axes = _walk(out.shape, out.strides, x.shape, x.strides)
-    return Input(x, axes, load_block[encoding_of(x.dtype)].address, 0.0)
 
 
 def evaluate(formula: Formula, out: Array, operands: Sequence[Array | float]) -> None:
     """out has no gaps and no negative strides, and the operands broadcast to it."""
-    inputs = Inputs(*[_input(x, out) for x in operands], *_UNUSED[len(operands) :])
-    result, is_narrow, quick = encoding_of(out.dtype), out.itemsize < 8, 0
-    if is_narrow and out.size >= BRACKETS_FROM and formula in BRACKETS:
-        quick = bracketed(formula)[result].address
-    steps = _Steps(quick, compiled(formula).address, store_block[result].address)
-    arguments = inputs, steps, out, is_narrow
-    cuts = schedule.even_cuts(0, out.size, schedule.count_tasks(out.size))
-    recording.launch(apply[()], [(*arguments, *cut) for cut in cuts])
+    size, bracket = out.size, 0
+    if size >= BRACKETS_FROM and out.itemsize < 8 and formula in BRACKETS:
+        bracket = bracketed(formula)[encoding_of(out.dtype)].address
+    given = out, (*operands, *_UNUSED[len(operands) :]), bracket, compiled(formula).address
+    teams.run_over(apply[()], given, size, size)

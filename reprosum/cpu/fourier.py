@@ -9,13 +9,13 @@ import numpy as np
 
 from reprosum._core.machine import fma, portable
 from reprosum._jobs.dtypes import Array, encoding_of
-from reprosum.cpu.common import schedule
 from reprosum.cpu.common.layout import Result, Source
-from reprosum.cpu.runtime import pool
+from reprosum.cpu.runtime import pool, teams
 from reprosum.cpu.runtime.elements import item_size, read, write_rounded
 from reprosum.cpu.runtime.jit import kernel
-from reprosum.cpu.runtime.primitives import Floats, Words, as_floats, invoke, skip, stack_words
+from reprosum.cpu.runtime.primitives import Floats, Words, as_floats, skip, stack_words
 from reprosum.cpu.runtime.vectors import LANES, broadcast, load, store
+from reprosum.cpu.runtime.words import invoke
 
 MAX_RADIX = 64
 # Lines are interleaved as long as they hold no more points than this together.
@@ -157,10 +157,10 @@ def transform(x: Array, out: Array, turns: Array, is_inverse: bool, divisor: flo
     width = max(min(LANES, _MOST_POINTS // length), 1)
     plan = _Plan(length, turns, radices, len(radices), length * width + LANES)
     steps = _Steps(transform_interleaved[()].address, width, is_inverse, divisor)
-    tasks = min(schedule.count_tasks(x.size * len(radices)), lines, pool.get_threads())
-    shares = [(x[a:b], out[a:b]) for a, b in schedule.even_cuts(0, lines, tasks)]
+    cuts = teams.cuts(lines, x.size * len(radices), pool.THREADS.value)
+    shares = [(x[a:b], out[a:b]) for a, b in cuts]
     arguments = [
         (a, _Shape(*a.shape), b, _Shape(*b.shape), steps, plan, np.zeros(4 * plan.plane))
         for a, b in shares
     ]
-    pool.run_all(transform_lines[encoding_of(x.dtype), encoding_of(out.dtype)].run, arguments)
+    teams.launch(transform_lines[encoding_of(x.dtype), encoding_of(out.dtype)], arguments)

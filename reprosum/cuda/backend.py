@@ -15,7 +15,7 @@ from reprosum.cuda.accumulator.strategy import (
 )
 from reprosum.cuda.common.arrays import broadcast_to, empty, from_host, memory_of, to_host, zeros
 from reprosum.cuda.elementwise import evaluate
-from reprosum.cuda.matmul.strategy import multiply_integers, multiply_lines
+from reprosum.cuda.matmul.strategy import multiply, multiply_integers
 from reprosum.cuda.scatter.indices import cells_needed, first_outside, read_entry
 from reprosum.cuda.scatter.strategy import count, scatter, segment, update
 from reprosum.cuda.statistics.strategy import reduce_moment, scan, scan_integers

@@ -48,6 +48,13 @@ def absorb(high: float, low: float, drift: float, x: float, y: float) -> Estimat
 
 
 @portable
+def exactly(x: float, y: float) -> Estimate:
+    """Return the estimate of one product, which has slack only if it may have underflowed."""
+    rounded = product(x, y)
+    return rounded, fma(x, y, -rounded), underflow_loss(x, y, rounded)
+
+
+@portable
 def slack_of(drift: float) -> float:
     """Return the slack for an error of 3 * 2**-53 * drift, and for 2**50 underflows."""
     return drift * _DRIFT_TO_SLACK + UNDERFLOW_LOSS if drift != 0 else 0.0

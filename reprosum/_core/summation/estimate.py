@@ -24,12 +24,17 @@ _LEAST_NORMAL = power_of_two(-1022)
 FOUR_ROUNDOFFS = power_of_two(-51)
 
 
+@portable
+def is_normal(x: float) -> bool:
+    return (abs(x) >= _LEAST_NORMAL) & (abs(x) <= LARGEST)
+
+
 def can_scale(alpha: complex) -> bool:
     """Say whether alpha times the sum equals the sum of alpha times each term, specials too.
 
     Subnormals are ruled out: Python's comparisons see them as zero when the thread flushes them.
     """
-    return not isinstance(alpha, complex) and _LEAST_NORMAL <= abs(alpha) <= LARGEST
+    return not isinstance(alpha, complex) and is_normal(alpha)
 
 
 @portable

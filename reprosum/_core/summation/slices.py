@@ -37,16 +37,23 @@ _EXACT_UNITS = power_of_two(53)
 _HALF_ROUNDOFF = 1.001 * power_of_two(-54)
 
 
+@portable
 def count_planes(level: int, is_right: bool) -> int:
     return 1 if level == 0 else 2 * level + 2 if is_right else level + 2
 
 
+@portable
+def plane_pair(level: int, number: int) -> tuple[int, int]:
+    """Return two planes to multiply: the exact pairs, largest first, then those with remainders."""
+    total = 0
+    while number > total:
+        number, total = number - total - 1, total + 1
+    other = 1 + total - number if total < level else level + 1 + number
+    return (1 + number, other) if level else (0, 0)
+
+
 def plane_pairs(level: int) -> list[tuple[int, int]]:
-    """Return the planes to multiply: the exact pairs, largest first, then those with remainders."""
-    if level == 0:
-        return [(0, 0)]
-    exact = [(1 + i, 1 + total - i) for total in range(level) for i in range(total + 1)]
-    return exact + [(plane, level + plane) for plane in range(1, level + 2)]
+    return [plane_pair(level, number) for number in range((level + 1) * (level + 2) // 2)]
 
 
 @portable

@@ -1,24 +1,41 @@
-"""Does for CUDA tensors what planned.py does for the CPU's: a repeated call skips its Python."""
+"""Lets a repeated call on CUDA tensors skip its Python."""
 
+import functools
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from reprosum._core.elementwise.formula import Formula
 from reprosum._libraries.torch import compat
 from reprosum._libraries.torch.cuda_tensors import TorchGpu
-from reprosum._libraries.torch.signatures import (
-    addresses_of,
-    allocator_like,
-    extent,
-    is_dense,
-    is_immutable,
-)
 from reprosum.cuda.runtime import plans, recording
 
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty"}
 _ALIASES = {"set_", "_unsafe_view"}
+_IMMUTABLE = int, float, str, torch.dtype, Formula, FunctionType, type(None)
+
+
+def _is_immutable(option: Any) -> bool:
+    if isinstance(option, tuple):
+        return all(map(_is_immutable, option))
+    return isinstance(option, _IMMUTABLE)
+
+
+def _extent(x: Tensor) -> int:
+    return 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+
+
+def _addresses_of(x: Tensor) -> range:
+    return range(x.data_ptr(), x.data_ptr() + _extent(x) * x.itemsize)
+
+
+def _allocator_like(x: Tensor) -> Callable[[], Tensor]:
+    """The allocator does not keep x alive."""
+    form = tuple(x.shape), x.stride()
+    return functools.partial(torch.empty_strided, *form, dtype=x.dtype, device=x.device)
 
 
 def _is_view(out: Any, x: Tensor) -> bool:
@@ -42,7 +59,7 @@ class _Watcher(compat.DispatchMode):
             out = op(*args, **kwargs)
             if name in _ALLOCATORS and out.is_cuda and out.numel():
                 recorded.note_block(
-                    out.untyped_storage(), out.data_ptr(), extent(out) * out.itemsize
+                    out.untyped_storage(), out.data_ptr(), _extent(out) * out.itemsize
                 )
             elif op.is_view and not _is_view(out, args[0]):
                 recorded.spoil()
@@ -64,11 +81,11 @@ def _stand_ins(given: Sequence[Any]) -> tuple[list[Any], list[range]]:
     numbers, chosen = 0, list(given)
     for at, x in enumerate(given):
         if isinstance(x, Tensor):
-            if any(plans.overlap(addresses_of(x), region) for region in regions):
+            if any(plans.overlap(_addresses_of(x), region) for region in regions):
                 chosen[at] = torch.empty_strided(
                     x.shape, x.stride(), dtype=x.dtype, device=x.device
                 )
-            regions.append(addresses_of(chosen[at]))
+            regions.append(_addresses_of(chosen[at]))
         elif x is not None:
             chosen[at], numbers = plans.placeholder(numbers), numbers + 1
     return chosen, regions
@@ -77,7 +94,7 @@ def _stand_ins(given: Sequence[Any]) -> tuple[list[Any], list[range]]:
 def _prepare(gpu: TorchGpu, function: Callable[..., Any], given: Any, options: Any) -> Any:
     """Return the plan, whether the result is a tuple, and what allocates each of its members."""
     tensors, outs = [x for x in given if isinstance(x, Tensor)], []
-    if not is_immutable(options) or any(x.is_complex() or not x.numel() for x in tensors):
+    if not _is_immutable(options) or any(x.is_complex() or not x.numel() for x in tensors):
         return None
     chosen, regions = _stand_ins(given)
 
@@ -88,9 +105,9 @@ def _prepare(gpu: TorchGpu, function: Callable[..., Any], given: Any, options: A
         finally:
             compat.pop_mode(None)
         results = [x for x in members() if x is not None]
-        if not all(map(is_dense, results)):
+        if not all(0 < x.numel() == _extent(x) for x in results):
             raise recording.Unplannable
-        return list(map(addresses_of, results))
+        return list(map(_addresses_of, results))
 
     def members() -> Sequence[Tensor | None]:
         return outs[0] if isinstance(outs[0], tuple) else outs
@@ -98,12 +115,12 @@ def _prepare(gpu: TorchGpu, function: Callable[..., Any], given: Any, options: A
     plan = plans.record(gpu, call, regions, sum(x is not None for x in given) - len(tensors))
     if plan is None:
         return None
-    allocators = [None if x is None else allocator_like(x) for x in members()]
+    allocators = [None if x is None else _allocator_like(x) for x in members()]
     return plan, isinstance(outs[0], tuple), allocators
 
 
 def run(function: Callable[..., Any], given: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
-    """Keep to the terms of planned.run."""
+    """Keep to the terms of gpu_route.run."""
     key, starts, numbers, found = [function, options, *map(type, options)], [], [], None
     try:
         for x in given:
@@ -117,7 +134,7 @@ def run(function: Callable[..., Any], given: tuple[Any, ...], options: tuple[Any
             else:
                 key.append(float)
                 numbers.append(float(x))
-    except (RuntimeError, TypeError):  # as in planned.run
+    except (RuntimeError, TypeError):  # sparse or nested, or a complex number
         starts = [0]
     if 0 not in starts and not recording.current.recording:
         gpu = TorchGpu(tensor)

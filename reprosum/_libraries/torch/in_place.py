@@ -1,7 +1,5 @@
 """In-place scatters on tensors, at a cost that does not depend on the target's size."""
 
-import ctypes
-import functools
 from typing import Any
 
 import torch
@@ -11,25 +9,14 @@ from reprosum._engine import overlap
 from reprosum._engine import scatters as engine
 from reprosum._jobs.dtypes import AnyArray
 from reprosum._jobs.scatter import Scatter
-from reprosum._libraries.torch import compat, planned, scatters
+from reprosum._libraries.torch import compat, gpu_route, scatters
 from reprosum._libraries.torch.registry import Op, is_eager, needs_grad
 from reprosum._libraries.torch.tensors import NUMPY_DTYPES, address_of, view_of
 from reprosum.cpu.scatter import few
 
-_MAX_PLANNED_TERMS = 1 << 22
-
 
 def _write(target: Tensor, src: Tensor, index: Tensor, job: Scatter) -> None:
-    is_dense = target.is_cpu and is_eager() and target.is_floating_point()
-    if is_dense and 0 < target.numel() <= src.numel() <= _MAX_PLANNED_TERMS:
-        # The result would be made apart in any case, and this way can be replayed.
-        target.data.copy_(scatters.scatter(target, src, index, target.dtype, *job))
-        return
-    out = scatters.scatter_small(job, target, src, index, target.dtype)
-    if out is None:
-        engine.update(job, view_of(target), view_of(src), view_of(index))
-    else:
-        ctypes.memmove(target.data_ptr(), out.tobytes(), out.nbytes)
+    engine.update(job, view_of(target), view_of(src), view_of(index))
 
 
 class _Update(torch.autograd.Function):
@@ -71,22 +58,22 @@ def _are_plainly_apart(target: Tensor, src: Tensor, index: Tensor) -> bool:
     return target.is_contiguous()
 
 
-@functools.lru_cache(maxsize=1024)
-def _for_few(table: Any, source: Any, index: Any, *dtypes: torch.dtype) -> Any:
-    terms, entries = map(NUMPY_DTYPES.get, dtypes[1:])
-    if dtypes[0] != dtypes[1] or terms is None or entries is None or entries.kind not in "iu":
-        return None
-    is_sparse = len(table) > 0 < len(source) and table[0] > source[0]
-    return few.prepare(table, source, index, (terms, entries)) if is_sparse else None
-
-
 def add_few_rows(target: Tensor, index: Any, src: Any, alpha: float = 1.0) -> bool:
     """Try index_add_ along a CPU tensor's first axis, unchecked. Say whether it is done."""
     if index is None or src is None or not is_eager(target, index, src) or needs_grad(target, src):
         return False
+    dtype, positions = NUMPY_DTYPES.get(src.dtype), NUMPY_DTYPES.get(index.dtype)
+    if (
+        dtype is None
+        or positions is None
+        or positions.kind not in "iu"
+        or target.dtype != src.dtype
+    ):
+        return False
     try:
-        run = _for_few(target.shape, src.shape, index.shape, target.dtype, src.dtype, index.dtype)
-        if run is None or not (src.is_cpu and index.is_cpu):
+        shapes = target.shape, src.shape, index.shape
+        is_sparse = len(shapes[0]) > 0 < len(shapes[1]) and shapes[0][0] > shapes[1][0]
+        if not (is_sparse and src.is_cpu and index.is_cpu):
             return False
         table, terms, entries = address_of(target), address_of(src), address_of(index)
     except RuntimeError:  # sparse or nested
@@ -94,7 +81,9 @@ def add_few_rows(target: Tensor, index: Any, src: Any, alpha: float = 1.0) -> bo
     size = target.nbytes if table and terms and entries else 0
     if not size or -src.nbytes < terms - table < size or -index.nbytes < entries - table < size:
         return False
-    if target.is_inference() or run(table, terms, entries, alpha):
+    if target.is_inference() or not few.update(
+        (table, terms, entries), shapes, (dtype, positions), alpha
+    ):
         return False
     torch.autograd.graph.increment_version(target)
     return True
@@ -143,6 +132,6 @@ def shortcut(function: Op, given: tuple[Any, ...], options: tuple[Any, ...]) -> 
     is_plain = is_eager(*given) and not (needs_grad(*given) or target.is_inference())
     if not (is_plain and _have_own_storage(*given)):
         return function(*given, *options)
-    planned.run(_unversioned, given, (function, *options))
+    gpu_route.run(_unversioned, given, (function, *options))
     torch.autograd.graph.increment_version(target)
     return target

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from reprosum._libraries.torch import compat, planned
+from reprosum._libraries.torch import compat, gpu_route
 
 Op = Callable[..., Tensor]
 
@@ -79,7 +79,7 @@ class _Rest:
         self.values = values
 
 
-def _attach(name: str, op: Op, compute: Op, count: int, rules: Derivatives) -> tuple[Op, Op]:
+def _attach(name: str, op: Op, count: int, rules: Derivatives) -> tuple[Op, Op]:
     """Register the gradient, and return the routes for eager autograd and for transforms."""
 
     def save(ctx: Any, tensors: Any, rest: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
@@ -97,8 +97,10 @@ def _attach(name: str, op: Op, compute: Op, count: int, rules: Derivatives) -> t
     )
 
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        save(ctx, arguments[:-1], arguments[-1].values)
-        return compute(*arguments[:-1], *ctx.rest)
+        tensors, (compute, rest) = arguments[:-1], arguments[-1]
+        save(ctx, tensors, rest)
+        out: Tensor = compute(*tensors, *rest)
+        return out
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if not (ctx.is_plain and _is_plain(grad) and is_only_our_mode_on()):
@@ -120,19 +122,20 @@ def _attach(name: str, op: Op, compute: Op, count: int, rules: Derivatives) -> t
         jvp=lambda ctx, *tangents: rules.tangent(ctx, *tangents[:-1]),
     )
     transformed.generate_vmap_rule = True
-    return function(forward=forward).apply, transformed.apply
+    # Function.apply itself only looks out for torch.func, which takes longer than a small sum.
+    return super(torch.autograd.Function, function(forward=forward)).apply, transformed.apply
 
 
 def _planned(compute: Op, count: int, *arguments: Any) -> Tensor:
     options = [tuple(x) if type(x) is list else x for x in arguments[count:]]
-    out: Tensor = planned.run(compute, arguments[:count], tuple(options))
+    out: Tensor = gpu_route.run(compute, arguments[:count], tuple(options))
     return out
 
 
 def shortcut(function: Op, given: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
-    """Return function(*given, *options), with its checks skipped if they have passed before."""
+    """Return function(*given, *options), with its checks skipped if a GPU has a plan."""
     if is_eager(*given) and not needs_grad(*given):
-        return planned.run(function, given, options)
+        return gpu_route.run(function, given, options)
     return function(*given, *options)
 
 
@@ -149,22 +152,23 @@ def register(
     may_wait says that its result's size can depend on values, so that a GPU must be asked.
     """
     count = schema.partition("->")[0].count("Tensor")
-    if is_planned:
-        compute = functools.partial(_planned, compute, count)
+    on_gpu = functools.partial(_planned, compute, count) if is_planned else compute
     tags = [torch.Tag.pt2_compliant_tag] + [torch.Tag.cudagraph_unsafe] * may_wait
     name = _library.define(schema, tags=tuple(tags))
-    for key in "CPU", "CUDA":
-        _library.impl(name, compute, key)
+    _library.impl(name, compute, "CPU")
+    _library.impl(name, on_gpu, "CUDA")
     torch.library.register_fake(f"reprosum::{name}", fake, lib=_library)
     op: Op = getattr(torch.ops.reprosum, name).default
-    eager, transformed = _attach(name, op, compute, count, rules) if rules else (op, op)
+    eager, transformed = _attach(name, op, count, rules) if rules else (op, op)
+    given = int(schema.partition("(")[2].startswith("Tensor?"))  # a tensor that is never None
 
     def call(*arguments: Any) -> Tensor:
         tensors = arguments[:count]
         if is_eager(*tensors):
+            run = on_gpu if tensors[given].is_cuda else compute
             if needs_grad(*tensors):
-                return eager(*tensors, _Rest(arguments[count:]))
-            return compute(*arguments)
+                return eager(*tensors, (run, arguments[count:]))
+            return run(*arguments)
         if not torch.compiler.is_compiling() and any(hasattr(x, "device_mesh") for x in tensors):
             # By name, since it builds on this layer, and DTensor is slow to import.
             pkgutil.resolve_name("reprosum.torch._sharded.dispatch:register_our_ops")()

@@ -7,41 +7,20 @@ import torch
 from torch import Tensor
 
 from reprosum._engine import scatters
-from reprosum._jobs.dtypes import Array
 from reprosum._jobs.kinds import Call
 from reprosum._jobs.scatter import Scatter
 from reprosum._libraries.torch.reductions import for_input, rescale
 from reprosum._libraries.torch.registry import Derivatives, Op, register
-from reprosum._libraries.torch.tensors import NUMPY_DTYPES, address_of, from_view, view_of
-from reprosum.cpu.scatter import indices, small
+from reprosum._libraries.torch.tensors import NUMPY_DTYPES, from_view, view_of
 
 _JOB = "int call, int dim, SymInt? size, Scalar alpha, int reduce, int fold"
-
-
-def scatter_small(
-    job: Scatter, input: Tensor | None, src: Tensor, index: Tensor, dtype: torch.dtype
-) -> Array | None:
-    """Try the route for small contiguous operands, which needs no NumPy views."""
-    if not small.is_plain(job):
-        return None
-    terms, cells, dim, size = address_of(src), address_of(index), job.dim, job.size
-    base, shape = (None, None) if input is None else (address_of(input), input.shape)
-    if not terms or not cells or base == 0 or dtype != src.dtype:
-        return None
-    if input is None and size is None and src.numel() <= small.MAX_TERMS:
-        size = indices.cells_needed(view_of(index))
-    dtypes = NUMPY_DTYPES[dtype], NUMPY_DTYPES[index.dtype]
-    return small.scatter(base, shape, terms, src.shape, cells, index.shape, dtypes, dim, size)
 
 
 def _scatter(
     input: Tensor | None, src: Tensor, index: Tensor, dtype: torch.dtype, *fields: Any
 ) -> Tensor:
-    out = scatter_small(job := Scatter(*fields), input, src, index, dtype)
-    if out is None:
-        base = None if input is None else view_of(input)
-        out = scatters.scatter(job, base, view_of(src), view_of(index), NUMPY_DTYPES[dtype])
-    return from_view(out)
+    job, base = Scatter._make(fields), None if input is None else view_of(input)
+    return from_view(scatters.scatter(job, base, view_of(src), view_of(index), NUMPY_DTYPES[dtype]))
 
 
 def _fake_scatter(

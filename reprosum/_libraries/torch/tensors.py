@@ -1,5 +1,6 @@
 """torch tensors."""
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,6 @@ NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
     torch.bfloat16: np.dtype("V2"),
 }
 _KINDS = {dtype: numpy.kind.replace("V", "f") for dtype, numpy in NUMPY_DTYPES.items()}
-_TYPE_STRINGS = {dtype: numpy.str for dtype, numpy in NUMPY_DTYPES.items()}
 _BY_NAME = {name: getattr(torch, name) for name in (*_NAMES, "bfloat16")}
 
 
@@ -75,9 +75,11 @@ def address_of(x: torch.Tensor) -> int:
     return x.data_ptr() if is_plain else 0
 
 
-class _Memory:
-    __slots__ = "__array_interface__", "owner"
-    __array_interface__: dict[str, Any]
+class _Memory(ctypes.Array[ctypes.c_char]):
+    """All that lies from an address on, and the tensor that keeps it there."""
+
+    _type_, _length_ = ctypes.c_char, 1 << 62
+    __slots__ = ("owner",)
     owner: torch.Tensor
 
 
@@ -96,16 +98,11 @@ def to_numpy(x: torch.Tensor) -> NDArray[Any]:
     x, address = resolved(x)
     if address == 0:
         return np.zeros(x.shape, NUMPY_DTYPES[x.dtype])
-    memory = _Memory()
+    memory, dtype = _Memory.from_address(address), NUMPY_DTYPES[x.dtype]
     memory.owner = x
-    memory.__array_interface__ = {
-        "data": (address, False),
-        "shape": x.shape,
-        "strides": None if x.is_contiguous() else tuple(s * x.itemsize for s in x.stride()),
-        "typestr": _TYPE_STRINGS[x.dtype],
-        "version": 3,
-    }
-    return np.asarray(memory)
+    if x.is_contiguous():
+        return np.ndarray(x.shape, dtype, memory)
+    return np.ndarray(x.shape, dtype, memory, 0, [step * dtype.itemsize for step in x.stride()])
 
 
 def from_numpy(x: NDArray[Any]) -> torch.Tensor:

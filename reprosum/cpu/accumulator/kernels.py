@@ -24,11 +24,11 @@ from reprosum.cpu.runtime.primitives import (
     Floats,
     Words,
     as_floats,
-    invoke,
     is_given,
     skip,
     stack_words,
 )
+from reprosum.cpu.runtime.words import invoke
 from reprosum.cpu.sums.exact import is_open
 
 # A survey is three fields of this many bits: the top and bottom exponent fields, and a flag.

@@ -10,23 +10,43 @@ from reprosum._jobs.dtypes import Array, DType, as_words, encoding_of
 from reprosum._jobs.scatter import TermRange
 from reprosum.cpu.accumulator import kernels
 from reprosum.cpu.accumulator.kernels import SURVEY_BITS, Bins
-from reprosum.cpu.common import schedule
-from reprosum.cpu.common.axes import plan_axes
-from reprosum.cpu.common.finish import TABLE_HEADER, Finisher, Tables, finish_tile
-from reprosum.cpu.common.layout import Axes, Factors, Layout, Share, Terms
-from reprosum.cpu.runtime import pool
+from reprosum.cpu.common.finish import (
+    ESTIMATE,
+    TABLE_HEADER,
+    UNROUNDED,
+    Finisher,
+    Tables,
+    finish_tile,
+)
+from reprosum.cpu.common.layout import (
+    SHORT_POSITIONS,
+    Axes,
+    Codes,
+    Factors,
+    Layout,
+    Share,
+    Target,
+    Terms,
+    Work,
+)
+from reprosum.cpu.common.staging import stage
+from reprosum.cpu.runtime import pool, teams
 from reprosum.cpu.runtime.elements import NATIVE_FLOAT64
+from reprosum.cpu.runtime.jit import kernel
+from reprosum.cpu.runtime.primitives import Words, skip, stack_words
+from reprosum.cpu.runtime.views import CODES, decoded
+from reprosum.cpu.runtime.words import MAX_WORDS, pack
 from reprosum.cpu.scatter.indices import require_in_range
 from reprosum.cpu.sums import passes
 from reprosum.cpu.sums.folds import finish_folds
 from reprosum.cpu.sums.ladder import Divisors, make_target
-from reprosum.cpu.sums.passes import ESTIMATE, UNROUNDED, Encodings
 
 # From this many rows, the kernels of a plain sum are the quicker.
 MANY_ROWS = 32
 # Rows narrower than this are added term by term.
 NARROW = 8
 _WIDE_ROW = 1024
+_SHARE_WORDS = len(Share._fields)
 
 
 def _lines(x: Array) -> Terms:
@@ -37,13 +57,25 @@ def _lines(x: Array) -> Terms:
 
 
 def _stage(terms: Terms) -> int:
-    encoding = encoding_of(terms.source.dtype)
-    return passes.staging_for(terms, Encodings(encoding, encoding), None)[0]
+    return stage[encoding_of(terms.source.dtype), decoded(SHORT_POSITIONS)].address
 
 
-def _in_parallel(kernel: Any, arguments: tuple[Any, ...], count: int, work: int) -> list[int]:
-    cuts = schedule.even_cuts(0, count, min(schedule.count_tasks(work), count))
-    return pool.run_all(kernel.run, [(*arguments, *cut) for cut in cuts])
+def _columns(x: Array, factor: Array | None, target: Target, result: int) -> tuple[Any, ...]:
+    """Return the Work, less its room, of the sums of a matrix's columns."""
+    factors = Factors(factor, _lines((x if factor is None else factor).T).layout, 0)
+    codes = Codes(
+        CODES[x.dtype], result, 0 if factor is None else CODES[factor.dtype], SHORT_POSITIONS
+    )
+    return _lines(x.T), target, factors, codes, x.shape[1]
+
+
+def _everything(x: Array) -> Terms:
+    """Describe a matrix as the terms of one output, in the order of its memory."""
+    if x.flags.forc or 1 in x.shape:
+        return _lines(x.reshape(1, -1, order="A"))
+    x = x.T if abs(x.strides[0]) < abs(x.strides[1]) else x
+    along = Axes(x.shape[1], x.strides[1], np.array([1, len(x), x.strides[0]], np.int64))
+    return Terms(x, Layout(Axes(1, 0, None), 1, 1, 0, along, x.size), None, None)
 
 
 def condense(x: Array) -> Array:
@@ -51,7 +83,7 @@ def condense(x: Array) -> Array:
     if len(x) < MANY_ROWS:
         return x
     sums = np.empty(x.shape[1], ESTIMATE)
-    passes.estimate_sums(_lines(x.T), make_target(sums), Encodings(encoding_of(x.dtype), UNROUNDED))
+    passes.estimate_sums[()].run((_columns(x, None, make_target(sums), UNROUNDED),))
     parts = sums.view(np.float64).reshape(-1, 3).T
     return x if as_words(parts[2]).any() or not np.isfinite(parts).all() else parts[:2]
 
@@ -62,19 +94,20 @@ def survey_terms(x: Array | None, index: Array | None, slots: int) -> TermRange:
         require_in_range(index, slots)
     if x is None:
         return TermRange(0, 1, False, None)
-    terms, mask = plan_axes(x.shape, x.strides, (0, 1), True).terms(x), (1 << SURVEY_BITS) - 1
-    found = _in_parallel(kernels.survey[()], (terms, _stage(terms)), x.size, x.size // 2)
+    terms, mask = _everything(x), (1 << SURVEY_BITS) - 1
+    tasks = [(terms, _stage(terms), *cut) for cut in teams.cuts_for_python(x.size, x.size // 2)]
+    found = pool.run_all(kernels.survey[()].run, tasks)
     top, bottom = max([n & mask for n in found]), min([n >> SURVEY_BITS & mask for n in found])
     return TermRange(top, bottom, max(found) >> 2 * SURVEY_BITS != 0, None)
 
 
 def _add(bins: Bins, x: Array, index: Array | None) -> None:
-    kernel, terms = (
+    adder, terms = (
         (kernels.add_columns, _lines(x.T)) if x.shape[1] < NARROW else (kernels.add_rows, _lines(x))
     )
     index = None if index is None else np.require(index, np.int64, ["C", "A"])
     work = x.size * 2 if x.shape[1] >= 2 * _WIDE_ROW else 0  # threads must not share cache lines
-    _in_parallel(kernel[()], (terms, _stage(terms), index, bins), x.shape[1], work)
+    teams.run_over(adder[()], (terms, _stage(terms), index, bins), x.shape[1], work)
 
 
 def add_terms(
@@ -96,8 +129,8 @@ def add_terms(
 
 def add_while_exact(sums: Array, x: Array) -> Array | None:
     """Add a contiguous vector to float64 sums. Return where that would round, and was not done."""
-    refused, kernel = np.zeros(len(x), np.bool_), kernels.add_while_exact[encoding_of(x.dtype)]
-    if any(_in_parallel(kernel, (sums, x, refused), len(x), len(x) // 2)):
+    refused, adder = np.zeros(len(x), np.bool_), kernels.add_while_exact[encoding_of(x.dtype)]
+    if teams.run_over(adder, (sums, x, refused), len(x), len(x) // 2):
         return refused.nonzero()[0]
     return None
 
@@ -122,21 +155,28 @@ def round_bins(
     counts = Divisors(divisors.astype(np.float64), out.size if divisors.size == 1 else 1)
     bins = Bins(words, flags, first, len(words), out.size, 0)
     arguments = bins, make_target(out, divisors=counts), finish_tile[result].address
-    _in_parallel(kernels.round_bins[result], arguments, out.size, 4 * words.size)
+    teams.run_over(kernels.round_bins[result], arguments, out.size, 4 * words.size)
     return out
+
+
+@kernel()
+def _add_halves(work: Work, states: Words, pitch: int) -> int:
+    words, shares = stack_words(MAX_WORDS), stack_words(2 * _SHARE_WORDS)
+    how = passes.staged_pass(work, words)
+    for half in range(2):
+        pack(
+            skip(shares, half * _SHARE_WORDS),
+            (0, work.outputs, half, 2, skip(states, half * pitch)),
+        )
+    return teams.spread_rows(how.address, words, how.count, shares, _SHARE_WORDS, 2)
 
 
 def _states(x: Array, factor: Array | None, fold: int, words: int) -> Array:
     """Return, for each half of the rows, the state of each column: K-fold, or else wide."""
-    terms, states = _lines(x.T), np.empty((2, TABLE_HEADER + x.shape[1] * words), np.int64)
-    other = None if factor is None else encoding_of(factor.dtype)
-    encodings = Encodings(encoding_of(x.dtype), NATIVE_FLOAT64, other)
-    factors = None if factor is None else Factors(factor, _lines(factor.T).layout, 0)
+    states = np.empty((2, TABLE_HEADER + x.shape[1] * words), np.int64)
     target = make_target(np.full(x.shape[1], OPEN), fold=fold)
-    kernel, staging = passes.staged_kernel(terms, target, encodings, factors)
-    starts = states if fold else states[:, TABLE_HEADER:]
-    shares = [Share(0, x.shape[1], piece, 2, starts[piece]) for piece in range(2)]
-    pool.run_all(kernel.run, [(terms, target, *staging, share) for share in shares])
+    work = _columns(x, factor, target, CODES[NATIVE_FLOAT64])
+    _add_halves[()].run((work, states if fold else states[:, TABLE_HEADER:], states.shape[1]))
     return states[:, TABLE_HEADER:].reshape(2, -1, words)
 
 

@@ -9,22 +9,19 @@ low if there are 2), then a plane of slack, which holds nothing while the header
 
 from typing import NamedTuple
 
-from reprosum._core.formats import is_finite, round_float, special_bits, special_flags
+import numpy as np
+
+from reprosum._core.encoding import Encoding
+from reprosum._core.formats import FLOAT32, is_finite, round_float, special_bits, special_flags
 from reprosum._core.machine import float_bits, portable
 from reprosum._core.summation import estimate
 from reprosum._core.summation.estimate import OPEN
-from reprosum.cpu.common.layout import Result, Share, Target
+from reprosum.cpu.common.layout import Codes, Result, Share, Target
 from reprosum.cpu.runtime.elements import format_of, item_size, read, read_integer, write_bits
-from reprosum.cpu.runtime.jit import kernel
-from reprosum.cpu.runtime.primitives import (
-    Floats,
-    Words,
-    as_floats,
-    invoke,
-    is_given,
-    skip,
-    stack_words,
-)
+from reprosum.cpu.runtime.jit import find, kernel
+from reprosum.cpu.runtime.primitives import Floats, Words, as_floats, is_given, skip, stack_words
+from reprosum.cpu.runtime.views import CODES, precision_of, size_of
+from reprosum.cpu.runtime.words import invoke
 
 TILE = 1024
 # Room for a vector that overhangs the tile; it also keeps the planes out of one cache set.
@@ -32,6 +29,9 @@ PLANE = TILE + 24
 LOW, SLACK = PLANE, 2 * PLANE
 NO_TERMS = -0.0
 TABLE_HEADER = 8
+# The result of a pass whose outputs are its estimates, unrounded, in an array of ESTIMATE.
+UNROUNDED = CODES[Encoding("estimate", 3 * 64, 2 * 53)]
+ESTIMATE = np.dtype([("high", "f8"), ("low", "f8"), ("slack", "f8")])
 
 _NO_TERMS_BITS = float_bits(NO_TERMS)
 
@@ -42,6 +42,7 @@ class Finisher(NamedTuple):
     overflow_free: bool  # whether a non-finite high can only come from a non-finite term
 
 
+@portable
 def table_words(outputs: int, sum_words: int) -> int:
     """Return a table's size, in whole cache lines so that threads share none."""
     return TABLE_HEADER + -(-outputs * (sum_words + 1) // 8) * 8
@@ -136,6 +137,19 @@ def store_tile(target: Target, first: int, count: int, tile: Floats, overflow_fr
     """Stand in for finish_tile when the outputs are the estimates themselves."""
     store_estimates(skip(as_floats(target.out), 3 * first), count, tile)
     return 0
+
+
+@portable
+def stay_in_range(codes: Codes) -> bool:
+    """Say whether no sum of these terms or products can overflow or underflow a float64."""
+    return max(size_of(codes.source), size_of(codes.factor)) < 8
+
+
+@portable
+def finisher_for(codes: Codes) -> Finisher:
+    is_long = max(precision_of(codes.source), precision_of(codes.result)) > FLOAT32.precision
+    finish, code = (store_tile, 0) if codes.result == UNROUNDED else (finish_tile, codes.result)
+    return Finisher(find(finish, code, 0), 1 + is_long, stay_in_range(codes))
 
 
 @portable

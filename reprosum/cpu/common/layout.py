@@ -9,14 +9,18 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 
 from reprosum._core.machine import portable
-from reprosum._jobs.dtypes import Constant
-from reprosum.cpu.runtime.primitives import Floats, Words, is_given
+from reprosum.cpu.runtime.primitives import Floats, Words, is_given, no_floats
+from reprosum.cpu.runtime.room import Room
+from reprosum.cpu.runtime.teams import part_of
+from reprosum.cpu.runtime.views import CODES
 
 Source = Annotated[Any, "source"]
 Factor = Annotated[Any, "factor"]
 Index = Annotated[Any, "index"]
 Result = Annotated[Any, "result"]
 Positions = Annotated[Any, "position"]
+
+SHORT_POSITIONS, LONG_POSITIONS = CODES[np.dtype(np.uint32)], CODES[np.dtype(np.int64)]
 
 
 class Axes(NamedTuple):
@@ -25,14 +29,6 @@ class Axes(NamedTuple):
     size: int  # of the last axis
     stride: int
     earlier: Words  # None, or their number and then each one's size and stride, last first
-
-
-def make_axes(axes: list[tuple[int, int]]) -> Axes:
-    """Return the walk over these (size, stride) pairs."""
-    if len(axes) < 2:
-        return Axes(*axes[0], None) if axes else Axes(1, 0, None)
-    table = [len(axes) - 1, *(number for axis in reversed(axes[:-1]) for number in axis)]
-    return Axes(*axes[-1], np.array(table, np.int64).view(Constant))
 
 
 class Layout(NamedTuple):
@@ -66,11 +62,31 @@ class Target(NamedTuple):
     base: Result  # laid out as out, or None
     alpha: float
     alpha_imag: float
-    complex_alpha: bool  # if so, outputs alternate between real and imaginary parts
+    complex_alpha: int  # if 1, outputs alternate between real and imaginary parts
     divisors: Floats  # None, or whole numbers: output i has number i // repeats % period
     repeats: int
     period: int
     fold: int  # 0 for the exact sum
+
+
+class Codes(NamedTuple):
+    """The encodings of a job's arrays, as runtime/views.py numbers them."""
+
+    source: int
+    result: int
+    factor: int  # 0 if there are no factors
+    position: int
+
+
+class Work(NamedTuple):
+    """All that is needed to write some outputs."""
+
+    room: Room
+    terms: Terms
+    target: Target
+    factors: Factors
+    codes: Codes
+    outputs: int
 
 
 class Share(NamedTuple):
@@ -81,6 +97,17 @@ class Share(NamedTuple):
     piece: int
     pieces: int
     states: Words  # where this piece leaves its unrounded sums, if there are several
+
+
+@portable
+def plain_target(out: Result, base: Result, fold: int) -> Target:
+    return Target(out, base, 1.0, 0.0, 0, no_floats(), 1, 1, fold)
+
+
+@portable
+def work_on(room: Room, terms: Terms, target: Target, codes: Codes, outputs: int) -> Work:
+    """Any factors are the terms themselves."""
+    return Work(room, terms, target, Factors(terms.source, terms.layout, 0), codes, outputs)
 
 
 @portable
@@ -118,10 +145,8 @@ def advance(layout: Layout, outer: int, cell: int, column: int) -> tuple[int, in
 
 
 @portable
-def part_of(start: int, stop: int, piece: int, pieces: int) -> tuple[int, int]:
-    if pieces == 1:
-        return start, stop
-    return start + (stop - start) * piece // pieces, start + (stop - start) * (piece + 1) // pieces
+def start_of(offsets: Positions, cell: int) -> int:
+    return np.int64(offsets[cell])  # type: ignore[return-value]
 
 
 @portable
@@ -129,7 +154,7 @@ def positions_of(terms: Terms, cell: int, share: Share) -> tuple[int, int]:
     """Return the range of positions that this share adds for a cell."""
     start, stop = 0, terms.layout.positions
     if is_given(terms.offsets):
-        start, stop = np.int64(terms.offsets[cell]), np.int64(terms.offsets[cell + 1])  # type: ignore
+        start, stop = start_of(terms.offsets, cell), start_of(terms.offsets, cell + 1)
     return part_of(start, stop, share.piece, share.pieces)
 
 

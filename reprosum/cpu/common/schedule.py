@@ -1,94 +1,121 @@
-"""Cuts a pass into tasks of about equal work. No result depends on the cuts."""
+"""Cuts a pass over sums into shares of about equal work. No result depends on the cuts."""
 
-from itertools import pairwise
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+from reprosum._core.machine import portable
+from reprosum.cpu.common.finish import Finisher, Tables, table_words
+from reprosum.cpu.common.layout import Layout, Positions, Share, Work, start_of
+from reprosum.cpu.runtime.jit import find, kernel
+from reprosum.cpu.runtime.pool import THREADS
+from reprosum.cpu.runtime.primitives import Words, is_given, skip, words_at
+from reprosum.cpu.runtime.room import Room, scratch
+from reprosum.cpu.runtime.shared import Setting
+from reprosum.cpu.runtime.teams import count_tasks, part_of, spread_rows
+from reprosum.cpu.runtime.words import invoke, pack, unpack
 
-from reprosum.cpu.common.layout import Layout
-from reprosum.cpu.runtime import pool, recording
-
-# Less work than this, in terms, is not worth waking a thread for.
-MIN_TASK = 1 << 16
-# A recorded call's threads start without Python, so they repay this many times less work.
-_NATIVE_SPEEDUP = 8
-# Several tasks a thread even out the load when one thread is held up.
-_TASKS_A_THREAD = 4
+# A piece has enough terms an output to outweigh merging it.
+MIN_PIECE = Setting("least piece", 256)
 # Cutting rows of outputs narrower than this would waste the memory that each row brings in.
 _MIN_OUTPUTS = 1024
-# A piece has enough terms an output to outweigh merging it.
-MIN_PIECE = 256
 _STATE_WORDS = 2 << 20
-
-Cut = tuple[int, int, int]  # outputs first to last - 1, with their terms cut into that many pieces
-
-
-def count_tasks(work: int) -> int:
-    threads = pool.get_threads()
-    if recording.current():
-        return max(min(work * _NATIVE_SPEEDUP // MIN_TASK, threads), 1)
-    if threads == 1 or work < 2 * MIN_TASK:
-        return 1
-    return min(work // MIN_TASK, threads * _TASKS_A_THREAD)
+_SHARE_WORDS = len(Share._fields)
 
 
-def even_cuts(start: int, stop: int, parts: int) -> list[tuple[int, int]]:
-    if parts == 1:
-        return [(start, stop)]
-    return list(pairwise(start + (stop - start) * part // parts for part in range(parts + 1)))
+class Pass(NamedTuple):
+    """A kernel whose last parameter is a Share, and what merges the pieces' states."""
+
+    address: int
+    words: Words  # its other arguments, with room for the share
+    count: int
+    state_words: int
+    merge: Words  # a kernel such as finish_tables
+    merge_code: int
+    finisher: Finisher
 
 
+class _Shares(NamedTuple):
+    room: Room
+    table: Words  # their number, and then each one
+    state_words: int
+
+
+@portable
+def _add(shares: _Shares, first: int, last: int, pieces: int) -> None:
+    words = table_words(last - first, shares.state_words - 1) * (pieces > 1)
+    states = scratch(shares.room, words * pieces) if words else words_at(0)
+    for piece in range(pieces):
+        place = skip(shares.table, 1 + shares.table[0] * _SHARE_WORDS)
+        pack(place, Share(first, last, piece, pieces, skip(states, piece * words)))
+        shares.table[0] += 1
+
+
+@portable
 def _cut_alike(
-    layout: Layout, first: int, last: int, terms: int, tasks: int, words: int
-) -> list[Cut]:
-    """Cut outputs that have that many terms each, and states of that many words."""
-    outputs = last - first
-    pieces = min(tasks, terms // MIN_PIECE)
+    shares: _Shares, layout: Layout, first: int, last: int, terms: int, tasks: int
+) -> None:
+    """Cut outputs that have that many terms each into at most that many shares."""
+    outputs, threads, pieces = last - first, THREADS.value, min(tasks, terms // MIN_PIECE.value)
     interleaved = layout.columns > 1 and abs(layout.column_stride) < abs(layout.along.stride)
-    shares = outputs // (_MIN_OUTPUTS if interleaved else 1)
-    too_few = shares < (2 * pool.get_threads() if interleaved else 4 * tasks)
-    if pieces > 1 and too_few and outputs * pieces * words <= _STATE_WORDS:
-        return [(first, last, pieces)]
-    if shares >= pool.get_threads():
-        tasks = min(tasks, shares)
-    return [(a, b, 1) for a, b in even_cuts(first, last, min(tasks, outputs))]
+    most = outputs // (_MIN_OUTPUTS if interleaved else 1)
+    too_few = most < (2 * threads if interleaved else 4 * tasks)
+    if pieces > 1 and too_few and outputs * pieces * shares.state_words <= _STATE_WORDS:
+        parts = 1
+    else:
+        parts, pieces = min(tasks, most if most >= threads else outputs), 1
+    for part in range(parts):
+        start, stop = part_of(first, last, part, parts)
+        _add(shares, start, stop, pieces)
 
 
-def _cut_cells(layout: Layout, offsets: NDArray[Any], tasks: int, words: int) -> list[Cut]:
-    """Cut one outer's outputs so that a cell with many of the terms is shared out too."""
-    begin, total = int(offsets[0]), int(offsets[-1]) - int(offsets[0])
-    marks = np.array([start for start, _ in even_cuts(begin, begin + total, tasks)], offsets.dtype)
-    marked = np.minimum(offsets.searchsorted(marks, "right"), layout.cells) - 1
-    sizes = {cell: int(offsets[cell + 1]) - int(offsets[cell]) for cell in marked.tolist()}
-    hubs = {cell: size for cell, size in sizes.items() if size * tasks > total}
-    by_cells = (start for start, _ in even_cuts(0, layout.cells, tasks))
-    cuts = []
-    for a, b in pairwise(sorted({*sizes, *(hub + 1 for hub in hubs), *by_cells, layout.cells})):
-        first, last = a * layout.columns, b * layout.columns
-        if a in hubs:
-            cuts += _cut_alike(layout, first, last, hubs[a], hubs[a] * tasks // total + 1, words)
-        else:
-            cuts.append((first, last, 1))
-    return cuts
+@portable
+def _cell_at(offsets: Positions, low: int, high: int, weight: int) -> int:
+    """Return the first cell above low with this weight before it. One weighs 1 + its terms."""
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if offsets[middle] + middle < weight else (low, middle)
+    return high
 
 
-def cut(layout: Layout, offsets: NDArray[Any] | None, outputs: int, words: int) -> list[Cut] | None:
-    """Cut a pass whose unrounded sums take that many words each, unless it is too small."""
-    tasks = count_tasks(outputs + outputs // layout.cells * layout.positions)
-    if tasks == 1:
-        return None
-    if offsets is None:
-        return _cut_alike(layout, 0, outputs, layout.positions, tasks, words)
+@kernel("position")
+def _share_out(work: Work, how: Pass, tasks: int) -> int:
+    """A hub, which is a cell with more than a task's terms, is cut too."""
+    layout, offsets = work.terms.layout, work.terms.offsets
     slab = layout.cells * layout.columns
-    if outputs >= tasks * slab:
-        return [(a, b, 1) for a, b in even_cuts(0, outputs, tasks)]
-    cuts = _cut_cells(layout, offsets, -(-tasks * slab // outputs), words)
-    return [(at + a, at + b, pieces) for at in range(0, outputs, slab) for a, b, pieces in cuts]
+    has_cells = is_given(offsets) and work.outputs < tasks * slab
+    # Each slab gets at most 4 shares for each of its tasks, and one more.
+    shares = _Shares(work.room, scratch(work.room, 1 + 9 * tasks * _SHARE_WORDS), how.state_words)
+    shares.table[0], first, cell = 0, 0, 0
+    own = -(-tasks * slab // work.outputs)
+    while first < work.outputs:
+        last, terms, parts = work.outputs, 0 if is_given(offsets) else layout.positions, tasks
+        if has_cells:
+            begin, end = start_of(offsets, cell), start_of(offsets, layout.cells)
+            step = -(-(end - start_of(offsets, 0) + layout.cells) // own)
+            stop = _cell_at(offsets, cell, layout.cells, begin + cell + step)
+            stop -= stop > cell + 1 and start_of(offsets, stop) - start_of(offsets, stop - 1) > step
+            terms = start_of(offsets, cell + 1) - begin
+            last, parts = first + (stop - cell) * layout.columns, terms // step + (terms > step)
+            cell = stop % layout.cells
+        _cut_alike(shares, layout, first, last, terms, max(parts, 1))
+        first = last
+    count, rows = shares.table[0], skip(shares.table, 1)
+    left_open = spread_rows(how.address, how.words, how.count, rows, _SHARE_WORDS, count)
+    for number in range(count):
+        share = unpack(skip(rows, number * _SHARE_WORDS), Share(first, first, first, first, rows))
+        if share.pieces > 1 and share.piece == 0:
+            outputs = share.last - share.first
+            words = table_words(outputs, how.state_words - 1)
+            tables = Tables(share.states, words, share.pieces, share.first, outputs)
+            merge = find(how.merge, how.merge_code, 0)
+            left_open += invoke(merge, (tables, work.target, how.finisher, 0, outputs))
+    return left_open
 
 
-def row_shares(*arrays: NDArray[Any]) -> list[list[NDArray[Any]]]:
-    """Cut contiguous arrays of one shape into rows, for each thread."""
-    rows = [x.reshape(-1, x.shape[-1]) for x in arrays]
-    tasks = min(count_tasks(rows[0].size), len(rows[0]), pool.get_threads())
-    return [[x[a:b] for x in rows] for a, b in even_cuts(0, len(rows[0]), tasks)]
+@portable
+def run(work: Work, how: Pass) -> int:
+    layout = work.terms.layout
+    tasks = count_tasks(work.outputs + work.outputs // layout.cells * layout.positions)
+    if tasks > 1:
+        return invoke(find(_share_out, work.codes.position, 0), (work, how, tasks))
+    pack(skip(how.words, how.count), (0, work.outputs, 0, 1, 0))
+    return invoke(how.address, how.words)

@@ -13,7 +13,8 @@ from reprosum.cpu.common.layout import (
 )
 from reprosum.cpu.runtime.elements import is_long_integer, is_signed, item_size, read, read_integer
 from reprosum.cpu.runtime.jit import kernel
-from reprosum.cpu.runtime.primitives import Floats, invoke, is_given, prefetch
+from reprosum.cpu.runtime.primitives import Floats, is_given, prefetch
+from reprosum.cpu.runtime.words import invoke
 
 # A term can take two places in a buffer of BLOCK.
 STAGED_TERMS = BLOCK // 2

@@ -6,8 +6,7 @@ from reprosum._core.elementwise import arithmetic
 from reprosum._core.formats import to_odd
 from reprosum._core.machine import portable
 from reprosum._jobs.dtypes import DType, encoding_of
-from reprosum.cpu.common import schedule
-from reprosum.cpu.runtime import recording
+from reprosum.cpu.runtime import teams
 from reprosum.cpu.runtime.elements import item_size, read, write_rounded
 from reprosum.cpu.runtime.jit import kernel
 from reprosum.cpu.runtime.primitives import to_single
@@ -29,11 +28,6 @@ class Settings(NamedTuple):
     rate: float  # negative
 
 
-class _Cut(NamedTuple):
-    start: int
-    stop: int
-
-
 @portable
 def _held(x: float, like: Values) -> float:
     """Round as a tensor would. A float32 sum, product or quotient is unharmed by float64 first."""
@@ -42,11 +36,17 @@ def _held(x: float, like: Values) -> float:
 
 @kernel("result")
 def _update(
-    weights: Values, grads: Values, means: Values, squares: Values, how: Settings, cut: _Cut
+    weights: Values,
+    grads: Values,
+    means: Values,
+    squares: Values,
+    how: Settings,
+    start: int,
+    stop: int,
 ) -> int:
     shrink, beta2 = _held(how.shrink, weights), _held(how.beta2, weights)
     correction, eps = _held(how.root_correction, weights), _held(how.eps, weights)
-    for i in range(cut.start, cut.stop):
+    for i in range(start, stop):
         at = i * item_size(weights)
         weight, grad = _held(read(weights, at) * shrink, weights), read(grads, at)
         if how.penalty != 0:
@@ -66,5 +66,4 @@ def _update(
 
 def update(addresses: list[int], count: int, dtype: DType, settings: Settings) -> None:
     """The addresses are of weights, gradients, means and squares: float32 or float64, and apart."""
-    cuts = schedule.even_cuts(0, count, schedule.count_tasks(count))
-    recording.launch(_update[encoding_of(dtype)], [(*addresses, settings, cut) for cut in cuts])
+    teams.run_over(_update[encoding_of(dtype)], (*addresses, settings), count, count)

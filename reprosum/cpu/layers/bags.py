@@ -7,22 +7,15 @@ import numpy as np
 from reprosum._core.machine import multiply_add, portable
 from reprosum._core.summation import drift, estimate
 from reprosum._jobs.dtypes import Array, encoding_of
-from reprosum.cpu.common import schedule
 from reprosum.cpu.common.finish import LOW, PLANE, SLACK, TILE, finish_tile
 from reprosum.cpu.common.layout import Source, Target
-from reprosum.cpu.runtime import inexact, pool
+from reprosum.cpu.runtime import inexact, teams
 from reprosum.cpu.runtime.elements import format_of, item_size, read_some
 from reprosum.cpu.runtime.jit import kernel
-from reprosum.cpu.runtime.primitives import (
-    Floats,
-    Words,
-    invoke,
-    is_given,
-    prefetch,
-    skip,
-)
-from reprosum.cpu.runtime.recording import CACHE_LINE
+from reprosum.cpu.runtime.primitives import Floats, Words, is_given, prefetch, skip
+from reprosum.cpu.runtime.room import CACHE_LINE
 from reprosum.cpu.runtime.vectors import LANES, broadcast, load, store
+from reprosum.cpu.runtime.words import invoke
 from reprosum.cpu.sums.ladder import Divisors, make_target
 
 _BATCH, _TAPS_AHEAD, _STRIP = 8, 12, 4 * LANES
@@ -155,9 +148,8 @@ def add_rows(
     bags = _Bags(rows, rows.strides[0], columns, offsets, sources, weights, len(sources))
     target = make_target(out, divisors=None if divisors is None else Divisors(divisors, columns))
     work = len(sources) * columns + out.size
-    tasks = min(schedule.count_tasks(work // _TERMS_A_STEP), len(out))
     arguments = [
         (bags, target, finish_tile[encoding].address, *cut, np.empty(3 * PLANE))
-        for cut in schedule.even_cuts(0, len(out), tasks)
+        for cut in teams.cuts(len(out), work // _TERMS_A_STEP)
     ]
-    return sum(pool.run_all(sum_bags[encoding].run, arguments))
+    return teams.launch(sum_bags[encoding], arguments)

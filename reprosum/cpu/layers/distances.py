@@ -9,9 +9,8 @@ from reprosum._core.formats import FLOAT32, is_finite, power_of_two, round_float
 from reprosum._core.machine import multiply_add, portable
 from reprosum._core.summation.estimate import OPEN
 from reprosum._jobs.dtypes import Array, encoding_of
-from reprosum.cpu.common import schedule
 from reprosum.cpu.common.layout import Result
-from reprosum.cpu.runtime import pool
+from reprosum.cpu.runtime import teams
 from reprosum.cpu.runtime.elements import read, write_bits, write_rounded
 from reprosum.cpu.runtime.jit import kernel
 from reprosum.cpu.runtime.primitives import Floats, as_floats, skip, stack_words
@@ -67,9 +66,9 @@ def fill(points: Array, others: Array, out: Array) -> int:
     """Write (point, other) or mark it open, and return how many are. others may be strided."""
     (rows, length), columns = points.shape, len(others)
     panels = np.pad(others, ((0, -columns % _PANEL), (0, 0))).reshape(-1, _PANEL, length).mT.copy()
-    cuts = schedule.even_cuts(0, rows, min(schedule.count_tasks(out.size * length // 4), rows))
+    cuts = teams.cuts(rows, out.size * length // 4)
     tolerance = (length + 4) * ERROR_A_TERM
     tasks = [
         (points[a:], panels, out[a:], _Sizes(b - a, columns, length), tolerance) for a, b in cuts
     ]
-    return sum(pool.run_all(measure[encoding_of(out.dtype)].run, tasks))
+    return teams.launch(measure[encoding_of(out.dtype)], tasks)

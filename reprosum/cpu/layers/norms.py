@@ -15,14 +15,15 @@ from reprosum._core.machine import portable
 from reprosum._core.summation import estimate
 from reprosum._jobs.dtypes import Array, encoding_of
 from reprosum.cpu import elementwise
-from reprosum.cpu.common import schedule
 from reprosum.cpu.common.layout import Result, Source
 from reprosum.cpu.layers import lanes
-from reprosum.cpu.runtime import pool, recording
+from reprosum.cpu.runtime import pool, teams
 from reprosum.cpu.runtime.elements import as_encoded, format_of, item_size, read_some, write_bits
 from reprosum.cpu.runtime.jit import kernel
-from reprosum.cpu.runtime.primitives import Floats, as_floats, invoke, skip, stack_words
+from reprosum.cpu.runtime.primitives import Floats, as_floats, skip, stack_words
+from reprosum.cpu.runtime.room import aligned
 from reprosum.cpu.runtime.vectors import LANES, broadcast, load, store
+from reprosum.cpu.runtime.words import invoke
 
 # Adding up a row's lanes costs as much as this many of its elements.
 LONG_ROW = 64
@@ -174,7 +175,8 @@ def write_slopes(
 
 def _sharing(x: Array, shape: Sequence[int]) -> _Sharing | None:
     """Say how values of this shape are shared, if their axes lie together and in order in x."""
-    order = [axis for axis in np.argsort(x.strides)[::-1] if x.shape[axis] > 1]
+    order = [axis for axis in range(x.ndim) if x.shape[axis] > 1]
+    order.sort(key=x.strides.__getitem__, reverse=True)
     own = [axis for axis in range(x.ndim) if shape[axis] > 1]
     first = order.index(own[0]) if own else 0
     if order[first : first + len(own)] != own:
@@ -192,26 +194,25 @@ def _row_length(*sharings: _Sharing) -> int | None:
     return None
 
 
-def _copied(x: Array | float, out: Array) -> Array:
+def _copied(x: Array, out: Array) -> Array:
     elementwise.evaluate(arithmetic.times, out, [x, 1.0, 1.0])
     return out
 
 
 def _values(given: Array | float, sharing: _Sharing, length: int) -> _Values:
     if isinstance(given, float):
-        return _Values(_copied(given, recording.scratch((1,), np.float64)), 1, 1)
+        return _Values(np.array([given]), 1, 1)
     repeats, columns = (
         (0, sharing.repeats) if sharing.repeats % length else (sharing.repeats // length, 1)
     )
     listed = given.reshape(-1, 1)
     if columns > 1 or listed.dtype != np.float64 or not listed.flags.c_contiguous:
-        listed = _copied(listed, recording.scratch((sharing.period, columns), np.float64))
+        listed = _copied(listed, np.empty((sharing.period, columns)))
     return _Values(listed, repeats, sharing.period)
 
 
 def _cuts(rows: _Rows) -> list[tuple[int, int]]:
-    count, tasks = rows.x.size // rows.length, schedule.count_tasks(rows.x.size)
-    return schedule.even_cuts(0, count, min(tasks, count, pool.get_threads()))
+    return teams.cuts(rows.x.size // rows.length, rows.x.size, pool.THREADS.value)
 
 
 def _sum_into(outs: Sequence[Array | None], rows: _Rows, sharing: _Sharing, divisor: int) -> bool:
@@ -223,15 +224,17 @@ def _sum_into(outs: Sequence[Array | None], rows: _Rows, sharing: _Sharing, divi
     else:
         pitch, run = count, sharing.repeats // rows.length
         parts, states = _Parts(count // (run * sharing.period), run * sharing.period, run), 1
-    planes = recording.scratch((states, 2, 3, pitch), np.float64)
+    planes = aligned((states, 2, 3, pitch), np.float64)
     tasks = [(rows, by_column, (planes[n % states], pitch), *cut) for n, cut in enumerate(cuts)]
-    recording.launch(add_slopes[encoding_of(rows.x.dtype)], tasks)
+    teams.launch(add_slopes[encoding_of(rows.x.dtype)], tasks)
     left_open, work = 0, LANES * parts.layers * parts.run * sharing.period
-    cuts = schedule.even_cuts(0, sharing.period, min(schedule.count_tasks(work), sharing.period))
     for first, out in zip(planes[0], outs, strict=True):
         if out is not None:
-            tasks = [((first, pitch), parts, float(divisor), out, *cut) for cut in cuts]  # type: ignore[misc]
-            left_open += recording.launch(finish_sums[encoding_of(out.dtype)], tasks)
+            finish, given = (
+                finish_sums[encoding_of(out.dtype)],
+                ((first, pitch), parts, divisor, out),
+            )
+            left_open += teams.run_over(finish, given, sharing.period, work)
     return not left_open
 
 
@@ -259,11 +262,11 @@ def gradients(
     if to_x is None:
         return True
     rows = rows if weight is None else rows._replace(weight=_values(weight, theirs, length))
-    means = recording.scratch((2, ours.period), np.float64)
+    means = np.empty((2, ours.period))
     if not _sum_into(list(means), rows, ours, x.size // ours.period):
         return False
     source = encoding_of(x.dtype)
     storer = elementwise.store_block[source].address
     arguments = rows, *(_values(each, ours, length) for each in means), storer, to_x
-    recording.launch(write_slopes[source], [(*arguments, *cut) for cut in _cuts(rows)])
+    teams.launch(write_slopes[source], [(*arguments, *cut) for cut in _cuts(rows)])
     return True

@@ -4,9 +4,8 @@ import numpy as np
 
 from reprosum._core.machine import portable
 from reprosum._jobs.dtypes import Array, encoding_of
-from reprosum.cpu.common import schedule
 from reprosum.cpu.common.layout import Result
-from reprosum.cpu.runtime import recording
+from reprosum.cpu.runtime import teams
 from reprosum.cpu.runtime.elements import item_size, read, write_rounded
 from reprosum.cpu.runtime.jit import kernel
 from reprosum.cpu.runtime.primitives import Floats, skip
@@ -61,14 +60,11 @@ def running_scaled_products(fractions: Floats, exponents: Floats, count: int, le
 
 def multiply_along(x: Array, out: Array) -> None:
     """Both are contiguous, of one shape and dtype, and not empty. The products run along rows."""
-    tasks = [
-        (*share, *share[0].shape, recording.scratch(x.shape[-1:], np.float64))
-        for share in schedule.row_shares(x, out)
-    ]
-    recording.launch(running_products[encoding_of(x.dtype)], tasks)
+    tasks = [(*share, *share[0].shape, np.empty(x.shape[-1])) for share in teams.row_shares(x, out)]
+    teams.launch(running_products[encoding_of(x.dtype)], tasks)
 
 
 def multiply_scaled_along(fractions: Array, exponents: Array) -> None:
     """Do likewise in place, on float64."""
-    tasks = [(*share, *share[0].shape) for share in schedule.row_shares(fractions, exponents)]
-    recording.launch(running_scaled_products[()], tasks)
+    tasks = [(*share, *share[0].shape) for share in teams.row_shares(fractions, exponents)]
+    teams.launch(running_scaled_products[()], tasks)

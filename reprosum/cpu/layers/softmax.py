@@ -12,10 +12,9 @@ from reprosum._core.formats import FLOAT64, is_finite, round_float
 from reprosum._core.machine import bits_float, portable
 from reprosum._core.summation import estimate
 from reprosum._jobs.dtypes import Array, encoding_of
-from reprosum.cpu.common import schedule
 from reprosum.cpu.common.layout import Result
 from reprosum.cpu.layers import lanes
-from reprosum.cpu.runtime import recording
+from reprosum.cpu.runtime import teams
 from reprosum.cpu.runtime.elements import (
     format_of,
     item_size,
@@ -26,8 +25,9 @@ from reprosum.cpu.runtime.elements import (
     write_rounded,
 )
 from reprosum.cpu.runtime.jit import kernel
-from reprosum.cpu.runtime.primitives import Floats, invoke, skip
+from reprosum.cpu.runtime.primitives import Floats, skip
 from reprosum.cpu.runtime.vectors import LANES, add_lanes, broadcast, greater, lane_of, load, store
+from reprosum.cpu.runtime.words import invoke
 
 TOLERANCE = SOFTMAX_TOLERANCE
 _BLOCK = 64 * LANES
@@ -157,15 +157,15 @@ def softmax(x: Array, out: Array, is_log: bool, masked: float) -> bool:
     encoding, length, form = encoding_of(x.dtype), x.shape[-1], Form(is_log, masked, TOLERANCE)
     how = length, form, precise_row[encoding].address
     tasks = [
-        (*share, *how, recording.scratch((length + LANES,), np.float64), len(share[0]))
-        for share in schedule.row_shares(x, out)
+        (*share, *how, np.empty(length + LANES), len(share[0]))
+        for share in teams.row_shares(x, out)
     ]
-    return not recording.launch(softmax_rows[encoding], tasks)
+    return not teams.launch(softmax_rows[encoding], tasks)
 
 
 def slopes(grad: Array, shares: Array, out: Array) -> bool:
     """The arrays are as for softmax. Say whether it could."""
     tasks = [
-        (*share, out.shape[-1], len(share[0])) for share in schedule.row_shares(grad, shares, out)
+        (*share, out.shape[-1], len(share[0])) for share in teams.row_shares(grad, shares, out)
     ]
-    return not recording.launch(softmax_slopes[encoding_of(out.dtype)], tasks)
+    return not teams.launch(softmax_slopes[encoding_of(out.dtype)], tasks)

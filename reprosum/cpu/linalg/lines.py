@@ -4,8 +4,7 @@ from typing import Any, NamedTuple
 
 from reprosum._core.machine import fma, portable
 from reprosum._jobs.dtypes import Array
-from reprosum.cpu.common import schedule
-from reprosum.cpu.runtime import pool
+from reprosum.cpu.runtime import pool, teams
 from reprosum.cpu.runtime.elements import as_encoded, read_some
 from reprosum.cpu.runtime.jit import Kernel
 from reprosum.cpu.runtime.primitives import Floats
@@ -62,13 +61,12 @@ def run(step: Kernel, matrices: Array, *others: Any) -> int:
     items, lines, length = matrices.shape
     if matrices.size == 0:
         return 0
-    tasks = min(schedule.count_tasks(matrices.size * lines), items, pool.get_threads())
     arguments = [
         (
             matrices[a:b],
             Sizes(b - a, lines, length),
             *(x[a:b] if hasattr(x, "shape") else x for x in others),
         )
-        for a, b in schedule.even_cuts(0, items, tasks)
+        for a, b in teams.cuts(items, matrices.size * lines, pool.THREADS.value)
     ]
-    return sum(pool.run_all(step[()].run, arguments))
+    return teams.launch(step[()], arguments)

@@ -6,13 +6,13 @@ import numpy as np
 
 from reprosum._core.summation import drift
 from reprosum._jobs.dtypes import Array, encoding_of
-from reprosum.cpu.common import schedule
 from reprosum.cpu.common.finish import PLANE, TILE, finish_tile, put
 from reprosum.cpu.common.layout import Index, Source, Target
-from reprosum.cpu.runtime import pool
+from reprosum.cpu.runtime import teams
 from reprosum.cpu.runtime.elements import item_size, read, read_integer
 from reprosum.cpu.runtime.jit import kernel
-from reprosum.cpu.runtime.primitives import Floats, in_range, invoke, prefetch, rarely
+from reprosum.cpu.runtime.primitives import Floats, in_range, prefetch, rarely
+from reprosum.cpu.runtime.words import invoke
 from reprosum.cpu.sums.ladder import make_target
 
 _ENTRIES_AHEAD = 32
@@ -65,12 +65,12 @@ def multiply(
     All are contiguous. The floats have one dtype, and so have the integers.
     """
     given = _Product(values, vector, offsets, columns, min(len(values), len(columns)), len(vector))
-    shares = np.linspace(0, given.entries, schedule.count_tasks(len(values)) + 1)[1:-1]
+    shares = np.linspace(0, given.entries, teams.count_tasks(len(values)) + 1)[1:-1]
     starts = np.searchsorted(offsets[:-1], shares.astype(offsets.dtype)).tolist()
     cuts = zip([0, *starts], [*starts, len(out)], strict=True)
     finish = finish_tile[encoding_of(out.dtype)].address
     arguments = [(given, make_target(out), finish, *cut, np.empty(3 * PLANE)) for cut in cuts]
-    found = pool.run_all(
-        _multiply[encoding_of(values.dtype), encoding_of(columns.dtype)].run, arguments
+    found = teams.launch(
+        _multiply[encoding_of(values.dtype), encoding_of(columns.dtype)], arguments
     )
-    return None if min(found) < 0 else sum(found)
+    return None if found < 0 else found

@@ -1,43 +1,20 @@
 """An attempt at level 0 in one kernel, which packs, multiplies and proves while all is in cache."""
 
-from typing import NamedTuple
-
 from reprosum._core.machine import portable
 from reprosum.cpu.matmul import zeros
-from reprosum.cpu.matmul.attempt import Array, Attempt, Product, Region, Shapes, carve, pitch_of
 from reprosum.cpu.matmul.gemm import CACHED_ROWS, DEPTH, STRIP_ROWS, Rows, add_product
 from reprosum.cpu.matmul.packing import pack_panels, padded
-from reprosum.cpu.matmul.plain_proof import Entries, Sums, prove_plainly
-from reprosum.cpu.matmul.slicing import Lines, pack, stretch_of, sum_of_squares
+from reprosum.cpu.matmul.plain_proof import Sums, prove_plainly
+from reprosum.cpu.matmul.product import Product, pitch_of, stretch_of
+from reprosum.cpu.matmul.slicing import pack, sum_of_squares
 from reprosum.cpu.runtime import inexact
-from reprosum.cpu.runtime.jit import kernel
-from reprosum.cpu.runtime.primitives import Floats, as_floats, invoke, skip, stack_words
+from reprosum.cpu.runtime.jit import find, kernel
+from reprosum.cpu.runtime.primitives import Floats, as_floats, skip, stack_words
+from reprosum.cpu.runtime.room import release, scratch, whole_lines
+from reprosum.cpu.runtime.words import invoke
 
 # Rows are multiplied and proved this many at a time, if the panels must be packed again for each.
 TILE_ROWS = 5 * CACHED_ROWS
-
-
-class _Steps(NamedTuple):
-    """The addresses of kernels, and zeros.COST."""
-
-    pack: int
-    pack_panels: int
-    add_sparse_product: int
-    prove_plainly: int
-    sparse_cost: int
-
-
-class _Scratch(NamedTuple):
-    lines: Rows
-    panels: Floats
-    sums: Floats
-    row_squares: Floats  # of all items
-    column_squares: Floats
-
-
-@portable
-def _tile_rows(length: int) -> int:
-    return TILE_ROWS if length > DEPTH else CACHED_ROWS
 
 
 @portable
@@ -55,64 +32,39 @@ def _add_dense(
 
 
 @kernel()
-def multiply_plainly(
-    left: Lines, right: Lines, items: int, steps: _Steps, entries: Entries, scratch: _Scratch
-) -> int:
+def multiply_plainly(product: Product) -> int:
     """Return how many entries are open."""
-    roundings, packed, panels = as_floats(stack_words(TILE_ROWS)), scratch.lines, scratch.panels
+    room, left, right, entries, items, (source, result, factor, _), _, _ = product
     length, width, left_open = left.length, padded(right.rows), 0
+    tile_rows, most = TILE_ROWS if length > DEPTH else CACHED_ROWS, min(length, DEPTH)
+    lines = whole_lines(min(left.rows, CACHED_ROWS) * pitch_of(most))
+    memory = scratch(room, lines + width * (1 + most + min(left.rows, tile_rows) + STRIP_ROWS))
+    packed, theirs = Rows(as_floats(memory), pitch_of(most)), skip(as_floats(memory), lines)
+    panels, ours = skip(theirs, width), as_floats(stack_words(TILE_ROWS))
+    sums = Sums(skip(panels, width * most), width, as_floats(stack_words(TILE_ROWS)), ours, theirs)
+    packer, paneller = find(pack, source, 0), find(pack_panels, factor, 0)
+    add_sparse, prove = find(zeros.add_sparse_product, source, 0), find(prove_plainly, result, 0)
     for item in range(items):
-        theirs = skip(scratch.column_squares, item * width)
-        for top in range(0, left.rows, _tile_rows(length)):
-            rows, is_exact = min(_tile_rows(length), left.rows - top), True
-            ours = skip(scratch.row_squares, item * left.rows + top)
-            sums = Sums(scratch.sums, width, roundings, ours, theirs)
+        for top in range(0, left.rows, tile_rows):
+            rows, is_exact = min(tile_rows, left.rows - top), True
             for i in range(rows):
-                ours[i] = roundings[i] = 0.0
+                ours[i] = sums.roundings[i] = 0.0
             needs_panels = top == 0 or length > DEPTH
             for i in range(width if needs_panels else 0):
                 theirs[i] = 0.0
             for start in range(0, length, DEPTH):
                 depth = min(DEPTH, length - start)
                 if needs_panels:
-                    invoke(
-                        steps.pack_panels, (stretch_of(right, start, depth), item, panels, theirs)
-                    )
-                lines = stretch_of(left, start, depth)
-                arguments = lines, item, top, rows, panels, sums, steps.sparse_cost, start == 0
-                verdict = invoke(steps.add_sparse_product, arguments)
+                    invoke(paneller, (stretch_of(right, start, depth), item, panels, theirs))
+                part = stretch_of(left, start, depth)
+                verdict = invoke(add_sparse, (part, item, top, rows, panels, sums, start == 0))
                 is_exact &= verdict == zeros.EXACT
                 for row in range(0, rows if verdict == zeros.DECLINED else 0, CACHED_ROWS):
                     count = min(CACHED_ROWS, rows - row)
-                    invoke(steps.pack, (lines, item, top + row, count, packed.first, packed.pitch))
+                    invoke(packer, (part, item, top + row, count, packed))
                     _add_dense(packed, panels, sums, row, count, depth, start == 0)
             for i in range(rows if is_exact else 0):
-                roundings[i] = 0.0
-            left_open += invoke(steps.prove_plainly, (entries, item, top, rows, sums))
+                sums.roundings[i] = 0.0
+            left_open += invoke(prove, (entries, item, top, rows, sums))
+    release(room, memory)
     return left_open
-
-
-def scratch_shapes(sizes: tuple[int, int, int], length: int) -> Shapes:
-    """Return the shapes of the fields of _Scratch."""
-    (items, rows, columns), depth = sizes, min(length, DEPTH)
-    return [
-        (min(rows, CACHED_ROWS), pitch_of(depth)),
-        (padded(columns), depth),
-        (min(rows, _tile_rows(length)) + STRIP_ROWS, padded(columns)),
-        (items, rows),
-        (items, padded(columns)),
-    ]
-
-
-class FusedAttempt(Attempt):
-    def __init__(self, product: Product, region: Region, memory: Array) -> None:
-        super().__init__(product, region)
-        sizes = len(region.items), len(region.rows), len(region.columns)
-        lines, *others = carve(memory, scratch_shapes(sizes, self.length))
-        scratch = _Scratch(Rows(lines, lines.shape[1]), *others)
-        source, result, factor = product.encodings
-        sparse, prove = zeros.add_sparse_product[source], prove_plainly[result]
-        addresses = (each.address for each in (pack[source], pack_panels[factor], sparse, prove))
-        steps = _Steps._make([*addresses, zeros.COST])
-        arguments = *self.operands(), sizes[0], steps, self.entries, scratch
-        self.left_open = self.run(multiply_plainly[()], [arguments], self.size)

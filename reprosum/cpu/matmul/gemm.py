@@ -28,7 +28,7 @@ from reprosum.cpu.runtime.vectors import LANES, emit_broadcast
 _CHOSEN = numba.config.CPU_FEATURES
 _FEATURES = set((get_host_cpu_features() if _CHOSEN is None else _CHOSEN).split(","))
 # The strip's shape suits these CPUs. Others have better kernels, or matrix units, behind BLAS.
-RIVALS_BLAS = {"+avx2", "+fma"} <= _FEATURES
+SUITS_THIS_CPU = {"+avx2", "+fma"} <= _FEATURES
 
 # A strip's sums fill three quarters of the registers, and a panel half of a 32 KB cache.
 STRIP_ROWS = 6

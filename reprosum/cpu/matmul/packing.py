@@ -2,11 +2,12 @@
 
 from reprosum._core.machine import multiply_add, portable
 from reprosum.cpu.matmul.gemm import DEPTH, WIDTH, Rows, add_product
-from reprosum.cpu.matmul.slicing import Lines, line_at, stretch_of
+from reprosum.cpu.matmul.product import Lines, line_at, stretch_of
 from reprosum.cpu.runtime.elements import ACROSS, gather_lanes, item_size, read_across, read_lanes
 from reprosum.cpu.runtime.jit import kernel
-from reprosum.cpu.runtime.primitives import Floats, invoke, prefetch, skip
+from reprosum.cpu.runtime.primitives import Floats, prefetch, skip
 from reprosum.cpu.runtime.vectors import LANES, broadcast, load, store
+from reprosum.cpu.runtime.words import invoke
 
 # Positions that are read together from lines that lie side by side.
 _STRETCH = 8

@@ -17,21 +17,12 @@ from reprosum._core.formats import (
 )
 from reprosum._core.machine import portable
 from reprosum.cpu.common.layout import Result
-from reprosum.cpu.matmul.plain_proof import Entries, bias_at
-from reprosum.cpu.matmul.slicing import Lines, stretch_of
-from reprosum.cpu.runtime import recording
+from reprosum.cpu.matmul.product import Entries, Lines, bias_at, stretch_of
 from reprosum.cpu.runtime.elements import format_of, item_size, read, read_integer, write_bits
 from reprosum.cpu.runtime.jit import kernel
-from reprosum.cpu.runtime.primitives import (
-    Floats,
-    Words,
-    as_floats,
-    invoke,
-    is_given,
-    skip,
-    stack_words,
-)
+from reprosum.cpu.runtime.primitives import Floats, Words, as_floats, is_given, skip, stack_words
 from reprosum.cpu.runtime.vectors import LANES, bits_below, broadcast, load
+from reprosum.cpu.runtime.words import invoke
 from reprosum.cpu.sums.exact import is_open
 
 # Each 64 elements of a line have three words of bits. A NaN is special, and not non-zero.
@@ -47,8 +38,9 @@ class Side(NamedTuple):
     bits: Words  # (64 elements, kind, line), for one item
 
 
-def scratch_for(lines: Lines) -> Words:
-    return recording.scratch((-(-lines.length // 64), _KINDS, lines.rows))
+@portable
+def words_for(lines: Lines) -> int:
+    return -(-lines.length // 64) * _KINDS * lines.rows
 
 
 @kernel()

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from reprosum._core.formats import FLOAT32, is_finite, special_bits, special_flags
 from reprosum._core.machine import multiply_add, portable
 from reprosum._core.summation import estimate, slices
-from reprosum.cpu.common.layout import Axes, Result, offset_of
+from reprosum.cpu.common.layout import Result
+from reprosum.cpu.matmul.product import Entries, bias_at
 from reprosum.cpu.runtime.elements import format_of, item_size, read, write_bits
 from reprosum.cpu.runtime.jit import kernel
 from reprosum.cpu.runtime.primitives import Floats, as_floats, is_given, skip, stack_words
@@ -18,34 +19,6 @@ _PLANE = MAX_COLUMNS + 3 * LANES
 _BIAS, _BELOW, _ABOVE = _PLANE, 2 * _PLANE, 3 * _PLANE
 
 
-class Window(NamedTuple):
-    """Where a region's entries lie among the outputs."""
-
-    first: int
-    item_stride: int
-    row_stride: int
-    rows: int
-    columns: int
-
-
-class Bias(NamedTuple):
-    """What is added to a region's entries. It need not be laid out as they are."""
-
-    values: Result  # or None
-    items: Axes
-    first_item: int
-    row_stride: int
-    stride: int
-
-
-class Entries(NamedTuple):
-    """A region of the result."""
-
-    out: Result
-    window: Window
-    bias: Bias
-
-
 class Sums(NamedTuple):
     """The product of some rows of one item."""
 
@@ -54,11 +27,6 @@ class Sums(NamedTuple):
     roundings: Floats  # for each row, the most that a term has met
     row_squares: Floats
     column_squares: Floats
-
-
-@portable
-def bias_at(bias: Bias, item: int, row: int) -> Result:
-    return skip(bias.values, offset_of(bias.items, bias.first_item + item) + row * bias.row_stride)
 
 
 @portable

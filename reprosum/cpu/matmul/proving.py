@@ -1,4 +1,4 @@
-"""Adds up the products of slices, bounds each entry, and tries the open ones again directly."""
+"""Adds up the products of slices, bounds each entry, and rounds it."""
 
 from typing import NamedTuple
 
@@ -9,27 +9,25 @@ from reprosum.cpu.common.finish import (
     PLANE,
     SLACK,
     TILE,
-    Finisher,
     get,
     put,
     store_estimates,
     stored,
 )
 from reprosum.cpu.common.layout import Target
-from reprosum.cpu.matmul.plain_proof import Entries, Window, bias_at
-from reprosum.cpu.matmul.slicing import Lines, Planes, from_line, line_at
-from reprosum.cpu.runtime.elements import item_size
+from reprosum.cpu.matmul.product import Window
+from reprosum.cpu.matmul.slicing import LOWEST_BIT, Planes, from_line
 from reprosum.cpu.runtime.jit import kernel
 from reprosum.cpu.runtime.primitives import (
     Floats,
     as_floats,
-    invoke,
     is_given,
-    no_floats,
     skip,
     stack_words,
 )
-from reprosum.cpu.sums.exact import is_open
+from reprosum.cpu.runtime.words import invoke
+
+_SIZES = 3 * PLANE  # a fourth plane of the tile
 
 
 class Partials(NamedTuple):
@@ -76,13 +74,21 @@ def _bound_plain(partials: Partials, left: Planes, right: Planes, count: int, ti
 def _bound_sliced(
     partials: Partials, left: Planes, right: Planes, count: int, tile: Floats
 ) -> None:
-    """Bound the inexact products and what was dropped, and undo the scaling."""
-    rate = slices.slack_per_norm(partials.roundings)
+    """Bound the inexact products and what was dropped, and undo the scaling.
+
+    Each plane is a multiple of its line's lowest bit, so short mantissas often make all exact.
+    """
+    rate, sizes = slices.slack_per_norm(partials.roundings), skip(tile, _SIZES)
+    for i in range(count):
+        sizes[i] = 0.0
     for plane in range(1, partials.level + 2):
-        weight = rate * left.facts[(PLANE_NORMS + plane) * left.lines]
+        norm = left.facts[(PLANE_NORMS + plane) * left.lines]
         norms = skip(right.facts, (PLANE_NORMS + partials.level + plane) * right.lines)
         for i in range(count):
-            tile[SLACK + i] += weight * norms[i]
+            sizes[i] += norm * norms[i]
+    unit, units = left.facts[LOWEST_BIT * left.lines], skip(right.facts, LOWEST_BIT * right.lines)
+    for i in range(count):
+        tile[SLACK + i] += slices.plain_slack(sizes[i], unit * units[i], rate)
     ours = _facts(left, 0)
     for i in range(count):
         put(tile, i, slices.finish_sliced(get(tile, i), ours, _facts(right, i)))
@@ -110,7 +116,7 @@ def prove(
     last: int,
 ) -> int:
     """Do the entries of left lines first to last - 1, and return how many are open."""
-    tile, columns, left_open = as_floats(stack_words(3 * PLANE)), window.columns, 0
+    tile, columns, left_open = as_floats(stack_words(4 * PLANE)), window.columns, 0
     (item, row), start, filled = divmod(first, window.rows), 0, 0
     for line in range(first, last):
         for column in range(0, columns, TILE):
@@ -132,28 +138,3 @@ def prove(
                 start, filled = output - filled, filled + count
         item, row = (item, row + 1) if row + 1 < window.rows else (item + 1, 0)
     return left_open + (invoke(finish, (target, start, filled, tile, False)) if filled else 0)
-
-
-@kernel("result")
-def retry(
-    entries: Entries, finisher: Finisher, dot: int, left: Lines, right: Lines, first: int, last: int
-) -> int:
-    """Estimate each open entry by dot_run, at that address. Return how many stay open."""
-    tile, left_open, (out, window, bias) = as_floats(stack_words(3 * PLANE)), 0, entries
-    for line in range(first, last):
-        item, row = divmod(line, window.rows)
-        start = window.first + item * window.item_stride + row * window.row_stride
-        any_open = False
-        for column in range(window.columns):  # this loop vectorises, and the next seldom runs
-            any_open |= is_open(out, start + column)
-        for column in range(window.columns if any_open else 0):
-            if is_open(out, start + column):
-                x, y = line_at(left, item, row), line_at(right, item, column)
-                invoke(dot, (x, left.stride, y, right.stride, left.length, False, tile))
-                base = bias.values
-                if is_given(base):
-                    base = skip(bias_at(bias, item, row), column * bias.stride)
-                place = skip(out, (start + column) * item_size(out))
-                target = Target(place, base, 1.0, 0.0, False, no_floats(), 1, 1, 0)
-                left_open += invoke(finisher.address, (target, 0, 1, tile, finisher.overflow_free))
-    return left_open

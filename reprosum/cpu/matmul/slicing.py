@@ -6,12 +6,12 @@ from typing import NamedTuple
 from reprosum._core.formats import power_of_two
 from reprosum._core.machine import multiply_add, portable
 from reprosum._core.summation import slices
-from reprosum._core.summation.slices import DROPPED, NORM, UNIT
-from reprosum.cpu.common.layout import Axes, Source, offset_of
+from reprosum._core.summation.slices import DROPPED, NORM, PLANE_NORMS, UNIT
+from reprosum.cpu.matmul.product import Lines, line_at
 from reprosum.cpu.runtime.elements import ACROSS, gather_lanes, item_size, read_across, read_lanes
 from reprosum.cpu.runtime.extremes import bottom_field, top_field, track_largest, track_smallest
 from reprosum.cpu.runtime.jit import kernel
-from reprosum.cpu.runtime.primitives import Floats, invoke, prefetch, skip
+from reprosum.cpu.runtime.primitives import Floats, prefetch, skip
 from reprosum.cpu.runtime.vectors import (
     LANES,
     add_lanes,
@@ -21,24 +21,15 @@ from reprosum.cpu.runtime.vectors import (
     store,
     where_below,
 )
+from reprosum.cpu.runtime.words import invoke
 
 # Lines packed together: enough to use each cache line of a transposed matrix whole.
 _GROUP = 16
 _STREAM_AHEAD = 1024
 _LINES_AHEAD = 4
 _STRIDES_AHEAD = 2 * LANES
-
-
-class Lines(NamedTuple):
-    """Some lines of each of a run of matrices."""
-
-    source: Source
-    items: Axes
-    first_item: int
-    rows: int  # lines in each item
-    row_stride: int
-    length: int
-    stride: int
+# No sliced product uses plane 0, so its norm's place holds the scaled line's lowest bit.
+LOWEST_BIT = PLANE_NORMS
 
 
 class Planes(NamedTuple):
@@ -46,13 +37,6 @@ class Planes(NamedTuple):
     facts: Floats  # (fact, line)
     lines: int
     pitch: int
-
-
-@portable
-def line_at(lines: Lines, item: int, row: int) -> Source:
-    return skip(
-        lines.source, offset_of(lines.items, lines.first_item + item) + row * lines.row_stride
-    )
 
 
 @portable
@@ -100,14 +84,6 @@ def sum_of_squares(line: Floats, length: int) -> float:
 
 
 @portable
-def stretch_of(lines: Lines, start: int, length: int) -> Lines:
-    source = skip(lines.source, start * lines.stride)
-    return Lines(
-        source, lines.items, lines.first_item, lines.rows, lines.row_stride, length, lines.stride
-    )
-
-
-@portable
 def measure(line: Floats, length: int) -> tuple[float, int]:
     """Return a line's sum of squares, and the exponent field of its lowest bit or less."""
     squares, lowest = broadcast(0.0), broadcast(math.inf)
@@ -144,11 +120,13 @@ def _scale(line: _Line, plane: int) -> float:
         largest, smallest = track_largest(largest, size), track_smallest(smallest, size)
     exponent = slices.scale_exponent(top_field(largest))
     factor, squares = broadcast(power_of_two(-exponent)), broadcast(0.0)
+    lowest = broadcast(math.inf)
     for i in range(0, line.length, LANES):
         x = load(packed, i) * factor
         x = x + where_below(abs(x), broadcast(slices.SMALLEST), -x)
         store(_plane(line, plane), i, x)
-        squares = multiply_add(x, x, squares)
+        squares, lowest = multiply_add(x, x, squares), track_smallest(lowest, lowest_bits(abs(x)))
+    line.planes.facts[LOWEST_BIT * line.planes.lines] = slices.plain_unit(bottom_field(lowest))
     norm = slices.norm_bound(add_lanes(squares))
     facts = slices.scaled_facts(norm, exponent, bottom_field(smallest))
     note_facts(line.planes.facts, line.planes.lines, facts)

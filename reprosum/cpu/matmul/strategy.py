@@ -1,83 +1,37 @@
-"""Products of real matrices: direct kernels for thin or tiny ones, and slices for the rest."""
-
-import math
-from collections.abc import Callable
+"""Products of real matrices: one compiled call, unless the data is hard."""
 
 import numpy as np
 
-from reprosum._core.summation.estimate import OPEN
-from reprosum._jobs.dtypes import Array, DType, as_words, encoding_of
-from reprosum._jobs.tiling import DirectLimits
-from reprosum.cpu.common.axes import coalesce
-from reprosum.cpu.common.layout import Axes, Factors, Layout, Terms, make_axes
-from reprosum.cpu.matmul import levels, thin
-from reprosum.cpu.matmul.attempt import Attempt, Product, Region, matrices_of
-from reprosum.cpu.matmul.packing import pack_panels
-from reprosum.cpu.runtime import tiers
-from reprosum.cpu.sums import passes
-from reprosum.cpu.sums.ladder import RESOLVE_SHARE, climb, make_target
+from reprosum._jobs.dtypes import Array, DType
+from reprosum.cpu.matmul import ladder, levels
+from reprosum.cpu.matmul.ladder import CHOSEN, Step
 
-DIRECT = DirectLimits(3, 1024, 1 << 15)
+# From this many entries, a result with very few columns is better computed transposed.
+_TURNED_FROM = 64
+_CHOSEN = Step(CHOSEN)
 
 
-def _layout(lines: Array, rows: int, columns: int, is_left: bool) -> Layout:
-    """Describe the lines of one side, (*batch, line, inner), for outputs (*batch, row, column)."""
-    *batch, line_stride, stride = lines.strides
-    row_stride, column_stride = (line_stride, 0) if is_left else (0, line_stride)
-    outer = coalesce([*zip(lines.shape, batch, strict=False), (rows, row_stride)])
-    length = lines.shape[-1]
-    return Layout(make_axes(outer), 1, columns, column_stride, Axes(length, stride, None), length)
-
-
-def _finish_directly(product: Product, finish: Callable[..., None]) -> None:
-    left, right, (_, rows, columns) = (
-        product.left.array,
-        product.right.array,
-        product.target.out.shape,
-    )
-    terms = Terms(right, _layout(right, rows, columns, False), None, None)
-    factors = Factors(left, _layout(left, rows, columns, True), 0)
-    ours, result, theirs = product.encodings
-    assert theirs is not None
-    finish(terms, product.with_base().target, passes.Encodings(theirs, result, ours), factors)
-
-
-def _entry_by_entry(product: Product) -> int:
-    """Use only the kernels that a packed product needs for its open entries."""
-    out = product.target.out
-    as_words(out).fill(OPEN)
-    attempt = Attempt(product, Region(*map(range, out.shape)))
-    attempt.left_open = int(out.size)
-    attempt.retry()
-    return attempt.left_open
-
-
-def multiply_lines(left: Array, right: Array, bias: Array | None, dtype: DType, fold: int) -> Array:
-    """Multiply real lines by lines, (*batch, line, inner), whose batch shapes are equal."""
-    (*batch, rows, length), columns = left.shape, right.shape[-2]
-    items = math.prod(batch)
-    if columns <= DIRECT.uses and columns < rows:  # the kernels vectorise across columns
-        out = multiply_lines(right, left, None if bias is None else bias.mT, dtype, fold)
-        return np.ascontiguousarray(out.mT)
-    out = np.empty((items, rows, columns), dtype)
-    encodings = passes.Encodings(*map(encoding_of, (left.dtype, dtype, right.dtype)))
-    added = None if bias is None else matrices_of(bias)
-    target = make_target(out, fold=fold)
-    product = Product(matrices_of(left), matrices_of(right), added, target, encodings)
-    is_plain = levels.first_level(product) == 0 and not fold
-    if is_plain and thin.suits(product):
-        left_open = thin.multiply(product)
-        finish = climb if left_open > RESOLVE_SHARE * out.size else passes.resolve_open
-    # At level 0, packing repays however short the lines are.
-    elif DIRECT.admit(items, rows, columns, max(length, is_plain * (DIRECT.uses + 1))):
-        left_open, finish = out.size, climb
-    elif is_plain and not tiers.is_due(pack_panels, encodings.factor, out.size * length):
-        left_open, finish = _entry_by_entry(product), passes.resolve_open
-    else:
-        left_open, finish = levels.multiply(product), passes.resolve_open
-    if left_open:
-        _finish_directly(product, finish)
-    return out.reshape(*batch, rows, columns)
+def multiply(
+    a: Array, b: Array, bias: Array | None, shape: tuple[int, ...], dtype: DType, fold: int
+) -> Array:
+    """Return a @ b + bias, of that shape. Without a bias, a factor may be a vector."""
+    out = np.empty(shape, dtype)
+    # The direct kernels vectorise across columns.
+    is_large = (size := out.size) >= _TURNED_FROM
+    if is_large and a.ndim > 1 < b.ndim and 1 < shape[-1] <= ladder.DIRECT_USES.value < shape[-2]:
+        turned = None if bias is None else np.atleast_2d(bias).mT
+        out[...] = multiply(b.mT, a.mT, turned, out.mT.shape, dtype, fold).mT
+        return out
+    if is_large and size * a.shape[-1] >= levels.LOOK_AHEAD_FROM and not fold:
+        given = levels.Operands.of(a, b, bias, out)
+        if (level := levels.level_foreseen(given)) is not None:
+            if levels.attempt(given := given.laid_out(), level):
+                levels.finish(given, level)
+            return out
+    if ladder.multiply[()].run((a, b, bias, out, fold, _CHOSEN)):
+        given = levels.Operands.of(a, b, bias, out).laid_out()
+        levels.finish(given, given.first_level())
+    return out
 
 
 def multiply_integers(a: Array, b: Array, bias: Array | None, dtype: DType) -> Array:

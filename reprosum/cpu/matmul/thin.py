@@ -1,38 +1,28 @@
 """Level 0 for a few rows times a matrix, which is read once and never packed."""
 
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from reprosum._core.machine import multiply_add, portable
-from reprosum._core.summation.slices import MAX_LENGTH
-from reprosum.cpu.common import schedule
 from reprosum.cpu.common.layout import Source
-from reprosum.cpu.matmul.attempt import Attempt, Product, Region, pitch_of
 from reprosum.cpu.matmul.gemm import Rows
-from reprosum.cpu.matmul.plain_proof import MAX_COLUMNS, Entries, Sums, prove_plainly
-from reprosum.cpu.matmul.regions import tiles_of
-from reprosum.cpu.matmul.slicing import Lines, line_at, pack, stretch_of, sum_of_squares
-from reprosum.cpu.runtime import pool, recording
+from reprosum.cpu.matmul.plain_proof import MAX_COLUMNS, Sums, prove_plainly
+from reprosum.cpu.matmul.product import Lines, Product, line_at, pitch_of, stretch_of
+from reprosum.cpu.matmul.slicing import pack, sum_of_squares
 from reprosum.cpu.runtime.elements import gather_lanes, item_size, read_lanes
-from reprosum.cpu.runtime.jit import kernel
-from reprosum.cpu.runtime.primitives import Floats, as_floats, invoke, skip, stack_words
+from reprosum.cpu.runtime.jit import find, kernel
+from reprosum.cpu.runtime.primitives import Floats, as_floats, skip, stack_words
+from reprosum.cpu.runtime.room import release, scratch
+from reprosum.cpu.runtime.shared import Setting
 from reprosum.cpu.runtime.vectors import LANES, add_lanes, broadcast, load, store
+from reprosum.cpu.runtime.words import invoke
 
 MAX_ROWS = 3
 # With fewer columns than this, threads must share each one's terms, as the direct kernels do.
-MIN_COLUMNS = 16
+MIN_COLUMNS = Setting("least columns of a thin product", 16)
 SPAN = 4096
 # Positions that are added in registers, where the matrix's lines lie side by side.
 _BATCH = 6
 _PITCH = MAX_COLUMNS + LANES
-
-
-class _Steps(NamedTuple):
-    """The addresses of kernels."""
-
-    pack: int
-    add_thin_product: int
-    prove_plainly: int
 
 
 @portable
@@ -114,10 +104,12 @@ def add_thin_product(packed: Rows, rows: int, lines: Lines, item: int, sums: Sum
 
 
 @kernel()
-def multiply_thinly(
-    left: Lines, right: Lines, items: int, steps: _Steps, entries: Entries, packed: Rows
-) -> int:
+def multiply_thinly(product: Product) -> int:
     """Return how many entries are open."""
+    room, left, right, entries, items, (source, result, factor, _), _, _ = product
+    pitch, prove = pitch_of(min(left.length, SPAN)), find(prove_plainly, result, 0)
+    memory, packer = scratch(room, MAX_ROWS * pitch), find(pack, source, 0)
+    packed, add = Rows(as_floats(memory), pitch), find(add_thin_product, factor, 0)
     values = as_floats(stack_words((MAX_ROWS + 1) * _PITCH))
     roundings, ours = as_floats(stack_words(MAX_ROWS)), as_floats(stack_words(MAX_ROWS))
     rows, left_open = left.rows, 0
@@ -130,57 +122,12 @@ def multiply_thinly(
             ours[row] = roundings[row] = 0.0
         for start in range(0, left.length, SPAN):
             span = min(SPAN, left.length - start)
-            invoke(
-                steps.pack,
-                (stretch_of(left, start, span), item, 0, rows, packed.first, packed.pitch),
-            )
+            invoke(packer, (stretch_of(left, start, span), item, 0, rows, packed))
             arguments = packed, rows, stretch_of(right, start, span), item, sums
-            most = invoke(steps.add_thin_product, arguments)
+            most = invoke(add, arguments)
             for row in range(rows):
                 ours[row] += sum_of_squares(skip(packed.first, row * packed.pitch), span)
                 roundings[row] += most
-        left_open += invoke(steps.prove_plainly, (entries, item, 0, rows, sums))
+        left_open += invoke(prove, (entries, item, 0, rows, sums))
+    release(room, memory)
     return left_open
-
-
-def suits(product: Product) -> bool:
-    (_, rows, columns), right = product.target.out.shape, product.right.array
-    is_adjacent = right.itemsize in right.strides[-2:]
-    return (
-        rows <= MAX_ROWS
-        and columns >= MIN_COLUMNS
-        and right.shape[-1] <= MAX_LENGTH
-        and is_adjacent
-    )
-
-
-def _multiply_share(product: Product, share: Region) -> int:
-    (source, result, factor), left_open = product.encodings, 0
-    kernels = pack[source], add_thin_product[factor], prove_plainly[result]
-    steps, pitch = (
-        _Steps(*(each.address for each in kernels)),
-        pitch_of(min(product.left.array.shape[-1], SPAN)),
-    )
-    packed = Rows(recording.scratch((MAX_ROWS, pitch)), pitch)
-    for region in tiles_of(share, (len(share.items), MAX_ROWS, MAX_COLUMNS)):
-        attempt = Attempt(product, region)
-        arguments = *attempt.operands(), len(region.items), steps, attempt.entries, packed
-        # A retry is as quick as any direct kernel where it reads each line in one run.
-        is_run = product.right.array.strides[-1] == product.right.array.itemsize
-        most = attempt.size if is_run else attempt.most_to_retry
-        attempt.left_open = attempt.run(multiply_thinly[()], [arguments], most)
-        if 0 < attempt.left_open <= most or recording.is_wanted():
-            attempt.retry()
-        left_open += attempt.left_open
-    return left_open
-
-
-def multiply(product: Product) -> int:
-    """Return how many entries are left open."""
-    items, rows, columns = shape = product.target.out.shape
-    tasks = schedule.count_tasks(items * rows * columns * product.left.array.shape[-1] // 4)
-    tasks = min(tasks, pool.get_threads())  # narrower shares would read shorter runs
-    by_items = min(tasks, items)
-    width = -(-columns // (tasks // by_items * LANES)) * LANES
-    shares = list(tiles_of(Region(*map(range, shape)), (-(-items // by_items), rows, width)))
-    return sum(recording.each(partial(_multiply_share, product), shares))

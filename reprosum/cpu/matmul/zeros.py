@@ -6,28 +6,29 @@ from reprosum.cpu.common.layout import Source
 from reprosum.cpu.matmul.gemm import WIDTH
 from reprosum.cpu.matmul.packing import panel_at
 from reprosum.cpu.matmul.plain_proof import Sums
-from reprosum.cpu.matmul.slicing import Lines, line_at
+from reprosum.cpu.matmul.product import Lines, line_at
 from reprosum.cpu.runtime import inexact
 from reprosum.cpu.runtime.elements import MASK_BITS, item_size, nonzero_mask, read
 from reprosum.cpu.runtime.jit import kernel
 from reprosum.cpu.runtime.primitives import Floats, count_ones, prefetch, skip, trailing_zeros
+from reprosum.cpu.runtime.shared import Setting
 from reprosum.cpu.runtime.vectors import LANES, broadcast, load, store
 
 # An element costs about this many times as much here as in the dense kernel.
-COST = 12
+COST = Setting("cost of a sparse element", 12)
 _SAMPLES = 16
 _RUNS_AHEAD = 4
 DECLINED, EXACT, ROUNDED = range(3)
 
 
 @portable
-def _is_mostly_zeros(origin: Source, runs: int, stride: int, length: int, cost: int) -> bool:
+def _is_mostly_zeros(origin: Source, runs: int, stride: int, length: int) -> bool:
     """Judge by some stretches along the diagonal. Either answer gives a right sum."""
     found = 0
     for n in range(_SAMPLES):
         along = n * (length - MASK_BITS) // _SAMPLES * item_size(origin)
         found += count_ones(nonzero_mask(origin, n * runs // _SAMPLES * stride + along))
-    return found * cost < _SAMPLES * MASK_BITS
+    return found * COST.value < _SAMPLES * MASK_BITS
 
 
 @kernel("source")
@@ -38,7 +39,6 @@ def add_sparse_product(
     rows: int,
     panels: Floats,
     sums: Sums,
-    cost: int,
     is_first: bool,
 ) -> int:
     """Add those lines times the panels to the sums, unless they are dense.
@@ -52,7 +52,7 @@ def add_sparse_product(
     )
     if length < MASK_BITS or not (is_along or lines.row_stride == size):
         return DECLINED
-    if not _is_mostly_zeros(origin, runs, stride, length, cost):
+    if not _is_mostly_zeros(origin, runs, stride, length):
         return DECLINED
     is_tame = True
     for column in range(sums.pitch):

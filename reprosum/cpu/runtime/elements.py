@@ -5,7 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import models, register_model, unbox
+from numba.extending import models, register_model
 
 from reprosum._core.encoding import Encoding, NanRule, emit_widen
 from reprosum._core.formats import FLOAT64, NOT_A_NUMBER, Format, round_float, special_bits
@@ -19,7 +19,6 @@ from reprosum.cpu.runtime.primitives import (
     call_llvm,
     primitive,
     rarely,
-    unbox_data,
 )
 from reprosum.cpu.runtime.vectors import BIT_PATTERNS, LANES, VECTOR, emit_broadcast, lanes_type
 
@@ -36,7 +35,6 @@ class Encoded(types.Type):
 
 
 register_model(Encoded)(lambda manager, typ: models.PrimitiveModel(manager, typ, BYTE.as_pointer()))
-unbox(Encoded)(unbox_data)
 
 
 def _emit_load(builder: Any, pointer: Any, offset: Any, kind: Any, encoding: Encoding) -> Any:
@@ -178,8 +176,9 @@ def as_encoded(floats: Any) -> tuple[Any, Emit]:
 
 
 @primitive
-def viewed_as(array: Any, model: Any) -> tuple[Any, Emit]:
-    return model, lambda context, builder, pointer, _: pointer
+def encoded_at(address: Any) -> tuple[Any, Emit]:
+    """Return a pointer that is only passed on."""
+    return Encoded(NATIVE_FLOAT64), lambda _, builder, at: builder.inttoptr(at, BYTE.as_pointer())
 
 
 # What follows are constants of the compilation, so branches on them cost nothing.

@@ -1,51 +1,30 @@
-"""Compiles each kernel when it is first called, and caches it on disk where it can."""
+"""Kernels. Each variant is compiled when Python, or another kernel, first asks for it."""
 
-import contextlib
-import functools
-import hashlib
+import ctypes
 import inspect
-import os
 from collections.abc import Callable
-from pathlib import Path
-from types import FunctionType
 from typing import Any, get_args, get_type_hints
 
-import llvmlite.binding
-import numba
 from numba import types
-from numba.core import event
-from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 
 from reprosum._core.encoding import Encoding
-from reprosum._jobs.sources import source_digest
-from reprosum.cpu.runtime import notice
+from reprosum._core.machine import portable
+from reprosum.cpu.runtime import compiling, entry
 from reprosum.cpu.runtime.elements import NATIVE_FLOAT64, Encoded
-from reprosum.cpu.runtime.linking import linking_only
-from reprosum.cpu.runtime.primitives import IEEE_MODE, Pointer, swap_float_mode
-from reprosum.cpu.runtime.words import ENDING, export_second_entry
+from reprosum.cpu.runtime.primitives import Pointer, words_at
+from reprosum.cpu.runtime.room import ASK
+from reprosum.cpu.runtime.shared import Shared, callback
+from reprosum.cpu.runtime.views import CODE_BITS, decoded
+from reprosum.cpu.runtime.words import MAX_WORDS, count_words, invoke
 
-# Helpers inherit these. Without the runtime a kernel cannot allocate, and counts no references.
-_OPTIONS = {
-    "nogil": True,
-    "_nrt": False,
-    "error_model": "numpy",
-    "forceinline": True,
-    "fastmath": False,
-    "no_cfunc_wrapper": True,
-}
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
-
-# A child forked while another thread compiles would wait for that thread for ever.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=global_compiler_lock.acquire,
-        after_in_parent=global_compiler_lock.release,
-        after_in_child=global_compiler_lock.release,
-    )
+# A kernel's shared words, and those of each link in its list of variants.
+_NEWEST, _USES, OBJECT = range(3)
+_OLDER, _KEY, _ADDRESS = range(3)
 
 
-def _numba_type(annotation: Any, slots: dict[str, Any]) -> Any:
+def _numba_type(annotation: Any, slots: dict[str, Encoding]) -> Any:
     """Translate a scalar, a NamedTuple, or an Annotated that holds a type or a slot's name."""
     if annotation in _SCALARS:
         return _SCALARS[annotation]
@@ -55,86 +34,35 @@ def _numba_type(annotation: Any, slots: dict[str, Any]) -> Any:
     declared = get_args(annotation)[1]
     if not isinstance(declared, str):
         return declared
+    if declared == "position" and declared in slots:  # these are ours, so they are aligned
+        return Pointer(types.uint32 if slots[declared].bits == 32 else types.int64)
     # A kernel only passes on the pointers whose slots it does not name, so any type will do.
-    element = slots.get(declared, NATIVE_FLOAT64)
-    return Encoded(element) if isinstance(element, Encoding) else Pointer(numba.from_dtype(element))
-
-
-@functools.cache
-def _build_key() -> str:
-    """Identify all that a cached kernel depends on; Numba itself watches one source file."""
-    cpu = os.environ.get("NUMBA_CPU_NAME") or llvmlite.binding.get_host_cpu_name()
-    return f"{source_digest('cpu').hex()} {cpu} {numba.__version__}"
-
-
-body: Any = None  # each copy of _entry has its own, in its own globals
-
-
-def _entry(arguments: tuple[Any, ...]) -> Any:
-    export_second_entry(arguments)
-    saved = swap_float_mode(IEEE_MODE)
-    count = body(*arguments)
-    swap_float_mode(saved)
-    return count
-
-
-def _file_name(function: Callable[..., int], slots: dict[str, Any]) -> str:
-    """Give each variant a cache file of its own.
-
-    When two processes add variants to one file at once, Numba can file one's code under the other's
-    signature.
-    """
-    identity = f"{_build_key()} {function.__module__} {slots}"
-    return f"{function.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
-
-
-def _cached_files(name: str) -> list[Path]:
-    try:
-        return [*Path(FunctionCache(_entry).cache_path).glob(f"*.{name}-*.nb[ic]")]
-    except RuntimeError:  # there is no writable directory
-        return []
-
-
-def _compile(function: Callable[..., int], slots: dict[str, Any]) -> Any:
-    hints = get_type_hints(function, include_extras=True)
-    parameters = [
-        _numba_type(hints[name], slots) for name in inspect.signature(function).parameters
-    ]
-    signature = types.int64(types.Tuple(parameters))
-
-    inlined = numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
-    entry = FunctionType(_entry.__code__, {**globals(), "body": inlined})
-    entry.__qualname__ = _file_name(function, slots)
-    options = {**_OPTIONS, "forceinline": False}  # or its wrapper would hold a second copy
-    with linking_only(function.__qualname__), event.install_listener("numba:compile", notice.WAIT):
-        with contextlib.suppress(Exception):  # a damaged file, a full disk; real faults recur
-            return numba.njit(signature, cache=True, **options)(entry)
-        if damaged := _cached_files(entry.__qualname__):
-            with contextlib.suppress(Exception):
-                for path in damaged:
-                    path.unlink(missing_ok=True)
-                return numba.njit(signature, cache=True, **options)(entry)
-        return numba.njit(signature, **options)(entry)
+    return Encoded(slots.get(declared, NATIVE_FLOAT64))
 
 
 class Compiled:
-    """One variant of a kernel. `run` takes a tuple of arguments, and checks nothing."""
+    """One variant of a kernel. `run` takes a tuple of arguments."""
 
-    def __init__(self, dispatcher: Any) -> None:
-        (result,) = dispatcher.overloads.values()
-        self.dispatcher = dispatcher  # owns the machine code
-        self.run: Callable[[tuple[Any, ...]], int] = result.entry_point
-        find, name = result.library.get_pointer_to_function, result.fndesc.llvm_func_name
-        self.address: int = find(name)
-        self.second_entry: int = find(name + ENDING)
-        (self.parameters,) = result.signature.args
+    def __init__(self, function: Callable[..., int], slots: dict[str, Encoding]) -> None:
+        hints = get_type_hints(function, include_extras=True)
+        annotations = [hints[name] for name in inspect.signature(function).parameters]
+        parameters = [_numba_type(each, slots) for each in annotations]
+        self.words, self.steps = sum(map(count_words, parameters)), entry.steps_of(annotations)
+        assert self.words <= MAX_WORDS
+        name = compiling.file_name(function, slots)
+        self.dispatcher = compiling.built_on_words(function, name, parameters)
+        self.address = compiling.address_in(self.dispatcher)
+        self.run: Callable[[tuple[Any, ...]], int] = entry.entry_for(self.address, self.steps)
+        self.link = (ctypes.c_int64 * 3)()
 
 
-class Kernel(dict[Any, Compiled]):
-    """A kernel's variants, indexed by the element types of its slots."""
+class Kernel(dict[Any, Compiled], Shared):
+    """A kernel's variants, indexed by the encodings of its slots."""
 
     def __init__(self, function: Callable[..., int], slots: tuple[str, ...]) -> None:
         self.function, self.slots = function, slots
+        self._words = (ctypes.c_int64 * 3)(0, 0, id(self))
+        self.share(f"{function.__module__}.{function.__name__}", self._words)
 
     def _elements(self, key: Any) -> dict[str, Any]:
         return dict(zip(self.slots, key if len(self.slots) != 1 else (key,), strict=True))
@@ -142,17 +70,62 @@ class Kernel(dict[Any, Compiled]):
     def __missing__(self, key: Any) -> Compiled:
         with global_compiler_lock:
             if key not in self:
-                self[key] = Compiled(_compile(self.function, self._elements(key)))
+                self[key] = Compiled(self.function, self._elements(key))
             return self[key]
 
     def is_on_disk(self, key: Any) -> bool:
-        return bool(_cached_files(_file_name(self.function, self._elements(key))))
+        return bool(compiling.cached_files(compiling.file_name(self.function, self._elements(key))))
+
+    @property
+    def uses(self) -> int:
+        """How often a strategy has picked it, which tells tests the route that a call took."""
+        return int(self._words[_USES])
+
+    def key_of(self, first: int, second: int) -> Any:
+        key = tuple(map(decoded, (first, second)[: len(self.slots)]))
+        return key[0] if len(key) == 1 else key
+
+    def publish(self, first: int, second: int) -> int:
+        """Let known() find a variant. It may be reading the list at this moment."""
+        found = self[self.key_of(first, second)]
+        with global_compiler_lock:
+            if not found.link[_ADDRESS]:
+                found.link[:] = self._words[_NEWEST], first | second << CODE_BITS, found.address
+                self._words[_NEWEST] = ctypes.addressof(found.link)
+        return found.address
 
 
 def kernel(*slots: str) -> Callable[[Callable[..., int]], Kernel]:
-    """Declare a kernel. It runs without the GIL and with IEEE rounding, whatever the thread's mode.
+    """Declare a kernel, with at most two slots.
 
-    Its parameters' annotations give its signature. A pointer annotated with a slot's name gets
-    its element type, an Encoding or a NumPy dtype, from the key: `kernel[key].run(arguments)`.
+    Its parameters' annotations give its signature. A pointer annotated with a slot's name gets its
+    encoding from the key: `kernel[key].run(arguments)` in Python, `find` and `invoke` in a kernel.
     """
     return lambda function: Kernel(function, slots)
+
+
+def kernel_at(address: int) -> Kernel:
+    found: Kernel = ctypes.cast(address, ctypes.py_object).value
+    return found
+
+
+@callback
+def _publish(address: int, first: int, second: int) -> int:
+    return kernel_at(address).publish(first, second)
+
+
+@portable
+def known(which: Any, first: int, second: int) -> int:
+    """Return the address of the variant for these codes if it is published, or else 0."""
+    link = which[_NEWEST]
+    while link and words_at(link)[_KEY] != first | second << CODE_BITS:
+        link = words_at(link)[_OLDER]
+    return words_at(link)[_ADDRESS] if link else 0  # type: ignore[no-any-return]
+
+
+@portable
+def find(which: Any, first: int, second: int) -> int:
+    """Return the address of a kernel's variant. The code of a slot that it lacks is 0."""
+    which[_USES] += 1
+    address = known(which, first, second)
+    return address or invoke(ASK.value, (_publish.value, 3, which[OBJECT], first, second))

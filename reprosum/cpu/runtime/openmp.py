@@ -20,8 +20,10 @@ def _is_surely_not_a_fork() -> bool:
 
 class SharedThreads:
     def __init__(self, library: ctypes.CDLL) -> None:
-        self.size: Callable[[], int] = library.omp_get_max_threads
-        self.parallel = ctypes.cast(library.GOMP_parallel, ctypes.c_void_p).value
+        self.size, self.parallel = (
+            ctypes.cast(function, ctypes.c_void_p).value or 0
+            for function in (library.omp_get_max_threads, library.GOMP_parallel)
+        )
         self._start, self._wait = library.GOMP_parallel_start, library.GOMP_parallel_end
         self._start.argtypes = _Function, ctypes.py_object, ctypes.c_uint
         self._start.restype = self._wait.restype = None

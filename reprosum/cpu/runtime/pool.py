@@ -7,7 +7,10 @@ from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
+from reprosum._core.machine import portable
 from reprosum.cpu.runtime import openmp
+from reprosum.cpu.runtime.shared import Setting, python_function
+from reprosum.cpu.runtime.words import call_c
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -21,6 +24,12 @@ def _default_threads() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+THREADS = Setting("threads", _default_threads())
+# The addresses of GOMP_parallel and omp_get_max_threads, if we may share another library's threads.
+PARALLEL, _SHARED_SIZE = Setting("GOMP_parallel"), Setting("omp_get_max_threads")
+_MAIN_THREAD, _this_thread = Setting("main thread"), python_function("PyThread_get_thread_ident")
 
 
 class _Batch(Generic[Task, Result]):
@@ -49,12 +58,12 @@ class _Batch(Generic[Task, Result]):
 
 class _Pool:
     def __init__(self) -> None:
-        self.threads = _default_threads()
         self.forget_workers()
 
     def forget_workers(self) -> None:
         self.shared: openmp.SharedThreads | None = None
-        self.workers, self.main_thread = 0, threading.main_thread().ident
+        self.workers = PARALLEL.value = 0
+        _MAIN_THREAD.value = threading.main_thread().ident or 0
         self.hiring = threading.Lock()
         self.batches: SimpleQueue[_Batch[Any, Any]] = SimpleQueue()
 
@@ -75,43 +84,32 @@ class _Pool:
 
 
 _pool = _Pool()
-# What to call when the number of threads changes.
-on_change: list[Callable[[], None]] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.forget_workers)
 
 
-def get_threads() -> int:
-    return _pool.threads
-
-
-def set_threads(count: int) -> None:
-    if count != _pool.threads:
-        _pool.threads = count
-        for forget in on_change:
-            forget()
-
-
 def share_threads_with(library: str) -> None:
     """From now on, give work to this shared library's OpenMP threads where they suit."""
-    _pool.shared = openmp.threads_of(library)
+    _pool.shared = shared = openmp.threads_of(library)
+    _SHARED_SIZE.value, PARALLEL.value = (shared.size, shared.parallel) if shared else (0, 0)
 
 
+@portable
 def _shared_count(most: int) -> int:
     """Return how many shared threads there are, or 1 if they are not to be used.
 
     Each other Python thread would get threads of its own, and so would another count.
     """
-    if _pool.shared is None or threading.get_ident() != _pool.main_thread:
+    if not PARALLEL.value or call_c(_this_thread.value, ()) != _MAIN_THREAD.value:
         return 1
-    size = _pool.shared.size()
+    size = call_c(_SHARED_SIZE.value, ()) & 0xFFFFFFFF
     return size if size <= most else 1
 
 
-def native_threads() -> int | None:
-    """Return the address of GOMP_parallel, if a kernel may call it to use all our threads."""
-    is_usable = _pool.shared is not None and _shared_count(_pool.threads) == _pool.threads
-    return _pool.shared.parallel if is_usable else None  # type: ignore[union-attr]
+@portable
+def has_native_threads() -> bool:
+    """Say whether a kernel may call GOMP_parallel to use all our threads."""
+    return _shared_count(THREADS.value) == THREADS.value > 1
 
 
 def run_all(
@@ -121,7 +119,7 @@ def run_all(
 
     Without may_share, no thread is left spinning afterwards.
     """
-    threads = min(_pool.threads, len(tasks))
+    threads = min(THREADS.value, len(tasks))
     if threads <= 1:
         return [work(task) for task in tasks]
     batch, shared = _Batch(work, tasks), _shared_count(threads) if may_share else 1

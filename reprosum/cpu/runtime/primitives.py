@@ -10,14 +10,7 @@ from typing import Annotated, Any
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import (
-    NativeValue,
-    lower_builtin,
-    models,
-    register_model,
-    type_callable,
-    unbox,
-)
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 BYTE, INT32, INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 Emit = Callable[..., Any]
@@ -38,28 +31,13 @@ Words = Annotated[Any, Pointer(types.int64)]
 Flags = Annotated[Any, Pointer(types.uint8)]
 
 
-def unbox_data(typ: Any, array: Any, c: Any) -> Any:
-    """Take None, an address, or an ndarray, whose ABI has the data pointer after the header."""
-    builder, pointer = c.builder, c.context.get_value_type(typ)
-    data = cgutils.alloca_once_value(builder, pointer(None))
-    is_int = builder.icmp_unsigned(
-        "==", c.pyapi.get_type(array), c.pyapi.get_c_object("PyLong_Type")
-    )
-    with builder.if_else(is_int) as (address, other):
-        with address:
-            builder.store(builder.bitcast(c.pyapi.long_as_voidptr(array), pointer), data)
-        with other, builder.if_then(builder.icmp_unsigned("!=", array, c.pyapi.borrow_none())):
-            field = byte_offset(builder, array, INT64(object.__basicsize__), pointer)
-            builder.store(builder.load(field), data)
-    return NativeValue(c.builder.load(data))
-
-
 register_model(Pointer)(models.PointerModel)
-unbox(Pointer)(unbox_data)
 
 
-def primitive(define: Callable[..., tuple[Any, Emit]]) -> Callable[..., Any]:
-    """Declare an operation that kernels can call.
+def primitive(
+    define: Callable[..., tuple[Any, Emit]], function: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
+    """Declare an operation that kernels can call, by its own name or by that of a function.
 
     `define` maps the arguments' Numba types to the result's type and to a function
     emit(context, builder, *values). Unlike an overload, it costs no compilation of its own.
@@ -73,9 +51,10 @@ def primitive(define: Callable[..., tuple[Any, Emit]]) -> Callable[..., Any]:
         given = [types.unliteral(t) for t in (a, b, c, d) if t is not None]
         return define(*given)[0](*given)
 
-    type_callable(define)(lambda context: infer)
-    lower_builtin(define, types.VarArg(types.Any))(lower)
-    return define
+    function = function or define
+    type_callable(function)(lambda context: infer)
+    lower_builtin(function, types.VarArg(types.Any))(lower)
+    return function
 
 
 def byte_offset(builder: Any, pointer: Any, offset: Any, element: Any) -> Any:
@@ -118,6 +97,11 @@ def as_shorts(pointer: Any) -> tuple[Any, Emit]:
 @primitive
 def as_halves(pointer: Any) -> tuple[Any, Emit]:
     return Pointer(types.int32), lambda _, b, p: b.bitcast(p, INT32.as_pointer())
+
+
+@primitive
+def pointer_like(pointer: Any, model: Any) -> tuple[Any, Emit]:
+    return model, lambda context, builder, p, like: builder.bitcast(p, like.type)
 
 
 @primitive
@@ -170,16 +154,18 @@ def rarely(condition: Any) -> tuple[Any, Emit]:
 
 
 @primitive
-def invoke(address: Any, arguments: Any) -> tuple[Any, Emit]:
-    """Call another kernel by its address. The arguments must have its parameters' layout."""
+def fetch_add(words: Any, amount: Any) -> tuple[Any, Emit]:
+    return types.int64, lambda _, builder, p, n: builder.atomic_rmw("add", p, n, "seq_cst")
 
-    def emit(context: Any, builder: Any, where: Any, values: Any) -> Any:
-        kind = context.call_conv.get_function_type(types.int64, [arguments])
-        callee = builder.inttoptr(where, kind.as_pointer())
-        call = context.call_conv.call_function(builder, callee, types.int64, [arguments], [values])
-        return call[1]
 
-    return types.int64, emit
+@primitive
+def address_of(pointer: Any) -> tuple[Any, Emit]:
+    return types.int64, lambda _, builder, p: builder.ptrtoint(p, INT64)
+
+
+@primitive
+def words_at(address: Any) -> tuple[Any, Emit]:
+    return Pointer(types.int64), lambda _, builder, at: builder.inttoptr(at, INT64.as_pointer())
 
 
 # The target that Numba compiles for. Under emulation the operating system may name another.

@@ -3,18 +3,29 @@
 import collections
 from typing import Any
 
-from reprosum.cpu.runtime import recording
-from reprosum.cpu.runtime.jit import Kernel
+from reprosum._core.machine import portable
+from reprosum.cpu.runtime.jit import OBJECT, kernel_at, known
+from reprosum.cpu.runtime.room import ASK
+from reprosum.cpu.runtime.shared import Setting, callback
+from reprosum.cpu.runtime.words import invoke
 
 # A general kernel serves this many calls, or this many terms, which take it about half a second.
 CALLS, TERMS = 32, 1 << 28
+ARE_ALLOWED = Setting("special kernels", 1)
 
 _served: collections.Counter[Any] = collections.Counter()
 
 
-def is_due(special: Kernel, key: Any, terms: int) -> bool:
-    """Say whether a call of this size should use that variant. A repeated call always does."""
-    if key in special or recording.current():
-        return True
-    _served[special.function, key] += max(terms, TERMS // CALLS)
-    return _served[special.function, key] > TERMS or special.is_on_disk(key)
+@callback
+def _falls_due(address: int, first: int, second: int, terms: int) -> int:
+    special, which = kernel_at(address), (address, first, second)
+    _served[which] += max(terms, TERMS // CALLS, 1)
+    return _served[which] > TERMS or special.is_on_disk(special.key_of(first, second))
+
+
+@portable
+def is_due(special: Any, first: int, second: int, terms: int) -> bool:
+    """Say whether a call of this size should use the variant for these codes."""
+    if not ARE_ALLOWED.value or known(special, first, second):
+        return bool(ARE_ALLOWED.value)
+    return bool(invoke(ASK.value, (_falls_due.value, 4, special[OBJECT], first, second, terms)))

@@ -1,72 +1,189 @@
-"""A kernel's arguments as a flat run of 64-bit words, so that a kernel can call any other."""
+"""How kernels are called. Each takes its arguments as a flat run of 64-bit words.
 
-from collections.abc import Iterator
-from typing import Any
+So any kernel can call any other by its address, and none needs a wrapper for Python.
+"""
+
+import ctypes
+import functools
+from typing import Annotated, Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
+from numba.core.callconv import excinfo_ptr_t
+from numba.extending import models, register_model
 
-from reprosum.cpu.runtime.primitives import INT32, INT64, Emit, primitive
+from reprosum.cpu.runtime.primitives import INT32, INT64, Emit, Pointer, primitive
 
-# A kernel's second entry has its name with this ending. It is a C function of a pointer to words.
-ENDING = "_from_words"
-_ENTRY = ir.FunctionType(INT64, [INT64.as_pointer()])
+# No kernel's arguments take more.
+MAX_WORDS = 96
+# What attempt() returns for a kernel that failed.
+FAILED = -(1 << 62)
+
+_WORDS = Pointer(types.int64)
+# To Numba this status is a user's exception, so its frames pass on the pointer that comes with it.
+_RAISED = INT32(2)
 
 
-def leaves(kind: Any, value: Any) -> Iterator[tuple[Any, Any]]:
-    """Yield the Numba type and the value of each word, in order."""
+class _Following(Pointer):
+    def __init__(self) -> None:
+        super().__init__(types.int64)
+        self.name = "following_words"
+
+
+register_model(_Following)(models.PointerModel)
+# As a last parameter, it points to all the words that the caller gave from there on.
+Following = Annotated[Any, _Following()]
+
+
+def count_words(kind: Any) -> int:
+    return sum(map(count_words, kind)) if isinstance(kind, types.BaseTuple) else 1
+
+
+def _is_all_words(kind: Any) -> bool:
     if isinstance(kind, types.BaseTuple):
-        for pair in zip(kind, value, strict=True):
-            yield from leaves(*pair)
-    else:
-        yield kind, value
+        return all(map(_is_all_words, kind))
+    is_special = kind == types.boolean or isinstance(kind, _Following)
+    return not is_special and getattr(kind, "bitwidth", 64) == 64
 
 
-def _emit_value(context: Any, builder: Any, kind: Any, words: Iterator[Any]) -> Any:
-    if isinstance(kind, types.BaseTuple):
-        fields = [_emit_value(context, builder, each, words) for each in kind]
-        return context.make_tuple(builder, kind, fields)
-    word, wanted = next(words), context.get_value_type(kind)
-    if isinstance(kind, types.Integer | types.Boolean):
-        return builder.trunc(word, wanted)
-    return (builder.bitcast if kind == types.float64 else builder.inttoptr)(word, wanted)
+def _emit_pack(builder: Any, kind: Any, value: Any, words: Any, at: int = 0) -> None:
+    if isinstance(kind, types.BaseTuple) and not _is_all_words(kind):
+        for number, each in enumerate(kind):
+            _emit_pack(builder, each, builder.extract_value(value, number), words, at)
+            at += count_words(each)
+        return
+    if isinstance(value.type, ir.IntType):
+        value = (builder.sext if getattr(kind, "signed", False) else builder.zext)(value, INT64)
+    place = builder.bitcast(builder.gep(words, [INT64(at)]), value.type.as_pointer())
+    builder.store(value, place, align=8)
+
+
+def emit_unpack(context: Any, builder: Any, kind: Any, words: Any, at: int = 0) -> Any:
+    place, wanted = builder.gep(words, [INT64(at)]), context.get_value_type(kind)
+    if isinstance(kind, _Following):
+        return place
+    if _is_all_words(kind):
+        return builder.load(builder.bitcast(place, wanted.as_pointer()), align=8)
+    if not isinstance(kind, types.BaseTuple):
+        return builder.trunc(builder.load(place), wanted)
+    fields = []
+    for each in kind:
+        fields.append(emit_unpack(context, builder, each, words, at))
+        at += count_words(each)
+    return context.make_tuple(builder, kind, fields)
 
 
 @primitive
-def export_second_entry(arguments: Any) -> tuple[Any, Emit]:
-    def emit(context: Any, kernel: Any, _: Any) -> None:
-        kernel.function.attributes.add("noinline")  # or each entry would hold a copy
-        entry = ir.Function(kernel.module, _ENTRY, kernel.function.name + ENDING)
-        builder = ir.IRBuilder(entry.append_basic_block())
-        words = (builder.load(builder.gep(entry.args[0], [INT64(at)])) for at in range(1 << 10))
-        given = [_emit_value(context, builder, arguments, words)]
-        call = context.call_conv.call_function
-        builder.ret(call(builder, kernel.function, types.int64, [arguments], given)[1])
+def pack(words: Any, values: Any) -> tuple[Any, Emit]:
+    """Store a tuple as words, and return their number."""
+
+    def emit(context: Any, builder: Any, where: Any, given: Any) -> Any:
+        _emit_pack(builder, values, given, where)
+        return INT64(count_words(values))
+
+    return types.int64, emit
+
+
+@primitive
+def unpack(words: Any, model: Any) -> tuple[Any, Emit]:
+    """Load a value of the model's type."""
+    return model, lambda context, builder, where, _: emit_unpack(context, builder, model, where)
+
+
+def _emit_call(context: Any, builder: Any, address: Any, kind: Any, arguments: Any) -> Any:
+    """The arguments are a tuple, or words already. Return the status and the result."""
+    words = arguments
+    if kind != _WORDS:
+        words = cgutils.alloca_once(builder, INT64, count_words(kind))
+        _emit_pack(builder, kind, arguments, words)
+    convention = context.call_conv
+    callee = builder.inttoptr(
+        address, convention.get_function_type(types.int64, [_WORDS]).as_pointer()
+    )
+    return convention.call_function(builder, callee, types.int64, [_WORDS], [words])
+
+
+@primitive
+def invoke(address: Any, arguments: Any) -> tuple[Any, Emit]:
+    """Call a kernel, and fail if it does. An integer may stand for a pointer, but for no float."""
+
+    def emit(context: Any, builder: Any, where: Any, values: Any) -> Any:
+        status, result = _emit_call(context, builder, where, arguments, values)
+        with cgutils.if_unlikely(builder, status.is_error):
+            context.call_conv.return_status_propagate(builder, status)
+        return result
+
+    return types.int64, emit
+
+
+@primitive
+def attempt(address: Any, arguments: Any, error: Any) -> tuple[Any, Emit]:
+    """Do as invoke, but return FAILED, and store what fail() was given, or else 0."""
+
+    def emit(context: Any, builder: Any, where: Any, values: Any, place: Any) -> Any:
+        status, result = _emit_call(context, builder, where, arguments, values)
+        with cgutils.if_unlikely(builder, status.is_error):
+            is_ours = builder.icmp_signed("==", status.code, _RAISED)
+            given = builder.ptrtoint(status.excinfoptr, INT64)
+            builder.store(builder.select(is_ours, given, INT64(0)), place)
+        return builder.select(status.is_error, INT64(FAILED), result)
+
+    return types.int64, emit
+
+
+@primitive
+def fail(error: Any) -> tuple[Any, Emit]:
+    """Leave every kernel up to the nearest attempt(). error is what entry.py raises."""
+
+    def emit(context: Any, builder: Any, value: Any) -> None:
+        builder.store(builder.inttoptr(value, excinfo_ptr_t), builder.function.args[1])
+        builder.ret(_RAISED)
+        builder.position_at_end(builder.append_basic_block())
 
     return types.none, emit
 
 
 @primitive
-def call_with_words(entry: Any, words: Any) -> tuple[Any, Emit]:
-    return types.int64, lambda _, b, at, p: b.call(b.inttoptr(at, _ENTRY.as_pointer()), [p])
+def invoke_on_threads(parallel: Any, address: Any, arguments: Any) -> tuple[Any, Emit]:
+    """Call a kernel on each of OpenMP's threads. parallel is GOMP_parallel's address."""
+    callee = ir.FunctionType(ir.VoidType(), [INT64.as_pointer()])
+    starter = ir.FunctionType(ir.VoidType(), [callee.as_pointer(), *callee.args, INT32, INT32])
 
-
-@primitive
-def call_on_threads(parallel: Any, entry: Any, words: Any) -> tuple[Any, Emit]:
-    """Call a second entry on each of OpenMP's threads. parallel is GOMP_parallel's address."""
-    kind = ir.FunctionType(ir.VoidType(), [INT64, INT64.as_pointer(), INT32, INT32])
-
-    def emit(context: Any, builder: Any, at: Any, function: Any, given: Any) -> None:
-        builder.call(builder.inttoptr(at, kind.as_pointer()), [function, given, INT32(0), INT32(0)])
+    def emit(context: Any, builder: Any, at: Any, kernel: Any, values: Any) -> None:
+        function = ir.Function(builder.module, callee, "on_one_thread")
+        function.linkage, (given,) = "internal", function.args
+        inner = ir.IRBuilder(function.append_basic_block())
+        _emit_call(context, inner, inner.load(given), _WORDS, inner.gep(given, [INT64(1)]))
+        inner.ret_void()
+        words = cgutils.alloca_once(builder, INT64, 1 + count_words(arguments))
+        builder.store(kernel, words)
+        _emit_pack(builder, arguments, values, words, 1)
+        start = builder.inttoptr(at, starter.as_pointer())
+        builder.call(start, [function, words, INT32(0), INT32(0)])
 
     return types.none, emit
 
 
-@primitive
-def fetch_add(words: Any, amount: Any) -> tuple[Any, Emit]:
-    return types.int64, lambda _, builder, p, n: builder.atomic_rmw("add", p, n, "monotonic")
+def _define_c_call(result: Any) -> Any:
+    def define(address: Any, arguments: Any) -> tuple[Any, Emit]:
+        def emit(context: Any, builder: Any, at: Any, given: Any) -> Any:
+            values = cgutils.unpack_tuple(builder, given, len(arguments))
+            kind = ir.FunctionType(context.get_value_type(result), [x.type for x in values])
+            return builder.call(builder.inttoptr(at, kind.as_pointer()), values)
+
+        return result, emit
+
+    return define
 
 
-@primitive
-def address_of(pointer: Any) -> tuple[Any, Emit]:
-    return types.int64, lambda _, builder, p: builder.ptrtoint(p, INT64)
+_c_function = functools.cache(ctypes.CFUNCTYPE(ctypes.c_int64))
+
+
+def call_c(address: int, arguments: tuple[Any, ...]) -> int:
+    """Call a C function of words. Of an `int` that it returns, only the low half counts."""
+    return int(_c_function(address)(*arguments))
+
+
+primitive(_define_c_call(types.int64), call_c)
+call_c_for_float = primitive(_define_c_call(types.float64))

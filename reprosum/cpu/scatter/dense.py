@@ -1,137 +1,172 @@
 """Scatters of real terms, as (outer, row, column), into a new array of (outer, cell, column)."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
-from reprosum._core.summation.estimate import can_scale
-from reprosum._jobs.dtypes import Array, encoding_of
-from reprosum._jobs.scatter import BadIndex, Scatter
-from reprosum._jobs.tiling import tiles_within
-from reprosum.cpu.common.layout import Axes, Layout, Target, Terms
-from reprosum.cpu.scatter import grouping, table_pass
-from reprosum.cpu.scatter.indices import require_in_range
+from reprosum._core.machine import portable
+from reprosum.cpu.common.axes import joined
+from reprosum.cpu.common.layout import (
+    Axes,
+    Codes,
+    Layout,
+    Positions,
+    Result,
+    Target,
+    Terms,
+    start_of,
+    work_on,
+)
+from reprosum.cpu.runtime.elements import encoded_at
+from reprosum.cpu.runtime.jit import find, kernel
+from reprosum.cpu.runtime.primitives import (
+    Flags,
+    Floats,
+    Words,
+    address_of,
+    as_floats,
+    is_given,
+    no_floats,
+    stack_words,
+    words_at,
+)
+from reprosum.cpu.runtime.room import Room, scratch
+from reprosum.cpu.runtime.shared import Setting
+from reprosum.cpu.runtime.views import View, size_of
+from reprosum.cpu.runtime.words import invoke
+from reprosum.cpu.scatter.grouping import (
+    Entries,
+    copy_offsets,
+    count_rows,
+    group_rows,
+    positions_for,
+)
 from reprosum.cpu.scatter.table_feed import BAD_INDEX, Stream, Strides
+from reprosum.cpu.scatter.table_pass import DECLINED, scatter_into_tables
 from reprosum.cpu.sums import passes
-from reprosum.cpu.sums.ladder import Divisors, climb, make_target, open_outputs
+from reprosum.cpu.sums.exact import is_open
+from reprosum.cpu.sums.ladder import can_estimate, climb
+
+# What an index holds: a cell for each row or for each term, or each cell's first row.
+BY_ROWS, BY_ELEMENTS, BY_OFFSETS = range(3)
+# The axes on one side of dim cannot be walked as one.
+UNJOINED = -3
 
 # Rows wider than this are sorted by cell and summed in SIMD registers, unless they are few.
-NARROW = 4
-FEW_TERMS = 2048
-# Tables may take this many bytes, and as many as the operands.
-TABLE_ALLOWANCE = 48 << 20
-# An index with its own value for each term is flattened this many entries at a time.
-FLAT_TERMS = 1 << 19
+NARROW, FEW_TERMS = Setting("narrow rows", 4), Setting("few terms", 2048)
 
 
-class Work(NamedTuple):
-    job: Scatter
-    out: Array  # contiguous
-    base: Array | None  # contiguous, with out's shape and dtype
-    source: Array
-
-    @property
-    def encodings(self) -> passes.Encodings:
-        return passes.Encodings(encoding_of(self.source.dtype), encoding_of(self.out.dtype))
-
-    def target(self, counts: Array | None) -> Target:
-        divisors = None
-        if counts is not None:
-            divisors = Divisors(np.maximum(counts, 1, dtype=np.float64), self.out.shape[2])
-        return make_target(self.out, self.base, self.job.alpha, divisors, self.job.fold)
-
-    def terms(self, offsets: Array, order: Array | None) -> Terms:
-        (outers, rows, columns), (outer, row, column) = self.source.shape, self.source.strides
-        count = rows if order is None else len(order)
-        along = Axes(rows, row, None)
-        layout = Layout(Axes(outers, outer, None), len(offsets) - 1, columns, column, along, count)
-        return Terms(self.source, layout, offsets, order)
+class Options(NamedTuple):
+    alpha: float = 1.0
+    alpha_imag: float = 0.0
+    complex_alpha: int = 0
+    fold: int = 0
+    is_mean: bool = False
 
 
-def sum_groups(work: Work, offsets: Array, order: Array | None) -> None:
-    """Give each cell the rows order[offsets[cell]:offsets[cell + 1]]."""
-    target = work.target(offsets[1:] - offsets[:-1] if work.job.is_mean else None)
-    climb(work.terms(offsets, order), target, work.encodings)
+@kernel("result")
+def _find_open_cells(out: Result, stream: Stream, wanted: Flags) -> int:
+    for outer in range(stream.outers):
+        for cell in range(stream.cells):
+            first, found = (
+                (outer * stream.cells + cell) * stream.columns,
+                outer > 0 and wanted[cell] > 0,
+            )
+            for output in range(first, first + stream.columns):
+                found |= is_open(out, output)
+            wanted[cell] = found
+    return 0
 
 
-def _group(index: Array, cells: int, wanted: Array | None = None) -> tuple[Array, Array | None]:
-    groups = grouping.group_rows(index, encoding_of(index.dtype), cells, wanted)
-    if groups is None:
-        raise BadIndex
-    return groups
-
-
-def count_rows(index: Array, cells: int) -> Array:
-    counts = grouping.count_rows(index, encoding_of(index.dtype), cells)
-    if counts is None:
-        raise BadIndex
-    return counts
-
-
-def _try_tables(work: Work, target: Target, index: Array, strides: Strides) -> int | None:
-    """Return how many outputs the tables left open, or None if they cannot be used."""
-    if work.job.alpha != 1 if work.job.fold else not can_scale(work.job.alpha):
-        return None
-    source, out = work.source, work.out
-    stream = Stream(source, Strides(*source.strides), index, strides, *out.shape[1:])
-    budget = TABLE_ALLOWANCE + source.nbytes + out.nbytes + source.shape[1] * index.itemsize
-    left_open = table_pass.scatter_into_tables(
-        stream, source.shape[1], target, work.encodings, encoding_of(index.dtype), budget
+@kernel("position")
+def _sum_groups(
+    room: Room,
+    stream: Stream,
+    target: Target,
+    codes: Codes,
+    offsets: Positions,
+    order: Positions,
+    count: int,
+    is_resolving: bool,
+) -> int:
+    """Give each cell the rows order[offsets[cell]:offsets[cell + 1]], of count in all."""
+    for cell in range(stream.cells if is_given(target.divisors) else 0):
+        target.divisors[cell] = max(start_of(offsets, cell + 1) - start_of(offsets, cell), 1)
+    outer, row, column = stream.source_strides
+    outers, along = Axes(stream.outers, outer, words_at(0)), Axes(stream.rows, row, words_at(0))
+    layout = Layout(outers, stream.cells, stream.columns, column, along, count)
+    terms = Terms(
+        stream.source, layout, encoded_at(address_of(offsets)), encoded_at(address_of(order))
     )
-    if left_open == BAD_INDEX:
-        raise BadIndex
-    return left_open
+    work = work_on(room, terms, target, codes, stream.outers * stream.cells * stream.columns)
+    return invoke(find(passes.resolve, 0, 0), (work,)) if is_resolving else climb(work)
 
 
-def scatter_rows(work: Work, index: Array) -> None:
-    """Send each row to the cell that a 1-D index names."""
-    _, cells, columns = work.out.shape
-    if columns <= NARROW or work.source.size <= FEW_TERMS:
-        target = work.target(count_rows(index, cells) if work.job.is_mean else None)
-        left_open = _try_tables(work, target, index, Strides(0, index.strides[0], 0))
-        if left_open:
-            wanted = np.asarray(open_outputs(work.out).any(axis=(0, 2)))
-            passes.resolve_open(work.terms(*_group(index, cells, wanted)), target, work.encodings)
-        if left_open is not None:
-            return
-    sum_groups(work, *_group(index, cells))
+@portable
+def _count_divisors(room: Room, entries: Entries, position: int, divisors: Floats) -> int:
+    counts = words_at(address_of(divisors))
+    verdict = invoke(find(count_rows, position, 0), (room, entries, 0, counts))
+    for cell in range(entries.cells):
+        divisors[cell] = max(counts[cell], 1)
+    return verdict
 
 
-def _column_tiles(outers: int, height: int, columns: int) -> Iterator[tuple[slice, ...]]:
-    """Cut across the first and last axes. The middle one is whole in the terms and the result."""
-    for outer, column in tiles_within((outers, columns), FLAT_TERMS // height):
-        yield outer, slice(None), column
+@kernel()
+def scatter(
+    room: Room,
+    out: View,
+    base: Result,
+    source: View,
+    index: View,
+    order: Words,
+    dim: int,
+    form: int,
+    options: Options,
+) -> int:
+    """out and base are contiguous, and not empty. order is for BY_OFFSETS, as positions or None.
 
-
-def _scatter_flattened(work: Work, index: Array, tile: tuple[slice, ...]) -> None:
-    """Compute some columns as one 1-D scatter."""
-    index, source = index[tile], work.source[tile]
-    outers, cells, columns = shape = work.out[tile].shape
-    if outers * columns > 1:
-        require_in_range(index, cells)
-        index = np.multiply(index, columns, dtype=np.int64, casting="unsafe")
-        index += np.arange(outers)[:, None, None] * (cells * columns) + np.arange(columns)
-    out = np.empty((1, outers * cells * columns, 1), work.out.dtype)
-    base = None if work.base is None else np.ascontiguousarray(work.base[tile]).reshape(out.shape)
-    scatter_rows(
-        work._replace(out=out, base=base, source=source.reshape(1, -1, 1)), index.reshape(-1)
+    Return 0 or a fault. For BY_ELEMENTS the arrays are 3-D, and it may also return how many outputs
+    are open, or DECLINED.
+    """
+    (outers, outer), (columns, column) = (
+        joined(source, 0, dim),
+        joined(source, dim + 1, source.ndim),
     )
-    work.out[tile] = out.reshape(shape)
+    rows, cells, index_strides = source.shape[dim], out.shape[dim], Strides(0, index.strides[0], 0)
+    if form == BY_ELEMENTS:
+        index_strides = Strides(index.strides[0], index.strides[1], index.strides[2])
+    if min(outers, columns) < 0:
+        return UNJOINED
+    strides = Strides(outer, source.strides[dim], column)
+    stream = Stream(source.data, strides, index.data, index_strides, outers, rows, cells, columns)
+    alpha, alpha_imag, is_complex, fold, is_mean = options
+    divisors = as_floats(scratch(room, cells)) if is_mean else no_floats()
+    target = Target(out.data, base, alpha, alpha_imag, is_complex, divisors, columns, cells, fold)
+    position, entries = (
+        positions_for(rows),
+        Entries(index.data, index.code, index_strides.row, rows, cells),
+    )
+    codes, left_open = Codes(source.code, out.code, 0, position), DECLINED
 
+    is_narrow = (columns <= NARROW.value) | (outers * rows * columns <= FEW_TERMS.value)
+    suits = (alpha == 1) & (is_complex == 0) if fold else can_estimate(target)
+    if suits & ((form == BY_ELEMENTS) | (form == BY_ROWS) & is_narrow):
+        if is_mean and _count_divisors(room, entries, position, divisors):
+            return BAD_INDEX
+        tables = find(scatter_into_tables, 0, 0)
+        left_open = invoke(tables, (room, stream, target, codes, index.code))
+    if (form == BY_ELEMENTS) | (left_open == 0) | (left_open == BAD_INDEX):
+        return left_open
 
-def scatter_elements(work: Work, index: Array) -> None:
-    """Send each term to the cell that its own entry of a 3-D index names."""
-    outers, rows, columns = index.shape
-    if index.strides[2] == 0 and columns > NARROW and rows * columns > 16 * FEW_TERMS:
-        for outer in range(outers):  # a batch of row scatters
-            one = slice(outer, outer + 1)
-            base = None if work.base is None else work.base[one]
-            slab = work._replace(out=work.out[one], base=base, source=work.source[one])
-            scatter_rows(slab, index[outer, :, 0])
-        return
-    left_open = _try_tables(work, work.target(None), index, Strides(*index.strides))
-    if left_open != 0:
-        for tile in _column_tiles(outers, rows + work.out.shape[1], columns):
-            if left_open is None or open_outputs(work.out[tile]).any():
-                _scatter_flattened(work, index, tile)
+    groups, wanted, count = stack_words(2), words_at(0), rows
+    if form == BY_OFFSETS:
+        groups[0] = address_of(scratch(room, (cells + 1) * size_of(position) // 8 + 1))
+        groups[1] = address_of(order)
+        count = invoke(find(copy_offsets, index.code, position), (entries, groups[0])) or rows
+    else:
+        if left_open > 0:
+            wanted = scratch(room, cells // 8 + 1)
+            invoke(find(_find_open_cells, out.code, 0), (out.data, stream, wanted))
+        count = invoke(find(group_rows, position, 0), (room, entries, wanted, 0, groups))
+    if count < 0:
+        return BAD_INDEX
+    arguments = room, stream, target, codes, groups[0], groups[1], count, left_open > 0
+    return invoke(find(_sum_groups, position, 0), arguments)

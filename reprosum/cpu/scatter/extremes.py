@@ -7,14 +7,13 @@ import numpy as np
 from reprosum._core.formats import infinity_bits
 from reprosum._core.machine import portable
 from reprosum._jobs.dtypes import Array, encoding_of, is_integral
-from reprosum.cpu.common import schedule
 from reprosum.cpu.common.layout import Source
-from reprosum.cpu.runtime import pool
+from reprosum.cpu.runtime import teams
 from reprosum.cpu.runtime.elements import item_size, read_integer, write_bits
 from reprosum.cpu.runtime.jit import kernel
 from reprosum.cpu.runtime.primitives import Words, as_halves, prefetch, skip, stack_words
-from reprosum.cpu.runtime.recording import CACHE_LINE
-from reprosum.cpu.scatter.grouping import group_rows
+from reprosum.cpu.runtime.room import CACHE_LINE
+from reprosum.cpu.scatter.grouping import sorted_rows
 
 _MOST, _MOST_HALF = (1 << 63) - 1, (1 << 31) - 1
 _STRIP, _ROWS_AHEAD = 256, 12
@@ -117,9 +116,6 @@ def find_extremes(x: Array, index: Array, count: int, is_max: bool) -> tuple[Arr
         order = _Order(~magnitude, magnitude, infinity_bits(fmt), flip)
     values, chosen = (np.empty((count, x.shape[1]), each) for each in (x.dtype, np.int64))
     if values.size:
-        grouped: Any = group_rows(index, encoding_of(index.dtype), count)
-        offsets, rows = (np.arange(len(x)) if y is None else y.astype(np.int64) for y in grouped)
-        cells = _Cells(x, x.shape[1], len(x), offsets, rows, values, chosen)
-        cuts = schedule.even_cuts(0, count, min(schedule.count_tasks(x.size), count))
-        pool.run_all(_find[encoding_of(x.dtype)].run, [(cells, order, *cut) for cut in cuts])
+        cells = _Cells(x, x.shape[1], len(x), *sorted_rows(index, count), values, chosen)
+        teams.run_over(_find[encoding_of(x.dtype)], (cells, order), count, x.size)
     return values.astype(dtype, copy=False), chosen

@@ -3,9 +3,7 @@
 It handles plain sums and nothing else. On a bad index or an open output it writes nothing.
 """
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,17 +19,16 @@ from reprosum.cpu.runtime.primitives import (
     as_floats,
     as_shorts,
     in_range,
-    is_given,
     rarely,
     skip,
     stack_words,
 )
+from reprosum.cpu.runtime.room import Room, scratch
 
 Shape = tuple[int, ...]
 
 MAX_ROWS, MAX_TERMS = 4096, 1 << 16
-# The estimates of no more terms than rows can be are kept on the stack. A gap parts their planes.
-_GAP = 8
+_GAP = 8  # between the planes of the estimates
 _GOLDEN = 0x9E3779B97F4A7C15 - (1 << 64)
 # With this many buckets a row, a search seldom takes a second step.
 _SPARSENESS = 8
@@ -61,12 +58,11 @@ def _first_row(named: Words, row: int, buckets: Any, bits: int) -> int:
 
 @kernel("result", "index")
 def _update(
-    table: Result, terms: Result, indices: Index, sizes: _Sizes, alpha: float, room: Words
+    table: Result, terms: Result, indices: Index, sizes: _Sizes, alpha: float, room: Room
 ) -> int:
     """A cell's estimates are kept in the places of its first row."""
     (rows, cells, columns, bits), size, fmt = sizes, item_size(table), format_of(table)
-    on_stack, named = stack_words(3 * (MAX_ROWS + _GAP)), stack_words(MAX_ROWS)
-    words = room if is_given(room) else on_stack
+    words, named = scratch(room, 3 * (rows * columns + _GAP)), stack_words(MAX_ROWS)
     planes, buckets = as_floats(words), as_shorts(stack_words(_SPARSENESS * MAX_ROWS // 4))
     low, slack = rows * columns + _GAP, 2 * (rows * columns + _GAP)
     for row in range(rows):
@@ -120,27 +116,22 @@ def _update(
     return left_open
 
 
-@functools.lru_cache(maxsize=1024)
-def prepare(
-    table: Shape, source: Shape, index: Shape, dtypes: tuple[DType, DType]
-) -> Callable[[Any, Any, Any, float], int] | None:
-    """Return an update along the first axis, if these suit. dtypes are the terms' and the index's.
+def update(
+    operands: tuple[Any, Any, Any],
+    shapes: tuple[Shape, Shape, Shape],
+    dtypes: tuple[DType, DType],
+    alpha: float,
+) -> bool:
+    """Try an update along the first axis, with a factor that estimate.can_scale allows.
 
-    It takes the three operands, as contiguous arrays or addresses, and a factor that
-    estimate.can_scale allows. It returns 0 if it is done.
+    The operands are the table, the terms and the index, as contiguous arrays or addresses. dtypes
+    are the terms' and the index's. Say whether it is done.
     """
-    if (
-        dtypes[0].kind not in "fV"
-        or not dtypes[0].isnative
-        or not 0 < math.prod(source) <= MAX_TERMS
-    ):
-        return None
-    if table[1:] != source[1:] or index != source[:1] or source[0] > MAX_ROWS:
-        return None
-    bits = (_SPARSENESS * source[0] - 1).bit_length()
-    sizes = _Sizes(source[0], table[0], math.prod(source[1:]), bits)
-    run = _update[tuple(map(encoding_of, dtypes))].run
-    if math.prod(source) <= MAX_ROWS:
-        return lambda table, terms, indices, alpha: run((table, terms, indices, sizes, alpha, None))
-    words = 3 * (math.prod(source) + _GAP)
-    return lambda *given: run((*given[:3], sizes, given[3], np.empty(words, np.int64)))
+    (table, source, index), (dtype, entries) = shapes, dtypes
+    terms = math.prod(source)
+    if not (dtype.kind in "fV" and dtype.isnative and 0 < terms <= MAX_TERMS):
+        return False
+    if table[1:] != source[1:] or index != source[:1] or index[0] > MAX_ROWS:
+        return False
+    sizes = index[0], table[0], terms // index[0], (_SPARSENESS * index[0] - 1).bit_length()
+    return not _update[encoding_of(dtype), encoding_of(entries)].run((*operands, sizes, alpha))

@@ -1,39 +1,60 @@
 """Sorts row numbers by their cell: a threaded counting sort."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from reprosum._core.encoding import Encoding
 from reprosum._core.machine import portable
-from reprosum.cpu.common.layout import Index, Positions
-from reprosum.cpu.common.schedule import count_tasks, even_cuts
-from reprosum.cpu.runtime import pool, recording
+from reprosum._jobs.dtypes import Array
+from reprosum._jobs.scatter import BadIndex
+from reprosum.cpu.common.layout import LONG_POSITIONS, SHORT_POSITIONS, Index, Positions
 from reprosum.cpu.runtime.elements import read_integer
-from reprosum.cpu.runtime.jit import kernel
-from reprosum.cpu.runtime.primitives import Flags, in_range, is_given, rarely
+from reprosum.cpu.runtime.jit import find, kernel
+from reprosum.cpu.runtime.pool import THREADS
+from reprosum.cpu.runtime.primitives import (
+    Flags,
+    Words,
+    address_of,
+    in_range,
+    is_given,
+    pointer_like,
+    rarely,
+    skip,
+    stack_words,
+    words_at,
+)
+from reprosum.cpu.runtime.room import Room, scratch
+from reprosum.cpu.runtime.shared import Setting
+from reprosum.cpu.runtime.teams import ANYONE, count_tasks, part_of, spread
+from reprosum.cpu.runtime.views import CODES, decoded, size_of
+from reprosum.cpu.runtime.words import MAX_WORDS, invoke, pack
 from reprosum.cpu.scatter.table_feed import BAD_INDEX
 
-Array = NDArray[Any]
-
-LONG_POSITIONS_FROM = 1 << 32
-_SHORT, _LONG = np.dtype(np.uint32), np.dtype(np.int64)
+LONG_POSITIONS_FROM = Setting("long positions", 1 << 32)
 _IN_ORDER, _SHUFFLED = 0, 1
 
 
-def position_dtype(rows: int) -> np.dtype[Any]:
-    return _SHORT if rows < LONG_POSITIONS_FROM else _LONG
+class Entries(NamedTuple):
+    """A 1-D index into some cells."""
+
+    indices: Index
+    code: int
+    stride: int
+    rows: int
+    cells: int
 
 
 class _Rows(NamedTuple):
-    indices: Index
-    stride: int
-    start: int
-    stop: int
-    cells: int
+    entries: Entries
     wanted: Flags  # None, or which cells' rows to take
-    tally: Positions  # entry cell + 1 is this piece's count for the cell, and later its cursor
+    tallies: Positions  # a piece's entry cell + 1 is its count for the cell, and later its cursor
+    pieces: int
+
+
+@portable
+def positions_for(rows: int) -> int:
+    return SHORT_POSITIONS if rows < LONG_POSITIONS_FROM.value else LONG_POSITIONS
 
 
 @portable
@@ -42,23 +63,25 @@ def _is_wanted(rows: _Rows, cell: int) -> bool:
 
 
 @kernel("index", "position")
-def _count(rows: _Rows) -> int:
-    previous = read_integer(rows.indices, (rows.start - 1) * rows.stride) if rows.start else 0
-    descents = 0
-    for cell in range(rows.cells + 1):
-        rows.tally[cell] = 0
-    for row in range(rows.start, rows.stop):
-        cell = read_integer(rows.indices, row * rows.stride)
-        if rarely(not in_range(cell, rows.cells)):
+def _count(rows: _Rows, piece: int, _: int) -> int:
+    indices, _, stride, length, cells = rows.entries
+    start, stop = part_of(0, length, piece, rows.pieces)
+    tally, descents = skip(rows.tallies, piece * (cells + 1)), 0
+    previous = read_integer(indices, (start - 1) * stride) if start else 0
+    for cell in range(cells + 1):
+        tally[cell] = 0
+    for row in range(start, stop):
+        cell = read_integer(indices, row * stride)
+        if rarely(not in_range(cell, cells)):
             return BAD_INDEX
         descents |= cell - previous
         previous = cell
         if _is_wanted(rows, cell):
-            rows.tally[cell + 1] += 1
+            tally[cell + 1] += 1
     return _SHUFFLED if descents < 0 else _IN_ORDER
 
 
-@kernel("position")
+@portable
 def _make_cursors(tallies: Positions, pieces: int, cells: int, at_ends: bool) -> int:
     """Replace each count by where its rows start (or end), and return the total."""
     total = 0
@@ -72,60 +95,117 @@ def _make_cursors(tallies: Positions, pieces: int, cells: int, at_ends: bool) ->
 
 
 @kernel("index", "position")
-def _place(rows: _Rows, order: Positions, size: int) -> int:
-    for row in range(rows.start, rows.stop):
-        cell = read_integer(rows.indices, row * rows.stride)
+def place_rows(rows: _Rows, order: Positions, size: int, piece: int, _: int) -> int:
+    indices, _, stride, length, cells = rows.entries
+    start, stop = part_of(0, length, piece, rows.pieces)
+    tally = skip(rows.tallies, piece * (cells + 1))
+    for row in range(start, stop):
+        cell = read_integer(indices, row * stride)
         # Checked again: another thread may have changed the index since it was counted.
-        if rarely(not in_range(cell, rows.cells)):
+        if rarely(not in_range(cell, cells)):
             return BAD_INDEX
         if _is_wanted(rows, cell):
-            position = rows.tally[cell + 1]
+            position = tally[cell + 1]
             if rarely(position >= size):
                 return BAD_INDEX
             order[position] = row
-            rows.tally[cell + 1] = position + 1
+            tally[cell + 1] = position + 1
     return 0
 
 
+@portable
 def _tally(
-    index: Array, encoding: Encoding, cells: int, wanted: Array | None
-) -> tuple[Array, list[_Rows], int]:
-    rows, dtype = len(index), position_dtype(len(index))
+    room: Room, entries: Entries, wanted: Flags, position: int, words: Words
+) -> tuple[Words, int, int]:
+    """Return the tallies, their number and the verdict, and leave the _Rows in the words."""
     # Each piece has a tally of its own, so there are never more entries than rows.
-    pieces = max(min(count_tasks(rows), pool.get_threads(), rows // (cells + 1)), 1)
-    tallies = recording.scratch((pieces, cells + 1), dtype)
-    parts = [
-        _Rows(index, index.strides[0], start, stop, cells, wanted, tally)
-        for (start, stop), tally in zip(even_cuts(0, rows, pieces), tallies, strict=True)
-    ]
-    tasks = [(part,) for part in parts]
-    return tallies, parts, recording.launch(_count[encoding, dtype], tasks, _SHUFFLED)
+    most = min(THREADS.value, entries.rows // (entries.cells + 1))
+    pieces = max(min(count_tasks(entries.rows), most), 1)
+    tallies = scratch(room, pieces * (entries.cells + 1) * size_of(position) // 8 + 1)
+    count, counter = (
+        pack(words, (entries, wanted, tallies, pieces)),
+        find(_count, entries.code, position),
+    )
+    return tallies, pieces, spread(counter, words, count, pieces, pieces, ANYONE)
 
 
-def count_rows(index: Array, encoding: Encoding, cells: int) -> Array | None:
-    """Return how many rows each cell has, or None if an index is out of range."""
-    recording.spoil()
-    tallies, _, verdict = _tally(index, encoding, cells, None)
-    for tally in tallies[1:]:
-        tallies[0] += tally
-    return None if verdict == BAD_INDEX else tallies[0, 1:]
+@kernel("position")
+def group_rows(room: Room, entries: Entries, wanted: Flags, model: Positions, groups: Words) -> int:
+    """Put the addresses of the offsets and of the order in groups. A sorted index needs no order.
 
-
-def group_rows(
-    index: Array, encoding: Encoding, cells: int, wanted: Array | None = None
-) -> tuple[Array, Array | None] | None:
-    """Return (offsets, order), or None if an index is out of range. A sorted one needs no order."""
-    tallies, parts, verdict = _tally(index, encoding, cells, wanted)
+    Return how many rows are wanted, or BAD_INDEX.
+    """
+    position, words = positions_for(entries.rows), stack_words(MAX_WORDS)
+    memory, pieces, verdict = _tally(room, entries, wanted, position, words)
     if verdict == BAD_INDEX:
-        return None
-    # A recording must also serve the next index, which may not be sorted.
-    in_order = wanted is None and verdict == _IN_ORDER and not recording.current()
-    arguments = tallies, len(parts), cells, in_order
-    total = recording.launch(_make_cursors[tallies.dtype], [arguments], len(index))
-    if in_order:
-        return tallies[-1], None
-    order = recording.scratch((total,), tallies.dtype)
-    if recording.launch(_place[encoding, tallies.dtype], [(part, order, total) for part in parts]):
-        return None
-    # The last piece's cursors have each stopped at the end of their cell.
-    return tallies[-1], order
+        return BAD_INDEX
+    tallies, is_sorted = pointer_like(memory, model), verdict == _IN_ORDER and not is_given(wanted)
+    total = _make_cursors(tallies, pieces, entries.cells, is_sorted)
+    # The last piece's cursors will each have stopped at the end of their cell.
+    pack(groups, (skip(tallies, (pieces - 1) * (entries.cells + 1)), 0))
+    if is_sorted:
+        return total
+    groups[1] = address_of(scratch(room, total * size_of(position) // 8 + 1))
+    count = pack(words, (entries, wanted, tallies, pieces, groups[1], total))
+    place = find(place_rows, entries.code, position)
+    return spread(place, words, count, pieces, pieces, ANYONE) or total
+
+
+@kernel("position")
+def count_rows(room: Room, entries: Entries, model: Positions, counts: Words) -> int:
+    """Write how many rows each cell has. Return 0, or BAD_INDEX."""
+    position, words = positions_for(entries.rows), stack_words(MAX_WORDS)
+    memory, pieces, verdict = _tally(room, entries, 0, position, words)
+    for piece in range(0 if verdict == BAD_INDEX else pieces):
+        tally = skip(pointer_like(memory, model), piece * (entries.cells + 1) + 1)
+        for cell in range(entries.cells):
+            counts[cell] = tally[cell] + (counts[cell] if piece else 0)
+    return min(verdict, 0)
+
+
+@kernel("index", "position")
+def copy_offsets(entries: Entries, offsets: Positions) -> int:
+    """The index has an offset for each cell and one more. Return BAD_INDEX for a bad one."""
+    previous = 0
+    for at in range(entries.cells + 1):
+        offsets[at] = offset = read_integer(entries.indices, at * entries.stride)
+        if rarely((offset < previous) | (offset > entries.rows)):
+            return BAD_INDEX
+        previous = offset
+    return 0
+
+
+def _entries(index: Array, cells: int) -> tuple[Entries, Encoding]:
+    position = decoded(positions_for(len(index)))
+    return Entries(index, CODES[index.dtype], index.strides[0], len(index), cells), position
+
+
+def count(index: Array, cells: int) -> Array:
+    """Return how often a 1-D index names each cell."""
+    (entries, position), out = _entries(index, cells), np.empty(cells, np.int64)
+    if count_rows[position].run((entries, None, out)):
+        raise BadIndex
+    return out
+
+
+@kernel("position")
+def _copy_groups(
+    room: Room, entries: Entries, model: Positions, offsets: Words, rows: Words
+) -> int:
+    groups, group = stack_words(2), find(group_rows, positions_for(entries.rows), 0)
+    if invoke(group, (room, entries, 0, 0, groups)) == BAD_INDEX:
+        return BAD_INDEX
+    for cell in range(entries.cells + 1):
+        offsets[cell] = pointer_like(words_at(groups[0]), model)[cell]
+    for at in range(entries.rows):
+        rows[at] = pointer_like(words_at(groups[1]), model)[at] if groups[1] else at
+    return 0
+
+
+def sorted_rows(index: Array, cells: int) -> tuple[Array, Array]:
+    """Return where each cell's rows start, and the rows in the order of their cells."""
+    entries, position = _entries(index, cells)
+    offsets, rows = np.empty(cells + 1, np.int64), np.empty(len(index), np.int64)
+    if _copy_groups[position].run((entries, None, offsets, rows)):
+        raise BadIndex
+    return offsets, rows

@@ -6,21 +6,20 @@ import numpy as np
 
 from reprosum._jobs.dtypes import Array
 from reprosum._jobs.scatter import BadIndex, BadOffsets
-from reprosum.cpu.common import schedule
-from reprosum.cpu.runtime import pool, recording
-from reprosum.cpu.scatter.grouping import position_dtype
+from reprosum.cpu.common.layout import SHORT_POSITIONS
+from reprosum.cpu.runtime import pool, teams
+from reprosum.cpu.scatter.grouping import positions_for
+
+_ENTRIES_A_TERM = 4
 
 
 def cells_needed(index: Array) -> int:
     """Return max(index) + 1 for a 1-D index, or 0 if that is less."""
-    recording.spoil()
-    if index.size == 0:
-        return 0
-    tasks = schedule.count_tasks(len(index) // 4)
-    if tasks > 1:
-        parts = [index[start:stop] for start, stop in schedule.even_cuts(0, len(index), tasks)]
+    count = len(index)
+    if count >= 2 * _ENTRIES_A_TERM * teams.MIN_TASK.value:
+        parts = [index[a:b] for a, b in teams.cuts_for_python(count, count // _ENTRIES_A_TERM)]
         index = np.array(pool.run_all(np.maximum.reduce, parts))
-    return max(int(np.maximum.reduce(index)) + 1, 0)
+    return max(int(np.maximum.reduce(index)) + 1, 0) if count else 0
 
 
 def require_in_range(index: Array, cells: int) -> None:
@@ -38,13 +37,12 @@ def read_entry(index: Array, where: tuple[int, ...]) -> int:
 
 
 def checked_offsets(indptr: Array, rows: int) -> Array:
-    """Return the offsets in the back end's form."""
     drops = indptr[1:] < indptr[:-1]
     if drops.any():
         raise BadOffsets(int(drops.argmax()) + 1)
     if int(indptr[0]) < 0 or int(indptr[-1]) > rows:
         raise BadIndex
-    return indptr.astype(position_dtype(rows))
+    return indptr.astype(np.intp)
 
 
 def sort_by_cell(index: Array, cells: int) -> tuple[Array, Array, Array]:
@@ -52,7 +50,8 @@ def sort_by_cell(index: Array, cells: int) -> tuple[Array, Array, Array]:
 
     The cost depends on the index alone, however many cells there are.
     """
-    rows, dtype = len(index), position_dtype(len(index))
+    rows = len(index)
+    dtype = np.uint32 if positions_for(rows) == SHORT_POSITIONS else np.int64
     shift = rows.bit_length()
     keys: Any = index.astype(np.int64)
     if cells.bit_length() + shift < 64:  # sorting packed keys is several times faster

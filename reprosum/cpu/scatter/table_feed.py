@@ -8,15 +8,9 @@ from reprosum.cpu.common.finish import NO_TERMS, TABLE_HEADER, Finisher, Tables
 from reprosum.cpu.common.layout import Index, Source, Target
 from reprosum.cpu.runtime.elements import read, read_integer
 from reprosum.cpu.runtime.jit import kernel
-from reprosum.cpu.runtime.primitives import (
-    Floats,
-    Words,
-    as_floats,
-    invoke,
-    prefetch,
-    skip,
-    stack_words,
-)
+from reprosum.cpu.runtime.primitives import Floats, Words, as_floats, prefetch, skip, stack_words
+from reprosum.cpu.runtime.teams import part_of
+from reprosum.cpu.runtime.words import invoke
 
 BAD_INDEX, ROUNDED = -1, 1
 # Terms between one that is added and the one whose slot is prefetched.
@@ -37,8 +31,18 @@ class Stream(NamedTuple):
     source_strides: Strides
     indices: Index
     index_strides: Strides
+    outers: int
+    rows: int
     cells: int
     columns: int
+
+
+class Pieces(NamedTuple):
+    """A table for each thread."""
+
+    first: Words
+    words: int
+    count: int
 
 
 class Part(NamedTuple):
@@ -67,7 +71,6 @@ class Method(NamedTuple):
 
     copy: int  # copy_batch, or 0 if there is one column, with adjacent terms and indices
     add: int  # add_estimates or add_folds, for what is copied if there is a copy
-    fill: int
     finish: int
     sum_words: int
     is_fold: bool
@@ -138,10 +141,13 @@ def _fill(stream: Stream, part: Part, method: Method, is_plain: bool) -> int:
 
 
 @kernel()
-def fill_table(stream: Stream, part: Part, method: Method) -> int:
-    """Return 0, or BAD_INDEX."""
-    is_plain = part.outers * (part.stop - part.start) * stream.columns <= method.plain_terms
-    verdict = ROUNDED
+def fill_table(
+    stream: Stream, method: Method, tables: Pieces, outer: int, outers: int, piece: int, _: int
+) -> int:
+    """Put one piece of some outers' rows into its table. Return 0, or BAD_INDEX."""
+    start, stop = part_of(0, stream.rows, piece, tables.count)
+    part = Part(outer, outers, start, stop, skip(tables.first, piece * tables.words))
+    is_plain, verdict = outers * (stop - start) * stream.columns <= method.plain_terms, ROUNDED
     while verdict == ROUNDED:
         verdict, is_plain = _fill(stream, part, method, is_plain), False
     return verdict
@@ -149,16 +155,27 @@ def fill_table(stream: Stream, part: Part, method: Method) -> int:
 
 @kernel()
 def sweep_tables(
-    stream: Stream, part: Part, method: Method, target: Target, finisher: Finisher, step: int
+    stream: Stream,
+    method: Method,
+    tables: Pieces,
+    filler: int,
+    target: Target,
+    finisher: Finisher,
+    step: int,
+    piece: int,
+    _: int,
 ) -> int:
-    """Fill and finish one table for each `step` outers. Return how many are open, or BAD_INDEX."""
-    slab, last, left_open = stream.cells * stream.columns, part.first_outer + part.outers, 0
-    for outer in range(part.first_outer, last, step):
+    """Fill and finish one piece of the outers, `step` at a time. Return as finish_tables does."""
+    slab, left_open, table = (
+        stream.cells * stream.columns,
+        0,
+        skip(tables.first, piece * tables.words),
+    )
+    first, last = part_of(0, stream.outers, piece, tables.count)
+    for outer in range(first, last, step):
         outers = min(step, last - outer)
-        if invoke(
-            method.fill, (stream, Part(outer, outers, part.start, part.stop, part.table), method)
-        ):
+        if invoke(filler, (stream, method, Pieces(table, 0, 1), outer, outers, 0, 1)):
             return BAD_INDEX
-        tables = Tables(part.table, 0, 1, outer * slab, outers * slab)
-        left_open += invoke(method.finish, (tables, target, finisher, 0, outers * slab))
+        filled = Tables(table, 0, 1, outer * slab, outers * slab)
+        left_open += invoke(method.finish, (filled, target, finisher, 0, outers * slab))
     return left_open

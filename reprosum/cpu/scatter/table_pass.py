@@ -1,148 +1,89 @@
 """The pass that scatters without sorting: it picks the tables' kernels and shares out the work."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
-from reprosum._core.encoding import Encoding
+from reprosum._core.machine import portable
 from reprosum._core.summation import fold
-from reprosum.cpu.common import schedule
 from reprosum.cpu.common.finish import (
-    TABLE_HEADER,
     TILE,
     Finisher,
     Tables,
     finish_tables,
+    finisher_for,
     table_words,
 )
-from reprosum.cpu.common.layout import Target
-from reprosum.cpu.runtime import pool, recording
+from reprosum.cpu.common.layout import LONG_POSITIONS, Codes, Target
 from reprosum.cpu.runtime.elements import NATIVE_FLOAT64
-from reprosum.cpu.runtime.jit import Compiled, kernel
-from reprosum.cpu.runtime.primitives import invoke, stack_words
+from reprosum.cpu.runtime.jit import find, kernel
+from reprosum.cpu.runtime.pool import THREADS
+from reprosum.cpu.runtime.primitives import stack_words
+from reprosum.cpu.runtime.room import Room, release, scratch
+from reprosum.cpu.runtime.shared import Setting
+from reprosum.cpu.runtime.teams import ANYONE, count_tasks, spread
+from reprosum.cpu.runtime.views import CODES, size_of
+from reprosum.cpu.runtime.words import MAX_WORDS, pack
 from reprosum.cpu.scatter.table_adds import add_estimates, add_folds
 from reprosum.cpu.scatter.table_feed import (
     BAD_INDEX,
     Method,
-    Part,
     Stream,
     copy_batch,
     fill_table,
     sweep_tables,
 )
 from reprosum.cpu.sums.folds import finish_folds
-from reprosum.cpu.sums.passes import Encodings, make_finisher
 
+DECLINED = -2
+# Tables may take this many bytes, and as many as the operands.
+ALLOWANCE = Setting("bytes of tables", 48 << 20)
 # More narrow terms than this would too often round, in a table too large to need no prefetching.
-PLAIN_TERMS = 1 << 18
-_COPIED = NATIVE_FLOAT64, Encoding("i", 64, 53)
+_PLAIN_TERMS = 1 << 18
+_FLOAT64 = CODES[NATIVE_FLOAT64]
 
 
-@functools.cache
-def _kernels(
-    encodings: Encodings, index: Encoding, folds: int, is_adjacent: bool
-) -> tuple[Method, Finisher, Compiled, Compiled]:
-    if folds:
-        finisher = Finisher(0, 1 + folds, False)
-        add = add_folds
-        finish = finish_folds[encodings.result]
-    else:
-        finisher, add, finish = make_finisher(encodings), add_estimates, finish_tables[()]
-    key, fill = (encodings.source, index), fill_table[()]
-    copy, adder = (0, add[key]) if is_adjacent else (copy_batch[key].address, add[_COPIED])
-    method = Method(
-        copy,
-        adder.address,
-        fill.address,
-        finish.address,
-        finisher.sum_words,
-        folds > 0,
-        PLAIN_TERMS if finisher.sum_words == 1 else -1,
-    )
-    return method, finisher, fill, finish
+@portable
+def _method(stream: Stream, codes: Codes, index: int, folds: int) -> tuple[Method, Finisher]:
+    add, finish, code = add_folds, finish_folds, codes.result
+    finisher, copy, source = Finisher(0, 1 + folds, False), 0, codes.source
+    if not folds:
+        add, finish, code, finisher = add_estimates, finish_tables, 0, finisher_for(codes)
+    is_adjacent = (stream.columns == 1) & (stream.source_strides.row == size_of(source))
+    if not is_adjacent & (stream.index_strides.row == size_of(index)):
+        copy, source, index = find(copy_batch, source, index), _FLOAT64, LONG_POSITIONS
+    kernels = copy, find(add, source, index), find(finish, code, 0)
+    plain_terms = _PLAIN_TERMS if finisher.sum_words == 1 else -1
+    return Method(*kernels, finisher.sum_words, folds > 0, plain_terms), finisher
 
 
 @kernel()
-def _scatter_on_stack(
-    stream: Stream, part: Part, method: Method, target: Target, finisher: Finisher
-) -> int:
-    table, outputs = (
-        stack_words(TABLE_HEADER + 3 * TILE),
-        part.outers * stream.cells * stream.columns,
-    )
-    if invoke(method.fill, (stream, Part(0, part.outers, 0, part.stop, table), method)):
-        return BAD_INDEX
-    return int(
-        invoke(method.finish, (Tables(table, 0, 1, 0, outputs), target, finisher, 0, outputs))
-    )
-
-
-def prepare_small(
-    encoding: Encoding, index: Encoding, shape: tuple[int, int, int], cells: int, by_rows: bool
-) -> Callable[[Any, Any, Any, Any], int]:
-    """Return an exact scatter of contiguous (outer, row, column) terms into at most TILE outputs.
-
-    It takes (out, base, source, indices), as arrays or addresses, and returns 0 if it is done.
-    """
-    (outers, rows, columns), size, index_size = shape, encoding.bits // 8, index.bits // 8
-    strides = rows * columns * size, columns * size, size
-    index_strides = (
-        (0, index_size, 0) if by_rows else tuple(s // size * index_size for s in strides)
-    )
-    method, finisher = _kernels(Encodings(encoding, encoding), index, 0, columns == 1)[:2]
-    part, run = Part(0, outers, 0, rows, None), _scatter_on_stack[()].run
-    plain = Target(None, None, 1.0, 0.0, False, None, 1, 1, 0)[2:]
-
-    def scatter(out: Any, base: Any, source: Any, indices: Any) -> int:
-        # Plain tuples in the order of Stream and Target: they are several times quicker to build.
-        stream = source, strides, indices, index_strides, cells, columns
-        return run((stream, part, method, (out, base, *plain), finisher))
-
-    return scatter
-
-
 def scatter_into_tables(
-    stream: Stream, rows: int, target: Target, encodings: Encodings, index: Encoding, budget: int
-) -> int | None:
-    """Do as estimate_sums or fold_sums. Return BAD_INDEX if one is out of range.
+    room: Room, stream: Stream, target: Target, codes: Codes, index: int
+) -> int:
+    """Do as estimate_sums, or write each K-fold sum. index is the code of the stream's.
 
-    Return None, with nothing done, if the tables would take more than budget bytes.
+    Return BAD_INDEX if one is out of range, or DECLINED if the tables would take too much memory.
     """
-    is_adjacent = (
-        stream.columns == 1
-        and 8 * stream.source_strides.row == encodings.source.bits
-        and 8 * stream.index_strides.row == index.bits
-    )
-    method, finisher, fill, finish = _kernels(encodings, index, target.fold, is_adjacent)
-    slab = stream.cells * stream.columns
-    outers = target.out.size // slab
-    step = 1 if outers == 1 else min(TILE // slab + 1, outers)
-    words = table_words(step * slab, target.fold or method.sum_words)
-    least, most = -(-rows // fold.MAX_DEPOSITS) if target.fold else 1, budget // (8 * words)
+    outers, rows, slab = stream.outers, stream.rows, stream.cells * stream.columns
+    method, finisher = _method(stream, codes, index, target.fold)
+    step = min(TILE // slab + 1, outers)
+    size = table_words(step * slab, target.fold or method.sum_words)
+    operands = rows * stream.columns * size_of(codes.source) + slab * size_of(codes.result)
+    most = (ALLOWANCE.value + outers * operands + rows * size_of(index)) // (8 * size)
+    least = -(-rows // fold.MAX_DEPOSITS) if target.fold else 1
     if most < least:
-        return None
-    threads = schedule.count_tasks(outers * (rows * stream.columns + slab))
-    threads = min(threads, pool.get_threads(), most)
-
-    if outers > 1 and outers >= threads and least == 1:
-        tables = recording.scratch((threads, words))
-        sweeps = [
-            (stream, Part(a, b - a, 0, rows, table), method, target, finisher, step)
-            for (a, b), table in zip(schedule.even_cuts(0, outers, threads), tables, strict=True)
-        ]
-        return recording.launch(sweep_tables[()], sweeps)
-
+        return DECLINED
+    threads = min(count_tasks(outers * (rows * stream.columns + slab)), THREADS.value, most)
+    is_swept = (outers > 1) & (outers >= threads) & (least == 1)
     # A further table must save more than it costs to clear and merge.
-    pieces = max(min(threads, 2 * rows // stream.cells), least)
-    tables, left_open = recording.scratch((pieces, words)), 0
-    for outer in range(outers):
-        fills = [
-            (stream, Part(outer, 1, a, b, table), method)
-            for (a, b), table in zip(schedule.even_cuts(0, rows, pieces), tables, strict=True)
-        ]
-        if recording.launch(fill, fills):
+    pieces = threads if is_swept else max(min(threads, 2 * rows // stream.cells), least)
+    tables, words, left_open = scratch(room, pieces * size), stack_words(MAX_WORDS), 0
+    filler = find(fill_table, 0, 0)
+    if is_swept:
+        count = pack(words, (stream, method, tables, size, pieces, filler, target, finisher, step))
+        left_open = spread(find(sweep_tables, 0, 0), words, count, pieces, pieces, ANYONE)
+    for outer in range(0 if is_swept else outers):
+        count = pack(words, (stream, method, tables, size, pieces, outer, 1))
+        if spread(filler, words, count, pieces, pieces, ANYONE):
             return BAD_INDEX
-        filled = Tables(tables, words, pieces, outer * slab, slab)
-        cuts = schedule.even_cuts(0, slab, schedule.count_tasks(slab * pieces))
-        left_open += recording.launch(finish, [(filled, target, finisher, *cut) for cut in cuts])
+        count = pack(words, (Tables(tables, size, pieces, outer * slab, slab), target, finisher))
+        left_open += spread(method.finish, words, count, slab, count_tasks(slab * pieces), ANYONE)
+    release(room, tables)
     return left_open

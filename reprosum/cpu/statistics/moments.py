@@ -2,21 +2,50 @@
 
 import math
 
-from reprosum._core.formats import FLOAT32, NOT_A_NUMBER, is_finite, special_bits, special_flags
+from reprosum._core.formats import (
+    FLOAT32,
+    NOT_A_NUMBER,
+    is_finite,
+    power_of_two,
+    special_bits,
+    special_flags,
+)
 from reprosum._core.machine import portable
 from reprosum._core.summation import estimate, moments, wide
 from reprosum._core.summation.bins import BLOCK
 from reprosum._core.summation.moments import Moment
-from reprosum.cpu.common import schedule
-from reprosum.cpu.common.finish import PLANE, TILE, finish_tile, put, stored
-from reprosum.cpu.common.layout import Factors, Share, Target, Terms, locate, origin_of
-from reprosum.cpu.common.staging import STAGED_TERMS
-from reprosum.cpu.runtime import pool, recording
-from reprosum.cpu.runtime.elements import format_of, item_size, write_bits
-from reprosum.cpu.runtime.jit import kernel
-from reprosum.cpu.runtime.primitives import Floats, as_floats, invoke, skip, stack_words
-from reprosum.cpu.sums import passes
+from reprosum.cpu.common.axes import TABLE_WORDS, terms_of
+from reprosum.cpu.common.finish import PLANE, TILE, UNROUNDED, finish_tile, put, stored
+from reprosum.cpu.common.layout import (
+    SHORT_POSITIONS,
+    Codes,
+    Factors,
+    Share,
+    Target,
+    Terms,
+    Work,
+    locate,
+    origin_of,
+    plain_target,
+    work_on,
+)
+from reprosum.cpu.common.staging import STAGED_TERMS, stage
+from reprosum.cpu.runtime.elements import encoded_at, format_of, item_size, write_bits
+from reprosum.cpu.runtime.jit import find, kernel
+from reprosum.cpu.runtime.primitives import (
+    Floats,
+    address_of,
+    as_floats,
+    skip,
+    stack_words,
+    words_at,
+)
+from reprosum.cpu.runtime.room import Room, scratch
+from reprosum.cpu.runtime.teams import ANYONE, count_tasks, spread
+from reprosum.cpu.runtime.views import View, count_of, is_float, precision_of
+from reprosum.cpu.runtime.words import MAX_WORDS, invoke, pack
 from reprosum.cpu.sums.exact import add_terms, is_open
+from reprosum.cpu.sums.passes import estimate_products, estimate_sums
 
 _CONSTANT = -1
 
@@ -45,12 +74,13 @@ def _finish(
     squares: Floats,
     sums: Floats,
     outputs: int,
-    share: Share,
+    start: int,
+    stop: int,
 ) -> int:
     """gap is as for must_be_zero. Unless it is 0, the terms are too narrow to overflow."""
     tile, left_open = as_floats(stack_words(3 * PLANE)), 0
-    for first in range(share.first, share.last, TILE):
-        count = min(TILE, share.last - first)
+    for first in range(start, stop, TILE):
+        count = min(TILE, stop - first)
         for i in range(count):
             put(tile, i, _combine(moment, gap, squares, sums, outputs, first + i))
         left_open += invoke(finish, (target, first, count, tile, gap > 0))
@@ -77,11 +107,11 @@ def _screen(terms: Terms, stage: int, output: int, is_variance: bool, buffer: Fl
 
 @kernel("result", "position")
 def _finish_screened(
-    terms: Terms, target: Target, stage: int, is_variance: bool, share: Share
+    terms: Terms, target: Target, stage: int, is_variance: bool, start: int, stop: int
 ) -> int:
     """Write the open outputs whose terms are constant or not finite. Return how many others."""
     buffer, fmt, left_open = as_floats(stack_words(BLOCK)), format_of(target.out), 0
-    for output in range(share.first, share.last):
+    for output in range(start, stop):
         if is_open(target.out, output):
             known = _screen(terms, stage, output, is_variance, buffer)
             bits = special_bits(known, fmt) if known > 0 else 0 if known else estimate.OPEN
@@ -91,12 +121,15 @@ def _finish_screened(
 
 
 @kernel("result", "position")
-def _resolve(terms: Terms, target: Target, stage: int, moment: Moment, share: Share) -> int:
-    squares = stack_words(wide.WORDS)
+def resolve_moments(
+    terms: Terms, target: Target, stage: int, moment: Moment, start: int, stop: int
+) -> int:
+    """Rung 3: write every output that is marked open."""
+    squares, share = stack_words(wide.WORDS), Share(start, stop, 0, 1, words_at(0))
     total = stack_words(wide.WORDS)
     spread = stack_words(wide.WORDS)
     buffer, fmt = as_floats(stack_words(2 * BLOCK)), format_of(target.out)
-    for output in range(share.first, share.last):
+    for output in range(start, stop):
         if not is_open(target.out, output):
             continue
         wide.clear(squares)
@@ -115,47 +148,37 @@ def _resolve(terms: Terms, target: Target, stage: int, moment: Moment, share: Sh
     return 0
 
 
-def _shares(outputs: int, work: int) -> list[Share]:
-    cuts = schedule.even_cuts(0, outputs, min(schedule.count_tasks(work), outputs))
-    return [Share(first, last, 0, 1, None) for first, last in cuts]
+@kernel()
+def _finish_open(work: Work, moment: Moment, may_screen: bool) -> int:
+    (source, result, _, position), words = work.codes, stack_words(MAX_WORDS)
+    count = pack(words, (work.terms, work.target, find(stage, source, position)))
+    tasks, left_open = count_tasks(work.outputs * work.terms.layout.positions), 1
+    if may_screen:
+        words[count], screen = moment.terms > 0, find(_finish_screened, result, position)
+        left_open = spread(screen, words, count + 1, work.outputs, tasks, ANYONE)
+    if left_open:
+        count += pack(skip(words, count), moment)
+        spread(find(resolve_moments, result, position), words, count, work.outputs, tasks, ANYONE)
+    return 0
 
 
-def finish_moments(
-    terms: Terms,
-    target: Target,
-    encodings: passes.Encodings,
-    moment: Moment,
-    squares: Floats,
-    sums: Floats,
-) -> int:
-    """Write every output from its estimates, one array a part, or mark it open. Return how many."""
-    outputs, finish = target.out.size, finish_tile[encodings.result].address
-    is_narrow = encodings.source.kind == "f" and encodings.source.precision <= FLOAT32.precision
-    gap, may_screen = (
-        2.0**-encodings.source.precision * is_narrow,
-        not is_narrow and moment.parts == 1,
-    )
-
-    def finish_share(share: Share) -> int:
-        arguments = target, finish, moment, gap, squares, sums, outputs, share
-        left_open = recording.launch(_finish[()], [arguments], outputs * may_screen)
-        if not (may_screen and (left_open or recording.is_wanted())):
-            return left_open
-        screen = _finish_screened[encodings.result, passes.position_type(terms)]
-        stage = passes.staging_for(terms, encodings, None)[0]
-        return recording.launch(screen, [(terms, target, stage, moment.terms > 0, share)])
-
-    work = outputs * max(16, terms.layout.positions // 8 * may_screen)
-    return sum(recording.each(finish_share, _shares(outputs, work)))
-
-
-def resolve_moments(
-    terms: Terms, target: Target, encodings: passes.Encodings, moment: Moment
-) -> None:
-    """Rung 3: write every output that is marked open."""
-    outputs, stage = target.out.size, passes.staging_for(terms, encodings, None)[0]
-    tasks = [
-        (terms, target, stage, moment, s)
-        for s in _shares(outputs, outputs * terms.layout.positions)
-    ]
-    pool.run_all(_resolve[encodings.result, passes.position_type(terms)].run, tasks)
+@kernel()
+def compute(room: Room, x: View, summed: int, out: View, moment: Moment) -> int:
+    """x is the real part of complex terms. summed has a bit for each axis."""
+    outputs, terms = count_of(out), terms_of(x, summed, stack_words(2 * TABLE_WORDS))
+    plane, words, none = 3 * outputs * moment.parts, stack_words(MAX_WORDS), encoded_at(0)
+    squares, codes = scratch(room, 2 * plane), Codes(x.code, UNROUNDED, x.code, SHORT_POSITIONS)
+    for part in range(moment.parts):
+        own = Terms(skip(terms.source, part * moment.part_stride), terms.layout, none, none)
+        for is_sum in range(2 if moment.terms else 1):
+            estimates = encoded_at(address_of(skip(squares, is_sum * plane + 3 * part * outputs)))
+            work = work_on(room, own, plain_target(estimates, none, 0), codes, outputs)
+            invoke(find(estimate_sums if is_sum else estimate_products, 0, 0), (work, False))
+    is_narrow = is_float(x.code) & (precision_of(x.code) <= FLOAT32.precision)
+    gap, target = power_of_two(-precision_of(x.code)) * is_narrow, plain_target(out.data, none, 0)
+    finish, sums = find(finish_tile, out.code, 0), skip(squares, plane)
+    count = pack(words, (target, finish, moment, gap, squares, sums, outputs))
+    if spread(find(_finish, 0, 0), words, count, outputs, count_tasks(16 * outputs), ANYONE):
+        work = work_on(room, terms, target, Codes(x.code, out.code, 0, SHORT_POSITIONS), outputs)
+        invoke(find(_finish_open, 0, 0), (work, moment, (not is_narrow) & (moment.parts == 1)))
+    return 0

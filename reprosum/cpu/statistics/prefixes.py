@@ -5,12 +5,32 @@ from typing import Any, NamedTuple
 from reprosum._core.machine import portable
 from reprosum._core.summation import estimate, wide
 from reprosum._core.summation.bins import BLOCK
-from reprosum.cpu.common import schedule
-from reprosum.cpu.common.finish import LOW, PLANE, SLACK, TILE, Finisher, put, stored
-from reprosum.cpu.common.layout import Target, Terms, origin_of
-from reprosum.cpu.common.staging import STAGED_TERMS
-from reprosum.cpu.runtime import pool
+from reprosum.cpu.common.finish import (
+    LOW,
+    PLANE,
+    SLACK,
+    TILE,
+    UNROUNDED,
+    Finisher,
+    finisher_for,
+    put,
+    stored,
+)
+from reprosum.cpu.common.layout import (
+    SHORT_POSITIONS,
+    Axes,
+    Codes,
+    Layout,
+    Target,
+    Terms,
+    Work,
+    origin_of,
+    plain_target,
+    work_on,
+)
+from reprosum.cpu.common.staging import STAGED_TERMS, stage
 from reprosum.cpu.runtime.elements import (
+    encoded_at,
     format_of,
     gather_lanes,
     item_size,
@@ -18,14 +38,29 @@ from reprosum.cpu.runtime.elements import (
     read_lanes,
     write_bits,
 )
-from reprosum.cpu.runtime.jit import kernel
-from reprosum.cpu.runtime.primitives import Floats, as_floats, invoke, skip, stack_words
+from reprosum.cpu.runtime.jit import find, kernel
+from reprosum.cpu.runtime.pool import THREADS
+from reprosum.cpu.runtime.primitives import (
+    Floats,
+    Words,
+    address_of,
+    as_floats,
+    skip,
+    stack_words,
+    words_at,
+)
+from reprosum.cpu.runtime.room import Room, scratch
+from reprosum.cpu.runtime.shared import Setting
+from reprosum.cpu.runtime.teams import ANYONE, count_tasks, part_of, spread, spread_rows
 from reprosum.cpu.runtime.vectors import LANES, load, store
-from reprosum.cpu.sums import passes
+from reprosum.cpu.runtime.views import View
+from reprosum.cpu.runtime.words import MAX_WORDS, invoke, pack, unpack
 from reprosum.cpu.sums.exact import is_open
+from reprosum.cpu.sums.passes import estimate_sums
 
 # Narrower shares of a row would waste the memory that it brings in.
-MIN_COLUMNS = 128
+MIN_COLUMNS = Setting("least columns of a share of running sums", 128)
+MOST_PIECES = Setting("most pieces of a running sum", 1 << 20)
 _ROWS_BETWEEN_CARRIES = wide.DEPOSITS_BETWEEN_CARRIES // 4
 
 
@@ -38,6 +73,9 @@ class _Part(NamedTuple):
     rows: int  # in each piece but the last, which has the rest
     pieces: int
     totals: Floats  # the estimates of (outer, piece, column), for every piece but the last
+
+
+_PART_WORDS, _THREE = len(_Part._fields), (0, 0, 0)
 
 
 @portable
@@ -124,7 +162,10 @@ def _scan_rows(terms: Terms, target: Target, finisher: Finisher, part: _Part) ->
 
 
 @kernel("result", "position")
-def _resolve(terms: Terms, target: Target, stage: int, first_line: int, last_line: int) -> int:
+def resolve_prefixes(
+    terms: Terms, target: Target, stage: int, first_line: int, last_line: int
+) -> int:
+    """Rung 3: write every prefix that is marked open."""
     layout, size, fmt = terms.layout, item_size(target.out), format_of(target.out)
     state = stack_words(wide.WORDS)
     copy = stack_words(wide.WORDS)
@@ -153,40 +194,57 @@ def _resolve(terms: Terms, target: Target, stage: int, first_line: int, last_lin
     return 0
 
 
-def count_pieces(outers: int, rows: int, columns: int) -> int:
-    """Return into how many pieces to cut the rows, which is worth a pass only for few lines."""
-    threads = min(schedule.count_tasks(outers * rows * columns), pool.get_threads())
-    return 1 if outers * max(columns // MIN_COLUMNS, 1) >= threads else min(threads, rows)
+@kernel()
+def _scan_in_parts(work: Work, address: int, words: Words, count: int, tasks: int) -> int:
+    """Rows are cut into pieces only if there are few lines, since that takes another pass."""
+    layout, threads = work.terms.layout, min(tasks, THREADS.value)
+    outers, rows, columns = layout.outer.size, layout.positions, layout.columns
+    strips = max(columns // MIN_COLUMNS.value, 1)
+    pieces = 1 if outers * strips >= threads else min(threads, rows, MOST_PIECES.value)
+    totals, length = scratch(work.room, 3 * outers * (pieces - 1) * columns), rows // pieces
+    if pieces > 1:
+        earlier, stride = stack_words(3), layout.along.stride
+        pack(earlier, (1, outers, layout.outer.stride))
+        outer, along = Axes(pieces - 1, length * stride, earlier), Axes(length, stride, words_at(0))
+        cut = Layout(outer, 1, columns, layout.column_stride, along, length)
+        terms = Terms(work.terms.source, cut, work.terms.offsets, work.terms.order)
+        target = plain_target(encoded_at(address_of(totals)), encoded_at(0), 0)
+        codes = Codes(work.codes.source, UNROUNDED, 0, SHORT_POSITIONS)
+        sums = work_on(work.room, terms, target, codes, outers * (pieces - 1) * columns)
+        invoke(find(estimate_sums, 0, 0), (sums,))
+    groups = outers if pieces > 1 else min(tasks, outers)
+    strips = max(min(threads // outers, strips), 1)
+    parts = scratch(work.room, groups * strips * pieces * _PART_WORDS)
+    for number in range(groups * strips * pieces):
+        some = part_of(0, outers, number // pieces // strips, groups)
+        across = part_of(0, columns, number // pieces % strips, strips)
+        part = some, across, number % pieces, length, pieces, totals
+        pack(skip(parts, number * _PART_WORDS), part)
+    return spread_rows(address, words, count, parts, _PART_WORDS, groups * strips * pieces)
 
 
-def estimate_prefixes(
-    terms: Terms, target: Target, encodings: passes.Encodings, pieces: int, totals: Floats
-) -> int:
-    """Write every prefix or mark it open, and return how many are open."""
-    outers, rows, columns = target.out.shape
-    tasks = schedule.count_tasks(target.out.size)
-    by_outers = schedule.even_cuts(0, outers, outers if pieces > 1 else min(tasks, outers))
-    by_columns = schedule.even_cuts(
-        0, columns, max(min(pool.get_threads() // outers, tasks, columns // MIN_COLUMNS), 1)
+@kernel()
+def scan(room: Room, x: View, out: View) -> int:
+    """Fill out with the running sums along the rows of (outer, row, column)."""
+    (outers, rows, columns), (outer, row, column) = (
+        unpack(x.shape, _THREE),
+        unpack(x.strides, _THREE),
     )
-    finisher = passes.make_finisher(encodings)
-    parts = [
-        (terms, target, finisher, _Part(*some, *across, piece, rows // pieces, pieces, totals))
-        for some in by_outers
-        for across in by_columns
-        for piece in range(pieces)
-    ]
-    return sum(
-        pool.run_all((_scan_lines if columns == 1 else _scan_rows)[encodings.source].run, parts)
-    )
-
-
-def resolve_prefixes(terms: Terms, target: Target, encodings: passes.Encodings) -> None:
-    """Rung 3: write every prefix that is marked open."""
-    outers, _, columns = target.out.shape
-    stage = passes.staging_for(terms, encodings, None)[0]
-    cuts = schedule.even_cuts(
-        0, outers * columns, min(schedule.count_tasks(target.out.size), outers * columns)
-    )
-    resolve = _resolve[encodings.result, passes.position_type(terms)].run
-    pool.run_all(resolve, [(terms, target, stage, *cut) for cut in cuts])
+    none, words, outputs = encoded_at(0), stack_words(MAX_WORDS), outers * rows * columns
+    along = Axes(rows, row, words_at(0))
+    layout = Layout(Axes(outers, outer, words_at(0)), 1, columns, column, along, rows)
+    terms, target = Terms(x.data, layout, none, none), plain_target(out.data, none, 0)
+    codes, tasks = Codes(x.code, out.code, 0, SHORT_POSITIONS), count_tasks(outputs)
+    address = find(_scan_lines if columns == 1 else _scan_rows, x.code, 0)
+    count = pack(words, (terms, target, finisher_for(codes)))
+    if tasks > 1:
+        work = work_on(room, terms, target, codes, outputs)
+        left_open = invoke(find(_scan_in_parts, 0, 0), (work, address, words, count, tasks))
+    else:
+        pack(skip(words, count), (0, outers, 0, columns, 0, rows, 1, 0))
+        left_open = invoke(address, words)
+    if left_open:
+        count = pack(words, (terms, target, find(stage, x.code, SHORT_POSITIONS)))
+        address = find(resolve_prefixes, out.code, SHORT_POSITIONS)
+        spread(address, words, count, outers * columns, tasks, ANYONE)
+    return 0

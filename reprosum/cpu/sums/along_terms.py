@@ -42,13 +42,13 @@ from reprosum.cpu.runtime.primitives import (
     STREAM_AHEAD,
     Floats,
     as_floats,
-    invoke,
     is_given,
     prefetch,
     skip,
     stack_words,
 )
 from reprosum.cpu.runtime.vectors import LANES, add_lanes, broadcast
+from reprosum.cpu.runtime.words import invoke
 
 # Fewer terms than this are added one by one.
 _SHORT = 24

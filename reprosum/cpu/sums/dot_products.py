@@ -17,7 +17,6 @@ from reprosum.cpu.common.layout import (
     locate,
     offset_of,
     origin_of,
-    part_of,
 )
 from reprosum.cpu.runtime.elements import format_of, gather_lanes, item_size, read, read_lanes
 from reprosum.cpu.runtime.jit import kernel
@@ -26,12 +25,13 @@ from reprosum.cpu.runtime.primitives import (
     Floats,
     Words,
     as_floats,
-    invoke,
     prefetch,
     skip,
     stack_words,
 )
+from reprosum.cpu.runtime.teams import part_of
 from reprosum.cpu.runtime.vectors import LANES, broadcast, lane_of, load, store, unzip
+from reprosum.cpu.runtime.words import invoke
 from reprosum.cpu.sums.across_outputs import MAX_BATCH, Pace
 
 # How a vector of terms and its factors lie.
@@ -122,6 +122,30 @@ def dot_run(
         y = gather_lanes(factor, i * step, step, count - i)
         state = _absorb(state, x, y, _is_short(source, factor), False)
     put(tile, 0, _join_lanes(state))
+    return 0
+
+
+@kernel("source", "factor")
+def dot_closely(
+    source: Source, stride: int, factor: Factor, step: int, count: int, tile: Floats
+) -> int:
+    """Do as dot_run, but leave no slack unless something was lost, so that a tie is settled."""
+    high = low = slack = broadcast(0.0)
+    whole = count & -LANES if stride == item_size(source) and step == item_size(factor) else 0
+    for i in range(0, count, LANES):
+        if i < whole:
+            x, y = read_lanes(source, i * stride), read_lanes(factor, i * step)
+        else:
+            x = gather_lanes(source, i * stride, stride, count - i)
+            y = gather_lanes(factor, i * step, step, count - i)
+        if _is_short(source, factor):
+            high, low, slack = estimate.absorb(high, low, slack, x * y)
+        else:
+            high, low, slack = estimate.merge(high, low, slack, products.exactly(x, y))
+    for _ in range(3):
+        (high, other_high), (low, other_low), slacks = unzip(high), unzip(low), unzip(slack)
+        high, low, slack = estimate.merge(high, low, slacks[0], (other_high, other_low, slacks[1]))
+    put(tile, 0, (lane_of(high, 0), lane_of(low, 0), lane_of(slack, 0)))
     return 0
 
 

@@ -19,15 +19,8 @@ from reprosum.cpu.common.layout import (
 from reprosum.cpu.common.staging import STAGED_TERMS, stage_factors
 from reprosum.cpu.runtime.elements import format_of, item_size, read, read_integer, write_bits
 from reprosum.cpu.runtime.jit import kernel
-from reprosum.cpu.runtime.primitives import (
-    Floats,
-    Words,
-    as_floats,
-    invoke,
-    is_given,
-    skip,
-    stack_words,
-)
+from reprosum.cpu.runtime.primitives import Floats, Words, as_floats, is_given, skip, stack_words
+from reprosum.cpu.runtime.words import invoke
 
 # A term makes up to eight deposits, and a state may be merged before its next carry.
 _TERMS_BETWEEN_CARRIES = wide.DEPOSITS_BETWEEN_CARRIES // 32

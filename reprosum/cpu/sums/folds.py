@@ -27,13 +27,13 @@ from reprosum.cpu.runtime.primitives import (
     Floats,
     Words,
     as_floats,
-    invoke,
     is_given,
     prefetch,
     skip,
     stack_words,
 )
 from reprosum.cpu.runtime.vectors import LANES, add_lanes, broadcast, load, store
+from reprosum.cpu.runtime.words import invoke
 from reprosum.cpu.sums.exact import write_untouched
 
 

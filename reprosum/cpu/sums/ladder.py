@@ -4,17 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reprosum._core.formats import FLOAT64
-from reprosum._core.summation.estimate import OPEN, can_scale
+from reprosum._core.machine import portable
+from reprosum._core.summation.estimate import OPEN, is_normal
 from reprosum._jobs.dtypes import Array, as_words
-from reprosum.cpu.common.layout import Factors, Target, Terms
+from reprosum.cpu.common.layout import Result, Target, Work
+from reprosum.cpu.runtime.elements import item_size, write_bits
+from reprosum.cpu.runtime.jit import find, kernel
+from reprosum.cpu.runtime.words import invoke
 from reprosum.cpu.sums import passes
-
-# Sums of this many products try the quick estimate first. Shorter ones are too often ties.
-QUICK_FROM = 64
-# Rung 3 costs tens of times as much as an estimate, so above this share of open outputs another
-# round of estimates is cheaper.
-RESOLVE_SHARE = 0.03
 
 
 class Divisors(NamedTuple):
@@ -24,46 +21,36 @@ class Divisors(NamedTuple):
     repeats: int
 
 
-def make_target(
-    out: Array,
-    base: Array | None = None,
-    alpha: complex = 1.0,
-    divisors: Divisors | None = None,
-    fold: int = 0,
-) -> Target:
+def make_target(out: Array, divisors: Divisors | None = None, fold: int = 0) -> Target:
     values, repeats, period = (
         (None, 1, 1) if divisors is None else (*divisors, divisors.values.size)
     )
-    is_complex = isinstance(alpha, complex)
-    return Target(out, base, alpha.real, alpha.imag, is_complex, values, repeats, period, fold)
+    return Target(out, None, 1.0, 0.0, 0, values, repeats, period, fold)
 
 
 def open_outputs(out: Array) -> Array:
     return np.asarray(as_words(out) == OPEN)
 
 
-def _estimate(
-    terms: Terms, target: Target, encodings: passes.Encodings, factors: Factors | None
-) -> int:
-    """Return how many outputs rungs 1 and 2 leave open."""
-    source, result, factor = encodings
-    if factor is not None and terms.layout.positions >= QUICK_FROM:
-        is_short = source.precision + factor.precision <= FLOAT64.precision
-        if not is_short or result.precision < FLOAT64.precision:
-            left_open = passes.estimate_sums(terms, target, encodings, factors, True)
-            if left_open <= RESOLVE_SHARE * target.out.size:
-                return left_open
-    return passes.estimate_sums(terms, target, encodings, factors)
+@kernel("result")
+def mark_open(out: Result, count: int) -> int:
+    for i in range(count):
+        write_bits(out, i * item_size(out), OPEN)
+    return count
 
 
-def climb(
-    terms: Terms, target: Target, encodings: passes.Encodings, factors: Factors | None = None
-) -> None:
-    """Write every output."""
-    if target.fold:
-        passes.fold_sums(terms, target, encodings, factors)
-    elif target.complex_alpha or not can_scale(target.alpha):
-        as_words(target.out).fill(OPEN)
-        passes.resolve_open(terms, target, encodings, factors)
-    elif _estimate(terms, target, encodings, factors):
-        passes.resolve_open(terms, target, encodings, factors)
+@portable
+def can_estimate(target: Target) -> bool:
+    return (target.complex_alpha == 0) & is_normal(target.alpha)
+
+
+@portable
+def climb(work: Work) -> int:
+    """Write every output of a sum without factors."""
+    left_open = 1
+    if not work.target.fold:
+        if can_estimate(work.target):
+            left_open = invoke(find(passes.estimate_sums, 0, 0), (work,))
+        else:
+            invoke(find(mark_open, work.codes.result, 0), (work.target.out, work.outputs))
+    return invoke(find(passes.resolve, 0, 0), (work,)) if left_open else 0

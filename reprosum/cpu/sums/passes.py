@@ -1,110 +1,46 @@
 """The passes over terms that are grouped by output: each picks a kernel and shares out the work."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
-
-import numpy as np
-
-from reprosum._core.encoding import Encoding
 from reprosum._core.formats import FLOAT32
+from reprosum._core.machine import portable
 from reprosum._core.summation import wide
 from reprosum._core.summation.bins import BLOCK
 from reprosum.cpu.common import schedule
-from reprosum.cpu.common.finish import (
-    TILE,
-    Finisher,
-    Tables,
-    finish_tables,
-    finish_tile,
-    store_tile,
-    table_words,
-)
-from reprosum.cpu.common.layout import Factors, Layout, Share, Target, Terms
+from reprosum.cpu.common.finish import TILE, Finisher, finish_tables, finisher_for
+from reprosum.cpu.common.layout import Factors, Layout, Work
+from reprosum.cpu.common.schedule import Pass
 from reprosum.cpu.common.staging import stage
-from reprosum.cpu.runtime import recording, tiers
-from reprosum.cpu.runtime.jit import Compiled, Kernel
+from reprosum.cpu.runtime.jit import find, kernel
+from reprosum.cpu.runtime.primitives import Words, is_given, skip, stack_words
+from reprosum.cpu.runtime.shared import Setting
+from reprosum.cpu.runtime.tiers import is_due
 from reprosum.cpu.runtime.vectors import LANES
-from reprosum.cpu.scatter.grouping import position_dtype
-from reprosum.cpu.sums import plain_rows
+from reprosum.cpu.runtime.views import precision_of, size_of
+from reprosum.cpu.runtime.words import MAX_WORDS, pack
 from reprosum.cpu.sums.across_outputs import MAX_BATCH, Pace, sum_rows
 from reprosum.cpu.sums.along_terms import sum_runs
 from reprosum.cpu.sums.dot_products import dot_run, multiply_rows, multiply_runs
 from reprosum.cpu.sums.exact import finish_exactly, sum_exactly
 from reprosum.cpu.sums.folds import add_run, finish_folds, sum_folds
+from reprosum.cpu.sums.plain_rows import MAX_TERMS, sum_rows_plainly
 
 # Runs shorter than this are summed across outputs, even when that means strided loads.
 LONG_RUN = 48
+# With fewer columns than this, a vector across them would be mostly empty.
+MIN_COLUMNS = Setting("least columns to sum across", LANES // 2)
+ARE_PLAIN_SUMS_TRIED = Setting("plain sums", 1)
+# From this many terms, a K-fold sum reads adjacent ones where they lie.
+UNSTAGED_FROM = Setting("unstaged runs", BLOCK + 1)
 
 
-# The result of a pass whose outputs are its estimates, unrounded, in an array of ESTIMATE.
-UNROUNDED = Encoding("estimate", 3 * 64, 2 * 53)
-ESTIMATE = np.dtype([("high", "f8"), ("low", "f8"), ("slack", "f8")])
-
-
-class Encodings(NamedTuple):
-    source: Encoding
-    result: Encoding
-    factor: Encoding | None = None
-
-    @property
-    def stay_in_range(self) -> bool:
-        """Say whether no sum of these terms or products can overflow or underflow a float64."""
-        return max(self.source.bits, (self.factor or self.source).bits) < 64
-
-
-@functools.cache
-def make_finisher(encodings: Encodings, sum_words: int = 0) -> Finisher:
-    source, result, _ = encodings
-    sum_words = sum_words or (
-        2 if max(source.precision, result.precision) > FLOAT32.precision else 1
-    )
-    finish = store_tile[()] if result == UNROUNDED else finish_tile[result]
-    return Finisher(finish.address, sum_words, encodings.stay_in_range)
-
-
-def position_type(terms: Terms) -> np.dtype[Any]:
-    return position_dtype(0) if terms.offsets is None else terms.offsets.dtype
-
-
-def _run(
-    terms: Terms,
-    target: Target,
-    kernel: Compiled,
-    arguments: tuple[Any, ...],
-    words: int,
-    merge: Callable[[Tables], int],
-) -> int:
-    """Run a kernel whose last parameter is a Share, and whose states take that many words each."""
-    outputs = target.out.size
-    cuts = schedule.cut(terms.layout, terms.offsets, outputs, words)
-    if cuts is None:
-        return recording.launch(
-            kernel, [(terms, target, *arguments, Share(0, outputs, 0, 1, None))]
-        )
-    tasks, to_merge = [], []
-    for first, last, pieces in cuts:
-        if pieces == 1:
-            tasks.append((terms, target, *arguments, Share(first, last, 0, 1, None)))
-            continue
-        states = recording.scratch((pieces, table_words(last - first, words - 1)))
-        to_merge.append(Tables(states, states.shape[1], pieces, first, last - first))
-        for piece, state in enumerate(states):
-            tasks.append((terms, target, *arguments, Share(first, last, piece, pieces, state)))
-    return recording.launch(kernel, tasks) + sum(map(merge, to_merge))
-
-
-def _sums_across(layout: Layout, is_ordered: bool) -> bool:
+@portable
+def _sums_across(layout: Layout) -> bool:
     """Say whether to vectorise across outputs rather than along each one's terms."""
-    if is_ordered:
-        return layout.columns > 1
-    if layout.columns < LANES // 2:
-        return False
-    if abs(layout.column_stride) < abs(layout.along.stride):
-        return True
-    return layout.along.size < LONG_RUN * layout.cells
+    is_interleaved = abs(layout.column_stride) < abs(layout.along.stride)
+    is_short = layout.along.size < LONG_RUN * layout.cells
+    return (layout.columns >= MIN_COLUMNS.value) & (is_interleaved | is_short)
 
 
+@portable
 def _pace(layout: Layout, size: int) -> Pace:
     """Keep a few kilobytes in flight, and too few wide rows to fill one set of the cache."""
     if abs(layout.column_stride) > abs(layout.along.stride):
@@ -113,114 +49,73 @@ def _pace(layout: Layout, size: int) -> Pace:
     return Pace(rows, rows)
 
 
-def _is_alike(target: Target, encodings: Encodings) -> bool:
-    return encodings.source == encodings.result and target.alpha == 1 and target.divisors is None
+@portable
+def _estimate(work: Work, address: int, words: Words, count: int, finisher: Finisher) -> int:
+    merged = Finisher(finisher.address, 2, finisher.overflow_free)
+    return schedule.run(work, Pass(address, words, count, 3, finish_tables, 0, merged))
 
 
-def _sum_kernel(
-    terms: Terms, target: Target, encodings: Encodings
-) -> tuple[Compiled, tuple[Any, ...]]:
-    source = encodings.source
-    layout, size, key = terms.layout, source.bits // 8, (source, position_type(terms))
-    count = target.out.size * layout.positions // max(layout.cells, 1)
-    if _sums_across(layout, terms.order is not None) or not tiers.is_due(sum_runs, key, count):
-        careful, pace = sum_rows[key], _pace(layout, size)
-        is_narrow = source.precision <= FLOAT32.precision and layout.column_stride == size
-        is_short = layout.positions <= plain_rows.MAX_TERMS * layout.cells
-        if not (is_narrow and is_short and tiers.is_due(plain_rows.sum_rows_plainly, key, count)):
-            return careful, (pace,)
-        is_alike = _is_alike(target, encodings)
-        return plain_rows.sum_rows_plainly[key], (
-            plain_rows.Careful(careful.address, pace),
-            is_alike,
-        )
-    adjacent = terms.order is None and (layout.along.stride == size or layout.positions < 2)
-    long_enough = layout.along.earlier is None or layout.along.size >= LONG_RUN
-    return sum_runs[key], (0 if adjacent and long_enough else stage[key].address,)
-
-
-def _product_kernel(terms: Terms, encodings: Encodings) -> tuple[Compiled, Any]:
-    key = encodings.source, encodings.factor
-    if _sums_across(terms.layout, False):
-        pace = _pace(terms.layout, encodings.source.bits // 8)
-        return multiply_rows[key], pace._replace(ahead=2 * pace.ahead)
-    return multiply_runs[()], dot_run[key].address
-
-
-def estimate_sums(
-    terms: Terms,
-    target: Target,
-    encodings: Encodings,
-    factors: Factors | None = None,
-    is_quick: bool = False,
-) -> int:
-    """Rungs 1 and 2: write every output or mark it open. Return 0 if none is open.
-
-    A quick pass over products does not find out which sums are exact.
-    """
-    if factors is None:
-        kernel, how = _sum_kernel(terms, target, encodings)
+@kernel()
+def estimate_sums(work: Work) -> int:
+    """Rungs 1 and 2: write every output or mark it open. Return how many are open."""
+    terms, target, (source, result, _, position) = work.terms, work.target, work.codes
+    layout, size, finisher = terms.layout, size_of(source), finisher_for(work.codes)
+    words, in_all = stack_words(MAX_WORDS), work.outputs // layout.cells * layout.positions
+    count, is_ordered = pack(words, (terms, target, finisher)), is_given(terms.order)
+    rest, is_across = skip(words, count), layout.columns > 1 if is_ordered else _sums_across(layout)
+    if is_across or not is_due(sum_runs, source, position, in_all):
+        address, pace = find(sum_rows, source, position), _pace(layout, size)
+        is_narrow = (precision_of(source) <= FLOAT32.precision) & (layout.column_stride == size)
+        is_short = layout.positions <= MAX_TERMS * layout.cells * ARE_PLAIN_SUMS_TRIED.value
+        if is_narrow & is_short and is_due(sum_rows_plainly, source, position, in_all):
+            is_alike = (source == result) & (target.alpha == 1) & (not is_given(target.divisors))
+            count += pack(rest, (address, pace, is_alike))
+            address = find(sum_rows_plainly, source, position)
+        else:
+            count += pack(rest, pace)
     else:
-        kernel, detail = _product_kernel(terms, encodings)
-        how = factors, is_quick, detail
-
-    def merge(tables: Tables) -> int:
-        finisher = make_finisher(encodings, 2)
-        return recording.launch(finish_tables[()], [(tables, target, finisher, 0, tables.outputs)])
-
-    return _run(terms, target, kernel, (make_finisher(encodings), *how), 3, merge)
+        is_adjacent = (not is_ordered) & ((layout.along.stride == size) | (layout.positions < 2))
+        is_long = (not is_given(layout.along.earlier)) | (layout.along.size >= LONG_RUN)
+        rest[0] = 0 if is_adjacent & is_long else find(stage, source, position)
+        address, count = find(sum_runs, source, position), count + 1
+    return _estimate(work, address, words, count, finisher)
 
 
-def staging_for(terms: Terms, encodings: Encodings, factors: Factors | None) -> tuple[int, Factors]:
-    """Return the address of the terms' staging kernel, and the factors with that of theirs."""
-    address = stage[encodings.source, position_type(terms)].address
-    if factors is None:
-        return address, Factors(None, terms.layout, 0)
-    return address, factors._replace(stage=stage[encodings.factor, position_type(terms)].address)
+@kernel()
+def estimate_products(work: Work, is_quick: bool) -> int:
+    """Do as estimate_sums. A quick pass does not find out which sums are exact."""
+    layout, (source, _, factor, _) = work.terms.layout, work.codes
+    words, finisher = stack_words(MAX_WORDS), finisher_for(work.codes)
+    count = pack(words, (work.terms, work.target, finisher, work.factors, is_quick))
+    if _sums_across(layout):
+        batch, ahead = _pace(layout, size_of(source))
+        address = find(multiply_rows, source, factor)
+        count += pack(skip(words, count), (batch, 2 * ahead))
+    else:
+        address, words[count] = find(multiply_runs, 0, 0), find(dot_run, source, factor)
+        count += 1
+    return _estimate(work, address, words, count, finisher)
 
 
-def staged_kernel(
-    terms: Terms, target: Target, encodings: Encodings, factors: Factors | None
-) -> tuple[Compiled, tuple[Any, ...]]:
-    """Return the kernel of rung 3, or of a K-fold sum, and its arguments after the target."""
-    key, staging = (encodings.result, position_type(terms)), staging_for(terms, encodings, factors)
-    if not target.fold:
-        return sum_exactly[key], staging
-    along = terms.layout.along
-    is_run = (
-        terms.order is None and along.earlier is None and 8 * along.stride == encodings.source.bits
-    )
-    is_plain = factors is None and target.alpha == 1 and target.fold <= 3
-    is_long = terms.layout.positions > BLOCK
-    run = add_run[encodings.source].address if is_run and is_plain and is_long else 0
-    return sum_folds[key], (*staging, run)
+@portable
+def staged_pass(work: Work, words: Words) -> Pass:
+    """Return the pass of rung 3, or of a K-fold sum."""
+    terms, target, (source, result, factor, position) = work.terms, work.target, work.codes
+    stager, along = find(stage, factor, position) if factor else 0, terms.layout.along
+    factors = Factors(work.factors.source, work.factors.layout, stager)
+    count = pack(words, (terms, target, find(stage, source, position), factors))
+    add, merge, state_words = sum_exactly, finish_exactly, wide.WORDS
+    if target.fold:
+        is_run = not (is_given(terms.order) | is_given(along.earlier))
+        is_run &= (along.stride == size_of(source)) & (along.size >= UNSTAGED_FROM.value)
+        is_plain = (factor == 0) & (target.alpha == 1) & (target.fold <= 3)
+        words[count] = find(add_run, source, 0) if is_run & is_plain else 0
+        add, merge, state_words, count = sum_folds, finish_folds, 1 + 2 * target.fold, count + 1
+    address, finisher = find(add, result, position), Finisher(0, state_words, False)
+    return Pass(address, words, count, state_words, merge, result, finisher)
 
 
-def _run_staged(
-    finish: Kernel,
-    words: int,
-    terms: Terms,
-    target: Target,
-    encodings: Encodings,
-    factors: Factors | None,
-) -> None:
-    def merge(tables: Tables) -> int:
-        finisher = Finisher(0, words, False)
-        return finish[encodings.result].run((tables, target, finisher, 0, tables.outputs))
-
-    recording.spoil()
-    _run(terms, target, *staged_kernel(terms, target, encodings, factors), words, merge)
-
-
-def resolve_open(
-    terms: Terms, target: Target, encodings: Encodings, factors: Factors | None = None
-) -> None:
-    """Rung 3: write every output that is marked open."""
-    _run_staged(finish_exactly, wide.WORDS, terms, target, encodings, factors)
-
-
-def fold_sums(
-    terms: Terms, target: Target, encodings: Encodings, factors: Factors | None = None
-) -> None:
-    """Write every output's K-fold sum."""
-    _run_staged(finish_folds, 1 + 2 * target.fold, terms, target, encodings, factors)
+@kernel()
+def resolve(work: Work) -> int:
+    """Write every output that is marked open, on rung 3; or with a fold, every K-fold sum."""
+    return schedule.run(work, staged_pass(work, stack_words(MAX_WORDS)))

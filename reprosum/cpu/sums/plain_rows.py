@@ -27,7 +27,6 @@ from reprosum.cpu.runtime.elements import (
     read_integer,
     read_lanes,
     read_some,
-    viewed_as,
     write_bits,
 )
 from reprosum.cpu.runtime.jit import kernel
@@ -35,14 +34,15 @@ from reprosum.cpu.runtime.primitives import (
     Floats,
     Words,
     as_floats,
-    invoke,
     is_given,
+    pointer_like,
     prefetch,
     skip,
     stack_words,
 )
 from reprosum.cpu.runtime.singles import write_sums
 from reprosum.cpu.runtime.vectors import LANES, broadcast, load, store
+from reprosum.cpu.runtime.words import invoke
 from reprosum.cpu.sums.across_outputs import Pace
 
 # Longer sums of ordinary data would too often round.
@@ -121,7 +121,7 @@ def sum_rows_plainly(
     """
     layout, left_open, rests, patience = terms.layout, 0, 0, 0
     tile, runs = as_floats(stack_words(3 * PLANE)), stack_words(2 * TILE)
-    out, base = viewed_as(target.out, terms.source), viewed_as(target.base, terms.source)
+    out, base = pointer_like(target.out, terms.source), pointer_like(target.base, terms.source)
     is_direct = is_alike and share.pieces == 1 and format_of(out).precision == FLOAT32.precision
     outer, cell, column = locate(layout, share.first)
     first = share.first

@@ -1,47 +1,91 @@
 """Sums of real arrays, which are never copied."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from reprosum._core.encoding import Encoding
-from reprosum._jobs.dtypes import Array, DType, encoding_of
-from reprosum.cpu.common.axes import Plan, plan_axes
-from reprosum.cpu.sums.ladder import Divisors, climb, make_target
-from reprosum.cpu.sums.passes import Encodings
+from reprosum._jobs.dtypes import Array, DType
+from reprosum.cpu.common import outputs
+from reprosum.cpu.common.axes import TABLE_WORDS, terms_of
+from reprosum.cpu.common.layout import SHORT_POSITIONS, Codes, Target, work_on
+from reprosum.cpu.runtime.elements import encoded_at
+from reprosum.cpu.runtime.jit import kernel
+from reprosum.cpu.runtime.primitives import Floats, as_floats, stack_words
+from reprosum.cpu.runtime.room import Room
+from reprosum.cpu.runtime.views import CODES, View, count_of
+from reprosum.cpu.sums.ladder import climb
 
-_FLOAT64 = np.dtype(np.float64)
+
+class _Options(NamedTuple):
+    """The fields of a Target."""
+
+    alpha: float = 1.0
+    alpha_imag: float = 0.0
+    complex_alpha: int = 0
+    divisors: Floats = None
+    repeats: int = 1
+    period: int = 1
+    fold: int = 0
 
 
-def _divisors(divisor: Array, plan: Plan) -> Divisors:
-    """Put divisors that broadcast to the result in the outputs' order."""
-    if divisor.size == 1:
-        return Divisors(divisor.astype(_FLOAT64), math.prod(plan.shape))
-    if plan.kept is not None:
-        divisor = divisor.transpose(plan.kept)
-    last = max(axis for axis, size in enumerate(divisor.shape) if size > 1)
-    if divisor.size == divisor.shape[last]:
-        return Divisors(np.ascontiguousarray(divisor, _FLOAT64), math.prod(plan.shape[last + 1 :]))
-    return Divisors(np.ascontiguousarray(np.broadcast_to(divisor, plan.shape), _FLOAT64), 1)
+_PLAIN = _Options()
+
+
+@kernel()
+def _reduce(
+    room: Room, x: View, source: int, summed: int, out: View, divisor: float, options: _Options
+) -> int:
+    """summed has a bit for each axis. A divisor of 0 or more stands for the options' own."""
+    outputs, tables, one = count_of(out), stack_words(2 * TABLE_WORDS), as_floats(stack_words(1))
+    if outputs == 0:
+        return 0
+    alpha, alpha_imag, is_complex, divisors, repeats, period, fold = options
+    if divisor >= 0:
+        one[0], divisors, repeats = divisor, one, outputs
+    target = Target(
+        out.data, encoded_at(0), alpha, alpha_imag, is_complex, divisors, repeats, period, fold
+    )
+    codes = Codes(source or x.code, out.code, 0, SHORT_POSITIONS)
+    return climb(work_on(room, terms_of(x, summed, tables), target, codes, outputs))
+
+
+def _divided_by(divisor: Array, shape: tuple[int, ...], options: _Options) -> _Options:
+    """The divisors broadcast to the result."""
+    last = max([axis for axis, size in enumerate(divisor.shape) if size > 1], default=-1)
+    repeats = math.prod(shape[last + 1 :])
+    if last >= 0 and divisor.size != divisor.shape[last]:
+        divisor, repeats = np.broadcast_to(divisor, shape), 1
+    values = np.ascontiguousarray(divisor, np.float64)
+    return options._replace(divisors=values, repeats=repeats, period=values.size)
 
 
 def reduce_real(
     x: Array,
-    source: Encoding,
+    source: Encoding | None,
     axes: tuple[int, ...],
     dtype: DType,
-    divisor: Array | None,
+    divisor: Array | int | None,
     alpha: complex,
     fold: int,
 ) -> Array:
+    options, is_complex = _PLAIN, type(alpha) is complex
+    summed, kept_of, may_turn = outputs.CHOICES[x.ndim, axes]
     # A complex alpha needs each number's parts side by side.
-    plan = plan_axes(x.shape, x.strides, axes, not isinstance(alpha, complex))
-    out = np.empty(plan.shape, dtype)
-    if out.size:
-        divisors = None if divisor is None else _divisors(divisor, plan)
-        target = make_target(out, None, alpha, divisors, fold)
-        climb(plan.terms(x), target, Encodings(source, encoding_of(dtype)))
-    return plan.in_result_order(out)
+    if may_turn and not is_complex and (turn := outputs.turned(x, axes)):
+        if isinstance(divisor, np.ndarray) and divisor.ndim:
+            divisor = divisor.transpose(turn.kept)
+        return turn.undone(reduce_real(turn.x, source, axes, dtype, divisor, alpha, fold))
+    out = np.empty(kept_of(x.shape), dtype)
+    if alpha != 1 or is_complex or fold:
+        options = _Options(alpha.real, alpha.imag, is_complex, fold=fold)
+    if divisor is None:
+        divisor = -1
+    elif type(divisor) is not int:
+        divisor, options = -1, _divided_by(divisor, out.shape, options)
+    _reduce[()].run((x, CODES[source] if source else 0, summed, out, divisor, options))
+    return out
 
 
 def reduce_integers(x: Array, axes: tuple[int, ...], dtype: DType) -> Array:

@@ -4,8 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import numpy as np
-
 from reprosum.cuda.common.arrays import DeviceArray
 from reprosum.cuda.runtime import plans
 from reprosum.cuda.runtime.gpu import Gpu
@@ -20,8 +18,6 @@ _REGION = 1 << 58
 def _described(x: Any) -> Any:
     if type(x) is DeviceArray:
         return x.shape, x.strides, x.dtype, x.address & 7
-    if isinstance(x, np.ndarray):  # a divisor
-        return x.item()
     return (x, *map(type, x)) if isinstance(x, tuple) else (x, type(x))
 
 

@@ -1,17 +1,31 @@
 """Products of real matrices: direct kernels for thin or tiny ones, and slices for the rest."""
 
 import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from reprosum._jobs.dtypes import DType
-from reprosum._jobs.tiling import DirectLimits
 from reprosum.cuda.common.arrays import DeviceArray, empty
 from reprosum.cuda.common.repeats import planned
 from reprosum.cuda.matmul import levels
 from reprosum.cuda.sums import ladder
 from reprosum.cuda.sums.ladder import Work
 from reprosum.cuda.sums.strategy import reduce_integers
+
+
+class DirectLimits(NamedTuple):
+    """Packing a matrix product repays only above all of these."""
+
+    uses: int  # of each element
+    products: int  # in one matrix
+    products_in_all: int
+
+    def admit(self, items: int, rows: int, columns: int, length: int) -> bool:
+        work = rows * columns * length
+        is_thin = min(rows, columns, length) <= self.uses
+        return is_thin or work <= self.products or items * work <= self.products_in_all
+
 
 DIRECT = DirectLimits(4, 1 << 12, 1 << 16)
 
@@ -27,7 +41,7 @@ def _direct(
 
 
 @planned
-def multiply_lines(
+def _multiply_lines(
     left: DeviceArray, right: DeviceArray, bias: DeviceArray | None, dtype: DType, fold: int
 ) -> DeviceArray:
     """Multiply real lines by lines, (*batch, line, inner), whose batch shapes are equal."""
@@ -47,6 +61,14 @@ def multiply_lines(
     ladder.retry(work)
     ladder.resolve(work)
     return out
+
+
+def multiply(
+    a: DeviceArray, b: DeviceArray, bias: DeviceArray | None, shape: Any, dtype: DType, fold: int
+) -> DeviceArray:
+    if a.shape[:-2] != b.shape[:-2]:
+        a, b = (x.broadcast_to((*shape[:-2], *x.shape[-2:])) for x in (a, b))
+    return _multiply_lines(a, b.mT, None if bias is None else bias.broadcast_to(shape), dtype, fold)
 
 
 def multiply_integers(

@@ -1,9 +1,7 @@
 """Sums of real arrays."""
 
-import numpy as np
-
 from reprosum._core.encoding import Encoding
-from reprosum._jobs.dtypes import Array, DType
+from reprosum._jobs.dtypes import DType
 from reprosum.cuda.common.arrays import DeviceArray, empty
 from reprosum.cuda.common.repeats import planned
 from reprosum.cuda.sums.ladder import Work, climb
@@ -17,19 +15,18 @@ def plain_sum(x: DeviceArray, axes: tuple[int, ...], dtype: DType) -> Work:
 @planned
 def reduce_real(
     x: DeviceArray,
-    source: Encoding,
+    source: Encoding | None,
     axes: tuple[int, ...],
     dtype: DType,
-    divisor: DeviceArray | Array | None,
+    divisor: DeviceArray | int | None,
     alpha: complex,
     fold: int,
 ) -> DeviceArray:
-    """A divisor that is a NumPy array is one number."""
-    work = plain_sum(x, axes, dtype)._replace(
-        alpha=alpha, nan=source.nan, partner=source.partner * x.itemsize
-    )
-    if isinstance(divisor, np.ndarray):
-        work = work._replace(divisor=divisor.item())
+    work = plain_sum(x, axes, dtype)._replace(alpha=alpha)
+    if source is not None:
+        work = work._replace(nan=source.nan, partner=source.partner * x.itemsize)
+    if isinstance(divisor, int):
+        work = work._replace(divisor=divisor)
     elif divisor is not None:
         work = work._replace(divisors=divisor.broadcast_to(work.out.shape))
     climb(work, fold)

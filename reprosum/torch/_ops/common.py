@@ -11,7 +11,7 @@ from reprosum._core.elementwise import arithmetic
 from reprosum._core.elementwise.formula import Formula
 from reprosum._engine.backends import backend_of
 from reprosum._jobs.kinds import Reduce
-from reprosum._libraries.torch import compat, planned, reductions, registry
+from reprosum._libraries.torch import compat, gpu_route, reductions, registry
 from reprosum._libraries.torch.tensors import NUMPY_DTYPES, view_of
 from reprosum.torch._ops.captures import is_captured
 from reprosum.torch._ops.table import Unsupported, is_inexact, open_capture, require
@@ -41,7 +41,7 @@ def apply(formula: Formula, *operands: Any, dtype: torch.dtype | None = None) ->
 
     The result is laid out as the first full-sized tensor, and by default has the first's dtype.
     """
-    out: Tensor = planned.run(_apply, operands, (formula, dtype))
+    out: Tensor = gpu_route.run(_apply, operands, (formula, dtype))
     return out
 
 
@@ -66,9 +66,9 @@ def _apply(*given: Any) -> Tensor:
 
 
 def in_one_plan(steps: Callable[..., Any], given: tuple[Any, ...], *options: Any) -> Any:
-    """Return steps(*given, *options), which must keep to the terms of planned.run."""
-    if registry.is_eager(*[x for x in given if isinstance(x, Tensor)]):
-        return planned.run(steps, given, options)
+    """Return steps(*given, *options), which must keep to the terms of gpu_route.run."""
+    if given[0].is_cuda and registry.is_eager(*[x for x in given if isinstance(x, Tensor)]):
+        return gpu_route.run(steps, given, options)
     return steps(*given, *options)
 
 

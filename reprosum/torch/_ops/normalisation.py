@@ -9,7 +9,7 @@ from torch import Tensor
 
 from reprosum._core.elementwise import arithmetic, layers
 from reprosum._jobs.kinds import Reduce
-from reprosum._libraries.torch import planned, reductions, statistics
+from reprosum._libraries.torch import reductions, statistics
 from reprosum._libraries.torch.tensors import view_of
 from reprosum.cpu.layers import norms
 from reprosum.torch._ops.common import (
@@ -96,7 +96,7 @@ def _try_fused(
         x = x.contiguous()
     if grad.stride() != x.stride():
         grad = torch.empty_like(x).copy_(grad)
-    return planned.run(_fused_gradients, (grad, x, inverse, weight), (axes, shape, tuple(wanted)))
+    return _fused_gradients(grad, x, inverse, weight, axes, shape, wanted)
 
 
 def _gradients(

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from reprosum._core.elementwise import arithmetic, functions, layers
-from reprosum._libraries.torch import planned
 from reprosum._libraries.torch.tensors import view_of
 from reprosum.cpu.layers import softmax as fused
 from reprosum.torch._ops.captures import may_hold
@@ -29,12 +28,6 @@ from reprosum.torch._ops.table import always, recipe
 FUSED_FROM, MIN_FUSED_ROW = 1 << 14, 32
 
 
-def _by_rows(*arguments: Any) -> Tensor | None:
-    *tensors, function, options = arguments
-    out = torch.empty_like(tensors[0])
-    return out if function(*map(view_of, (*tensors, out)), *options) else None
-
-
 def _fused(
     tensors: tuple[Tensor, ...], axes: list[int], dtype: torch.dtype, function: Any, *options: Any
 ) -> Any:
@@ -44,8 +37,10 @@ def _fused(
         return None
     if dtype == WIDE or not can_fuse(*tensors):
         return None
-    is_alike = all(y.dtype == dtype and y.shape == x.shape and y.is_contiguous() for y in tensors)
-    return planned.run(_by_rows, tensors, (function, options)) if is_alike else None
+    if not all(y.dtype == dtype and y.shape == x.shape and y.is_contiguous() for y in tensors):
+        return None
+    out = torch.empty_like(x)
+    return out if function(*map(view_of, (*tensors, out)), *options) else None
 
 
 def _peaks(x: Tensor, axes: list[int]) -> Tensor:
