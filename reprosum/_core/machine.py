@@ -8,7 +8,9 @@ from typing import Any, TypeVar, cast
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import lower_builtin, register_jitable, type_callable
+from numba.extending import lower_builtin, overload, register_jitable, type_callable
+
+from reprosum._core.pipeline import CPU_OPTIONS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -18,6 +20,7 @@ PORTABLE_NAMES: set[str] = set()
 def portable(function: Function) -> Function:
     """Let compiled code on any target call this function, under the caller's options."""
     PORTABLE_NAMES.add(function.__qualname__)
+    overload(function, CPU_OPTIONS, strict=False, target="cpu")(lambda *_, **__: function)
     return cast(Function, register_jitable(function))
 
 

@@ -18,6 +18,7 @@ from numba.core import event
 from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 
+from reprosum._core.pipeline import CPU_OPTIONS
 from reprosum._jobs.sources import source_digest
 from reprosum.cpu.runtime import notice
 from reprosum.cpu.runtime.linking import linking_only
@@ -30,7 +31,7 @@ _OPTIONS = {
     "error_model": "numpy",
     "forceinline": True,
     "fastmath": False,
-    "no_cfunc_wrapper": True,
+    **CPU_OPTIONS,
     "no_cpython_wrapper": True,
 }
 
