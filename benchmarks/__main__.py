@@ -9,6 +9,7 @@ import reprosum as rs
 from benchmarks import (
     algebra,
     batches,
+    changing,
     distributed,
     everyday,
     gpu_costs,
@@ -25,7 +26,7 @@ from benchmarks import (
 
 
 def print_races(pattern: str) -> None:
-    modules = everyday, scatters, sums, products, algebra, moving
+    modules = changing, everyday, scatters, sums, products, algebra, moving
     cases = [case for each in modules for case in each.CASES if re.search(pattern, case.name)]
     runs = everyday.RUNS | distributed.RUNS | mode.RUNS | batches.RUNS | layouts.RUNS
     runs = {name: run for name, run in (runs | strategies.RUNS).items() if re.search(pattern, name)}

@@ -21,6 +21,7 @@ class Race:
     peers: dict[str, Call]
     check: Callable[[Any], None]  # raises if our result is wrong
     beside: dict[str, Call] = field(default_factory=dict)  # shown, but not raced
+    calls: int = 1  # that each runner makes
 
 
 @dataclass
@@ -110,4 +111,4 @@ def run(case: Case) -> None:
         ours, theirs = best_time(race.ours), min(peers[peer], best_time(race.peers[peer]))
         ours = min(ours, best_time(race.ours))
     others = "".join(f"; {name} {show(best_time(call))}" for name, call in race.beside.items())
-    print_row(case.name, ours, peer, theirs, case.target, others)
+    print_row(case.name, ours / race.calls, peer, theirs / race.calls, case.target, others)

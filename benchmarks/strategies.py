@@ -1,10 +1,8 @@
 """What each of the CPU's special strategies buys: one call with it, and with it turned off."""
 
-import contextlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -12,18 +10,17 @@ import torch
 import reprosum as rs
 import reprosum.torch as rt
 from benchmarks.harness import Call, best_time, draw, print_row, require_same_bits
+from reprosum._api import usual
 from reprosum._engine.accumulator import BufferedSums, Sums
-from reprosum._libraries.torch import planned
 from reprosum.cpu import elementwise
 from reprosum.cpu.accumulator import strategy as accumulator
 from reprosum.cpu.common import schedule
-from reprosum.cpu.matmul import attempt, levels, sliced, thin
-from reprosum.cpu.matmul import strategy as matmul
+from reprosum.cpu.matmul import direct, ladder, levels, retrying, sliced, thin
 from reprosum.cpu.runtime import pool
-from reprosum.cpu.scatter import dense, small
+from reprosum.cpu.scatter import dense
 from reprosum.cpu.scatter import strategy as scatter
 from reprosum.cpu.statistics import prefixes
-from reprosum.cpu.sums import ladder, passes, plain_rows
+from reprosum.cpu.sums import passes
 from reprosum.torch._mode import adam
 from reprosum.torch._ops import (
     attention,
@@ -34,11 +31,12 @@ from reprosum.torch._ops import (
     softmax,
     weighted,
 )
+from tests.routes import patched
 
 Patch = tuple[Any, str, Any]
 
 _NEVER = 1 << 62
-_BLAS: Patch = levels, "RIVALS_BLAS", False
+_BLAS: Patch = ladder, "RIVALS_BLAS", False
 _NOT_THIN: Patch = thin, "MIN_COLUMNS", _NEVER
 
 
@@ -65,10 +63,6 @@ def _reduction(function: Any, shape: tuple[int, ...], dtype: str = "f4", **optio
 def _after_torch() -> Call:
     x = torch.from_numpy(draw("normal", 10**6, "f4"))
     return lambda: rs.sum(x.neg())
-
-
-def _on_tensors(call: Any) -> Call:
-    return partial(call.func, *map(torch.from_numpy, call.args))
 
 
 def _in_mode(call: Call) -> Any:
@@ -138,7 +132,10 @@ def _gradients(x: Any) -> Any:
 
 # A strategy and its case: (how to build the call, the patch that turns it off, others for both).
 STRATEGIES: dict[str, tuple[Any, ...]] = {
-    "Short route: scatter 100 into 10": (partial(_scatter, 100, 10), (small, "MAX_TERMS", 0)),
+    "Usual arguments: dot of 1,000": (
+        lambda: partial(rs.dot, *draw("normal", (2, 1000), "f8")),
+        (usual, "product", lambda *_: None),
+    ),
     "Tables: scatter 1e7 into 1e5": (partial(_scatter, 10**7, 10**5), (dense, "NARROW", 0)),
     "Sorting by cell: scatter 1e5 x 64 into 1e4": (
         partial(_scatter, 10**5, 10**4, (64,)),
@@ -154,7 +151,7 @@ STRATEGIES: dict[str, tuple[Any, ...]] = {
     ),
     "The inexact flag: scatter 1e4 x 128 into 2,000": (
         partial(_scatter, 10**4, 2000, (128,)),
-        (plain_rows, "MAX_TERMS", 0),
+        (passes, "ARE_PLAIN_SUMS_TRIED", 0),
     ),
     "Pieces: sum of 3e7": (
         partial(_reduction, rs.sum, (3 * 10**7,)),
@@ -162,24 +159,24 @@ STRATEGIES: dict[str, tuple[Any, ...]] = {
     ),
     "Across outputs: sum 4096 x 4096, axis 0": (
         partial(_reduction, rs.sum, (4096, 4096), axis=0),
-        (passes, "_sums_across", lambda *_: False),
+        (passes, "MIN_COLUMNS", _NEVER),
     ),
     "Unstaged runs: sum of 1e7, fold=3": (
         partial(_reduction, rs.sum, (10**7,), "f8", fold=3),
-        (passes, "BLOCK", _NEVER),
+        (passes, "UNSTAGED_FROM", _NEVER),
     ),
     "Pieces: cumsum of 1e7": (
         partial(_reduction, rs.cumsum, (10**7,)),
-        (prefixes, "count_pieces", lambda *_: 1),
+        (prefixes, "MOST_PIECES", 1),
     ),
     "Direct products: matmul 1 x 2048 x 2048": (
         partial(_product, 1, 2048, 2048, "f4"),
-        (matmul, "DIRECT", matmul.DIRECT._make([0, 0, 0])),
+        (ladder, "DIRECT_USES", 0),
         _NOT_THIN,
     ),
     "Quick estimate: the same": (
         partial(_product, 1, 2048, 2048, "f4"),
-        (ladder, "QUICK_FROM", _NEVER),
+        (direct, "QUICK_FROM", _NEVER),
         _NOT_THIN,
     ),
     "Thin products: the same": (partial(_product, 1, 2048, 2048, "f4"), _NOT_THIN),
@@ -201,7 +198,7 @@ STRATEGIES: dict[str, tuple[Any, ...]] = {
     ),
     "Patterns: 512^3, two lower triangles": (
         _triangles,
-        (attempt.Attempt, "settle_by_pattern", lambda _: None),
+        (retrying, "LINES_A_RETRY", 0),
     ),
     "Magnitudes: a sharp softmax of 512^2 by its transpose": (
         _sharp,
@@ -214,10 +211,6 @@ STRATEGIES: dict[str, tuple[Any, ...]] = {
     "A float64 a cell: 8 gradients of 1e6": (
         partial(_reduction, _gradients, (8, 10**6)),
         (BufferedSums, "add", lambda self, x: self.sums.add(x)),
-    ),
-    "Replay: matmul 32 x 64 x 64 on tensors": (
-        lambda: _on_tensors(_product(32, 64, 64, "f4")),
-        (planned, "run", lambda function, given, options: function(*given, *options)),
     ),
     "One kernel: a first AdamW step of 1e6": (
         partial(_in_mode_on, _adam_step, (10**6,), (10**6,)),
@@ -255,17 +248,15 @@ STRATEGIES: dict[str, tuple[Any, ...]] = {
         partial(_in_mode_on, torch.conv2d, (16, 32, 32, 32), (32, 1, 3, 3), groups=32),
         (convolution, "_has_longer_rows", lambda *_: False),
     ),
-    "torch's threads: neg, then a sum of 1e6": (_after_torch, (pool, "_shared_count", lambda _: 1)),
+    "torch's threads: neg, then a sum of 1e6": (_after_torch, (pool, "PARALLEL", 0)),
 }
 
 
 def _race(name: str, build: Callable[[], Call], off: Patch, *shared: Patch) -> None:
     call = build()
-    with contextlib.ExitStack() as stack:
-        for patch in shared:
-            stack.enter_context(mock.patch.object(*patch))
+    with patched(*shared):
         wanted, ours = call(), best_time(call)
-        with mock.patch.object(*off), mock.patch.dict(planned.entries, clear=True):
+        with patched(off):
             require_same_bits(call(), wanted)
             without = best_time(call)
         print_row(name, min(ours, best_time(call)), "without", without, 0.9)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from reprosum._api import arguments, sparse
+from reprosum._api import arguments, sparse, usual
 from reprosum._libraries.choice import checked_once, library_of_all
 from reprosum._libraries.protocol import Library
 
@@ -75,6 +75,9 @@ def dot(x: Any, y: Any, *, dtype: Any = None, fold: int | None = None) -> Any:
     >>> float(reprosum.dot([1e200, 1.0, 1e200], [1e200, 3.0, -1e200]))
     3.0
     """
+    is_plain = dtype is fold is None and getattr(x, "ndim", 0) == getattr(y, "ndim", 0) == 1
+    if is_plain and (found := usual.product(x, y)) is not None:
+        return found
     library, given = library_of_all({"x": x, "y": y}, is_lazy=True)
     if given["x"].ndim != 1 or given["y"].ndim != 1:
         raise _misfit(given, "dot takes 1-D arrays; matmul takes others")
@@ -96,6 +99,8 @@ def matmul(a: Any, b: Any, *, dtype: Any = None) -> Any:
     >>> reprosum.matmul([[1e16, 1.0, -1e16]], np.ones((3, 2)))
     array([[1., 1.]])
     """
+    if dtype is None and (found := usual.product(a, b)) is not None:
+        return found
     if sparse.is_sparse(a) or sparse.is_sparse(b):
         return sparse.product(matmul, a, b, dtype)
     return checked_once(_matmul, (a, b), dtype)
@@ -122,4 +127,5 @@ def linear(x: Any, weight: Any, bias: Any = None) -> Any:
     >>> reprosum.linear([1e16, 1.0], [[1.0, 1.0]], [-1e16])
     array([1.])
     """
-    return checked_once(_linear, (x, weight, bias))
+    found = usual.linear(x, weight, bias)
+    return checked_once(_linear, (x, weight, bias)) if found is None else found

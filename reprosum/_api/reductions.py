@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from reprosum._api import arguments, selections, sparse
+from reprosum._api import arguments, selections, sparse, usual
 from reprosum._api.arguments import Axis
 from reprosum._jobs.kinds import MEANS, Reduce
 from reprosum._libraries import ndarrays
 from reprosum._libraries.choice import checked_once, lazy_library_of, library_of
+
+_SUM = Reduce.SUM  # an enum's member is slow to look up
 
 
 def _reduce(x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, fold: Any, kind: Reduce) -> Any:
@@ -91,8 +93,9 @@ def sum(
     99.0
     """
     keep = keepdims or keepdim
-    if where is initial is out is None and hasattr(x, "__array__") and not sparse.is_sparse(x):
-        return checked_once(_reduce, (x,), axis, dim, keep, dtype, fold, Reduce.SUM)
+    is_plain = dtype is fold is where is initial is out is None
+    if is_plain and (found := usual.reduce(x, axis, dim, keep, _SUM)) is not None:
+        return found
     return _sum(x, axis, dim, keep, dtype, fold, Reduce.SUM, where, initial, out)
 
 
@@ -138,9 +141,13 @@ def mean(
     >>> float(reprosum.mean([1e308, 1e308]))
     1e+308
     """
-    return selections.reduced(
-        _reduce, x, axis, dim, keepdims or keepdim, dtype, (None, Reduce.MEAN), where, out
-    )
+    keep, kind = keepdims or keepdim, Reduce.MEAN
+    if (
+        dtype is where is out is None
+        and (found := usual.reduce(x, axis, dim, keep, kind)) is not None
+    ):
+        return found
+    return selections.reduced(_reduce, x, axis, dim, keep, dtype, (None, kind), where, out)
 
 
 def nanmean(

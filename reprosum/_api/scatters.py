@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from reprosum._api import arguments
+from reprosum._api import arguments, usual
 from reprosum._api.cells import Rows
 from reprosum._jobs.kinds import Call, Reduce
 from reprosum._jobs.scatter import Scatter
@@ -113,6 +113,8 @@ def scatter_add(input: Any, dim: int, index: Any, src: Any, *, fold: int | None 
     >>> reprosum.scatter_add(np.zeros(2), 0, [0, 0, 0], np.array([1e16, 1, -1e16]))
     array([1., 0.])
     """
+    if fold is None and (found := usual.add(input, dim, index, src, Call.SCATTER_ADD)) is not None:
+        return found
     return checked_once(_add, (input, index, src), Call.SCATTER_ADD, False, dim, 1, fold)
 
 
@@ -143,6 +145,9 @@ def index_add(
     array([[1., 1.],
            [2., 2.]])
     """
+    is_plain = _are_defaults(0, alpha, fold)
+    if is_plain and (found := usual.add(input, dim, index, source, Call.INDEX_ADD)) is not None:
+        return found
     return checked_once(_add, (input, index, source), Call.INDEX_ADD, False, dim, alpha, fold)
 
 
@@ -233,6 +238,9 @@ def scatter(
     >>> reprosum.scatter([1.0, 2.0, 4.0], [2, 0, 2], reduce="mean")
     array([2. , 0. , 2.5])
     """
+    is_plain = dtype is fold is axis is None
+    if is_plain and (found := usual.scatter(src, index, dim, dim_size, reduce)) is not None:
+        return found
     is_extreme = isinstance(reduce, str) and reduce in ("min", "max")
     if is_extreme or _dimensions(index) > 1:
         return _by_rows(src, index, dim, dim_size, reduce, dtype, fold, axis)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from reprosum._api import arguments, selections
+from reprosum._api import arguments, selections, usual
 from reprosum._api.arguments import Axis
 from reprosum._engine.statistics import DDOF_BITS
 from reprosum._jobs.kinds import Reduce
@@ -34,6 +34,8 @@ def cumsum(x: Any, axis: int | None = None, *, dtype: Any = None, dim: int | Non
 def _moment(
     x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, kind: Reduce, ddof: float
 ) -> Any:
+    if dtype is None and (found := usual.reduce(x, axis, dim, keep, kind, ddof)) is not None:
+        return found
     library = lazy_library_of(x)
     x = library.operand(x, "x")
     axes, shape = arguments.reduction(library, x, axis, dim, keep)
@@ -45,7 +47,7 @@ def _moment(
 def _ddof(x: Any, ddof: Any, correction: Any) -> float:
     name, ddof = arguments.either("ddof", ddof, "correction", correction)
     if ddof is None:
-        ddof = library_of(x).default_ddof
+        return float(library_of(x).default_ddof)
     if not isinstance(ddof, (int, float, numbers.Real)):
         raise TypeError(f"{name} must be a real number, but is {ddof!r}")
     if not (abs(float(ddof)) <= _MAX_DDOF and float(ddof) * 2**DDOF_BITS % 1 == 0):

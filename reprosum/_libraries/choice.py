@@ -5,12 +5,28 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from reprosum._libraries import numpy
 from reprosum._libraries.ndarrays import is_cupy, is_dask
 from reprosum._libraries.protocol import Library
 
 # By the names that accumulators' pickles store, which must stay.
 _ADAPTERS = {"numpy": "numpy", "torch": "torch.adapter", "cupy": "cupy"}
+
+# The libraries whose own arrays have been met, by the arrays' types.
+_met: dict[type, Library] = {np.ndarray: numpy.LIBRARY}
+
+
+def usual_library(x: Any) -> Library | None:
+    """Return x's library if x holds floats on the CPU in the usual way, and so needs no checks."""
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_dynamo_compiling():
+        return None
+    library = _met.get(type(x))
+    if library is None and torch is not None and type(x) in (torch.Tensor, torch.nn.Parameter):
+        library = _met[type(x)] = library_of(x)
+    return library if library is not None and library.is_usual(x) else None
 
 
 def is_tensor(x: Any) -> bool:

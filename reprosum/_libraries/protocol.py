@@ -52,6 +52,18 @@ class Library(Protocol):
     def empty_on(self, device: str) -> Any:
         """Return an empty array on a device of that name."""
 
+    def is_usual(self, x: Any) -> bool:
+        """Say whether one of the library's own arrays is dense, real, floating and on the CPU."""
+        return False
+
+    def is_like(self, x: Any, usual: Any) -> bool:
+        """Say whether x is such an array too, with the other's dtype."""
+        return type(x) is type(usual) and x.dtype == usual.dtype
+
+    def is_usual_index(self, x: Any) -> bool:
+        """Say whether x is such an array, but of integers."""
+        return False
+
     def view_of(self, x: Any, name: str) -> AnyArray:
         """Return an operand as the engine sees it."""
         return x
@@ -116,6 +128,13 @@ class Library(Protocol):
 
     def matmul(self, a: Any, b: Any, bias: Any, dtype: Any, fold: int) -> Any:
         return matmul.matmul(a, b, bias, dtype, fold)
+
+    def usual_product(self, a: Any, b: Any, shape: Axes) -> Any:
+        """Return the product of usual arrays of one dtype, or None. A factor may be a vector.
+
+        Nothing is empty, and if there is a batch, both factors have it.
+        """
+        return None
 
     def scatter(self, job: Scatter, input: Any, src: Any, index: Any, dtype: Any) -> Any:
         return self.from_view(scatters.scatter(job, input, src, index, dtype))

@@ -10,8 +10,11 @@ from reprosum._jobs.scatter import Scatter
 from reprosum._libraries import ndarrays
 from reprosum._libraries.protocol import Axes, Library
 from reprosum._libraries.torch import in_place, matmul, reductions, scatters, statistics, tensors
+from reprosum._libraries.torch.registry import PLAIN_TYPES
 
 _PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
+_FLOATS = frozenset([torch.float16, torch.bfloat16, torch.float32, torch.float64])
+_INDICES = frozenset([torch.int32, torch.int64])
 
 
 class Torch(Library):
@@ -21,6 +24,21 @@ class Torch(Library):
     operand, index = staticmethod(tensors.operand), staticmethod(tensors.index)
     kind_of, named_dtype = staticmethod(tensors.kind_of), staticmethod(tensors.named_dtype)
     from_view, promote = staticmethod(tensors.from_view), staticmethod(torch.promote_types)
+
+    def is_usual(self, x: Tensor) -> bool:
+        return x.dtype in _FLOATS and x.is_cpu and x.layout is torch.strided and not x.is_nested
+
+    def is_like(self, x: Any, usual: Tensor) -> bool:
+        return type(x) in PLAIN_TYPES and x.dtype is usual.dtype and self.is_usual(x)
+
+    def is_usual_index(self, x: Any) -> bool:
+        is_dense = type(x) is Tensor and x.layout is torch.strided and not x.is_nested
+        return is_dense and x.is_cpu and x.dtype in _INDICES
+
+    def usual_product(self, a: Tensor, b: Tensor, shape: Axes) -> Tensor | None:
+        if a.ndim > 1 < b.ndim:
+            return matmul.matmul(a, b, None, a.dtype, 0)
+        return matmul.of_vectors(a, b, shape)
 
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return x.to(dtype)

@@ -22,7 +22,7 @@ def multiply(
         turned = None if bias is None else np.atleast_2d(bias).mT
         out[...] = multiply(b.mT, a.mT, turned, out.mT.shape, dtype, fold).mT
         return out
-    if is_large and size * a.shape[-1] >= levels.LOOK_AHEAD_FROM and not fold:
+    if size * a.shape[-1] >= levels.LOOK_AHEAD_FROM and not fold:
         given = levels.Operands.of(a, b, bias, out)
         if (level := levels.level_foreseen(given)) is not None:
             if levels.attempt(given := given.laid_out(), level):
