@@ -17,7 +17,7 @@ from reprosum.cpu.accumulator import strategy as accumulator
 from reprosum.cpu.common import schedule
 from reprosum.cpu.matmul import direct, ladder, levels, retrying, sliced, thin
 from reprosum.cpu.runtime import pool
-from reprosum.cpu.scatter import dense
+from reprosum.cpu.scatter import dense, few
 from reprosum.cpu.scatter import strategy as scatter
 from reprosum.cpu.statistics import prefixes
 from reprosum.cpu.sums import passes
@@ -147,7 +147,7 @@ STRATEGIES: dict[str, tuple[Any, ...]] = {
     ),
     "A hash of cells: 1,000 into 1e7 in place": (
         _few_in_place,
-        (scatter, "_update_few", lambda *_: False),
+        (few, "MAX_TERMS", 0),
     ),
     "The inexact flag: scatter 1e4 x 128 into 2,000": (
         partial(_scatter, 10**4, 2000, (128,)),

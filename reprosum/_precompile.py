@@ -20,8 +20,10 @@ from reprosum._core.encoding import Encoding
 from reprosum._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from reprosum._jobs.dtypes import encoding_of
 from reprosum.cpu import elementwise
+from reprosum.cpu.common.layout import SHORT_POSITIONS
 from reprosum.cpu.runtime import notice
 from reprosum.cpu.runtime.jit import Kernel
+from reprosum.cpu.runtime.views import decoded
 
 Job = tuple[str, Any]  # a kernel as "module:name" and its key, or "formula" or "bracket" and which
 
@@ -47,7 +49,7 @@ def jobs(halves: Iterable[str] = ()) -> list[Job]:
     """List the variants for int64 indices, float32, float64 and these 16-bit types."""
     floats = [Encoding("f", *each) for each in (FLOAT32, FLOAT64, *map(HALVES.__getitem__, halves))]
     choices: dict[str, list[Any]] = dict.fromkeys(("source", "factor", "result"), floats)
-    choices.update(index=_INTEGERS[:1], position=[np.dtype(np.uint32), np.dtype(np.int64)])
+    choices.update(index=_INTEGERS[:1], position=[decoded(SHORT_POSITIONS)])
     found: list[Job] = []
     for name, each in kernels().items():
         keys = itertools.product(*(choices[slot] for slot in each.slots))

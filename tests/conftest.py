@@ -1,4 +1,3 @@
-import collections
 import gc
 import re
 
@@ -6,14 +5,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import reprosum as rs
-from reprosum.cpu.matmul import attempt, levels, thin
-from reprosum.cpu.runtime import pool, tiers
-from reprosum.cpu.scatter import dense, grouping, small, table_pass
-from reprosum.cpu.scatter import strategy as scatters
-from reprosum.cpu.statistics import moments, prefixes
-from reprosum.cpu.sums import passes
+from reprosum.cpu.runtime import tiers
 from tests.backends import BACKENDS, open_backend
-from tests.routes import EAGER_THREADS, MULTIPLIERS, STRATEGIES
+from tests.routes import EAGER_THREADS, MULTIPLIERS, STRATEGIES, Ran, patched
 
 # No deadline: an example may compile a kernel.
 settings.register_profile(
@@ -57,8 +51,6 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def two_threads():
     rs.set_num_threads(2)
-    for forget in pool.on_change:  # a plan from another test would go round this one's patches
-        forget()
 
 
 @pytest.fixture(params=BACKENDS)
@@ -68,54 +60,26 @@ def backend(request):
 
 
 @pytest.fixture
-def eager_threads(monkeypatch):
+def eager_threads():
     """Make arrays that the oracle can manage split into tasks as large ones do."""
-    for patch in EAGER_THREADS:
-        monkeypatch.setattr(*patch)
+    with patched(*EAGER_THREADS):
+        yield
 
 
 @pytest.fixture
 def ran(monkeypatch):
-    """Count the calls of each pass, by name."""
-    counts = collections.Counter()
-
-    def watch(module, name):
-        function = getattr(module, name)
-
-        def counted(*arguments):
-            result = function(*arguments)
-            declined = result is None and module in (small, table_pass)
-            counts[name] += not declined
-            return result
-
-        monkeypatch.setattr(module, name, counted)
-
-    for name in "estimate_sums", "resolve_open", "fold_sums":
-        watch(passes, name)
-    watch(table_pass, "scatter_into_tables")
-    watch(grouping, "group_rows")
-    watch(scatters, "_update_named_cells")
-    watch(dense, "_scatter_flattened")
-    watch(small, "scatter")
-    watch(attempt.Attempt, "retry_with")
-    watch(levels, "_redo")
-    watch(thin, "_multiply_share")
-    watch(moments, "resolve_moments")
-    watch(prefixes, "resolve_prefixes")
-    return counts
+    return Ran(monkeypatch)
 
 
 @pytest.fixture(params=STRATEGIES)
-def strategy(request, monkeypatch):
+def strategy(request):
     """Force each way of scattering in turn."""
-    for patch in STRATEGIES[request.param]:
-        monkeypatch.setattr(*patch)
-    return request.param
+    with patched(*STRATEGIES[request.param]):
+        yield request.param
 
 
 @pytest.fixture(params=MULTIPLIERS)
-def multiplier(request, monkeypatch):
+def multiplier(request):
     """Force each way of multiplying matrices in turn."""
-    for patch in MULTIPLIERS[request.param]:
-        monkeypatch.setattr(*patch)
-    return request.param
+    with patched(*MULTIPLIERS[request.param]):
+        yield request.param

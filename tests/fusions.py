@@ -9,7 +9,6 @@ import torch
 from torch.nn import functional
 
 import reprosum.torch as rt
-from reprosum._libraries.torch import planned
 from reprosum.cpu import elementwise
 from reprosum.torch._ops import (
     attention,
@@ -55,14 +54,12 @@ _SMALL_BLOCKS = [
 @contextlib.contextmanager
 def fusing(is_on):
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(planned.entries, clear=True))
         for threshold in _THRESHOLDS:
             stack.enter_context(mock.patch.object(*threshold, 1 if is_on else math.inf))
         for patch in _SMALL_BLOCKS:
             stack.enter_context(mock.patch.object(*patch))
         stack.enter_context(mock.patch.object(updates, "SPARSE_RATIO", 0.01 if is_on else math.inf))
         if not is_on:
-            stack.enter_context(mock.patch.object(planned, "CALLS_BEFORE_PLANNING", math.inf))
             stack.enter_context(mock.patch.object(lstm_cell, "try_fused", lambda *_: None))
             stack.enter_context(mock.patch.object(losses, "_is_plain_mean", lambda *_: False))
         yield
@@ -264,10 +261,10 @@ def _results(function, operands, upstream):
 
 
 def check(rng, family, dtype, kinds):
-    """Compare the two forms on tame data until they are replayed, and then on each kind."""
+    """Compare the two forms on tame data, and then on each kind."""
     function, shapes = FAMILIES[family](rng)
     cases = []
-    for kind in ["normal"] * (planned.CALLS_BEFORE_PLANNING + 1) + list(kinds):
+    for kind in ["normal", *kinds]:
         # One hard operand among tame ones less often drowns the rest in NaN.
         each = [pick(rng, [kind, "normal"]) for _ in range(len(shapes) + 1)]
         each[rng.integers(len(each))] = kind

@@ -9,7 +9,7 @@ from reprosum.cpu.common import schedule
 from reprosum.cpu.matmul import attempts, direct, ladder, levels, retrying, sliced, thin
 from reprosum.cpu.runtime import teams, tiers
 from reprosum.cpu.runtime.shared import Setting
-from reprosum.cpu.scatter import dense, grouping, table_pass
+from reprosum.cpu.scatter import dense, few, grouping, table_pass
 from reprosum.cpu.scatter import strategy as scatters
 from reprosum.cpu.statistics import moments, prefixes
 from reprosum.cpu.sums import exact, passes
@@ -17,15 +17,17 @@ from reprosum.cpu.sums import exact, passes
 EAGER_THREADS = [(teams, "MIN_TASK", 8), (schedule, "MIN_PIECE", 2)]
 NO_SPECIAL_KERNELS = tiers, "ARE_ALLOWED", 0
 
+_NOT_FEW = few, "MAX_TERMS", 0
 STRATEGIES = {
     "chosen": [],
-    "tables": [(dense, "NARROW", 10**9)],
+    "tables": [_NOT_FEW, (dense, "NARROW", 10**9)],
     "sorted": [
+        _NOT_FEW,
         (table_pass, "ALLOWANCE", -(2**50)),
         (scatters, "FLAT_TERMS", 64),
         (dense, "FEW_TERMS", 0),
     ],
-    "sparse": [(scatters, "SPARSE_FROM", 0), (scatters, "SPARSE_RATIO", 0)],
+    "sparse": [_NOT_FEW, (scatters, "SPARSE_FROM", 0), (scatters, "SPARSE_RATIO", 0)],
 }
 
 _NOT_THIN = thin, "MIN_COLUMNS", 2**62

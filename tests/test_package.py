@@ -63,7 +63,10 @@ reprosum.sum([1.0])
 print([name for name in ("torch", "numba.cuda", "ml_dtypes") if name in sys.modules])
 print(sorted(k.function.__name__ for k in gc.get_objects() if isinstance(k, Kernel) and k))
 """
-    assert run_python(code).splitlines() == ["[]", "['finish_tile', 'sum_runs']"]
+    assert run_python(code).splitlines() == [
+        "[]",
+        "['_reduce', 'estimate_sums', 'finish_tile', 'sum_runs']",
+    ]
 
 
 def test_the_first_use_of_torch_can_be_inside_compile():

@@ -11,7 +11,7 @@ from reprosum._jobs.kinds import MEANS, Reduce
 from reprosum._libraries import ndarrays
 from reprosum._libraries.choice import checked_once, lazy_library_of, library_of
 
-_SUM = Reduce.SUM  # an enum's member is slow to look up
+_SUM, _MEAN = Reduce.SUM, Reduce.MEAN  # members are slow to look up
 
 
 def _reduce(x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, fold: Any, kind: Reduce) -> Any:
@@ -141,7 +141,7 @@ def mean(
     >>> float(reprosum.mean([1e308, 1e308]))
     1e+308
     """
-    keep, kind = keepdims or keepdim, Reduce.MEAN
+    keep, kind = keepdims or keepdim, _MEAN
     if (
         dtype is where is out is None
         and (found := usual.reduce(x, axis, dim, keep, kind)) is not None

@@ -8,7 +8,6 @@ from reprosum._jobs.kinds import Call, Reduce
 from reprosum._jobs.scatter import Scatter
 from reprosum._libraries import portable
 from reprosum._libraries.choice import (
-    add_few_rows,
     checked_once,
     is_tensor,
     lazy_library_of,
@@ -121,7 +120,7 @@ def scatter_add(input: Any, dim: int, index: Any, src: Any, *, fold: int | None 
 def scatter_add_(input: Any, dim: int, index: Any, src: Any, *, fold: int | None = None) -> Any:
     """Do `scatter_add` in place, and return `input`. After an error it is unchanged."""
     is_flat = getattr(input, "ndim", 0) == 1
-    if is_flat and _are_defaults(dim, 1, fold) and add_few_rows(input, index, src):
+    if is_flat and _are_defaults(dim, 1, fold) and usual.add_few_rows(input, index, src):
         return input
     return updated_once(_add, (input, index, src), Call.SCATTER_ADD, True, dim, 1, fold)
 
@@ -155,7 +154,7 @@ def index_add_(
     input: Any, dim: int, index: Any, source: Any, *, alpha: complex = 1, fold: int | None = None
 ) -> Any:
     """Do `index_add` in place, and return `input`. After an error it is unchanged."""
-    if _are_defaults(dim, alpha, fold) and add_few_rows(input, index, source):
+    if _are_defaults(dim, alpha, fold) and usual.add_few_rows(input, index, source):
         return input
     return updated_once(_add, (input, index, source), Call.INDEX_ADD, True, dim, alpha, fold)
 
@@ -288,6 +287,8 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
     >>> reprosum.bincount([0, 2, 2], [0.5, 1.0, 2.0])
     array([0.5, 0. , 3. ])
     """
+    if (found := usual.bincount(x, weights, minlength)) is not None:
+        return found
     library = lazy_library_of(weights if is_tensor(weights) or is_cupy(weights) else x, weights)
     x, weights = library.bincount_operands(x, weights)
     minlength = arguments.size(minlength, "minlength")

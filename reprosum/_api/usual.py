@@ -1,80 +1,133 @@
 """Calls on floats on the CPU with the usual arguments, for which most checks have nothing to do.
 
-Each function goes on to the library's same method as the full checks would. It returns None if
-anything is unusual or wrong, and those checks then take over.
+Each function hands the engine what the full checks would, by way of the library if a gradient is
+needed. It returns None if anything is unusual or wrong, and those checks then take over.
 """
 
+import functools
 from typing import Any
 
 from reprosum._api import arguments
 from reprosum._api.arguments import Axis
+from reprosum._engine import matmul, reductions, scatters, statistics
 from reprosum._jobs.kinds import Call, Reduce
 from reprosum._jobs.scatter import Scatter
-from reprosum._libraries.choice import usual_library
+from reprosum._libraries.choice import usual_views
+from reprosum.cpu import backend as cpu
 
 _ALL_AXES = [tuple(range(ndim)) for ndim in range(65)]
 _KINDS = {"sum": Reduce.SUM, "add": Reduce.SUM, "mean": Reduce.MEAN}
-_SCATTER, _INDEX_ADD = Call.SCATTER, Call.INDEX_ADD
+_SCATTER, _INDEX_ADD, _BINCOUNT = Call.SCATTER, Call.INDEX_ADD, Call.BINCOUNT
+_plain_job = functools.cache(Scatter)
 
 
 def reduce(x: Any, axis: Axis, dim: Axis, keep: bool, kind: Reduce, ddof: Any = None) -> Any:
     """With a ddof, the kind is a moment."""
-    if (library := usual_library(x)) is None:
+    if (found := usual_views(x)) is None:
         return None
-    ndim, shape = x.ndim, None
+    library, needs_grad, (view,) = found
+    ndim, shape = view.ndim, None
     if keep or dim is not None or not (axis is None or (type(axis) is int and 0 <= axis < ndim)):
-        axes, shape = arguments.reduction(library, x, axis, dim, keep)
+        axes, shape = arguments.reduction(library, view, axis, dim, keep)
     else:
         axes = _ALL_AXES[ndim] if axis is None else (axis,)
+    if needs_grad:
+        method, last = (library.reduce, 0) if ddof is None else (library.moment, ddof)
+        return library.shaped(method(x, axes, x.dtype, kind, last), shape)
     if ddof is None:
-        return library.shaped(library.reduce(x, axes, x.dtype, kind, 0), shape)
-    return library.shaped(library.moment(x, axes, x.dtype, kind, ddof), shape)
+        out = reductions.reduce(view, axes, view.dtype, kind)
+    else:
+        out = statistics.moment(view, axes, view.dtype, kind, ddof)
+    return library.from_view(out if shape is None else out.reshape(shape))
 
 
 def product(a: Any, b: Any) -> Any:
-    if (library := usual_library(a)) is None or not library.is_like(b, a):
+    if (found := usual_views(a, b)) is None:
         return None
-    ours, theirs = a.shape, b.shape
+    library, needs_grad, (left, right) = found
+    ours, theirs, dtype = left.shape, right.shape, left.dtype
     if len(theirs) == 1 and 0 < len(ours) <= 2 and ours[-1] == theirs[0]:
         shape = ours[:-1]
     elif len(theirs) > 1 and ours and ours[:-2] == theirs[:-2] and ours[-1] == theirs[-2]:
-        shape = (*ours[:-1], theirs[-1])
+        shape = ours[:-1] + theirs[-1:]
     else:
         return None
-    return None if 0 in ours or 0 in theirs else library.usual_product(a, b, shape)
+    if right.dtype is not dtype or not (left.size and right.size):
+        return None
+    if needs_grad:
+        return library.matmul(a, b, None, a.dtype, 0) if len(ours) > 1 < len(theirs) else None
+    return library.from_view(cpu.multiply(left, right, None, shape, dtype, 0))
 
 
 def linear(x: Any, weight: Any, bias: Any) -> Any:
-    if (library := usual_library(x)) is None or not library.is_like(weight, x):
+    if (found := usual_views(x, weight) if bias is None else usual_views(x, weight, bias)) is None:
         return None
-    ours, theirs = x.shape, weight.shape
-    if len(ours) < 2 or len(theirs) != 2 or ours[-1] != theirs[1]:
+    library, needs_grad, (left, right, *added) = found
+    if not (left.ndim > 1 and right.ndim == 2 and left.shape[-1] == right.shape[1]):
         return None
-    if bias is not None and not (library.is_like(bias, x) and bias.shape == theirs[:1]):
+    dtype, addend = left.dtype, added[0] if added else None
+    if right.dtype is not dtype or (
+        added and (addend.dtype, addend.shape) != (dtype, (len(right),))
+    ):
         return None
-    return library.matmul(x, weight.mT, bias, x.dtype, 0)
+    if needs_grad:
+        return library.matmul(x, weight.mT, bias, x.dtype, 0)
+    return library.from_view(matmul.matmul(left, right.T, addend, dtype))
 
 
 def add(input: Any, dim: Any, index: Any, src: Any, call: Call) -> Any:
-    if (library := usual_library(src)) is None or not library.is_like(input, src):
+    if type(dim) is not int or (found := usual_views(src, input, index)) is None:
         return None
-    if not (type(dim) is int and library.is_usual_index(index)):
+    library, needs_grad, (terms, base, entries) = found
+    ours, theirs, dtype = terms.shape, base.shape, terms.dtype
+    if base.dtype is not dtype or entries.dtype.kind not in "iu" or not 0 <= dim < len(ours):
         return None
-    ours, theirs = src.shape, input.shape
-    if not 0 <= dim < len(ours) == len(theirs) or ours[dim + 1 :] != theirs[dim + 1 :]:
+    if len(ours) != len(theirs) or ours[dim + 1 :] != theirs[dim + 1 :]:
         return None
-    wanted = (ours[dim],) if call == _INDEX_ADD else ours
-    if index.shape != wanted or (dim and ours[:dim] != theirs[:dim]):
+    if entries.shape != ((ours[dim],) if call is _INDEX_ADD else ours):
         return None
-    return library.scatter(Scatter(call, dim), input, src, index, src.dtype)
+    if dim and ours[:dim] != theirs[:dim]:
+        return None
+    if needs_grad:
+        return library.scatter(_plain_job(call, dim), input, src, index, src.dtype)
+    return library.from_view(scatters.scatter(_plain_job(call, dim), base, terms, entries, dtype))
+
+
+def add_few_rows(target: Any, index: Any, src: Any, alpha: float = 1.0) -> bool:
+    """Say whether a small index_add_ along the first axis is done."""
+    if (found := usual_views(target, src, index)) is None:
+        return False
+    library, needs_grad, views = found
+    if needs_grad or not (library.is_writable(target) and cpu.add_rows(*views, alpha)):
+        return False
+    library.note_written(target)
+    return True
 
 
 def scatter(src: Any, index: Any, dim: Any, size: Any, reduce: Any) -> Any:
-    library, kind = usual_library(src), _KINDS.get(reduce) if type(reduce) is str else None
-    if library is None or kind is None or not library.is_usual_index(index):
+    kind = _KINDS.get(reduce) if type(reduce) is str and type(dim) is int else None
+    if kind is None or not (size is None or (type(size) is int and size >= 0)):
         return None
-    if not (type(dim) is int and (size is None or (type(size) is int and size >= 0))):
+    return _by_rows(Scatter(_SCATTER, dim, size, 1, kind), src, index)
+
+
+def bincount(x: Any, weights: Any, least: Any) -> Any:
+    if type(least) is not int or least < 0 or getattr(weights, "ndim", 0) != 1:
         return None
-    if not 0 <= dim < src.ndim or index.shape != (src.shape[dim],):
+    return _by_rows(Scatter(_BINCOUNT, 0, least), weights, x)
+
+
+def _by_rows(job: Scatter, src: Any, index: Any) -> Any:
+    if (found := usual_views(src, index)) is None:
         return None
-    return library.scatter(Scatter(_SCATTER, dim, size, 1, kind), None, src, index, src.dtype)
+    (library, needs_grad, (terms, entries)), dim = found, job.dim
+    if not 0 <= dim < terms.ndim or entries.shape != (terms.shape[dim],):
+        return None
+    if entries.dtype.kind not in "iu":
+        return None
+    dtype = library.bincount_dtype(src) if job.call is _BINCOUNT else src.dtype
+    if needs_grad:
+        return library.scatter(job, None, src, index, dtype)
+    return library.from_view(
+        scatters.scatter(job, None, terms, entries, library.engine_dtype(dtype))
+    )

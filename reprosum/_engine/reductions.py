@@ -1,7 +1,5 @@
 """Sums and means over any axes of any strided array, reduced to real ones."""
 
-import math
-
 import numpy as np
 
 from reprosum._core.encoding import NanRule
@@ -47,6 +45,12 @@ def reduce(
     its own. A sum that skips NaN has neither a divisor nor an alpha.
     """
     backend, mean, skip_nan = backend_of(x), kind in MEANS, kind in SKIP_NAN
+    if mean:
+        divisor, shape = 1, x.shape
+        for axis in axes:
+            divisor *= shape[axis]
+    if dtype.kind in "fV" and not skip_nan:
+        return backend.reduce_real(x, None, axes, dtype, divisor, alpha, fold)
     if is_integral(dtype):
         return backend.reduce_integers(x, axes, dtype)
     if dtype.kind == "c" and x.dtype.kind != "c":
@@ -57,8 +61,6 @@ def reduce(
         return from_parts(dtype, real, _reduce_part(x.imag, -1, axes, real.dtype, mean, fold))
     if skip_nan and not is_integral(x.dtype):
         return _reduce_part(x, 0, axes, dtype, mean, fold)
-    if mean:
-        divisor = math.prod([x.shape[axis] for axis in axes])
     if dtype.kind != "c":
         return backend.reduce_real(x, None, axes, dtype, divisor, alpha, fold)
     divisor = divisor if divisor is None or type(divisor) is int else divisor[..., None]

@@ -1,8 +1,8 @@
 """Sizes a scatter, trims its operands to what the index uses, and reports a bad index."""
 
-import math
+import functools
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -11,17 +11,28 @@ from reprosum._jobs.dtypes import AnyArray, DType
 from reprosum._jobs.kinds import Call
 from reprosum._jobs.scatter import BadIndex, BadOffsets, Scatter, without_repeats
 
+_SCATTER_ADD, _SEGMENT_CSR = Call.SCATTER_ADD, Call.SEGMENT_CSR  # members are slow to look up
+
+
+@functools.cache
+def _line(ndim: int, dim: int) -> tuple[Any, ...]:
+    return tuple(slice(None) if axis == dim else 0 for axis in range(ndim))
+
 
 def _trimmed(job: Scatter, source: AnyArray, index: AnyArray) -> tuple[AnyArray, AnyArray]:
     """scatter_add's index may be smaller than its source, or be a 1-D one expanded."""
-    if job.call != Call.SCATTER_ADD:
+    if job.call != _SCATTER_ADD:
         return source, index
     if index.size == 0:
         return source[(slice(0),) * source.ndim].reshape((0,) * (job.dim + 1)), index.reshape(0)
     if index.shape != source.shape:
         source = source[tuple(map(slice, index.shape))]
-    if index.ndim > 1 and math.prod(distinct := without_repeats(index).shape) == distinct[job.dim]:
-        index = index[tuple(slice(None) if axis == job.dim else 0 for axis in range(index.ndim))]
+    if (ndim := index.ndim) > 1:
+        shape, strides, dim = index.shape, index.strides, job.dim
+        for axis in range(ndim):
+            if strides[axis] and axis != dim and shape[axis] > 1:
+                return source, index
+        index = index[_line(ndim, dim)]
     return source, index
 
 
@@ -67,7 +78,7 @@ def _segment(job: Scatter, source: AnyArray, indptr: AnyArray, dtype: DType) -> 
 def scatter(
     job: Scatter, base: AnyArray | None, source: AnyArray, index: AnyArray, dtype: DType
 ) -> AnyArray:
-    if job.call == Call.SEGMENT_CSR:
+    if job.call == _SEGMENT_CSR:
         return _segment(job, source, index, dtype)
     cells = _cells(job, index) if base is None else base.shape[job.dim]
     try:

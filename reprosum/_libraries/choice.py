@@ -2,7 +2,7 @@
 
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,19 +14,28 @@ from reprosum._libraries.protocol import Library
 # By the names that accumulators' pickles store, which must stay.
 _ADAPTERS = {"numpy": "numpy", "torch": "torch.adapter", "cupy": "cupy"}
 
+_FLOATS = frozenset(map(np.dtype, ("f2", "f4", "f8")))
 # The libraries whose own arrays have been met, by the arrays' types.
 _met: dict[type, Library] = {np.ndarray: numpy.LIBRARY}
 
 
-def usual_library(x: Any) -> Library | None:
-    """Return x's library if x holds floats on the CPU in the usual way, and so needs no checks."""
+def usual_views(*operands: Any) -> tuple[Library, bool, Sequence[Any]] | None:
+    """Return the operands' library, whether a gradient is needed, and their views in NumPy.
+
+    That is only for dense arrays of one library on the CPU, of which the first holds real floats.
+    """
     torch = sys.modules.get("torch")
     if torch is not None and torch.compiler.is_dynamo_compiling():
         return None
-    library = _met.get(type(x))
-    if library is None and torch is not None and type(x) in (torch.Tensor, torch.nn.Parameter):
-        library = _met[type(x)] = library_of(x)
-    return library if library is not None and library.is_usual(x) else None
+    kind = type(operands[0])
+    if kind is not np.ndarray:
+        if kind not in _met and torch is not None and kind in (torch.Tensor, torch.nn.Parameter):
+            _met[kind] = library_of(operands[0])
+        return _met[kind].usual_views(operands) if kind in _met else None
+    for x in operands:
+        if type(x) is not kind:
+            return None
+    return (numpy.LIBRARY, False, operands) if operands[0].dtype in _FLOATS else None
 
 
 def is_tensor(x: Any) -> bool:
@@ -51,21 +60,15 @@ def updated_once(function: Callable[..., Any], given: tuple[Any, ...], *options:
     return in_place.shortcut(function, given, options)
 
 
-def add_few_rows(target: Any, index: Any, src: Any) -> bool:
-    """Say whether a small index_add_ along the first axis could be done without any checks."""
-    if not (is_tensor(target) and target.is_cpu):
-        return False
-    import reprosum._libraries.torch.in_place as in_place
-
-    return in_place.add_few_rows(target, index, src)
-
-
 def library_named(name: str) -> Library:
     library: Library = pkgutil.resolve_name(f"reprosum._libraries.{_ADAPTERS[name]}:LIBRARY")
     return library
 
 
 def library_of(x: Any) -> Library:
+    torch = sys.modules.get("torch")
+    if (torch is None or not torch.compiler.is_dynamo_compiling()) and type(x) in _met:
+        return _met[type(x)]
     # torch.compile can trace an import statement, but no other way of loading a module.
     if is_tensor(x):
         import reprosum._libraries.torch.adapter as adapter
@@ -73,7 +76,7 @@ def library_of(x: Any) -> Library:
         return adapter.LIBRARY
     if is_cupy(x):
         return library_named("cupy")
-    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    compiler = getattr(torch, "compiler", None)
     if compiler is not None and compiler.is_compiling():
         import reprosum._libraries.torch.untraced_numpy as untraced
 

@@ -7,9 +7,6 @@ import numpy as np
 from reprosum._jobs.dtypes import Array
 from reprosum._libraries import ndarrays
 from reprosum._libraries.protocol import Library
-from reprosum.cpu import backend as cpu
-
-_FLOATS = frozenset(map(np.dtype, ("f2", "f4", "f8")))
 
 
 class NumPy(Library):
@@ -20,16 +17,6 @@ class NumPy(Library):
 
     def index(self, x: Any, name: str, beside: Any) -> Any:
         return ndarrays.index(x, name)
-
-    def is_usual(self, x: Array) -> bool:
-        return x.dtype in _FLOATS
-
-    def is_usual_index(self, x: Any) -> bool:
-        return type(x) is np.ndarray and x.dtype.kind in "iu"
-
-    def usual_product(self, a: Array, b: Array, shape: tuple[int, ...]) -> Any:
-        out = cpu.multiply(a, b, None, shape, a.dtype, 0)
-        return out if shape else out[()]
 
     def cast(self, x: Any, dtype: Any) -> Any:
         return x.astype(dtype)

@@ -14,6 +14,8 @@ from reprosum._libraries import ndarrays
 
 Axes = tuple[int, ...]
 
+_FLOAT64 = np.dtype(np.float64)
+
 
 class Library(Protocol):
     """A new library subclasses this, and writes `name` and the six abstract methods.
@@ -26,7 +28,7 @@ class Library(Protocol):
     no_axes_means_all: bool = False
     scans_keep_0d: bool = False
     default_ddof: int = 0
-    integer_mean: Any = np.dtype(np.float64)
+    integer_mean: Any = _FLOAT64
 
     @abstractmethod
     def operand(self, x: Any, name: str) -> Any:
@@ -52,17 +54,16 @@ class Library(Protocol):
     def empty_on(self, device: str) -> Any:
         """Return an empty array on a device of that name."""
 
-    def is_usual(self, x: Any) -> bool:
-        """Say whether one of the library's own arrays is dense, real, floating and on the CPU."""
-        return False
+    def usual_views(self, operands: Any) -> tuple["Library", bool, list[Any]] | None:
+        """Do as choice.usual_views, for a first operand of the library's own type."""
+        return None
 
-    def is_like(self, x: Any, usual: Any) -> bool:
-        """Say whether x is such an array too, with the other's dtype."""
-        return type(x) is type(usual) and x.dtype == usual.dtype
+    def is_writable(self, x: Any) -> bool:
+        """Say so of a usual array that needs no gradient."""
+        return bool(x.flags.writeable)
 
-    def is_usual_index(self, x: Any) -> bool:
-        """Say whether x is such an array, but of integers."""
-        return False
+    def note_written(self, x: Any) -> None:
+        return
 
     def view_of(self, x: Any, name: str) -> AnyArray:
         """Return an operand as the engine sees it."""
@@ -113,7 +114,7 @@ class Library(Protocol):
         return np.dtype(np.uint if x.dtype.kind == "u" else np.int_)
 
     def bincount_dtype(self, weights: Any) -> Any:
-        return np.dtype(np.float64)
+        return _FLOAT64
 
     # The work itself.
 
@@ -128,13 +129,6 @@ class Library(Protocol):
 
     def matmul(self, a: Any, b: Any, bias: Any, dtype: Any, fold: int) -> Any:
         return matmul.matmul(a, b, bias, dtype, fold)
-
-    def usual_product(self, a: Any, b: Any, shape: Axes) -> Any:
-        """Return the product of usual arrays of one dtype, or None. A factor may be a vector.
-
-        Nothing is empty, and if there is a batch, both factors have it.
-        """
-        return None
 
     def scatter(self, job: Scatter, input: Any, src: Any, index: Any, dtype: Any) -> Any:
         return self.from_view(scatters.scatter(job, input, src, index, dtype))

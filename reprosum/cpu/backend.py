@@ -18,6 +18,7 @@ from reprosum.cpu.accumulator.strategy import (
 from reprosum.cpu.common.arrays import broadcast_to, empty, from_host, memory_of, to_host, zeros
 from reprosum.cpu.elementwise import evaluate
 from reprosum.cpu.matmul.strategy import multiply, multiply_integers
+from reprosum.cpu.scatter.few import add_rows
 from reprosum.cpu.scatter.indices import cells_needed, first_outside, read_entry
 from reprosum.cpu.scatter.strategy import count, scatter, segment, update
 from reprosum.cpu.statistics.strategy import reduce_moment, scan, scan_integers

@@ -39,7 +39,7 @@ def test_rung_1_settles_a_tie(route, dtype, ran):
     x[2] += 2
     assert_same_bits(route(x), oracle.reduce(x))
     assert oracle.exact_sum(x.tolist()) != float(oracle.reduce(x))
-    assert not ran["resolve_open"]
+    assert not ran["sum_exactly"]
 
 
 @each_route
@@ -47,7 +47,7 @@ def test_rung_1_settles_a_tie(route, dtype, ran):
 def test_rung_2_settles_a_range_too_wide_to_hold(route, dtype, ran):
     x = np.array([1.1e30, 1.3e-35, 0.7, -1.7e-20], dtype)
     assert_same_bits(route(x), oracle.reduce(x))
-    assert not ran["resolve_open"]
+    assert not ran["sum_exactly"]
 
 
 @each_route
@@ -56,13 +56,13 @@ def test_rung_2_settles_a_range_too_wide_to_hold(route, dtype, ran):
 def test_rung_3_takes_a_tie_broken_from_far_below(route, dtype, sign, ran):
     x = np.array([1, np.finfo(dtype).eps / 2, sign * 2.0**-140], dtype)
     assert route(x) == (1 + np.finfo(dtype).eps if sign > 0 else 1)
-    assert ran["resolve_open"]
+    assert ran["sum_exactly"]
 
 
 @each_route
 def test_rung_3_takes_an_overflow_that_cancels(route, ran):
     assert route(np.array([1e308, 1e308, -1e308])) == 1e308
-    assert ran["resolve_open"]
+    assert ran["sum_exactly"]
 
 
 @each_dtype
@@ -74,7 +74,7 @@ def test_ordinary_data_never_reaches_rung_3(dtype, width, ran):
     rs.index_add(src[:2000], 0, index, src, alpha=np.pi)
     rs.mean(src, 0)
     assert ran["estimate_sums"]
-    assert not ran["resolve_open"]
+    assert not ran["sum_exactly"]
 
 
 @pytest.mark.parametrize("dtype", oracle.FLOATS, ids=str)
@@ -116,7 +116,7 @@ def test_a_block_keeps_the_last_grid_only_if_it_suits(length, ran):
     x[:, :2] *= [2.0**-25, 0]
     x *= scales
     assert_same_bits(rs.sum(x, 1), x[:, 0].copy())
-    assert not ran["resolve_open"]
+    assert not ran["sum_exactly"]
 
 
 def test_the_slack_of_a_block_is_that_of_the_grid_it_used():
@@ -135,6 +135,6 @@ def test_rung_3_takes_long_runs_of_full_terms_at_any_exponent(sign, ran):
     x = np.repeat(np.ldexp(sign * (2 - 2.0**-52), exponents)[:, None], 604, axis=1)
     x[:, :4] = np.finfo("f8").max * np.array([1, 1, -1, -1])
     assert_same_bits(rs.sum(x, 1), 600 * x[:, -1])
-    assert ran["resolve_open"]
+    assert ran["sum_exactly"]
     x[::2, 300] = -np.inf
     assert_same_bits(rs.sum(x, 1), np.where(np.isinf(x[:, 300]), -np.inf, 600 * x[:, -1]))

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import reprosum as rs
-from reprosum.cpu.matmul import fused, gemm, levels
+from reprosum.cpu.matmul import fused, gemm, ladder
 from tests import oracle
 from tests.cases import (
     MIXED_FACTORS,
@@ -30,6 +30,7 @@ from tests.helpers import (
     tensor,
     thread_counts,
 )
+from tests.routes import patched
 
 forced = pytest.mark.usefixtures("eager_threads", "multiplier")
 
@@ -148,7 +149,7 @@ def check_our_own_product(*dtypes):
         b = hard(rng, "ties", (length, columns), dtype)
         wanted = np.stack([rs.matmul(row, b) for row in a])
         for left, right in itertools.product("CF", repeat=2):
-            with mock.patch.object(levels, "RIVALS_BLAS", True):
+            with patched((ladder, "RIVALS_BLAS", 1)):
                 assert_same_bits(rs.matmul(a.copy(left), b.copy(right)), wanted)
 
 
@@ -160,7 +161,7 @@ def test_our_own_product():
 def test_blas_takes_over_when_threads_leave_too_little_scratch_to_slice(monkeypatch):
     a, b = hard(np.random.default_rng(0), "normal", (2, 120, 120), "f8")
     wanted = np.stack([rs.matmul(row, b) for row in a])
-    monkeypatch.setattr(levels, "RIVALS_BLAS", True)
+    monkeypatch.setattr(ladder.RIVALS_BLAS, "value", 1)
     for threads, needs_blas in (6, False), (7, True):
         rs.set_num_threads(threads)
         with mock.patch.object(np, "matmul", wraps=np.matmul) as blas:
@@ -184,7 +185,7 @@ print(gemm.WIDTH)
 def test_another_blas_kernel_gives_the_same_bits():
     code = """
 import hashlib, numpy as np, reprosum as rs
-rs.cpu.matmul.levels.RIVALS_BLAS = False
+rs.cpu.matmul.ladder.RIVALS_BLAS.value = 0
 a, b = np.random.default_rng(0).standard_normal((2, 300, 300))
 for multiply in np.matmul, rs.matmul:
     both = [multiply(a.astype(d), b.astype(d)).tobytes() for d in ("f4", "f8")]

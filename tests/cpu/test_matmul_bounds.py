@@ -11,13 +11,14 @@ from hypothesis import strategies as st
 import reprosum as rs
 from reprosum._core.summation import bins, drift, moments, slices
 from reprosum._jobs.dtypes import encoding_of
-from reprosum.cpu.common.layout import make_axes
-from reprosum.cpu.matmul import gemm, packing
+from reprosum.cpu.common.layout import Axes
+from reprosum.cpu.matmul import gemm, ladder, packing
 from reprosum.cpu.matmul import levels as tiling
-from reprosum.cpu.matmul.slicing import Lines
+from reprosum.cpu.matmul.product import Lines
 from tests import oracle
 from tests.core.test_summation import assert_encloses
 from tests.helpers import assert_same_bits, hard, kinds, rngs
+from tests.routes import foreseeing, patched
 
 N = 24
 
@@ -124,11 +125,12 @@ def test_a_product_that_underflows_to_minus_zero_is_not_taken_for_an_empty_sum(s
 
 @pytest.mark.parametrize("multiplier", ["small", "blas"], indirect=True)
 @pytest.mark.parametrize("level", range(1, tiling.MAX_LEVEL + 1))
-def test_every_level(multiplier, level, monkeypatch):
-    monkeypatch.setattr(tiling, "first_level", lambda *arguments: level)
+def test_every_level(multiplier, level, ran):
     for trap in inverse, badly_scaled, broken_ties:
         a, b = build(trap, "f8")
-        assert_same_bits(rs.matmul(a, b), oracle.matmul(a, b, "f8"))
+        with patched(*foreseeing(lambda _: level)):
+            assert_same_bits(rs.matmul(a, b), oracle.matmul(a, b, "f8"))
+    assert ran["attempt"] >= 3
 
 
 @pytest.mark.parametrize("multiplier", ["small", "blas", "own"], indirect=True)
@@ -137,21 +139,21 @@ def test_every_level(multiplier, level, monkeypatch):
     ("trap", "steps"),
     [
         (sparse_integers, set()),
-        (inverse, {"_redo"}),
-        (broken_ties, {"retry_with", "resolve_open"}),
+        (inverse, {"attempt"}),
+        (broken_ties, {"retry_lines", "sum_exactly"}),
     ],
 )
 def test_the_steps_that_each_kind_of_data_needs(multiplier, dtype, trap, steps, ran):
     a, b = build(trap, dtype)
     rs.matmul(a, b)
-    assert steps <= set(+ran) if steps else not +ran
+    assert steps <= ran.names() if steps else not ran.names()
 
 
 def test_a_sample_is_tried_under_the_bound_that_its_tile_will_have(monkeypatch, ran):
-    monkeypatch.setattr(tiling, "RIVALS_BLAS", False)
+    monkeypatch.setattr(ladder.RIVALS_BLAS, "value", 0)
     a = np.random.default_rng(0).standard_normal((1000, 1000))
     rs.matmul(a[:100], np.linalg.inv(a)[:, :100])
-    assert ran["_redo"] == 1
+    assert ran["attempt"] == 1
 
 
 @pytest.mark.parametrize("multiplier", ["small", "blas"], indirect=True)
@@ -162,7 +164,7 @@ def test_a_tile_climbs_further_when_its_sample_misled(multiplier, monkeypatch, r
     )
     a, b = build(inverse, "f8")
     assert_same_bits(rs.matmul(a, b), oracle.matmul(a, b, "f8"))
-    assert ran["_redo"] == 2
+    assert ran["attempt"] == 2
 
 
 @pytest.mark.parametrize(("dtype", "exact_products"), [("f4", 0), ("f8", 1)])
@@ -181,7 +183,7 @@ def test_a_blas_with_nearly_the_worst_error_that_the_bound_allows(
         calls.append(out.copy())
 
     monkeypatch.setattr(np, "matmul", worst)
-    monkeypatch.setattr(tiling, "RIVALS_BLAS", False)
+    monkeypatch.setattr(ladder.RIVALS_BLAS, "value", 0)
     assert_same_bits(rs.matmul(a, b), wanted)
     assert len(calls) == 1 + 2 * exact_products
     if dtype == "f4":
@@ -194,7 +196,7 @@ def test_our_own_product_nearly_reaches_its_bound(stretches):
     line = np.zeros(stretches * gemm.DEPTH)
     line[: gemm.DEPTH] = line[:: gemm.DEPTH] = 2.0**-26.5 * 0.999
     line[0], out, scratch = 1, np.empty(1), np.empty((gemm.DEPTH + 1) * gemm.WIDTH)
-    right = Lines(line, make_axes([]), 0, 1, line.nbytes, len(line), line.itemsize)
+    right = Lines(line, Axes(1, 0, None), 0, 1, line.nbytes, len(line), line.itemsize)
     paneller = packing.pack_panels[encoding_of(line.dtype)].address
     arguments = (line, len(line)), right, paneller, out, 1, 1, scratch
     packing.multiply_planes[()].run(arguments)

@@ -1,6 +1,5 @@
 """Plain float64 sums, which stand only if the processor says that nothing rounded."""
 
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,7 +7,7 @@ import torch
 from hypothesis import given
 
 import reprosum as rs
-from reprosum._libraries.torch import in_place
+from reprosum._api import usual
 from reprosum.cpu.matmul import thin, zeros
 from reprosum.cpu.runtime import inexact
 from reprosum.cpu.runtime.jit import kernel
@@ -17,7 +16,7 @@ from reprosum.cpu.scatter import few
 from tests import oracle
 from tests.cases import pick
 from tests.helpers import assert_same_bits, hard, kinds, layouts, rngs, shapes, tensor
-from tests.routes import NO_SPECIAL_KERNELS
+from tests.routes import NO_SPECIAL_KERNELS, patched
 
 F4 = np.dtype("f4")
 # In float64 the last term is lost, and with it what breaks the tie of the first two in float32.
@@ -54,12 +53,12 @@ def test_one_lost_bit_among_exact_sums_is_noticed(columns, place):
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("last", [0, LOST[2]])
 def test_ties_and_lost_bits_in_a_product(is_sparse, order, last, monkeypatch, ran):
-    monkeypatch.setattr(zeros, "COST", 0 if is_sparse else 10**6)
+    monkeypatch.setattr(zeros.COST, "value", 0 if is_sparse else 10**6)
     a, b = np.zeros((70, 300), F4, order), np.ones((300, 40), F4)
     a[:, [0, 7, 290]] = *LOST[:2], 0
     a[33, 8] = last
     assert_same_bits(rs.matmul(a, b), oracle.matmul(a, b, F4))
-    assert bool(ran["retry_with"]) == bool(last)
+    assert bool(ran["retry_lines"]) == bool(last)
 
 
 @given(rngs, kinds)
@@ -71,7 +70,7 @@ def test_thin_products_with_any_bias(ran, rng, kind):
     bias = hard(rng, kind, pick(rng, [(), (columns,), (rows, 1), (rows, columns)]), dtype)
     ours = rs.linear(x, weight.copy(pick(rng, ["C", "F"])), bias)
     assert_same_bits(ours, oracle.matmul(x, weight.T, dtype, bias))
-    assert ran["_multiply_share"]
+    assert ran["multiply_thinly"]
 
 
 @given(rngs, kinds)
@@ -99,13 +98,13 @@ def test_the_short_way_into_a_tensor_declines_whatever_needs_checking():
         (table, index, table[:2]),
         (table, index, terms.to_sparse()),
         (table, index, terms.clone().requires_grad_()),
-        (table, index, torch.ones(few.MAX_TERMS + 1)),
+        (table, index, torch.ones(few.MAX_TERMS.value + 1)),
         (table[::2], index, terms),
         (frozen, index, terms),
     ]:
-        assert not in_place.add_few_rows(*operands)
+        assert not usual.add_few_rows(*operands)
     assert not table.any() and table._version == 0
-    assert in_place.add_few_rows(table, index, terms)
+    assert usual.add_few_rows(table, index, terms)
     assert table[3] == 2 and table._version == 1
 
 
@@ -113,5 +112,5 @@ def test_the_short_way_into_a_tensor_declines_whatever_needs_checking():
 def test_sums_before_their_special_kernels_are_compiled(eager_threads, rng, kind, layout):
     x = hard(rng, kind, shapes(rng), pick(rng, oracle.FLOATS))
     axis = pick(rng, [None, *range(x.ndim)])
-    with mock.patch.object(*NO_SPECIAL_KERNELS):
+    with patched(NO_SPECIAL_KERNELS):
         assert_same_bits(rs.sum(layout(x), axis), oracle.reduce(x, axis))

@@ -83,9 +83,8 @@ def test_an_install_with_nowhere_to_cache(install, tmp_path):
 
 def test_the_cache_is_used_until_a_source_changes_or_it_is_damaged(install, tmp_path):
     code = """
-import numpy as np
-from reprosum.cpu.scatter.grouping import _make_cursors
-print(len(_make_cursors[np.dtype("u4")].dispatcher.stats.cache_hits))
+from reprosum.cpu.runtime.teams import _close
+print(len(_close[()].dispatcher.stats.cache_hits))
 """
 
     def hits():

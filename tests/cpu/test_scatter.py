@@ -93,7 +93,7 @@ def test_scatter_and_segment_csr(source, result, rng, kind, reduce, threads):
 @pytest.mark.parametrize(
     ("strategy", "step"),
     [
-        ("chosen", "scatter"),
+        ("chosen", "scatter_into_tables"),
         ("tables", "scatter_into_tables"),
         ("sorted", "group_rows"),
         ("sparse", "_update_named_cells"),
@@ -101,8 +101,9 @@ def test_scatter_and_segment_csr(source, result, rng, kind, reduce, threads):
     indirect=["strategy"],
 )
 def test_forcing_a_strategy_runs_it(strategy, step, ran):
-    rs.index_add(np.zeros((3, 9)), 0, [2, 0, 2], np.ones((3, 9)))
-    assert set(+ran) - {"estimate_sums"} == {step}
+    rows = 300 if strategy == "tables" else 3  # too many for the tables to be chosen
+    rs.index_add(np.zeros((3, 9)), 0, np.arange(rows) % 2, np.ones((rows, 9)))
+    assert ran.names() - {"estimate_sums"} == {step}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -192,7 +193,7 @@ def test_zero_dimensions():
 
 
 def test_positions_of_64_bits(monkeypatch, strategy):
-    monkeypatch.setattr(grouping, "LONG_POSITIONS_FROM", 0)
+    monkeypatch.setattr(grouping.LONG_POSITIONS_FROM, "value", 0)
     rng = np.random.default_rng(0)
     src, index = hard(rng, "near overflow", (400, 9), "f8"), rng.integers(0, 5, 400)
     assert_same_bits(rs.scatter(src, index), oracle.scatter(np.zeros((5, 9)), 0, index, src))

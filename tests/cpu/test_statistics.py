@@ -55,7 +55,7 @@ def test_cumsum(source, result, rng, kind, layout, threads):
 @pytest.mark.usefixtures("eager_threads")
 @pytest.mark.parametrize("shape", [(5, 2100), (9, 600), (2, 700, 3), (3, 40, 9)])
 def test_cumsum_across_tiles_and_shares_of_lanes(shape, monkeypatch):
-    monkeypatch.setattr(prefixes, "MIN_COLUMNS", 4)
+    monkeypatch.setattr(prefixes.MIN_COLUMNS, "value", 4)
     x = hard(np.random.default_rng(0), "ties", shape, "f8")
     for threads in 1, 7:
         rs.set_num_threads(threads)

@@ -4,28 +4,16 @@ import numpy as np
 import pytest
 
 import reprosum as rs
-from reprosum.cpu.matmul import attempt, levels
+from reprosum.cpu.matmul import levels
+from reprosum.cpu.matmul.ladder import Step
 from tests import oracle
 from tests.cases import STRUCTURES
 from tests.helpers import assert_same_bits, hard
 
 
-@pytest.fixture
-def retried(monkeypatch):
-    """Hold how many entries of a product were done one by one."""
-    counts, retry = [], attempt.Attempt.retry_with
-
-    def counted(self, *arguments):
-        counts.append(self.left_open)
-        return retry(self, *arguments)
-
-    monkeypatch.setattr(attempt.Attempt, "retry_with", counted)
-    return counts
-
-
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize("structure", [name for name in STRUCTURES if name != "peaked"])
-def test_zeros_and_infinities_need_no_arithmetic(structure, dtype, retried):
+def test_zeros_and_infinities_need_no_arithmetic(structure, dtype):
     rng = np.random.default_rng(0)
     a, b = rng.standard_normal((2, 70, 70)).astype(dtype)
     for x in a, b:
@@ -33,7 +21,34 @@ def test_zeros_and_infinities_need_no_arithmetic(structure, dtype, retried):
     bias = hard(rng, "specials", (70,), dtype)
     assert_same_bits(rs.matmul(a, b), oracle.matmul(a, b, dtype))
     assert_same_bits(rs.linear(a, b, bias), oracle.matmul(a, b.T, dtype, bias))
-    assert sum(retried) < 300
+    assert open_after_one_attempt(a, b) + open_after_one_attempt(a, b.T, bias) < 300
+
+
+def open_after_one_attempt(a, b, bias=None):
+    given = levels.Operands.of(a, b, bias, np.empty((len(a), b.shape[1]), a.dtype)).laid_out()
+    return given.run(Step(given.first_level(), may_retry=False))
+
+
+SHORT_MANTISSAS = {
+    "float32": lambda x: x.astype("f4"),
+    "uniform float32": lambda x: np.round(x % 1 * 2**24) / 2**24,
+    "bfloat16": lambda x: x.astype(oracle.BFLOAT16),
+    "small integers": lambda x: np.round(4 * x),
+    "two decimals": lambda x: np.round(x, 2),
+}
+
+
+@pytest.mark.parametrize("shorten", SHORT_MANTISSAS)
+def test_short_mantissas_and_their_ties_stay_off_rung_3(shorten, ran):
+    a, b = SHORT_MANTISSAS[shorten](np.random.default_rng(0).standard_normal((2, 64, 64))).astype(
+        "f8"
+    )
+    wanted = oracle.matmul(a, b, "f8")
+    assert open_after_one_attempt(a, b) < 10
+    assert_same_bits(rs.matmul(a, b), wanted)
+    assert_same_bits(np.stack([rs.matmul(row, b) for row in a]), wanted)
+    assert_same_bits(np.stack([rs.matmul(a, column) for column in b.T], 1), wanted)
+    assert not ran["sum_exactly"]
 
 
 @pytest.mark.parametrize("order", "CF")
@@ -43,7 +58,7 @@ def test_large_elements_that_do_not_meet_get_the_closer_bound(order, ran, monkey
     chosen, cheapest = [], levels._cheapest
     monkeypatch.setattr(levels, "_cheapest", lambda *x: chosen.append(cheapest(*x)) or chosen[-1])
     assert_same_bits(rs.matmul(kernel, kernel), oracle.matmul(kernel, kernel, "f4"))
-    assert set(chosen) == {levels.MAGNITUDES} and not ran["resolve_open"]
+    assert set(chosen) == {levels.MAGNITUDES} and not ran["sum_exactly"]
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
@@ -54,7 +69,7 @@ def test_a_product_that_cancels_skips_its_first_level(dtype, ran, monkeypatch):
         ran.clear()
         monkeypatch.setattr(levels, "LOOK_AHEAD_FROM", least)
         assert_same_bits(rs.matmul(q.T, q), wanted)
-        assert bool(ran["_redo"]) == bool(least)
+        assert bool(ran["attempt"]) == bool(least)
 
 
 @pytest.mark.parametrize("dtype", [*oracle.FLOATS, ">f4", "i2", "i8", "?"], ids=str)

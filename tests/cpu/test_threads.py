@@ -11,9 +11,14 @@ import torch
 from numba.core.compiler_lock import global_compiler_lock
 
 import reprosum as rs
-from reprosum.cpu.runtime import openmp, pool
-from tests import oracle
-from tests.helpers import assert_same_bits, run_python
+from reprosum.cpu.runtime import openmp, pool, room, teams
+from reprosum.cpu.runtime.jit import kernel
+from reprosum.cpu.runtime.room import ASK
+from reprosum.cpu.runtime.shared import callback
+from reprosum.cpu.runtime.words import invoke
+from tests import oracle, tensor_calls
+from tests.helpers import KINDS, assert_same_bits, run_python
+from tests.routes import patched
 
 forks = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 RNG = np.random.default_rng(0)
@@ -92,7 +97,7 @@ def torchs_threads(monkeypatch):
     """A sandbox may hide whether this process is a fork, and it is not one."""
     rs.sum(torch.ones(2))
     monkeypatch.setattr(openmp, "_is_surely_not_a_fork", lambda: True)
-    monkeypatch.setattr(pool._pool, "shared", openmp.threads_of(torch._C.__file__))
+    pool.share_threads_with(torch._C.__file__)
     assert pool._pool.shared is not None
     before = torch.get_num_threads()
     torch.set_num_threads(2)
@@ -158,10 +163,9 @@ def test_torchs_thread_count_is_left_alone():
 
 
 _INTERRUPTED_LOOP = """
-import os, random, signal, sys, threading, time, torch, reprosum as rs
-a, caught = torch.ones(300, 300), 0
-for _ in range(4):  # Numba can swallow an interrupt while it loads a kernel
-    rs.matmul(a, a)
+import os, random, signal, sys, threading, {library}, reprosum as rs
+signal.signal(signal.SIGINT, signal.default_int_handler)
+a, caught = {library}.ones((300, 300)), 0
 sys.unraisablehook = lambda _: os._exit(3)
 for _ in range(60):
     try:
@@ -174,11 +178,90 @@ print(caught, int(rs.matmul(a, a).min()))
 """
 
 
-@pytest.mark.parametrize("calls_before_planning", [2, 10**9])
-def test_ctrl_c_is_never_swallowed(calls_before_planning):
-    handler = f"""
-import signal, reprosum._libraries.torch.planned as planned
+@pytest.mark.parametrize("library", ["torch", "numpy"])
+def test_ctrl_c_is_never_swallowed(library):
+    """The first ones arrive while kernels are loaded or compiled."""
+    code = _INTERRUPTED_LOOP.format(library=library)
+    assert run_python(code, OMP_NUM_THREADS="2") == "60 300"
+
+
+def test_ctrl_c_inside_a_callback_of_llvms_stops_the_program():
+    code = """
+import signal
+from numba.core import codegen
 signal.signal(signal.SIGINT, signal.default_int_handler)
-planned.CALLS_BEFORE_PLANNING = {calls_before_planning}
+hook = codegen.JITCodeLibrary._object_getbuffer_hook
+def interrupted(module):
+    if "_reduce" in module.name:
+        signal.raise_signal(signal.SIGINT)
+    return hook(module)
+codegen.JITCodeLibrary._object_getbuffer_hook = interrupted
+import reprosum
+try:
+    reprosum.sum([1.0])
+except KeyboardInterrupt:
+    print("stopped")
+print(reprosum.sum([1.0]))
 """
-    assert run_python(handler + _INTERRUPTED_LOOP, OMP_NUM_THREADS="2") == "60 300"
+    assert run_python(code).split() == ["stopped", "1.0"]
+
+
+@pytest.mark.parametrize("make", [np.asarray, torch.from_numpy])
+def test_eight_threads_multiply_one_shape_some_with_nan(make):
+    pairs = RNG.standard_normal((8, 2, 40, 40), "f4")
+    pairs[::2, 0, 3, 5] = np.nan
+
+    def work(pair):
+        wanted = oracle.matmul(*pair, np.dtype("f4"))
+        for _ in range(300):
+            assert_same_bits(rs.matmul(*map(make, pair)), wanted)
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(work, pairs))
+
+
+@callback
+def _refuse(start):
+    if start:
+        raise ZeroDivisionError(start)
+    return 0
+
+
+@kernel()
+def _asking(start: int, stop: int) -> int:
+    return invoke(ASK.value, (_refuse.value, 1, start)) + stop - start
+
+
+@pytest.mark.parametrize("is_native", [pytest.param(True, marks=on_linux), False])
+def test_an_error_in_any_threads_callback_reaches_the_caller(is_native, request):
+    if is_native:
+        request.getfixturevalue("torchs_threads")
+    with patched(*[(pool, "PARALLEL", 0)] * (not is_native)):
+        assert pool.has_native_threads() == is_native
+        for _ in range(50):
+            with pytest.raises(ZeroDivisionError, match="5"):
+                teams.launch(_asking[()], [(0, 5), (5, 9)])
+            assert teams.launch(_asking[()], [(0, 5), (0, 9)]) == 14
+
+
+def test_a_lack_of_scratch_raises_and_the_next_call_works():
+    def refuse(*_):
+        raise MemoryError
+
+    wanted = rs.scatter(SRC, INDEX)
+    with patched((room, "USABLE_WORDS", 0)):
+        assert_same_bits(rs.scatter(SRC, INDEX), wanted)
+        with patched((room, "aligned", refuse)), pytest.raises(MemoryError):
+            rs.scatter(SRC, INDEX)
+    assert_same_bits(rs.scatter(SRC, INDEX), wanted)
+
+
+@on_linux
+@pytest.mark.usefixtures("torchs_threads", "eager_threads")
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("family", tensor_calls.FAMILIES)
+def test_hard_data_on_torchs_threads(family, dtype):
+    rng = np.random.default_rng(0)
+    assert pool.has_native_threads()
+    for _ in range(8):
+        tensor_calls.check(rng, family, dtype, KINDS)

@@ -9,7 +9,7 @@ import torch
 
 import reprosum as rs
 import reprosum.torch as rt
-from reprosum._libraries.torch import planned
+from reprosum._libraries.torch import gpu_route
 from reprosum.cuda.runtime import plans
 from tests.backends import on_hardware
 from tests.gpu_emulator import emulated_gpu
@@ -123,7 +123,7 @@ def test_a_function_that_computes_with_torch_gets_no_plan(on_gpu):
         return rs.sum(x * 2, 0)
 
     for value in range(4):
-        got = on_gpu(lambda x: planned.run(doubled, (x,), ()), torch.full((3, 2), float(value)))
+        got = on_gpu(lambda x: gpu_route.run(doubled, (x,), ()), torch.full((3, 2), float(value)))
         assert got.tolist() == [6 * value] * 2
 
 

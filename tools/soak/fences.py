@@ -17,7 +17,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from reprosum.cpu.runtime import primitives
+from reprosum.cpu.runtime import primitives, room
 from reprosum.cpu.runtime.primitives import INT64, Emit, Pointer, call_llvm, primitive
 from tests.helpers import fenced
 
@@ -69,6 +69,7 @@ def _fenced_numpy() -> ModuleType:
 def install() -> None:
     """Call it before any kernel is compiled, in a process that has a kernel cache of its own."""
     llvmlite.binding.add_symbol("fenced_buffer", ctypes.cast(_buffer_of, ctypes.c_void_p).value)
+    room.USABLE_WORDS.value = 0  # so that all scratch comes from NumPy
     stand_ins = [("np", np, _fenced_numpy()), ("stack_words", primitives.stack_words, fenced_words)]
     for name, module in list(sys.modules.items()):
         for attribute, original, stand_in in stand_ins if name.startswith("reprosum.") else ():

@@ -1,6 +1,5 @@
 """Runs the cases in batches: on the CPU, there with bounds checking, and on the GPU emulator."""
 
-import contextlib
 import faulthandler
 import functools
 import multiprocessing
@@ -13,12 +12,13 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+import torch
 
 import reprosum as rs
 from reprosum.cpu.common import finish
 from reprosum.cpu.runtime.elements import NATIVE_FLOAT64
 from reprosum.cpu.sums import ladder
-from tests import fusions, oracle, replays, routes
+from tests import fusions, oracle, routes, tensor_calls
 from tests.backends import GPU_ROUTES, open_backend
 from tests.cases import pick, writable
 from tests.helpers import KINDS, LAYOUTS, ROOT, assert_same_bits, fenced
@@ -57,10 +57,8 @@ def on_cpu(seed: int, fence: Callable[[Any], Any] | None = None) -> int:
     rng = np.random.default_rng(seed)
     choices = [[], routes.EAGER_THREADS], routes.STRATEGIES.values()
     choices += ([[], *routes.MULTIPLIERS.values()],)
-    with contextlib.ExitStack() as stack:
-        for patch in [patch for each in choices for patch in pick(rng, list(each))]:
-            stack.enter_context(mock.patch.object(*patch))
-        backend = stack.enter_context(open_backend("cpu"))
+    patches = [patch for each in choices for patch in pick(rng, list(each))]
+    with routes.patched(*patches), open_backend("cpu") as backend:
         return sum(run_case(seed, number, backend, fence) for number in range(BATCH))
 
 
@@ -90,8 +88,12 @@ def _by_tens(checks: Any, dtypes: list[Any], seed: int) -> int:
     return right
 
 
-def by_replay(seed: int) -> int:
-    return _by_tens(replays, ["f2", "f4", "f8"], seed)
+def on_tensors(seed: int) -> int:
+    """Only these calls get torch's threads."""
+    torch.set_num_threads(2)
+    rs.set_num_threads(2)
+    with routes.patched(*routes.EAGER_THREADS * (seed % 2)):
+        return _by_tens(tensor_calls, ["f2", "f4", "f8"], seed)
 
 
 def when_fused(seed: int) -> int:
@@ -125,7 +127,7 @@ def _overrun(on_stack: bool) -> None:
     """Tell a kernel that a buffer is longer than it is."""
     fences.install()
     tile, out = np.zeros(4 * finish.PLANE), ladder.np.empty(2 * finish.TILE if on_stack else 8)
-    target = ladder.make_target(out, np.ones(2 * finish.TILE))
+    target = ladder.make_target(out)._replace(base=np.ones(2 * finish.TILE))
     count = finish.TILE + 1 if on_stack else len(out) + 1
     finish.finish_tile[NATIVE_FLOAT64].run((target, 0, count, tile, False))
 
@@ -172,7 +174,7 @@ def sweep_the_mode() -> int:
 def main(cases: int = 1_000_000, first_seed: int = 0) -> int:
     _require_fences()
     wrong = 0
-    percents = {with_bounds_checking: 10, on_emulator: 4, by_replay: 6, when_fused: 4, on_cpu: 76}
+    percents = {with_bounds_checking: 10, on_emulator: 4, on_tensors: 6, when_fused: 4, on_cpu: 76}
     for run, percent in percents.items():
         seeds = range(first_seed, first_seed - -cases * percent // (100 * BATCH))
         right, count = _run_batches(run, seeds), len(seeds) * BATCH

@@ -10,11 +10,10 @@ from reprosum._jobs.scatter import Scatter
 from reprosum._libraries import ndarrays
 from reprosum._libraries.protocol import Axes, Library
 from reprosum._libraries.torch import in_place, matmul, reductions, scatters, statistics, tensors
-from reprosum._libraries.torch.registry import PLAIN_TYPES
+from reprosum._libraries.torch.registry import is_eager, needs_grad
 
 _PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 _FLOATS = frozenset([torch.float16, torch.bfloat16, torch.float32, torch.float64])
-_INDICES = frozenset([torch.int32, torch.int64])
 
 
 class Torch(Library):
@@ -25,20 +24,17 @@ class Torch(Library):
     kind_of, named_dtype = staticmethod(tensors.kind_of), staticmethod(tensors.named_dtype)
     from_view, promote = staticmethod(tensors.from_view), staticmethod(torch.promote_types)
 
-    def is_usual(self, x: Tensor) -> bool:
-        return x.dtype in _FLOATS and x.is_cpu and x.layout is torch.strided and not x.is_nested
+    def usual_views(self, operands: Any) -> tuple[Library, bool, list[Any]] | None:
+        if operands[0].dtype not in _FLOATS or not operands[0].is_cpu or not is_eager(*operands):
+            return None
+        views = tensors.plain_views(operands)
+        return None if views is None else (self, needs_grad(*operands), views)
 
-    def is_like(self, x: Any, usual: Tensor) -> bool:
-        return type(x) in PLAIN_TYPES and x.dtype is usual.dtype and self.is_usual(x)
+    def is_writable(self, x: Tensor) -> bool:
+        return not x.is_inference()
 
-    def is_usual_index(self, x: Any) -> bool:
-        is_dense = type(x) is Tensor and x.layout is torch.strided and not x.is_nested
-        return is_dense and x.is_cpu and x.dtype in _INDICES
-
-    def usual_product(self, a: Tensor, b: Tensor, shape: Axes) -> Tensor | None:
-        if a.ndim > 1 < b.ndim:
-            return matmul.matmul(a, b, None, a.dtype, 0)
-        return matmul.of_vectors(a, b, shape)
+    def note_written(self, x: Tensor) -> None:
+        torch.autograd.graph.increment_version(x)
 
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return x.to(dtype)

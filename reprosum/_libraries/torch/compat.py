@@ -51,10 +51,11 @@ is_excluded = _private("_C._dispatch_tls_is_dispatch_key_excluded", _always(Fals
 PYTHON = _private("_C.DispatchKey.Python")
 SNAPSHOT = _private("_C.DispatchKey.PythonTLSSnapshot")
 _private("autograd.forward_ad._current_level")
+_FORWARD_AD = vars(torch.autograd.forward_ad)
 
 
 def has_tangents() -> bool:
-    return bool(getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0)
+    return _FORWARD_AD.get("_current_level", 0) >= 0  # type: ignore[no-any-return]
 
 
 # Tensors.

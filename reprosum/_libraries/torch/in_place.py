@@ -11,8 +11,7 @@ from reprosum._jobs.dtypes import AnyArray
 from reprosum._jobs.scatter import Scatter
 from reprosum._libraries.torch import compat, gpu_route, scatters
 from reprosum._libraries.torch.registry import Op, is_eager, needs_grad
-from reprosum._libraries.torch.tensors import NUMPY_DTYPES, address_of, view_of
-from reprosum.cpu.scatter import few
+from reprosum._libraries.torch.tensors import view_of
 
 
 def _write(target: Tensor, src: Tensor, index: Tensor, job: Scatter) -> None:
@@ -56,37 +55,6 @@ def _are_plainly_apart(target: Tensor, src: Tensor, index: Tensor) -> bool:
         if not other.is_contiguous() or -other.nbytes < other.data_ptr() - start < target.nbytes:
             return False
     return target.is_contiguous()
-
-
-def add_few_rows(target: Tensor, index: Any, src: Any, alpha: float = 1.0) -> bool:
-    """Try index_add_ along a CPU tensor's first axis, unchecked. Say whether it is done."""
-    if index is None or src is None or not is_eager(target, index, src) or needs_grad(target, src):
-        return False
-    dtype, positions = NUMPY_DTYPES.get(src.dtype), NUMPY_DTYPES.get(index.dtype)
-    if (
-        dtype is None
-        or positions is None
-        or positions.kind not in "iu"
-        or target.dtype != src.dtype
-    ):
-        return False
-    try:
-        shapes = target.shape, src.shape, index.shape
-        is_sparse = len(shapes[0]) > 0 < len(shapes[1]) and shapes[0][0] > shapes[1][0]
-        if not (is_sparse and src.is_cpu and index.is_cpu):
-            return False
-        table, terms, entries = address_of(target), address_of(src), address_of(index)
-    except RuntimeError:  # sparse or nested
-        return False
-    size = target.nbytes if table and terms and entries else 0
-    if not size or -src.nbytes < terms - table < size or -index.nbytes < entries - table < size:
-        return False
-    if target.is_inference() or not few.update(
-        (table, terms, entries), shapes, (dtype, positions), alpha
-    ):
-        return False
-    torch.autograd.graph.increment_version(target)
-    return True
 
 
 def update(job: Scatter, target: Tensor, src: Tensor, index: Tensor) -> None:

@@ -10,21 +10,13 @@ from torch.utils.flop_counter import register_flop_formula
 from reprosum._engine import matmul as products
 from reprosum._jobs.kinds import Reduce
 from reprosum._libraries.torch.reductions import for_input, reduce
-from reprosum._libraries.torch.registry import Derivatives, Op, is_eager, needs_grad, register
+from reprosum._libraries.torch.registry import Derivatives, Op, is_eager, register
 from reprosum._libraries.torch.tensors import NUMPY_DTYPES, from_view, view_of
-from reprosum.cpu import backend as cpu
 
 
 def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, fold: int) -> Tensor:
     added = None if bias is None else view_of(bias)
     return from_view(products.matmul(view_of(a), view_of(b), added, NUMPY_DTYPES[dtype], fold))
-
-
-def of_vectors(a: Tensor, b: Tensor, shape: tuple[int, ...]) -> Tensor | None:
-    """The op takes only matrices, and on the CPU their views would cost more than the product."""
-    if not is_eager(a, b) or needs_grad(a, b):
-        return None
-    return from_view(cpu.multiply(view_of(a), view_of(b), None, shape, NUMPY_DTYPES[a.dtype], 0))
 
 
 def _fake_matmul(a: Tensor, b: Tensor, bias: Any, dtype: torch.dtype, fold: int) -> Tensor:

@@ -1,6 +1,6 @@
 """torch tensors."""
 
-import ctypes
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from reprosum._libraries import ndarrays
 from reprosum._libraries.torch import compat
-from reprosum.cpu.runtime import pool
+from reprosum.cpu.runtime import dlpack, pool
 
 pool.share_threads_with(compat.CORE_LIBRARY)
 
@@ -22,6 +22,7 @@ NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
     **{getattr(torch, name): np.dtype(name) for name in _NAMES},
     torch.bfloat16: np.dtype("V2"),
 }
+_REAL_DTYPES = {dtype: numpy for dtype, numpy in NUMPY_DTYPES.items() if numpy.kind != "c"}
 _KINDS = {dtype: numpy.kind.replace("V", "f") for dtype, numpy in NUMPY_DTYPES.items()}
 _BY_NAME = {name: getattr(torch, name) for name in (*_NAMES, "bfloat16")}
 
@@ -43,7 +44,7 @@ def operand(x: Any, name: str) -> torch.Tensor:
 
 def from_host(x: NDArray[Any], device: torch.device) -> torch.Tensor:
     """Copy a NumPy array, which may be read-only, byte-swapped or reversed, into a tensor."""
-    return from_numpy(np.array(x, ndarrays.native(x.dtype), order="C")).to(device)
+    return from_view(np.array(x, ndarrays.native(x.dtype), order="C")).to(device)
 
 
 def index(x: Any, name: str, beside: torch.Tensor) -> torch.Tensor:
@@ -75,14 +76,6 @@ def address_of(x: torch.Tensor) -> int:
     return x.data_ptr() if is_plain else 0
 
 
-class _Memory(ctypes.Array[ctypes.c_char]):
-    """All that lies from an address on, and the tensor that keeps it there."""
-
-    _type_, _length_ = ctypes.c_char, 1 << 62
-    __slots__ = ("owner",)
-    owner: torch.Tensor
-
-
 def resolved(x: torch.Tensor) -> tuple[torch.Tensor, int]:
     """Return a tensor whose memory holds its values, and their address; 0 if all are zeros."""
     if x.is_neg() or x.is_conj():
@@ -93,33 +86,56 @@ def resolved(x: torch.Tensor) -> tuple[torch.Tensor, int]:
     return x, address
 
 
+def _first_view(x: torch.Tensor, dtype: Any) -> Any:
+    """Importing this module should compile nothing."""
+    global _view
+    _view = dlpack.viewer(torch.Tensor.__dlpack_c_exchange_api__)
+    return _view(x, dtype)
+
+
+_view: Callable[[torch.Tensor, Any], Any] = _first_view
+
+
 def to_numpy(x: torch.Tensor) -> NDArray[Any]:
     """View a CPU tensor. Tensor.numpy() would leave its storage unable to be resized."""
-    x, address = resolved(x)
-    if address == 0:
-        return np.zeros(x.shape, NUMPY_DTYPES[x.dtype])
-    memory, dtype = _Memory.from_address(address), NUMPY_DTYPES[x.dtype]
-    memory.owner = x
-    if x.is_contiguous():
-        return np.ndarray(x.shape, dtype, memory)
-    return np.ndarray(x.shape, dtype, memory, 0, [step * dtype.itemsize for step in x.stride()])
-
-
-def from_numpy(x: NDArray[Any]) -> torch.Tensor:
-    if x.dtype.kind == "V":
-        return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(x)
+    (x, address), dtype = resolved(x), NUMPY_DTYPES[x.dtype]
+    view: NDArray[Any] | None = _view(x, dtype) if address else np.zeros(x.shape, dtype)
+    if view is None:
+        raise ValueError(f"NumPy cannot view a tensor of {x.ndim} dimensions on {x.device}")
+    return view
 
 
 def view_of(x: torch.Tensor) -> Any:
     """Return what the engine works on: a NumPy array, or its counterpart on a GPU."""
-    if not x.is_cuda:
-        return to_numpy(x)
-    from reprosum._libraries.torch import cuda_tensors  # loads numba-cuda
+    if x.is_cuda:
+        from reprosum._libraries.torch import cuda_tensors  # loads numba-cuda
 
-    return cuda_tensors.view_of(x)
+        return cuda_tensors.view_of(x)
+    view = None if x.is_neg() or x.is_conj() else _view(x, NUMPY_DTYPES[x.dtype])
+    return to_numpy(x) if view is None else view
+
+
+def float_view(x: Any) -> NDArray[Any] | None:
+    """Do as plain_views for one tensor of floats."""
+    is_plain = isinstance(x, torch.Tensor) and _KINDS.get(x.dtype) == "f" and not x.is_neg()
+    return _view(x, NUMPY_DTYPES[x.dtype]) if is_plain else None
+
+
+def plain_views(tensors: Iterable[Any]) -> list[NDArray[Any]] | None:
+    """View real tensors whose values lie in the CPU's memory as they are, or else return None."""
+    views = []
+    for x in tensors:
+        dtype = None if x is None else _REAL_DTYPES.get(x.dtype)
+        if dtype is None or x.is_neg() or (view := _view(x, dtype)) is None:
+            return None
+        views.append(view)
+    return views
 
 
 def from_view(x: Any) -> torch.Tensor:
     """Wrap a result of the engine's."""
-    return from_numpy(x) if isinstance(x, np.ndarray) else x.export()
+    if not isinstance(x, np.ndarray):
+        return x.export()  # type: ignore[no-any-return]
+    if x.dtype.kind == "V":
+        return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(x)

@@ -11,13 +11,11 @@ from typing import Any, get_type_hints
 import numpy as np
 from numba import types
 from numba.core import cgutils
-from numba.extending import NativeValue, models, register_model, unbox
 
 from reprosum._core.machine import float_bits, portable
 from reprosum.cpu.runtime import compiling
 from reprosum.cpu.runtime.primitives import (
     IEEE_MODE,
-    INT64,
     Emit,
     Pointer,
     Words,
@@ -29,7 +27,7 @@ from reprosum.cpu.runtime.primitives import (
     words_at,
 )
 from reprosum.cpu.runtime.room import ASK, HELD, NEXT, USED, Room, new_room
-from reprosum.cpu.runtime.shared import Setting, python_function, python_object
+from reprosum.cpu.runtime.shared import PyObject, Setting, python_function, python_object
 from reprosum.cpu.runtime.views import CODES, View
 from reprosum.cpu.runtime.words import FAILED, attempt, call_c, call_c_for_float, fail, pack
 
@@ -46,7 +44,7 @@ _DATA = object.__basicsize__ // 8
 _TYPE, _NDIM, _SHAPE, _STRIDES, _DTYPE = _DATA - 1, _DATA + 1, _DATA + 2, _DATA + 3, _DATA + 5
 _ITEMS = tuple.__basicsize__ // 8
 
-_NONE, _CODES = python_object("None", None), python_object("codes", CODES)
+NONE, _CODES = python_object("None", None), python_object("codes", CODES)
 _INT_TYPE, _FLOAT_TYPE = python_object("int", int), python_object("float", float)
 _SPARE_ROOM = Setting("spare room")  # the GIL guards it
 
@@ -63,20 +61,8 @@ _allocate, _free = python_function("PyMem_RawMalloc"), python_function("PyMem_Ra
 _raise_misuse = python_function("PyErr_BadArgument")
 
 
-class _Object(Pointer):
-    """A borrowed Python object, seen as words."""
-
-    def __init__(self) -> None:
-        super().__init__(types.int64)
-        self.name = "python_object"
-
-
-register_model(_Object)(models.PointerModel)
-unbox(_Object)(lambda kind, x, c: NativeValue(c.builder.bitcast(x, INT64.as_pointer())))
-
-
 @primitive
-def _return_if_raised(has_error: Any) -> tuple[Any, Emit]:
+def return_if_raised(has_error: Any) -> tuple[Any, Emit]:
     def emit(context: Any, builder: Any, error: Any) -> None:
         with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, error)):
             context.call_conv.return_exc(builder)
@@ -130,7 +116,7 @@ def _read_view(x: int, words: Words) -> None:
     pack(words, (0, 0, 0, 0, 0))
     if fields[_TYPE] == _FLOAT_TYPE.value:
         words[0] = fields[_DATA]
-    elif x != _NONE.value:
+    elif x != NONE.value:
         code = _integer_in(call_c(_get_item.value, (_CODES.value, fields[_DTYPE])))
         ndim = as_halves(skip(fields, _NDIM))[0]
         pack(words, (fields[_DATA], code, ndim, fields[_SHAPE], fields[_STRIDES]))
@@ -144,7 +130,7 @@ def _read_word(x: int, step: int) -> int:
         return call_c(_truth_of.value, (x,)) & 1
     if step == _INTEGER or words_at(x)[_TYPE] == _INT_TYPE.value:
         return call_c(_integer_of.value, (x,))
-    return 0 if x == _NONE.value else words_at(x)[_DATA]  # type: ignore[no-any-return]
+    return 0 if x == NONE.value else words_at(x)[_DATA]  # type: ignore[no-any-return]
 
 
 def _enter(form_array: Words, arguments: Words) -> int:
@@ -174,7 +160,7 @@ def _enter(form_array: Words, arguments: Words) -> int:
             filled += 1
     if room_at >= 0 and not _SPARE_ROOM.value and not call_c(_has_error.value, ()):
         _SPARE_ROOM[0] = _answer(new_room.value, words, 0)
-    _return_if_raised(call_c(_has_error.value, ()))
+    return_if_raised(call_c(_has_error.value, ()))
     room = words_at(_SPARE_ROOM.value)
     if room_at >= 0:
         words[room_at], _SPARE_ROOM[0] = _SPARE_ROOM.value, room[NEXT]
@@ -192,7 +178,7 @@ def _enter(form_array: Words, arguments: Words) -> int:
         error = words_at(waiting[0])
         call_c(_raise.value, (error[0], error[1], error[2]))
         call_c(_free.value, (error,))
-    _return_if_raised(result == FAILED)
+    return_if_raised(result == FAILED)
     return result  # type: ignore[no-any-return]
 
 
@@ -200,7 +186,7 @@ def _enter(form_array: Words, arguments: Words) -> int:
 def _built() -> tuple[Any, ...]:
     asker = compiling.built(_ask, compiling.file_name(_ask, ""), types.int64(Pointer(types.int64)))
     ASK.value = compiling.address_in(asker)
-    signature, name = types.int64(_Object(), _Object()), compiling.file_name(_enter, "")
+    signature, name = types.int64(PyObject(), PyObject()), compiling.file_name(_enter, "")
     return compiling.built(_enter, name, signature, no_cpython_wrapper=False), asker
 
 

@@ -9,7 +9,15 @@ from llvmlite import binding, ir
 from numba import types
 from numba.core.imputils import lower_constant
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
-from numba.extending import lower_getattr, typeof_impl
+from numba.extending import (
+    NativeValue,
+    box,
+    lower_getattr,
+    models,
+    register_model,
+    typeof_impl,
+    unbox,
+)
 
 from reprosum.cpu.runtime.primitives import INT64, Pointer
 
@@ -53,6 +61,18 @@ def callback(function: Callable[..., int]) -> Setting:
 
     return python_object(f"{function.__module__}.{function.__name__}", answer)
 
+
+class PyObject(Pointer):
+    """A Python object, seen as words. An argument is borrowed, and a result is given away."""
+
+    def __init__(self) -> None:
+        super().__init__(types.int64)
+        self.name = "python_object"
+
+
+register_model(PyObject)(models.PointerModel)
+unbox(PyObject)(lambda _, x, c: NativeValue(c.builder.bitcast(x, INT64.as_pointer())))
+box(PyObject)(lambda _, x, c: c.builder.bitcast(x, c.pyapi.pyobj))
 
 typeof_impl.register(Shared)(lambda *_: Pointer(types.int64))
 

@@ -3,19 +3,21 @@
 It handles plain sums and nothing else. On a bad index or an open output it writes nothing.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from reprosum._core.machine import portable
 from reprosum._core.summation import estimate
-from reprosum._jobs.dtypes import DType, encoding_of
+from reprosum._core.summation.estimate import is_normal
+from reprosum._jobs.dtypes import Array
+from reprosum.cpu.common.axes import joined
 from reprosum.cpu.common.layout import Index, Result
 from reprosum.cpu.runtime.elements import format_of, item_size, read, read_integer, write_bits
-from reprosum.cpu.runtime.jit import kernel
+from reprosum.cpu.runtime.jit import find, kernel
 from reprosum.cpu.runtime.primitives import (
     Words,
+    address_of,
     as_floats,
     as_shorts,
     in_range,
@@ -24,10 +26,13 @@ from reprosum.cpu.runtime.primitives import (
     stack_words,
 )
 from reprosum.cpu.runtime.room import Room, scratch
+from reprosum.cpu.runtime.shared import Setting
+from reprosum.cpu.runtime.views import View, count_of, size_of
+from reprosum.cpu.runtime.words import invoke
 
-Shape = tuple[int, ...]
-
-MAX_ROWS, MAX_TERMS = 4096, 1 << 16
+_MAX_ROWS, MAX_TERMS = 4096, Setting("most terms of a few rows", 1 << 16)
+# Up to this many terms, it repays even if most cells repeat.
+_TINY = 512
 _GAP = 8  # between the planes of the estimates
 _GOLDEN = 0x9E3779B97F4A7C15 - (1 << 64)
 # With this many buckets a row, a search seldom takes a second step.
@@ -62,8 +67,8 @@ def _update(
 ) -> int:
     """A cell's estimates are kept in the places of its first row."""
     (rows, cells, columns, bits), size, fmt = sizes, item_size(table), format_of(table)
-    words, named = scratch(room, 3 * (rows * columns + _GAP)), stack_words(MAX_ROWS)
-    planes, buckets = as_floats(words), as_shorts(stack_words(_SPARSENESS * MAX_ROWS // 4))
+    words, named = scratch(room, 3 * (rows * columns + _GAP)), stack_words(_MAX_ROWS)
+    planes, buckets = as_floats(words), as_shorts(stack_words(_SPARSENESS * _MAX_ROWS // 4))
     low, slack = rows * columns + _GAP, 2 * (rows * columns + _GAP)
     for row in range(rows):
         named[row] = read_integer(indices, row * item_size(indices))
@@ -116,22 +121,46 @@ def _update(
     return left_open
 
 
-def update(
-    operands: tuple[Any, Any, Any],
-    shapes: tuple[Shape, Shape, Shape],
-    dtypes: tuple[DType, DType],
-    alpha: float,
-) -> bool:
-    """Try an update along the first axis, with a factor that estimate.can_scale allows.
+@portable
+def _is_contiguous(x: View) -> bool:
+    size, stride = joined(x, 0, x.ndim)
+    return size == 1 or (size > 0 and stride == size_of(x.code))
 
-    The operands are the table, the terms and the index, as contiguous arrays or addresses. dtypes
-    are the terms' and the index's. Say whether it is done.
-    """
-    (table, source, index), (dtype, entries) = shapes, dtypes
-    terms = math.prod(source)
-    if not (dtype.kind in "fV" and dtype.isnative and 0 < terms <= MAX_TERMS):
-        return False
-    if table[1:] != source[1:] or index != source[:1] or index[0] > MAX_ROWS:
-        return False
-    sizes = index[0], table[0], terms // index[0], (_SPARSENESS * index[0] - 1).bit_length()
-    return not _update[encoding_of(dtype), encoding_of(entries)].run((*operands, sizes, alpha))
+
+@portable
+def _are_apart(x: View, y: View) -> bool:
+    gap = address_of(y.data) - address_of(x.data)
+    return not -count_of(y) * size_of(y.code) < gap < count_of(x) * size_of(x.code)
+
+
+@kernel()
+def _try(room: Room, table: View, terms: View, index: View, alpha: float) -> int:
+    """Return 0 if it is done."""
+    count, suits = count_of(terms), (table.ndim == terms.ndim > 0) & (index.ndim == 1)
+    for axis in range(1, terms.ndim * suits):
+        suits &= table.shape[axis] == terms.shape[axis]
+    if not (suits and 0 < count <= MAX_TERMS.value and index.shape[0] == terms.shape[0]):
+        return 1
+    rows, cells, bits = terms.shape[0], table.shape[0], 1
+    suits = (rows <= _MAX_ROWS) & ((cells > rows) | (count <= _TINY)) & is_normal(alpha)
+    suits &= _is_contiguous(table) & _is_contiguous(terms) & _is_contiguous(index)
+    if not suits & _are_apart(table, terms) & _are_apart(table, index):
+        return 1
+    while 1 << bits < _SPARSENESS * rows:
+        bits += 1
+    given = (
+        table.data,
+        terms.data,
+        index.data,
+        _Sizes(rows, cells, count // rows, bits),
+        alpha,
+        room,
+    )
+    return invoke(find(_update, table.code, index.code), given)
+
+
+def add_rows(table: Array, terms: Array, index: Array, alpha: float) -> bool:
+    """Try an update of a writable table along its first axis, and say whether it is done."""
+    dtype = table.dtype
+    is_plain = dtype.kind in "fV" and dtype.isnative and terms.dtype == dtype
+    return is_plain and index.dtype.kind in "iu" and not _try[()].run((table, terms, index, alpha))

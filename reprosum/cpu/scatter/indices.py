@@ -6,20 +6,49 @@ import numpy as np
 
 from reprosum._jobs.dtypes import Array
 from reprosum._jobs.scatter import BadIndex, BadOffsets
-from reprosum.cpu.common.layout import SHORT_POSITIONS
-from reprosum.cpu.runtime import pool, teams
+from reprosum.cpu.common.layout import SHORT_POSITIONS, Index
+from reprosum.cpu.runtime.elements import item_size, read_integer
+from reprosum.cpu.runtime.jit import find, kernel
+from reprosum.cpu.runtime.primitives import Words, stack_words
+from reprosum.cpu.runtime.teams import ANYONE, count_tasks, part_of, spread
+from reprosum.cpu.runtime.views import View
+from reprosum.cpu.runtime.words import MAX_WORDS, pack
 from reprosum.cpu.scatter.grouping import positions_for
 
-_ENTRIES_A_TERM = 4
+_ENTRIES_A_TERM, _MOST_PIECES = 4, 256
+
+
+@kernel("index")
+def _greatest(
+    indices: Index, stride: int, count: int, found: Words, pieces: int, piece: int, _: int
+) -> int:
+    (start, stop), size, greatest = part_of(0, count, piece, pieces), item_size(indices), -1
+    if stride == size:
+        for i in range(start, stop):
+            greatest = max(greatest, read_integer(indices, i * size))
+    else:
+        for i in range(start, stop):
+            greatest = max(greatest, read_integer(indices, i * stride))
+    found[piece] = greatest
+    return 0
+
+
+@kernel()
+def _greatest_of_all(index: View) -> int:
+    found, words, count = stack_words(_MOST_PIECES), stack_words(MAX_WORDS), index.shape[0]
+    pieces = min(count_tasks(count // _ENTRIES_A_TERM), _MOST_PIECES)
+    used = pack(words, (index.data, index.strides[0], count, found, pieces))
+    spread(find(_greatest, index.code, 0), words, used, pieces, pieces, ANYONE)
+    for piece in range(1, pieces):
+        found[0] = max(found[0], found[piece])
+    return found[0]  # type: ignore[no-any-return]
 
 
 def cells_needed(index: Array) -> int:
     """Return max(index) + 1 for a 1-D index, or 0 if that is less."""
-    count = len(index)
-    if count >= 2 * _ENTRIES_A_TERM * teams.MIN_TASK.value:
-        parts = [index[a:b] for a, b in teams.cuts_for_python(count, count // _ENTRIES_A_TERM)]
-        index = np.array(pool.run_all(np.maximum.reduce, parts))
-    return max(int(np.maximum.reduce(index)) + 1, 0) if count else 0
+    if index.dtype.kind == "u" and index.itemsize == 8:  # a kernel would read some as negative
+        return int(index.max()) + 1 if index.size else 0
+    return _greatest_of_all[()].run((index,)) + 1
 
 
 def require_in_range(index: Array, cells: int) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from reprosum._core.summation import estimate
 from reprosum._jobs.dtypes import Array, DType, as_3d, as_pairs, is_integral, part_dtype
 from reprosum._jobs.kinds import Call, Reduce
 from reprosum._jobs.scatter import BadIndex, Scatter
@@ -139,36 +138,27 @@ def _is_dense(outputs: int, dtype: DType, terms: int) -> bool:
     )
 
 
-def _is_plain_sum(job: Scatter) -> bool:
-    return not (job.reduce or job.fold) and estimate.can_scale(job.alpha)
-
-
 def _copies_as_it_goes(
     job: Scatter, has_base: bool, source: Array, shape: tuple[int, ...], dtype: DType
 ) -> bool:
     """Say whether cells without terms cost the dense route no more than a copy or new zeros."""
-    is_plain = source.dtype == dtype == np.float32 and _is_plain_sum(job) and job.alpha == 1
+    is_plain = (
+        source.dtype == dtype == np.float32 and job.alpha == 1 and not (job.reduce or job.fold)
+    )
     is_wide = math.prod(shape[job.dim + 1 :]) >= _WIDE and source.size > dense.FEW_TERMS.value
     is_written_anyway = 0 not in shape and (has_base or math.prod(shape) <= _MAX_ZEROS)
     return is_plain and is_wide and is_written_anyway and source.flags.c_contiguous
 
 
-def _update_few(job: Scatter, target: Array, source: Array, index: Array) -> bool:
-    is_contiguous = target.flags.c_contiguous and source.flags.c_contiguous
-    if job.dim or not (is_contiguous and _is_plain_sum(job) and source.dtype == target.dtype):
-        return False
-    shapes, dtypes = (target.shape, source.shape, index.shape), (source.dtype, index.dtype)
-    return few.update((target, source, np.ascontiguousarray(index)), shapes, dtypes, job.alpha.real)
-
-
 def update(job: Scatter, target: Array, source: Array, index: Array, has_base: bool = True) -> None:
     """Scatter in place. Without has_base the target is all zeros."""
+    is_plain = not (job.dim or job.reduce or job.fold or type(job.alpha) is complex)
+    if is_plain and few.add_rows(target, source, index, job.alpha.real):
+        return
     target, dtype = job.covered(target, source), target.dtype.newbyteorder("=")
     if _is_dense(target.size, dtype, source.size):
         base = target if has_base else None
         target[...] = scatter(job, base, source, index, target.shape[job.dim], dtype)
-        return
-    if _update_few(job, target, source, index):
         return
     indices.require_in_range(index, target.shape[job.dim])
     if source.size and is_integral(dtype):
@@ -188,14 +178,14 @@ def scatter(
     job: Scatter, base: Array | None, source: Array, index: Array, cells: int, dtype: DType
 ) -> Array:
     """Return a new array with that many cells along the job's dim."""
-    dim, shape, is_by_rows = job.dim, source.shape, index.ndim == 1
+    dim, shape, form = job.dim, source.shape, BY_ROWS if index.ndim == 1 else BY_ELEMENTS
     shape = (*shape[:dim], cells, *shape[dim + 1 :]) if len(shape) > 1 else (cells,)
     is_dense = _is_dense(math.prod(shape), dtype, source.size) or (
-        is_by_rows and _copies_as_it_goes(job, base is not None, source, shape, dtype)
+        form == BY_ROWS and _copies_as_it_goes(job, base is not None, source, shape, dtype)
     )
     if is_dense and (base is None or base.shape == shape):
         out = np.empty(shape, dtype)
-        _compute(job, out, base, source, index, BY_ROWS if is_by_rows else BY_ELEMENTS)
+        _compute(job, out, base, source, index, form)
     else:
         out = np.zeros(shape, dtype) if base is None else _copy(base, dtype)
         update(job, out, source, index, base is not None)

@@ -12,7 +12,8 @@ from reprosum._core.elementwise.formula import Formula
 from reprosum._engine.backends import backend_of
 from reprosum._jobs.kinds import Reduce
 from reprosum._libraries.torch import compat, gpu_route, reductions, registry
-from reprosum._libraries.torch.tensors import NUMPY_DTYPES, view_of
+from reprosum._libraries.torch.tensors import NUMPY_DTYPES, float_view, view_of
+from reprosum.cpu import backend as cpu
 from reprosum.torch._ops.captures import is_captured
 from reprosum.torch._ops.table import Unsupported, is_inexact, open_capture, require
 
@@ -24,10 +25,12 @@ NONE, MEAN, SUM = range(3)
 
 
 def _operand(x: Any, device: torch.device) -> Any:
-    if isinstance(x, complex) or (isinstance(x, Tensor) and x.is_complex()):
-        raise Unsupported("for complex numbers")
     if not isinstance(x, Tensor):
+        if isinstance(x, complex):
+            raise Unsupported("for complex numbers")
         return float(x)
+    if x.is_complex():
+        raise Unsupported("for complex numbers")
     if x.layout is not torch.strided or x.is_nested or x.dtype not in NUMPY_DTYPES:
         raise Unsupported(f"for {x.dtype} in layout {x.layout}")
     if x.device != device:
@@ -41,8 +44,38 @@ def apply(formula: Formula, *operands: Any, dtype: torch.dtype | None = None) ->
 
     The result is laid out as the first full-sized tensor, and by default has the first's dtype.
     """
-    out: Tensor = gpu_route.run(_apply, operands, (formula, dtype))
+    out = _on_usual_floats(formula, operands, dtype)
+    return gpu_route.run(_apply, operands, (formula, dtype)) if out is None else out
+
+
+def _on_usual_floats(formula: Formula, operands: Any, dtype: torch.dtype | None) -> Tensor | None:
+    """Do as _apply for CPU floats of which the first is full-sized, or else return None."""
+    first, views = operands[0], []
+    if type(first) is not Tensor or first.is_cuda or (dtype or first.dtype) not in _FLOATS:
+        return None
+    for x in operands:
+        if type(x) is float or type(x) is int:
+            views.append(float(x))
+        elif (view := float_view(x)) is None:
+            return None
+        else:
+            views.append(view)
+    shape = views[0].shape
+    for view in views[1:]:
+        if type(view) is not float and view.shape != shape and not _broadcasts(view.shape, shape):
+            return None
+    if 0 in views[0].strides:
+        return None
+    out = torch.empty_like(first) if dtype is None else torch.empty_like(first, dtype=dtype)
+    cpu.evaluate(formula, view_of(out), views)
     return out
+
+
+def _broadcasts(own: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    for at in range(1, len(own) + 1):
+        if at > len(shape) or own[-at] not in (1, shape[-at]):
+            return False
+    return True
 
 
 def _apply(*given: Any) -> Tensor:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 import reprosum as rs
+from reprosum._api.usual import add_few_rows
 from reprosum._core.summation import estimate
-from reprosum._libraries.torch.in_place import add_few_rows
 from reprosum.torch._ops import assignment, scatters
 from reprosum.torch._ops.captures import is_captured
 from reprosum.torch._ops.scatters import INDEX_DTYPES

@@ -1,13 +1,10 @@
-"""Calls whose recording is made on tame data, and then replayed on hard data."""
+"""The commonest calls on tensors, each on several kinds of data."""
 
-from unittest import mock
 
 import numpy as np
 import torch
 
 import reprosum as rs
-from reprosum._libraries.torch import planned
-from reprosum.cpu.runtime import plans
 from tests import oracle
 from tests.cases import pick
 from tests.helpers import array, assert_same_bits, hard, tensor
@@ -51,21 +48,7 @@ FAMILIES = {"sum": _sum, "linear": _linear, "scatter": _scatter}
 
 
 def check(rng, family, dtype, kinds):
-    """Compare with the oracle, and return whether each replay proved its result."""
     draw, ours, wanted = FAMILIES[family](rng, np.dtype(dtype))
     flip = torch.clone if rng.random() < 0.7 else lambda x: x.t().contiguous().t()
-    planned.entries.clear()
-    for _ in range(planned.CALLS_BEFORE_PLANNING + 1):
-        ours(*(flip(tensor(x)) for x in draw("normal")))
-    verdicts, run = [], plans.Plan.run
-
-    def watched(*arguments):
-        verdicts.append(run(*arguments))
-        return verdicts[-1]
-
-    with mock.patch.object(plans.Plan, "run", watched):
-        for operands in map(draw, kinds):
-            for entry in planned.entries.values():
-                entry.wait = 0 if entry.plan else 1
-            assert_same_bits(array(ours(*(flip(tensor(x)) for x in operands))), wanted(*operands))
-    return verdicts
+    for operands in map(draw, kinds):
+        assert_same_bits(array(ours(*(flip(tensor(x)) for x in operands))), wanted(*operands))
