@@ -83,6 +83,7 @@ _KERNELS = [
     moments.resolve_moments,
     prefixes.resolve_prefixes,
 ]
+_FUNCTIONS = (scatters, "_update_named_cells"), (levels, "attempt"), (levels, "_level_for_sample")
 
 
 class Ran:
@@ -90,7 +91,7 @@ class Ran:
 
     def __init__(self, monkeypatch):
         self._calls = collections.Counter()
-        for module, name in (scatters, "_update_named_cells"), (levels, "attempt"):
+        for module, name in _FUNCTIONS:
             monkeypatch.setattr(module, name, self._counted(getattr(module, name)))
         self.clear()
 
@@ -111,6 +112,6 @@ class Ran:
         return set(self._totals() - self._before)
 
     def __getitem__(self, name):
-        known = {x.function.__name__ for x in _KERNELS} | {"_update_named_cells", "attempt"}
+        known = {x.function.__name__ for x in _KERNELS} | {x for _, x in _FUNCTIONS}
         assert name in known
         return self._totals()[name] - self._before[name]

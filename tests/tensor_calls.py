@@ -1,6 +1,5 @@
 """The commonest calls on tensors, each on several kinds of data."""
 
-
 import numpy as np
 import torch
 

@@ -42,6 +42,7 @@ WEAKENINGS = {
         ("power_of_two(-52)", "power_of_two(-55)"),
         (" + UNDERFLOW_LOSS if", " if"),
         ("drift + underflow_loss(x, y, product(x, y))", "drift"),
+        ("underflow_loss(x, y, rounded)", "0.0"),
     ],
     "_core/summation/moments.py": [
         ("new_slack += doubt + ", "new_slack += "),
@@ -78,6 +79,7 @@ WEAKENINGS = {
     "cpu/sums/dot_products.py": [
         ("products.slack_of(lane_of(drift, 0))", "0.0", SUMS + "dot-f8"),
         ("products.slack_of(tile[SLACK + i])", "0.0", SUMS + "dots"),
+        ("lane_of(low, 0), lane_of(slack, 0))", "lane_of(low, 0), 0.0)", SUMS + "own"),
     ],
     "cpu/scatter/few.py": [("planes[slack + i]\n        ", "0.0\n        ", SUMS + "scatter")],
     "cpu/scatter/table_adds.py": [("abs(lane_of(dropped, j))", "0.0", SUMS + "tables")],
@@ -86,8 +88,9 @@ WEAKENINGS = {
         ("SLACK + i, slack)", "SLACK + i, slack - slack)", SUMS + "running"),
     ],
     "cpu/matmul/proving.py": [
-        ("unit * units[i], rate)", "unit * units[i], 0.0)", SUMS + "blas-f4"),
-        ("+= weight * norms[i]", "+= 0.0", SUMS + "blas-f8"),
+        ("norms[i], unit * units[i], rate)", "norms[i], unit * units[i], 0.0)", SUMS + "blas-f4"),
+        ("+= norm * norms[i]", "+= 0.0", SUMS + "blas-f8"),
+        ("sizes[i], unit * units[i]", "sizes[i], 16 * unit * units[i]", PRODUCTS + "remainders"),
     ],
     "cpu/matmul/plain_proof.py": [
         ("2.25 * slack + norm * estimate.FOUR_ROUNDOFFS", "0.0", SUMS + "own-f4"),

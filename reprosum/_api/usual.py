@@ -66,9 +66,9 @@ def linear(x: Any, weight: Any, bias: Any) -> Any:
     if not (left.ndim > 1 and right.ndim == 2 and left.shape[-1] == right.shape[1]):
         return None
     dtype, addend = left.dtype, added[0] if added else None
-    if right.dtype is not dtype or (
-        added and (addend.dtype, addend.shape) != (dtype, (len(right),))
-    ):
+    if addend is not None and (addend.dtype is not dtype or addend.shape != (len(right),)):
+        return None
+    if right.dtype is not dtype:
         return None
     if needs_grad:
         return library.matmul(x, weight.mT, bias, x.dtype, 0)
@@ -97,8 +97,10 @@ def add_few_rows(target: Any, index: Any, src: Any, alpha: float = 1.0) -> bool:
     """Say whether a small index_add_ along the first axis is done."""
     if (found := usual_views(target, src, index)) is None:
         return False
-    library, needs_grad, views = found
-    if needs_grad or not (library.is_writable(target) and cpu.add_rows(*views, alpha)):
+    library, needs_grad, (table, terms, entries) = found
+    if needs_grad or not library.is_writable(target):
+        return False
+    if not cpu.add_rows(table, terms, entries, alpha):
         return False
     library.note_written(target)
     return True

@@ -63,6 +63,6 @@ def reduce(
         return _reduce_part(x, 0, axes, dtype, mean, fold)
     if dtype.kind != "c":
         return backend.reduce_real(x, None, axes, dtype, divisor, alpha, fold)
-    divisor = divisor if divisor is None or type(divisor) is int else divisor[..., None]
+    divisor = divisor if divisor is None or isinstance(divisor, int) else divisor[..., None]
     out = backend.reduce_real(as_pairs(x), None, axes, part_dtype(dtype), divisor, alpha, fold)
     return out.view(dtype)[..., 0]

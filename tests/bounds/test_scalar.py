@@ -74,6 +74,7 @@ def test_the_drift_of_a_product_that_underflows():
     assert_encloses((*value, drift.slack_of(doubt)), Fraction(1, 2**1200))
     *value, doubt = drift.absorb_quickly(0.0, 0.0, TINY, 2.0**-600, 2.0**-600)
     assert_encloses((*value, drift.slack_of(doubt)), Fraction(1, 2**1200))
+    assert_encloses(drift.exactly(2.0**-600, 2.0**-600), Fraction(1, 2**1200))
 
 
 @pytest.mark.parametrize("state", [(1.0, 0.0, 2.0**-10), (0.0, 0.0, 1.0), (0.0, 0.0, 2.0**-600)])

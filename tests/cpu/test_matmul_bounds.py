@@ -67,6 +67,13 @@ def nearly_exact(rng, info):
     return np.hstack([odd[0], -odd[0, :, ::-1]]), np.hstack([odd[1], odd[1, :, ::-1]]).T
 
 
+def remainders_nearly_exact(rng, info):
+    """The same of what one slice leaves, which is all but the top bit."""
+    bits = rng.integers(35, 38, (2, N, 1))
+    odd = 2.0**bits + (rng.integers(2 ** (bits - 25), 2 ** (bits - 24), (2, N, 64)) | 1)
+    return np.hstack([odd[0], -odd[0, :, ::-1]]), np.hstack([odd[1], odd[1, :, ::-1]]).T
+
+
 def absorbed(rng, info):
     """Small terms of one sign that each vanish beside a large one, which then cancels.
 
@@ -99,6 +106,7 @@ TRAPS = [
     badly_scaled,
     sparse_integers,
     nearly_exact,
+    remainders_nearly_exact,
     absorbed,
 ]
 

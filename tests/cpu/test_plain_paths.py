@@ -1,6 +1,5 @@
 """Plain float64 sums, which stand only if the processor says that nothing rounded."""
 
-
 import numpy as np
 import pytest
 import torch

@@ -104,9 +104,8 @@ print(len(_close[()].dispatcher.stats.cache_hits))
 def test_an_edit_to_anything_that_a_kernel_can_reach_changes_its_cache_key(
     install, backend_name, monkeypatch
 ):
-    build_key = importlib.import_module(
-        f"reprosum.{backend_name}.runtime.jit"
-    )._build_key.__wrapped__
+    module = {"cpu": "cpu.runtime.compiling", "cuda": "cuda.runtime.jit"}[backend_name]
+    build_key = importlib.import_module(f"reprosum.{module}")._build_key.__wrapped__
     monkeypatch.setattr(sources, "__file__", str(install / "_jobs/sources.py"))
     paths, keys = set((install / backend_name).rglob("*.py")), {build_key()}
     imported = re.findall(r"from reprosum\.(\w+)", "".join(path.read_text() for path in paths))

@@ -69,7 +69,7 @@ def test_a_product_that_cancels_skips_its_first_level(dtype, ran, monkeypatch):
         ran.clear()
         monkeypatch.setattr(levels, "LOOK_AHEAD_FROM", least)
         assert_same_bits(rs.matmul(q.T, q), wanted)
-        assert bool(ran["attempt"]) == bool(least)
+        assert bool(ran["_level_for_sample"]) == bool(least)
 
 
 @pytest.mark.parametrize("dtype", [*oracle.FLOATS, ">f4", "i2", "i8", "?"], ids=str)

@@ -191,8 +191,9 @@ import signal
 from numba.core import codegen
 signal.signal(signal.SIGINT, signal.default_int_handler)
 hook = codegen.JITCodeLibrary._object_getbuffer_hook
+times = [1]
 def interrupted(module):
-    if "_reduce" in module.name:
+    if "_reduce" in module.name and times and times.pop():
         signal.raise_signal(signal.SIGINT)
     return hook(module)
 codegen.JITCodeLibrary._object_getbuffer_hook = interrupted

@@ -9,8 +9,18 @@ from reprosum._jobs.kinds import Reduce
 from reprosum._jobs.scatter import Scatter
 from reprosum._libraries import ndarrays
 from reprosum._libraries.protocol import Axes, Library
-from reprosum._libraries.torch import in_place, matmul, reductions, scatters, statistics, tensors
-from reprosum._libraries.torch.registry import is_eager, needs_grad
+from reprosum.cpu.runtime.interrupts import interrupts_held
+
+with interrupts_held():  # an import that was cut short would define its ops again
+    from reprosum._libraries.torch import (
+        in_place,
+        matmul,
+        reductions,
+        scatters,
+        statistics,
+        tensors,
+    )
+    from reprosum._libraries.torch.registry import is_eager, needs_grad
 
 _PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 _FLOATS = frozenset([torch.float16, torch.bfloat16, torch.float32, torch.float64])

@@ -168,7 +168,7 @@ def _add_halves(work: Work, states: Words, pitch: int) -> int:
             skip(shares, half * _SHARE_WORDS),
             (0, work.outputs, half, 2, skip(states, half * pitch)),
         )
-    return teams.spread_rows(how.address, words, how.count, shares, _SHARE_WORDS, 2)
+    return teams.spread_rows(how.address, words, how.used, shares, _SHARE_WORDS, 2)
 
 
 def _states(x: Array, factor: Array | None, fold: int, words: int) -> Array:

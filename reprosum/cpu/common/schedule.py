@@ -26,7 +26,7 @@ class Pass(NamedTuple):
 
     address: int
     words: Words  # its other arguments, with room for the share
-    count: int
+    used: int
     state_words: int
     merge: Words  # a kernel such as finish_tables
     merge_code: int
@@ -99,7 +99,7 @@ def _share_out(work: Work, how: Pass, tasks: int) -> int:
         _cut_alike(shares, layout, first, last, terms, max(parts, 1))
         first = last
     count, rows = shares.table[0], skip(shares.table, 1)
-    left_open = spread_rows(how.address, how.words, how.count, rows, _SHARE_WORDS, count)
+    left_open = spread_rows(how.address, how.words, how.used, rows, _SHARE_WORDS, count)
     for number in range(count):
         share = unpack(skip(rows, number * _SHARE_WORDS), Share(first, first, first, first, rows))
         if share.pieces > 1 and share.piece == 0:
@@ -117,5 +117,5 @@ def run(work: Work, how: Pass) -> int:
     tasks = count_tasks(work.outputs + work.outputs // layout.cells * layout.positions)
     if tasks > 1:
         return invoke(find(_share_out, work.codes.position, 0), (work, how, tasks))
-    pack(skip(how.words, how.count), (0, work.outputs, 0, 1, 0))
+    pack(skip(how.words, how.used), (0, work.outputs, 0, 1, 0))
     return invoke(how.address, how.words)

@@ -82,7 +82,7 @@ def _lay_out(bias: Bias, items: int, rows: int, columns: int, base: Result) -> i
 def _stride(x: View, from_end: int) -> int:
     """An axis that is missing or has one element is broadcast."""
     axis = x.ndim - from_end
-    return x.strides[axis] if axis >= 0 and x.shape[axis] > 1 else 0  # type: ignore[no-any-return]
+    return x.strides[axis] if axis >= 0 and x.shape[axis] > 1 else 0
 
 
 @portable

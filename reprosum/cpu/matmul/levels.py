@@ -57,9 +57,8 @@ class Operands(NamedTuple):
         return ladder.first_level(codes, self.a.shape[-1], self.uses_blas(1))
 
     def uses_blas(self, level: int) -> bool:
-        return level != MAGNITUDES and ladder.needs_blas(
-            *self.out.shape[-2:], self.a.shape[-1], level > 0
-        )
+        (rows, columns), length = self.out.shape[-2:], self.a.shape[-1]
+        return level != MAGNITUDES and ladder.needs_blas(rows, columns, length, level > 0)
 
     def run(self, step: Step) -> int:
         return ladder.multiply[()].run((*self, 0, step))

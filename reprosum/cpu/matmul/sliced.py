@@ -1,7 +1,7 @@
 """An attempt in three passes over a tile: pack and slice, multiply in float64, and prove."""
 
 import ctypes
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -99,7 +99,7 @@ def _is_all_zeros(planes: Planes, plane: int) -> bool:
 
 
 def _array_at(address: int, items: int, rows: int, length: int, pitch: int) -> Array:
-    memory = (ctypes.c_double * (items * rows * pitch)).from_address(address)
+    memory: Any = (ctypes.c_double * (items * rows * pitch)).from_address(address)
     return np.ndarray((items, rows, length), "f8", memory, 0, (8 * rows * pitch, 8 * pitch, 8))
 
 

@@ -4,9 +4,7 @@ import contextlib
 import functools
 import hashlib
 import os
-import signal
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -21,6 +19,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from reprosum._core.pipeline import CPU_OPTIONS
 from reprosum._jobs.sources import source_digest
 from reprosum.cpu.runtime import notice
+from reprosum.cpu.runtime.interrupts import interrupts_held
 from reprosum.cpu.runtime.linking import linking_only
 from reprosum.cpu.runtime.primitives import Pointer, primitive
 from reprosum.cpu.runtime.words import emit_unpack
@@ -68,28 +67,12 @@ def cached_files(name: str) -> list[Path]:
         return []
 
 
-@contextlib.contextmanager
-def _interrupts_held() -> Iterator[None]:
-    """LLVM's callbacks and finalisers would swallow a Ctrl-C, so it waits for the kernel's end."""
-    handler, caught = signal.getsignal(signal.SIGINT), list[Any]()
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    try:
-        signal.signal(signal.SIGINT, lambda *given: caught.append(given))
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if caught:
-            handler(*caught[0])
-
-
 def built(function: Any, name: str, signature: Any, body: str = "", **options: Any) -> Any:
     """Return Numba's dispatcher, which owns the machine code. body names a function to inline."""
     function.__qualname__ = name
     jit = functools.partial(numba.njit, signature, **_OPTIONS | {"forceinline": False} | options)
     with (
-        _interrupts_held(),
+        interrupts_held(),  # LLVM's callbacks and finalisers would swallow one
         global_compiler_lock,
         linking_only(body),
         event.install_listener("numba:compile", notice.WAIT),

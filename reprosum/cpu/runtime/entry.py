@@ -6,6 +6,7 @@ without the GIL and with IEEE rounding, whatever the thread's mode.
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any, get_type_hints
 
 import numpy as np
@@ -46,7 +47,7 @@ _ITEMS = tuple.__basicsize__ // 8
 
 NONE, _CODES = python_object("None", None), python_object("codes", CODES)
 _INT_TYPE, _FLOAT_TYPE = python_object("int", int), python_object("float", float)
-_SPARE_ROOM = Setting("spare room")  # the GIL guards it
+_SPARE_ROOM: Words = Setting("spare room")  # the GIL guards it
 
 _length_of = python_function("PyTuple_Size")
 _integer_of = python_function("PyLong_AsUnsignedLongLongMask")
@@ -130,7 +131,7 @@ def _read_word(x: int, step: int) -> int:
         return call_c(_truth_of.value, (x,)) & 1
     if step == _INTEGER or words_at(x)[_TYPE] == _INT_TYPE.value:
         return call_c(_integer_of.value, (x,))
-    return 0 if x == NONE.value else words_at(x)[_DATA]  # type: ignore[no-any-return]
+    return 0 if x == NONE.value else words_at(x)[_DATA]
 
 
 def _enter(form_array: Words, arguments: Words) -> int:
@@ -190,7 +191,7 @@ def _built() -> tuple[Any, ...]:
     return compiling.built(_enter, name, signature, no_cpython_wrapper=False), asker
 
 
-def entry_for(address: int, steps: list[int]) -> Any:
+def entry_for(address: int, steps: list[int]) -> Callable[[Any], int]:
     """Return what calls a kernel on a tuple of arguments. It checks nothing but their number."""
     (enter,) = _built()[0].overloads.values()
     return functools.partial(enter.entry_point, np.array([address, len(steps), *steps], np.int64))

@@ -90,7 +90,7 @@ class Kernel(dict[Any, Compiled], Shared):
         found = self[self.key_of(first, second)]
         with global_compiler_lock:
             if not found.link[_ADDRESS]:
-                found.link[:] = self._words[_NEWEST], first | second << CODE_BITS, found.address
+                found.link[:] = [self._words[_NEWEST], first | second << CODE_BITS, found.address]
                 self._words[_NEWEST] = ctypes.addressof(found.link)
         return found.address
 
@@ -120,7 +120,7 @@ def known(which: Any, first: int, second: int) -> int:
     link = which[_NEWEST]
     while link and words_at(link)[_KEY] != first | second << CODE_BITS:
         link = words_at(link)[_OLDER]
-    return words_at(link)[_ADDRESS] if link else 0  # type: ignore[no-any-return]
+    return words_at(link)[_ADDRESS] if link else 0
 
 
 @portable

@@ -77,12 +77,14 @@ box(PyObject)(lambda _, x, c: c.builder.bitcast(x, c.pyapi.pyobj))
 typeof_impl.register(Shared)(lambda *_: Pointer(types.int64))
 
 
-@lower_constant(Pointer)
 def _lower_symbol(context: Any, builder: Any, kind: Any, shared: Shared) -> Any:
     found = builder.module.globals.get(shared.symbol)
     if found is None:  # of no size, so that LLVM assumes nothing about how many words there are
         found = ir.GlobalVariable(builder.module, ir.ArrayType(INT64, 0), shared.symbol)
     return builder.bitcast(found, INT64.as_pointer())
+
+
+lower_constant(Pointer)(_lower_symbol)
 
 
 @infer_getattr

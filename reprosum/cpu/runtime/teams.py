@@ -108,7 +108,7 @@ def _close(job: Words) -> int:
 @callback
 def _run_in_our_pool(address: int, team: int) -> int:
     """The job is copied, since after an interrupt a worker may still look at it."""
-    words = np.frombuffer((ctypes.c_int64 * _JOB_WORDS).from_address(address), np.int64)
+    words = np.ctypeslib.as_array((ctypes.c_int64 * _JOB_WORDS).from_address(address))
     job, work, close = words.copy(), _work[()].run, _close[()].run
     try:
         pool.run_all(work, [(job, 1)] * int(job[_TASKS]), team == ANYONE)

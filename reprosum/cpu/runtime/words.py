@@ -5,6 +5,7 @@ So any kernel can call any other by its address, and none needs a wrapper for Py
 
 import ctypes
 import functools
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from llvmlite import ir
@@ -104,8 +105,7 @@ def _emit_call(context: Any, builder: Any, address: Any, kind: Any, arguments: A
     return convention.call_function(builder, callee, types.int64, [_WORDS], [words])
 
 
-@primitive
-def invoke(address: Any, arguments: Any) -> tuple[Any, Emit]:
+def _invoke(address: Any, arguments: Any) -> tuple[Any, Emit]:
     """Call a kernel, and fail if it does. An integer may stand for a pointer, but for no float."""
 
     def emit(context: Any, builder: Any, where: Any, values: Any) -> Any:
@@ -115,6 +115,9 @@ def invoke(address: Any, arguments: Any) -> tuple[Any, Emit]:
         return result
 
     return types.int64, emit
+
+
+invoke: Callable[[int, Any], int] = primitive(_invoke)
 
 
 @primitive

@@ -96,7 +96,7 @@ def _compute(
         if form == BY_ELEMENTS:
             index = np.broadcast_to(index[..., None], source.shape)
     if form == BY_ELEMENTS:
-        given = [x if x is None else as_3d(x, dim) for x in (out, base, source, index)]
+        given: Any = [x if x is None else as_3d(x, dim) for x in (out, base, source, index)]
         _by_elements(job, *given)
     elif _enter(job, out, base, source, index, order, dim, form) == UNJOINED:
         _enter(job, as_3d(out, dim), base, as_3d(source, dim), index, order, 1, form)

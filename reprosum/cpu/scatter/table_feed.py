@@ -42,7 +42,7 @@ class Pieces(NamedTuple):
 
     first: Words
     words: int
-    count: int
+    threads: int
 
 
 class Part(NamedTuple):
@@ -145,7 +145,7 @@ def fill_table(
     stream: Stream, method: Method, tables: Pieces, outer: int, outers: int, piece: int, _: int
 ) -> int:
     """Put one piece of some outers' rows into its table. Return 0, or BAD_INDEX."""
-    start, stop = part_of(0, stream.rows, piece, tables.count)
+    start, stop = part_of(0, stream.rows, piece, tables.threads)
     part = Part(outer, outers, start, stop, skip(tables.first, piece * tables.words))
     is_plain, verdict = outers * (stop - start) * stream.columns <= method.plain_terms, ROUNDED
     while verdict == ROUNDED:
@@ -171,7 +171,7 @@ def sweep_tables(
         0,
         skip(tables.first, piece * tables.words),
     )
-    first, last = part_of(0, stream.outers, piece, tables.count)
+    first, last = part_of(0, stream.outers, piece, tables.threads)
     for outer in range(first, last, step):
         outers = min(step, last - outer)
         if invoke(filler, (stream, method, Pieces(table, 0, 1), outer, outers, 0, 1)):

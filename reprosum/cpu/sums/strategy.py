@@ -82,7 +82,7 @@ def reduce_real(
         options = _Options(alpha.real, alpha.imag, is_complex, fold=fold)
     if divisor is None:
         divisor = -1
-    elif type(divisor) is not int:
+    elif not isinstance(divisor, int):
         divisor, options = -1, _divided_by(divisor, out.shape, options)
     _reduce[()].run((x, CODES[source] if source else 0, summed, out, divisor, options))
     return out

@@ -50,7 +50,7 @@ def apply(formula: Formula, *operands: Any, dtype: torch.dtype | None = None) ->
 
 def _on_usual_floats(formula: Formula, operands: Any, dtype: torch.dtype | None) -> Tensor | None:
     """Do as _apply for CPU floats of which the first is full-sized, or else return None."""
-    first, views = operands[0], []
+    first, views = operands[0], list[Any]()
     if type(first) is not Tensor or first.is_cuda or (dtype or first.dtype) not in _FLOATS:
         return None
     for x in operands:
