@@ -12,6 +12,10 @@ _SCRIPTS = {
     "1-D scatter": "rs.scatter_add(np.zeros(1000), 0, np.arange(10**6) % 1000, np.ones(10**6))",
     "scatter of rows": "rs.scatter(np.ones((10**4, 64), 'f4'), np.arange(10**4) % 1000)",
     "sum": "rs.sum(np.ones(10**6))",
+    "Importing torch and building an optimiser, without us": """
+import torch
+torch.optim.AdamW(torch.nn.Linear(1, 1).parameters())
+""",
     "MLP step, with importing torch": """
 import torch, reprosum.torch as rt
 from torch import nn
@@ -26,7 +30,8 @@ with rt.reproducible():
 
 
 def _seconds(script: str, cache: str) -> float:
-    command = [sys.executable, "-c", f"import numpy as np, reprosum as rs\n{script}"]
+    imports = "import numpy as np, reprosum as rs\n" * ("rs." in script)
+    command = [sys.executable, "-c", imports + script]
     start = time.perf_counter()
     subprocess.run(command, env={**os.environ, "NUMBA_CACHE_DIR": cache, SILENCER: "1"}, check=True)
     return time.perf_counter() - start

@@ -34,8 +34,6 @@ def cumsum(x: Any, axis: int | None = None, *, dtype: Any = None, dim: int | Non
 def _moment(
     x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, kind: Reduce, ddof: float
 ) -> Any:
-    if dtype is None and (found := usual.reduce(x, axis, dim, keep, kind, ddof)) is not None:
-        return found
     library = lazy_library_of(x)
     x = library.operand(x, "x")
     axes, shape = arguments.reduction(library, x, axis, dim, keep)
@@ -44,10 +42,20 @@ def _moment(
     return library.shaped(library.moment(x, axes, result, kind, ddof), shape)
 
 
+def _statistic(
+    x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, options: Any, where: Any, out: Any
+) -> Any:
+    """The options are the kind and the ddof."""
+    is_plain = dtype is where is out is None
+    if is_plain and (found := usual.reduce(x, axis, dim, keep, *options)) is not None:
+        return found
+    return selections.reduced(_moment, x, axis, dim, keep, dtype, options, where, out)
+
+
 def _ddof(x: Any, ddof: Any, correction: Any) -> float:
-    name, ddof = arguments.either("ddof", ddof, "correction", correction)
-    if ddof is None:
+    if ddof is correction is None:
         return float(library_of(x).default_ddof)
+    name, ddof = arguments.either("ddof", ddof, "correction", correction)
     if not isinstance(ddof, (int, float, numbers.Real)):
         raise TypeError(f"{name} must be a real number, but is {ddof!r}")
     if not (abs(float(ddof)) <= _MAX_DDOF and float(ddof) * 2**DDOF_BITS % 1 == 0):
@@ -88,9 +96,7 @@ def var(
     4.0
     """
     options = Reduce.VARIANCE, _ddof(x, ddof, correction)
-    return selections.reduced(
-        _moment, x, axis, dim, keepdims or keepdim, dtype, options, where, out
-    )
+    return _statistic(x, axis, dim, keepdims or keepdim, dtype, options, where, out)
 
 
 def std(
@@ -112,9 +118,7 @@ def std(
     2.0
     """
     options = Reduce.DEVIATION, _ddof(x, ddof, correction)
-    return selections.reduced(
-        _moment, x, axis, dim, keepdims or keepdim, dtype, options, where, out
-    )
+    return _statistic(x, axis, dim, keepdims or keepdim, dtype, options, where, out)
 
 
 def nanvar(
@@ -138,9 +142,7 @@ def nanvar(
     options = Reduce.VARIANCE, _ddof(x, ddof, correction)
     x, where, dtype = selections.present(x, where, dtype, out)
     where = _without_nan(x, where)
-    return selections.reduced(
-        _moment, x, axis, dim, keepdims or keepdim, dtype, options, where, out
-    )
+    return _statistic(x, axis, dim, keepdims or keepdim, dtype, options, where, out)
 
 
 def nanstd(
@@ -164,9 +166,7 @@ def nanstd(
     options = Reduce.DEVIATION, _ddof(x, ddof, correction)
     x, where, dtype = selections.present(x, where, dtype, out)
     where = _without_nan(x, where)
-    return selections.reduced(
-        _moment, x, axis, dim, keepdims or keepdim, dtype, options, where, out
-    )
+    return _statistic(x, axis, dim, keepdims or keepdim, dtype, options, where, out)
 
 
 def norm(
@@ -187,6 +187,4 @@ def norm(
     >>> float(reprosum.norm([3e200, 4e200]))
     4.9999999999999995e+200
     """
-    return selections.reduced(
-        _moment, x, axis, dim, keepdims or keepdim, dtype, (Reduce.NORM, 0.0), where, out
-    )
+    return _statistic(x, axis, dim, keepdims or keepdim, dtype, (Reduce.NORM, 0.0), where, out)

@@ -16,6 +16,7 @@ from reprosum._libraries.choice import usual_views
 from reprosum.cpu import backend as cpu
 
 _ALL_AXES = [tuple(range(ndim)) for ndim in range(65)]
+_SUM = Reduce.SUM
 _KINDS = {"sum": Reduce.SUM, "add": Reduce.SUM, "mean": Reduce.MEAN}
 _SCATTER, _INDEX_ADD, _BINCOUNT = Call.SCATTER, Call.INDEX_ADD, Call.BINCOUNT
 _plain_job = functools.cache(Scatter)
@@ -34,7 +35,9 @@ def reduce(x: Any, axis: Axis, dim: Axis, keep: bool, kind: Reduce, ddof: Any = 
     if needs_grad:
         method, last = (library.reduce, 0) if ddof is None else (library.moment, ddof)
         return library.shaped(method(x, axes, x.dtype, kind, last), shape)
-    if ddof is None:
+    if kind is _SUM:
+        out = cpu.reduce_real(view, None, axes, view.dtype, None, 1.0, 0)
+    elif ddof is None:
         out = reductions.reduce(view, axes, view.dtype, kind)
     else:
         out = statistics.moment(view, axes, view.dtype, kind, ddof)

@@ -1,7 +1,5 @@
 """cumsum, var and norm."""
 
-import math
-
 from reprosum._core.summation.moments import Moment
 from reprosum._engine import reductions
 from reprosum._engine.backends import backend_of, from_parts
@@ -10,6 +8,7 @@ from reprosum._jobs.kinds import Reduce
 
 # ddof is a multiple of 2**-DDOF_BITS.
 DDOF_BITS = 8
+_NORM, _DEVIATION = Reduce.NORM, Reduce.DEVIATION  # members are slow to look up
 
 
 def cumsum(x: AnyArray, axis: int, dtype: DType) -> AnyArray:
@@ -28,21 +27,16 @@ def moment(x: AnyArray, axes: tuple[int, ...], dtype: DType, kind: Reduce, ddof:
     """Return the variance, its root or the norm over the axes."""
     if dtype.kind == "c":
         return from_parts(dtype, moment(x, axes, part_dtype(dtype), kind, ddof), None)
-    backend, count = backend_of(x), math.prod([x.shape[axis] for axis in axes])
-    if x.size == 0 or (kind != Reduce.NORM and count <= ddof):
+    backend, shape, count, is_norm = backend_of(x), x.shape, 1, kind == _NORM
+    for axis in axes:
+        count *= shape[axis]
+    if x.size == 0 or (not is_norm and count <= ddof):
         kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
         no_terms = backend.empty(x, (0, *kept), dtype)  # their sum is 0, and their mean NaN
-        return reductions.reduce(
-            no_terms, (0,), dtype, Reduce.SUM if kind == Reduce.NORM else Reduce.MEAN
-        )
-    parts = 2 if x.dtype.kind == "c" else 1
-    if kind == Reduce.NORM:
+        return reductions.reduce(no_terms, (0,), dtype, Reduce.SUM if is_norm else Reduce.MEAN)
+    parts, shift = 2 if x.dtype.kind == "c" else 1, DDOF_BITS if ddof % 1 else 0
+    if is_norm:
         return backend.reduce_moment(x, axes, dtype, Moment(parts, x.itemsize // 2, 0, 1, 0))
-    shift = 0 if ddof == int(ddof) else DDOF_BITS
-    divisor = (count << shift) - int(ddof * 2**shift)
-    return backend.reduce_moment(
-        x,
-        axes,
-        dtype,
-        Moment(parts, x.itemsize // 2, count, divisor, shift, int(kind == Reduce.DEVIATION)),
-    )
+    divisor, is_root = (count << shift) - int(ddof * (1 << shift)), int(kind == _DEVIATION)
+    fields = parts, x.itemsize // 2, count, divisor, shift, is_root
+    return backend.reduce_moment(x, axes, dtype, Moment._make(fields))

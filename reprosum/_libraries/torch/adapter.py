@@ -20,7 +20,7 @@ with interrupts_held():  # an import that was cut short would define its ops aga
         statistics,
         tensors,
     )
-    from reprosum._libraries.torch.registry import is_eager, needs_grad
+    from reprosum._libraries.torch.registry import is_unwatched
 
 _PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 _FLOATS = frozenset([torch.float16, torch.bfloat16, torch.float32, torch.float64])
@@ -35,10 +35,15 @@ class Torch(Library):
     from_view, promote = staticmethod(tensors.from_view), staticmethod(torch.promote_types)
 
     def usual_views(self, operands: Any) -> tuple[Library, bool, list[Any]] | None:
-        if operands[0].dtype not in _FLOATS or not operands[0].is_cpu or not is_eager(*operands):
+        if operands[0].dtype not in _FLOATS or not is_unwatched():
             return None
-        views = tensors.plain_views(operands)
-        return None if views is None else (self, needs_grad(*operands), views)
+        views, has_gradient = [], False
+        for x in operands:
+            if (view := tensors.plain_view(x)) is None:
+                return None
+            views.append(view)
+            has_gradient |= x.requires_grad
+        return self, has_gradient and torch.is_grad_enabled(), views
 
     def is_writable(self, x: Tensor) -> bool:
         return not x.is_inference()

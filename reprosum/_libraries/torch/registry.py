@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from reprosum._libraries.torch import compat, gpu_route
+from reprosum._libraries.torch.tensors import PLAIN_TYPES
 
 Op = Callable[..., Tensor]
 
 _library = torch.library.Library("reprosum", "DEF")
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 # Each says whether the dispatcher has someone watching this thread, whom a call must not go round.
 watchers: list[Callable[[], bool]] = []
@@ -34,16 +34,20 @@ def _is_transformed() -> bool:
     return not compat.is_excluded(compat.SNAPSHOT)  # as it is inside a dispatch mode
 
 
+def is_unwatched() -> bool:
+    """Say whether nothing but backward() could be watching, given that nothing is compiling."""
+    if compat.count_modes() and not compat.is_excluded(compat.PYTHON):
+        return False
+    if compat.has_function_mode() or compat.is_tracing():
+        return False
+    if (compat.has_transforms() or compat.has_tangents()) and _is_transformed():
+        return False
+    return not (watchers and any(is_watching() for is_watching in watchers))
+
+
 def is_eager(*tensors: Tensor | None) -> bool:
     """Say whether these are ordinary tensors, and nothing but backward() could be watching."""
-    if (
-        torch.compiler.is_compiling()
-        or (compat.count_modes() and not compat.is_excluded(compat.PYTHON))
-        or compat.has_function_mode()
-        or compat.is_tracing()
-        or _is_transformed()
-        or (watchers and any(is_watching() for is_watching in watchers))
-    ):
+    if torch.compiler.is_compiling() or not is_unwatched():
         return False
     for tensor in tensors:
         if tensor is not None and (

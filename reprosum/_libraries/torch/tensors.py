@@ -1,6 +1,6 @@
 """torch tensors."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from reprosum.cpu.runtime import dlpack, pool
 
 pool.share_threads_with(compat.CORE_LIBRARY)
 
+PLAIN_TYPES, _STRIDED = (torch.Tensor, torch.nn.Parameter), torch.strided
 _NAMES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "float32", "float64", "complex64", "complex128"),
@@ -115,21 +116,12 @@ def view_of(x: torch.Tensor) -> Any:
     return to_numpy(x) if view is None else view
 
 
-def float_view(x: Any) -> NDArray[Any] | None:
-    """Do as plain_views for one tensor of floats."""
-    is_plain = isinstance(x, torch.Tensor) and _KINDS.get(x.dtype) == "f" and not x.is_neg()
-    return _view(x, NUMPY_DTYPES[x.dtype]) if is_plain else None
-
-
-def plain_views(tensors: Iterable[Any]) -> list[NDArray[Any]] | None:
-    """View real tensors whose values lie in the CPU's memory as they are, or else return None."""
-    views = []
-    for x in tensors:
-        dtype = None if x is None else _REAL_DTYPES.get(x.dtype)
-        if dtype is None or x.is_neg() or (view := _view(x, dtype)) is None:
-            return None
-        views.append(view)
-    return views
+def plain_view(x: Any) -> NDArray[Any] | None:
+    """View an ordinary real tensor whose values lie in the CPU's memory as they are."""
+    if type(x) in PLAIN_TYPES and x.is_cpu and x.layout is _STRIDED and not x.is_neg():
+        dtype = _REAL_DTYPES.get(x.dtype)
+        return None if dtype is None else _view(x, dtype)
+    return None
 
 
 def from_view(x: Any) -> torch.Tensor:

@@ -163,7 +163,7 @@ def deliver(
 ) -> int:
     """Finish a tile, or leave it in the share's table, whose sum_words is 2."""
     if share.pieces == 1:
-        return invoke(finisher.address, (target, first, count, tile, finisher.overflow_free))  # type: ignore
+        return invoke(finisher.address, (target, first, count, tile, finisher.overflow_free))
     share.states[0] = 1
     table = as_floats(skip(share.states, TABLE_HEADER))
     for i in range(count):

@@ -170,7 +170,7 @@ def write_slopes(
             if filled >= _BLOCK:
                 invoke(storer, (out, written, filled, block))
                 filled, written = 0, written + filled
-    return invoke(storer, (out, written, filled, block))  # type: ignore[no-any-return]
+    return invoke(storer, (out, written, filled, block))
 
 
 def _sharing(x: Array, shape: Sequence[int]) -> _Sharing | None:

@@ -129,7 +129,7 @@ def _fill(stream: Stream, part: Part, method: Method, is_plain: bool) -> int:
             )
             verdict = invoke(method.add, (source, indices, part.stop - part.start, slots))
             if verdict:
-                return verdict  # type: ignore[no-any-return]
+                return verdict
             continue
         for first in range(part.start * stream.columns, part.stop * stream.columns, _BATCH):
             count = min(_BATCH, part.stop * stream.columns - first)

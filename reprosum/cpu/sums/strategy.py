@@ -80,11 +80,10 @@ def reduce_real(
     out = np.empty(kept_of(x.shape), dtype)
     if alpha != 1 or is_complex or fold:
         options = _Options(alpha.real, alpha.imag, is_complex, fold=fold)
-    if divisor is None:
-        divisor = -1
-    elif not isinstance(divisor, int):
-        divisor, options = -1, _divided_by(divisor, out.shape, options)
-    _reduce[()].run((x, CODES[source] if source else 0, summed, out, divisor, options))
+    if divisor is not None and not isinstance(divisor, int):
+        divisor, options = None, _divided_by(divisor, out.shape, options)
+    count = -1 if divisor is None else divisor
+    _reduce[()].run((x, CODES[source] if source else 0, summed, out, count, options))
     return out
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from reprosum._api import arguments
-from reprosum._libraries.torch import registry
+from reprosum._libraries.torch.tensors import PLAIN_TYPES
 from reprosum.torch._batch import counts, meetings
 from reprosum.torch._batch.plain import plain, plain_for
 from reprosum.torch._batch.recorder import Recorder
@@ -31,7 +31,7 @@ def _named_parameters(given: Any) -> tuple[list[Tensor], list[str]]:
     else:
         raise TypeError(f"global_batch() takes a model or parameters, not {type(given).__name__}")
     for name, x in named.items():
-        if x.requires_grad and type(x) not in registry.PLAIN_TYPES and not is_sharded(x):
+        if x.requires_grad and type(x) not in PLAIN_TYPES and not is_sharded(x):
             raise TypeError(
                 f"{name} is a {type(x).__name__}, but must be an ordinary tensor or a DTensor"
             )

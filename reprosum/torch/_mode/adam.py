@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from reprosum._libraries.torch import compat, registry
-from reprosum._libraries.torch.tensors import NUMPY_DTYPES, address_of
+from reprosum._libraries.torch.tensors import NUMPY_DTYPES, PLAIN_TYPES, address_of
 from reprosum.cpu.layers import adam
 from reprosum.torch._mode import dispatch
 from reprosum.torch._sharded.presence import is_sharded, local
@@ -37,7 +37,7 @@ def _addresses(tensors: Sequence[Tensor]) -> list[int]:
     """Return where they lie, or nothing if the kernel cannot take them."""
     first, found = tensors[0], []
     for x in tensors:
-        if type(x) not in registry.PLAIN_TYPES or x.layout is not torch.strided or x.is_nested:
+        if type(x) not in PLAIN_TYPES or x.layout is not torch.strided or x.is_nested:
             return []
         if not x.is_cpu or x.is_inference() or x.shape != first.shape or x.dtype != first.dtype:
             return []

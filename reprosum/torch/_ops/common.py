@@ -12,7 +12,7 @@ from reprosum._core.elementwise.formula import Formula
 from reprosum._engine.backends import backend_of
 from reprosum._jobs.kinds import Reduce
 from reprosum._libraries.torch import compat, gpu_route, reductions, registry
-from reprosum._libraries.torch.tensors import NUMPY_DTYPES, float_view, view_of
+from reprosum._libraries.torch.tensors import NUMPY_DTYPES, plain_view, view_of
 from reprosum.cpu import backend as cpu
 from reprosum.torch._ops.captures import is_captured
 from reprosum.torch._ops.table import Unsupported, is_inexact, open_capture, require
@@ -20,6 +20,7 @@ from reprosum.torch._ops.table import Unsupported, is_inexact, open_capture, req
 HALVES = frozenset([torch.float16, torch.bfloat16])
 WIDE = torch.float64
 _FLOATS = frozenset([*HALVES, torch.float32, WIDE])
+_READ_AS_THEY_ARE = _FLOATS | {torch.bool}
 # The values of a loss's `reduction`.
 NONE, MEAN, SUM = range(3)
 
@@ -56,7 +57,7 @@ def _on_usual_floats(formula: Formula, operands: Any, dtype: torch.dtype | None)
     for x in operands:
         if type(x) is float or type(x) is int:
             views.append(float(x))
-        elif (view := float_view(x)) is None:
+        elif (view := plain_view(x)) is None or x.dtype not in _READ_AS_THEY_ARE:
             return None
         else:
             views.append(view)

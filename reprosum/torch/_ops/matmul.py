@@ -10,6 +10,7 @@ from torch import Tensor
 import reprosum as rs
 from reprosum._libraries.torch import compat, registry
 from reprosum._libraries.torch.matmul import matmul
+from reprosum._libraries.torch.tensors import PLAIN_TYPES
 from reprosum.torch._ops import sparse
 from reprosum.torch._ops.captures import may_hold
 from reprosum.torch._ops.table import exact, exact_composite, has_floats, require
@@ -164,7 +165,7 @@ def _unwatched(function: Any) -> Any:
     """Its views and our op would each cost a trip through the mode, which has nothing to add."""
 
     def compute(*tensors: Tensor | None) -> Any:
-        is_plain = all(x is None or type(x) in registry.PLAIN_TYPES for x in tensors)
+        is_plain = all(x is None or type(x) in PLAIN_TYPES for x in tensors)
         if not (is_plain and registry.is_only_our_mode_on()):
             return function(*tensors)
         with compat.without_python_dispatch():
