@@ -5,9 +5,7 @@ that faults when it is touched, and starts out as rubbish.
 """
 
 import ctypes
-import secrets
 import sys
-import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -18,7 +16,7 @@ from llvmlite import ir
 from numba import types
 
 from reprosum.cpu.runtime import primitives, room
-from reprosum.cpu.runtime.primitives import INT64, Emit, Pointer, call_llvm, primitive
+from reprosum.cpu.runtime.primitives import BYTE, INT64, Emit, Pointer, call_llvm, primitive
 from tests.helpers import fenced
 
 at_end = True  # whether the fence comes after an array, or before it
@@ -27,9 +25,9 @@ _RUBBISH = 0x7B
 _stacks: dict[tuple[int, int, bool], np.ndarray] = {}
 
 
-@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
-def _buffer_of(site: int, words: int) -> int:
-    key = threading.get_ident(), site, at_end
+@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+def _buffer_of(place: int, words: int) -> int:
+    key = place, words, at_end
     if key not in _stacks:
         _stacks[key] = fenced(np.empty(8 * words, np.uint8), at_end)
     _stacks[key].fill(_RUBBISH)
@@ -38,11 +36,10 @@ def _buffer_of(site: int, words: int) -> int:
 
 @primitive
 def fenced_words(count: Any) -> tuple[Any, Emit]:
-    """Stand in for stack_words. No kernel calls itself, so one buffer a site and thread will do."""
+    """Stand in for stack_words. A byte of the real stack tells live buffers apart."""
 
     def emit(context: Any, builder: Any, n: Any) -> Any:
-        site = INT64(secrets.randbits(63))  # kernels may be cached by other processes
-        return call_llvm(builder, "fenced_buffer", ir.PointerType(INT64), site, n)
+        return call_llvm(builder, "fenced_buffer", ir.PointerType(INT64), builder.alloca(BYTE), n)
 
     return Pointer(types.int64), emit
 

@@ -81,7 +81,7 @@ def reduce_real(
     if alpha != 1 or is_complex or fold:
         options = _Options(alpha.real, alpha.imag, is_complex, fold=fold)
     if divisor is not None and not isinstance(divisor, int):
-        divisor, options = None, _divided_by(divisor, out.shape, options)
+        options, divisor = _divided_by(divisor, out.shape, options), None
     count = -1 if divisor is None else divisor
     _reduce[()].run((x, CODES[source] if source else 0, summed, out, count, options))
     return out
