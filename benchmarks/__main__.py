@@ -9,7 +9,6 @@ import reprosum as rs
 from benchmarks import (
     algebra,
     batches,
-    changing,
     distributed,
     everyday,
     gpu_costs,
@@ -20,15 +19,17 @@ from benchmarks import (
     products,
     scatters,
     startup,
+    steps,
     strategies,
     sums,
 )
+from reprosum.cpu.runtime import tiers
 
 
 def print_races(pattern: str) -> None:
-    modules = changing, everyday, scatters, sums, products, algebra, moving
+    modules = everyday, scatters, sums, products, algebra, moving
     cases = [case for each in modules for case in each.CASES if re.search(pattern, case.name)]
-    runs = everyday.RUNS | distributed.RUNS | mode.RUNS | batches.RUNS | layouts.RUNS
+    runs = steps.RUNS | distributed.RUNS | mode.RUNS | batches.RUNS | layouts.RUNS
     runs = {name: run for name, run in (runs | strategies.RUNS).items() if re.search(pattern, name)}
     if not cases and not runs:
         return
@@ -41,6 +42,7 @@ def print_races(pattern: str) -> None:
 
 
 def main(pattern: str = "") -> None:
+    tiers.TERMS = 0  # a few calls must already show what the thousandth costs
     torch.set_num_threads(2)
     rs.set_num_threads(2)
     print_races(pattern)

@@ -1,6 +1,11 @@
 """global_batch() against the same step in the mode."""
 
+import contextlib
 import functools
+import tempfile
+import time
+from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn import functional
@@ -9,7 +14,9 @@ import reprosum as rs
 import reprosum.torch as rt
 from benchmarks import harness
 from benchmarks.harness import Call, best_time, peak_bytes, print_row
-from tests import models
+from reprosum.torch._batch import independence
+from reprosum.transformers._rehearsal import Rehearsals
+from tests import models, tiny_runs
 from tests.launcher import launch
 
 _VOCABULARY = 30522
@@ -61,9 +68,13 @@ def bert() -> None:
         step()
     rounds = [[best_time(step, 1.5) for step in steps.values()] for _ in range(3)]
     usual, *times = map(min, zip(*rounds, strict=True))
-    for parts, time, target in zip([*steps][1:], times, (1.3, 2, 4), strict=True):
+    for parts, seconds, target in zip([*steps][1:], times, (1.3, 2, 4), strict=True):
         print_row(
-            f"BERT step in global_batch, {parts} x {16 // parts}", time, "the mode", usual, target
+            f"BERT step in global_batch, {parts} x {16 // parts}",
+            seconds,
+            "the mode",
+            usual,
+            target,
         )
     usual, *peaks = (launch(f"benchmarks.batches:peak_{parts}", 1)[0] for parts in (0, 16, 48))
     for parts, peak in zip((16, 48), peaks, strict=True):
@@ -72,4 +83,28 @@ def bert() -> None:
         print(f"| {name} | {peak:.0f} | {peer} | {peak - usual:+.0f} | +40 |")
 
 
-RUNS = {"global_batch": bert}
+def checks() -> None:
+    """They are timed within one run, since two runs differ by more than they cost."""
+    spent = [0.0]
+
+    def timed(owner: Any, name: str) -> Any:
+        function = getattr(owner, name)
+
+        def run(*arguments: Any) -> None:
+            before, start = spent[0], time.perf_counter()
+            function(*arguments)
+            spent[0] = before + time.perf_counter() - start  # one may hold the other
+
+        return mock.patch.object(owner, name, run)
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(None):
+        tiny_runs.weights(folder, 4, tiny_runs.bert, None, tiny_runs.padding(True))
+        trainer = tiny_runs.trainer(folder, 4, tiny_runs.bert, tiny_runs.rows(500), max_steps=256)
+        with timed(Rehearsals, "hold_if_due"), timed(independence, "check"):
+            start = time.perf_counter()
+            trainer.train()
+            total = time.perf_counter() - start
+    print_row("Trainer, 256 steps of 2 x 4", total, "less its checks", total - spent[0], 1.03)
+
+
+RUNS = {"global_batch": bert, "Trainer's checks": checks}

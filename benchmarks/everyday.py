@@ -1,4 +1,4 @@
-"""Calls and training steps of the sizes that most programs have, on tensors."""
+"""Calls of everyday sizes, in which each call of a round has a shape of its own."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,142 +6,126 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
-from torch.nn import functional
 
 import reprosum as rs
-from benchmarks import mode, products, scatters, sums
-from benchmarks.harness import Case, Race, array, draw, tensor
-from tests.models import graph_models
+from benchmarks.harness import Case, Race, array, draw, require_same_bits, tensor
+from tests import oracle
 
-Built = tuple[nn.Module, Callable[[], torch.Tensor]]
-
-
-def _on_tensors(race: Race, function: Any, operands: Any, *options: Any) -> Race:
-    ours = partial(function, *map(tensor, operands), *options)
-    return Race(ours, race.peers, lambda out: race.check(array(out)))
+CALLS = 100
+Operands = Callable[[int], tuple[Any, ...]]
 
 
-def _sum(shape: tuple[int, ...], axis: int | None = None) -> Race:
-    race = sums.total(shape, axis, np.float32, "normal", None)
-    return _on_tensors(race, rs.sum, [draw("normal", shape, np.float32)], axis)
+def _each(function: Any, rounds: list[Any]) -> Any:
+    for given in rounds:
+        out = function(*given)
+    return out
 
 
-def _matmul(rows: int, length: int, columns: int, dtype: str = "f4") -> Race:
-    operands = products.normal((rows, length), (length, columns), dtype)
-    return _on_tensors(products.multiply(operands), rs.matmul, operands())
+def _race(
+    size: int, operands: Operands, ours: Any, wanted: Any, peers: dict[str, Any], kind: str
+) -> Race:
+    """operands gives views of one array for a size. A peer's name says which arrays it takes."""
+    step = max(size // (4 * CALLS), 1)
+    sizes = np.random.default_rng(0).permutation(np.arange(CALLS) - CALLS // 2) * step + size
+    arrays = [operands(max(n, 1)) for n in sizes.tolist()]
+    tensors = [[tensor(x) if isinstance(x, np.ndarray) else x for x in each] for each in arrays]
+    if kind == "with gradient":
+        for each in tensors:
+            next(
+                x for x in reversed(each) if getattr(x, "dtype", 0) == torch.float32
+            ).requires_grad_()
+        peers = {name: peer for name, peer in peers.items() if "torch" in name}
 
+    def check(out: Any) -> None:
+        require_same_bits(array(out if kind == "NumPy" else out.detach()), wanted(*arrays[-1]))
 
-_scatter = partial(scatters.scatter, dtype=np.float32)
-_CALLS: list[tuple[str, float, Callable[[], Race]]] = [
-    ("scatter 1e4 x 16 into 2,700", 1, partial(_scatter, 1e4, 16, 2700)),
-    ("scatter 1e4 x 64 into 2,700", 1, partial(_scatter, 1e4, 64, 2700)),
-    ("scatter 4,000 x 128 into 2,000", 1.3, partial(_scatter, 4000, 128, 2000)),
-    ("scatter 2,000 x 128 into 128, sorted", 1.3, partial(_scatter, 2000, 128, 128, sort=True)),
-    ("scatter 1e4 into 2,700", 1.5, partial(_scatter, 1e4, 1, 2700)),
-    ("scatter 1e5 into 1e4", 1, partial(_scatter, 1e5, 1, 1e4)),
-    ("scatter float64, 5e4 x 3 into 2,000", 1, partial(_scatter, 5e4, 3, 2000, dtype=np.float64)),
-    ("scatter 4,096 x 256 into 30,000", 1.2, partial(_scatter, 4096, 256, 30000)),
-    ("scatter in place, 1,000 into 1e6", 4, partial(scatters.update, 10**6, 1000)),
-    ("sum of 1e3", 3, partial(_sum, (1000,))),
-    ("sum of 1e6", 2, partial(_sum, (10**6,))),
-    *((f"sum of 512 x 768, axis {axis}", 3, partial(_sum, (512, 768), axis)) for axis in (0, 1)),
-    ("matmul 32 x 64 x 64", 4, partial(_matmul, 32, 64, 64)),
-    ("matmul 128 x 256 x 256", 3, partial(_matmul, 128, 256, 256)),
-    ("matmul 4096 x 3 x 64", 4, partial(_matmul, 4096, 3, 64)),
-    ("matmul 1 x 768 x 3072", 1.5, partial(_matmul, 1, 768, 3072)),
-    ("matmul 1024^3", 2.5, partial(_matmul, 1024, 1024, 1024)),
-    ("matmul float64, 128^3", 8, partial(_matmul, 128, 128, 128, "f8")),
-]
-CASES = [Case(f"everyday {name}", target, build) for name, target, build in _CALLS]
-
-
-def _classifier(model: nn.Module, rows: int, *given: torch.Tensor) -> Built:
-    labels = torch.randint(7, (rows,))
-    return model, lambda: functional.cross_entropy(model(*given), labels)
-
-
-def _citations(kind: str, hidden: int, **options: Any) -> Built:
-    words, edges = (torch.rand(2700, 1433) < 0.013).float(), torch.randint(2700, (2, 10**4))
-    model = getattr(graph_models, kind)(1433, hidden, 2, 7, dropout=0.5, **options)
-    return _classifier(model, 2700, words / words.sum(1, keepdim=True).clamp(min=1), edges)
-
-
-def mlp() -> Built:
-    layers = nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10)
-    return _classifier(nn.Sequential(*layers), 128, torch.randn(128, 784))
-
-
-def _llama() -> Built:
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    sizes = {"hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 4}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=8000, num_hidden_layers=4, **sizes))
-    tokens = torch.randint(8000, (8, 128))
-    return model, lambda: model(tokens, labels=tokens).loss
-
-
-def _molecules() -> Built:
-    model, atoms = graph_models.GIN(16, 64, 4, 7, norm="batch_norm"), torch.randn(2560, 16)
-    molecule, labels = torch.arange(2560) // 20, torch.randint(7, (128,))
-    bonds = torch.randint(20, (2, 5120)) + 20 * (torch.arange(5120) // 40)
-    return model, lambda: functional.cross_entropy(
-        torch.zeros(128, 7).index_add(0, molecule, model(atoms, bonds)), labels
+    runners = {
+        name: partial(_each, peer, tensors if "torch" in name else arrays)
+        for name, peer in peers.items()
+    }
+    return Race(
+        partial(_each, ours, arrays if kind == "NumPy" else tensors), runners, check, {}, CALLS
     )
 
 
-def _normed(inputs: int, outputs: int, side: int, stride: int = 1, groups: int = 1) -> nn.Module:
-    convolution = nn.Conv2d(inputs, outputs, side, stride, side // 2, groups=groups, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
+def _scatter(rows: int, lanes: tuple[int, ...], cells: int, dtype: str, kind: str) -> Race:
+    rng, src = np.random.default_rng(0), draw("normal", (2 * rows, *lanes), dtype)
+    zeros = np.zeros((2 * cells, *lanes), dtype)
+
+    def operands(n: int) -> tuple[Any, ...]:
+        count = n * cells // rows
+        return zeros[:count], 0, rng.integers(0, count, n), src[:n]
+
+    def expanded(base: Any, dim: int, index: Any, terms: Any) -> Any:
+        return base.scatter_add(dim, index[:, None].expand_as(terms), terms)
+
+    peers = {"torch index_add": torch.index_add}
+    peers["torch scatter_add"] = expanded if lanes else torch.scatter_add
+    return _race(rows, operands, rs.index_add, oracle.scatter, peers, kind)
 
 
-class _Residual(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        stride = outputs // inputs
-        first, second = _normed(inputs, outputs, 3, stride), _normed(outputs, outputs, 3)
-        self.long = nn.Sequential(first, nn.ReLU(), second)
-        self.short = _normed(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+def _bincount(count: int, cells: int, dtype: str, kind: str) -> Race:
+    index, weights = np.arange(2 * count) * 7919 % cells, draw("normal", 2 * count, dtype)
+    np.random.default_rng(0).shuffle(index[cells:])
+    peers = {"np.bincount": np.bincount, "torch.bincount": torch.bincount}
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return (self.long(x) + self.short(x)).relu()
+    def wanted(x: Any, terms: Any) -> Any:
+        return oracle.scatter(np.zeros(cells, dtype), 0, x, terms)
 
-
-def _on_images(layers: list[nn.Module], width: int) -> Built:
-    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 10))
-    return _classifier(model, 16, torch.randn(16, 3, 64, 64))
+    return _race(count, lambda n: (index[:n], weights[:n]), rs.bincount, wanted, peers, kind)
 
 
-def _resnet() -> Built:
-    widths = 64, 64, 64, 128, 128, 256, 256, 512, 512
-    stem = _normed(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
-    return _on_images([*stem, *map(_Residual, widths, widths[1:])], 512)
+def _reduction(name: str, shape: tuple[int, ...], dtype: str, kind: str) -> Race:
+    x, axis = draw("normal", (2 * shape[0], *shape[1:]), dtype), (0,) * (len(shape) > 1)
+    wanted = {
+        "sum": oracle.reduce,
+        "mean": partial(oracle.reduce, mean=True),
+        "var": lambda y: oracle.moment(y, None, y.dtype, 0),
+    }
+    peers = {f"np.{name}": getattr(np, name), f"torch.{name}": getattr(torch, name)}
+    return _race(shape[0], lambda n: (x[:n], *axis), getattr(rs, name), wanted[name], peers, kind)
 
 
-def _separable() -> Built:
-    layers = [_normed(3, 32, 3, 2), nn.ReLU()]
-    for width, stride in (32, 1), (64, 2), (128, 2):
-        depthwise, pointwise = _normed(width, width, 3, stride, width), _normed(width, 2 * width, 1)
-        layers += depthwise, nn.ReLU(), pointwise, nn.ReLU()
-    return _on_images(layers, 256)
+def _product(left: tuple[int, ...], right: tuple[int, ...], dtype: str, kind: str) -> Race:
+    a, b = (draw("normal", (2 * s[0], *s[1:]), dtype, n) for n, s in enumerate((left, right)))
+
+    def operands(n: int) -> tuple[Any, ...]:
+        n = n if left[0] > CALLS // 2 else left[0]
+        return a[:n], b[: n if len(left) == 1 else right[0]]
+
+    def wanted(x: Any, y: Any) -> Any:
+        return oracle.matmul(np.atleast_2d(x), y.reshape(len(y), -1), x.dtype)
+
+    peers = {"NumPy": np.dot, "np.matmul": np.matmul, "torch": torch.matmul}
+    return _race(left[0], operands, rs.dot if len(left) == 1 else rs.matmul, wanted, peers, kind)
 
 
-def _lstm() -> Built:
-    model, x = nn.LSTM(256, 256, 2), torch.randn(50, 32, 256)
-    return model, lambda: model(x)[0].square().mean()
-
-
-_STEPS: list[tuple[str, float, Callable[[], Built]]] = [
-    ("GCN step, the size of Cora", 1, partial(_citations, "GCN", 16)),
-    ("GAT step, the size of Cora", 1, partial(_citations, "GAT", 64, heads=8)),
-    ("MLP step, 784-256-128-10, batch 128", 2, mlp),
-    ("Llama step, 4 layers, 256 wide, batch 8 x 128", 2, _llama),
-    ("GIN step, batch norm, 128 molecules of 20 atoms", 2.5, _molecules),
-    ("ResNet-18 step, 16 images of 64 x 64", 3, _resnet),
-    ("depthwise-separable step, the same images", 3, _separable),
-    ("LSTM step, 2 layers, 256 wide, batch 32 x 50", 5, _lstm),
+_ON_TENSORS: list[tuple[str, float, Any]] = [
+    ("scatter 11,000 x 16 into 3,000", 1, partial(_scatter, 11000, (16,), 3000)),
+    ("scatter 1,500 x 96 into 700", 1.2, partial(_scatter, 1500, (96,), 700)),
+    ("scatter 11,000 into 3,000", 1.8, partial(_scatter, 11000, (), 3000)),
+    ("scatter 100,000 into 10,000", 1, partial(_scatter, 10**5, (), 10**4)),
+    ("sum of 1,000", 3, partial(_reduction, "sum", (1000,))),
+    ("sum of 800 x 96, axis 0", 2, partial(_reduction, "sum", (800, 96))),
+    ("matmul 600 x 96 x 96", 2.6, partial(_product, (600, 96), (96, 96))),
+    ("matmul 128 x 256 x 256", 3, partial(_product, (128, 256), (256, 256))),
 ]
-RUNS = {
-    f"everyday {name}": partial(mode.race_training, f"everyday {name}", build, target)
-    for name, target, build in _STEPS
-}
+_ON_ARRAYS: list[tuple[str, float, Any]] = [
+    ("sum of 100", 1.5, partial(_reduction, "sum", (100,))),
+    ("sum of 10,000", 1.5, partial(_reduction, "sum", (10000,))),
+    ("mean of 1,000", 1.2, partial(_reduction, "mean", (1000,))),
+    ("var of 1,000", 1, partial(_reduction, "var", (1000,))),
+    ("dot of 1,000", 4, partial(_product, (1000,), (1000,))),
+    ("matmul 3 x 3 x 3", 4, partial(_product, (3, 3), (3, 3))),
+    ("100 x 100 times a vector", 4, partial(_product, (100, 100), (100,))),
+    ("weighted bincount of 10,000", 1.2, partial(_bincount, 10000, 1000)),
+]
+CASES = [
+    Case(f"everyday {name}{label}", target, partial(build, dtype, kind))
+    for rows, dtype, kind, label in (
+        (_ON_TENSORS, "f4", "tensors", ""),
+        (_ON_TENSORS, "f4", "with gradient", ", with a gradient"),
+        (_ON_ARRAYS, "f8", "NumPy", ", NumPy float64"),
+    )
+    for name, target, build in rows
+]

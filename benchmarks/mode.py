@@ -31,20 +31,19 @@ def training_step(build: Call) -> Call:
     return functools.partial(models.step, model, loss, torch.optim.AdamW(model.parameters()))
 
 
-def _race(name: str, call: Call, target: float) -> None:
+def race(name: str, call: Call, target: float, steps: int = 1) -> None:
     def ours() -> None:
         with rt.reproducible():
             call()
 
-    for _ in range(3):  # the third is recorded
-        ours(), call()
+    ours(), call()
     times = [[best_time(runner, 0.7) for runner in (ours, call)] for _ in range(2)]
     ours_time, their_time = map(min, zip(*times, strict=True))
-    print_row(name, ours_time, "torch", their_time, target)
+    print_row(name, ours_time / steps, "torch", their_time / steps, target)
 
 
 def race_training(name: str, build: Call, target: float) -> None:
-    _race(name, training_step(build), target)
+    race(name, training_step(build), target)
 
 
 def convolution() -> None:
@@ -52,7 +51,7 @@ def convolution() -> None:
     x = torch.randn(32, 64, 56, 56, requires_grad=True)
     upstream = torch.randn(x.shape)
     name = "3x3 convolution of (32, 64, 56, 56), forward and backward"
-    _race(name, lambda: torch.autograd.grad(layer(x), [x, *layer.parameters()], upstream), 8)
+    race(name, lambda: torch.autograd.grad(layer(x), [x, *layer.parameters()], upstream), 8)
 
 
 def _bert_memory(block: Callable[[], contextlib.AbstractContextManager]) -> float:

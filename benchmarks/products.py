@@ -55,6 +55,11 @@ def shaped(first: Callable[[Any], Any], second: Callable[[Any], Any] | None = No
     return operands
 
 
+def shortened(side: int, shorten: Callable[[Any], Any]) -> tuple[np.ndarray, np.ndarray]:
+    a, b = normal((side, side), (side, side), np.float64)()
+    return shorten(a).astype(np.float64), shorten(b).astype(np.float64)
+
+
 def inverse(dtype: Any) -> tuple[np.ndarray, np.ndarray]:
     a = draw("normal", SQUARE, dtype)
     return a, np.linalg.inv(a)
@@ -83,6 +88,13 @@ def statistic(name: str, dtype: Any) -> Race:
 
 
 SQUARE, BOTH = (1024, 1024), ("float32", "float64")
+_MANTISSAS: dict[str, Callable[[Any], Any]] = {
+    "full precision": np.asarray,
+    "float32 values": np.float32,
+    "bfloat16 values": lambda x: x.astype(ml_dtypes.bfloat16),
+    "small integers": lambda x: np.round(3 * x),
+    "two decimals": lambda x: np.round(x, 2),
+}
 _PRODUCTS: list[tuple[str, float, Operands]] = [
     *((f"dot {d}, 2e7", 1.5, normal((2 * 10**7,), (2 * 10**7,), d)) for d in BOTH),
     ("matmul float32, 1024^3", 3.5, normal(SQUARE, SQUARE, "f4")),
@@ -97,6 +109,12 @@ _PRODUCTS: list[tuple[str, float, Operands]] = [
     ("matmul float32, 1024^3, small integers", 5, shaped(lambda x: np.trunc(x / 2))),
     ("matmul float32, 1024^3, bfloat16 values", 5, shaped(lambda x: x.astype(ml_dtypes.bfloat16))),
     ("matmul float32, 256 of 64^3", 6, normal((256, 64, 64), (256, 64, 64), "f4")),
+    ("matmul float32, 1 x 768 x 3072", 2, normal((1, 768), (768, 3072), "f4")),
+    *(
+        (f"matmul float64, {side}^3, {name}", 5, partial(shortened, side, shorten))
+        for side in (128, 512)
+        for name, shorten in _MANTISSAS.items()
+    ),
     ("matmul float64, 1024^3", 9, normal(SQUARE, SQUARE, "f8")),
     *(
         (f"matrix-vector {d}, 4096^2, order {order}", 2, normal((4096, 4096), (4096,), d, order))

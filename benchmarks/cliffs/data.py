@@ -43,6 +43,7 @@ KINDS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "small integers": lambda x: np.round(3 * x),
     "float32 values": lambda x: x.astype("f4").astype("f8"),
     "bfloat16 values": lambda x: torch.from_numpy(x).bfloat16().double().numpy(),
+    "two decimals": lambda x: np.round(x, 2),
     "zeros": np.zeros_like,
     "one-hot": lambda x: 1.0 * (x == x.max(1, keepdims=True)),
     "constant rows": lambda x: x[:, :1] + 0 * x,

@@ -33,10 +33,9 @@ def race(ours: Call, theirs: Call, seconds: float, in_mode: bool = True) -> tupl
     """They take turns, so that a busy moment falls on both."""
     block: Callable = rt.reproducible if in_mode else contextlib.nullcontext
     times = []
-    for turn in range(3):
+    for _ in range(3):
         with block():
-            for _ in range(0 if turn else 4):  # the third is recorded
-                ours()
+            ours()
             own = least_time(ours, seconds)
         times.append((own, least_time(theirs, seconds)))
     return min(x for x, _ in times), min(x for _, x in times)
