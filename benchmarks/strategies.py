@@ -15,6 +15,7 @@ from reprosum._engine.accumulator import BufferedSums, Sums
 from reprosum.cpu import elementwise
 from reprosum.cpu.accumulator import strategy as accumulator
 from reprosum.cpu.common import schedule
+from reprosum.cpu.layers import norms
 from reprosum.cpu.matmul import direct, ladder, levels, retrying, sliced, thin
 from reprosum.cpu.runtime import pool
 from reprosum.cpu.scatter import dense, few
@@ -27,7 +28,7 @@ from reprosum.torch._ops import (
     convolution,
     distances,
     lstm_cell,
-    normalisation,
+    randomness,
     softmax,
     weighted,
 )
@@ -84,6 +85,11 @@ def _in_mode_on(function: Any, *shapes: tuple[int, ...], **options: Any) -> Call
 def _gradient(function: Any, x: torch.Tensor, weight: torch.Tensor) -> Any:
     leaves = x.detach().requires_grad_(), weight.detach().requires_grad_()
     return torch.autograd.grad(function(*leaves), leaves, x)[0]
+
+
+def _dropout(x: torch.Tensor) -> torch.Tensor:
+    torch.default_generator.manual_seed(0)
+    return torch.dropout(x, 0.1, True)
 
 
 def _layer_norm(x: torch.Tensor, weight: torch.Tensor) -> Any:
@@ -222,11 +228,15 @@ STRATEGIES: dict[str, tuple[Any, ...]] = {
     ),
     "Fused softmax: 1024 x 1024": (
         partial(_in_mode_on, torch.softmax, (1024, 1024), dim=1),
-        (softmax, "FUSED_FROM", _NEVER),
+        (softmax, "MIN_FUSED_ROW", _NEVER),
     ),
-    "Fused gradients: layer norm of 2048 x 256": (
+    "Fused norms: layer norm of 2048 x 256, with gradients": (
         partial(_in_mode_on, partial(_gradient, _layer_norm), (2048, 256), (256,)),
-        (normalisation, "FUSED_FROM", _NEVER),
+        (norms, "MIN_ROW", _NEVER),
+    ),
+    "Fused dropout: 256 x 96": (
+        partial(_in_mode_on, _dropout, (256, 96)),
+        (randomness, "key_for_positions", lambda: None),
     ),
     "One node a cell: LSTM of 50 x 8 x 64, with gradients": (
         partial(_in_mode_on, partial(_gradient, _lstm), (50, 8, 64), (256, 64)),

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 import reprosum.torch as rt
 from reprosum.cpu import elementwise
+from reprosum.cpu.layers import norms
 from reprosum.torch._ops import (
     attention,
     attention_blocks,
@@ -17,8 +18,8 @@ from reprosum.torch._ops import (
     factors,
     losses,
     lstm_cell,
-    normalisation,
     ordering,
+    randomness,
     ranking,
     softmax,
     statistics,
@@ -27,11 +28,10 @@ from reprosum.torch._ops import (
 )
 from tests.cases import pick
 from tests.helpers import assert_same_bits, hard, tensor
+from tests.routes import patched
 
 _THRESHOLDS = [
     (elementwise, "BRACKETS_FROM"),
-    (normalisation, "FUSED_FROM"),
-    (softmax, "FUSED_FROM"),
     (softmax, "MIN_FUSED_ROW"),
     (attention, "BLOCKS_FROM"),
     (distances, "BLOCKS_FROM"),
@@ -60,6 +60,8 @@ def fusing(is_on):
             stack.enter_context(mock.patch.object(*patch))
         stack.enter_context(mock.patch.object(updates, "SPARSE_RATIO", 0.01 if is_on else math.inf))
         if not is_on:
+            stack.enter_context(patched((norms, "MIN_ROW", 2**62), (softmax, "FEW_ROWS", 0)))
+            stack.enter_context(mock.patch.object(randomness, "key_for_positions", lambda: None))
             stack.enter_context(mock.patch.object(lstm_cell, "try_fused", lambda *_: None))
             stack.enter_context(mock.patch.object(losses, "_is_plain_mean", lambda *_: False))
         yield
@@ -88,7 +90,11 @@ def _layer_norm(rng):
     shape = _sides(rng, [1, 4], [2, 9], [8, 13, 70, 600])
     own = shape[int(rng.integers(1, 3)) :]
     parameters = [own] * int(rng.integers(3))
-    return lambda x, *given: functional.layer_norm(x, own, *given), [shape, *parameters]
+
+    def normalise(x, weight=None, bias=None):
+        return torch.native_layer_norm(x, own, weight, bias, 1e-5)
+
+    return normalise, [shape, *parameters]
 
 
 def _batch_norm(rng):
@@ -105,6 +111,16 @@ def _group_norm(rng):
     shape, lay_out = _sides(rng, [1, 3], [6, 12], [3, 8], [3, 9]), _laid_out(rng)
     groups, parameters = pick(rng, [1, 2, 6]), [shape[1:2]] * pick(rng, [0, 2, 2])
     return lambda x, *given: functional.group_norm(lay_out(x), groups, *given), [shape, *parameters]
+
+
+def _dropout(rng):
+    p, seed = pick(rng, [0.1, 0.5, 0.999]), int(rng.integers(99))
+
+    def run(x):
+        torch.manual_seed(seed)
+        return *torch.native_dropout(x, p, True), torch.rand(2)
+
+    return run, [_sides(rng, [1, 3], [1, 5, 700])]
 
 
 def _penalised(out, leaves, order):
@@ -244,7 +260,7 @@ def _updates(rng):
     return lambda x, y: call(lay_out(x), y), [[9, 5], [5, 5]]
 
 
-_FUSED = _activation, _softmax, _layer_norm, _batch_norm, _group_norm, _lstm, _nll_loss
+_FUSED = _activation, _softmax, _layer_norm, _batch_norm, _group_norm, _dropout, _lstm, _nll_loss
 _AT_LESS_COST = _attention, _cdist, _products, _resampling, _bags, _extremes, _ranking, _updates
 FAMILIES = {each.__name__[1:]: each for each in (*_FUSED, *_AT_LESS_COST)}
 

@@ -98,7 +98,7 @@ WEAKENINGS = {
         ("abs(value) * estimate.FOUR_ROUNDOFFS", "0.0", SUMS + "bias"),
     ],
     "cpu/matmul/compressed.py": [("drift.slack_of(doubt)", "0.0", SUMS + "sparse-f4")],
-    "cpu/layers/norms.py": [
+    "cpu/layers/norm_rows.py": [
         ("settle_closely(high, low, slack,", "settle_closely(high, low, 0.0,", LAYERS + "norms"),
         ("2 * pitch, slack)", "2 * pitch, broadcast(0.0))", LAYERS + "norms"),
     ],

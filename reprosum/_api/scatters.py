@@ -122,6 +122,8 @@ def scatter_add_(input: Any, dim: int, index: Any, src: Any, *, fold: int | None
     is_flat = getattr(input, "ndim", 0) == 1
     if is_flat and _are_defaults(dim, 1, fold) and usual.add_few_rows(input, index, src):
         return input
+    if fold is None and usual.add(input, dim, index, src, Call.SCATTER_ADD, True) is not None:
+        return input
     return updated_once(_add, (input, index, src), Call.SCATTER_ADD, True, dim, 1, fold)
 
 
@@ -155,6 +157,9 @@ def index_add_(
 ) -> Any:
     """Do `index_add` in place, and return `input`. After an error it is unchanged."""
     if _are_defaults(dim, alpha, fold) and usual.add_few_rows(input, index, source):
+        return input
+    is_plain = _are_defaults(0, alpha, fold)
+    if is_plain and usual.add(input, dim, index, source, Call.INDEX_ADD, True) is not None:
         return input
     return updated_once(_add, (input, index, source), Call.INDEX_ADD, True, dim, alpha, fold)
 

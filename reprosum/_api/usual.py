@@ -1,11 +1,13 @@
 """Calls on floats on the CPU with the usual arguments, for which most checks have nothing to do.
 
-Each function hands the engine what the full checks would, by way of the library if a gradient is
-needed. It returns None if anything is unusual or wrong, and those checks then take over.
+Each function hands the engine what the full checks would. It returns None if anything is unusual or
+wrong, and those checks then take over.
 """
 
 import functools
 from typing import Any
+
+import numpy as np
 
 from reprosum._api import arguments
 from reprosum._api.arguments import Axis
@@ -27,21 +29,29 @@ def reduce(x: Any, axis: Axis, dim: Axis, keep: bool, kind: Reduce, ddof: Any = 
     if (found := usual_views(x)) is None:
         return None
     library, needs_grad, (view,) = found
-    ndim, shape = view.ndim, None
-    if keep or dim is not None or not (axis is None or (type(axis) is int and 0 <= axis < ndim)):
-        axes, shape = arguments.reduction(library, view, axis, dim, keep)
+    ndim, dtype = view.ndim, view.dtype
+    one = axis if dim is None else dim if axis is None else ()
+    one = one[0] if type(one) is list and len(one) == 1 else one
+    if one is None:
+        axes = _ALL_AXES[ndim]
+    elif type(one) is int and -ndim <= one < ndim:
+        axes = (one % ndim,)
     else:
-        axes = _ALL_AXES[ndim] if axis is None else (axis,)
-    if needs_grad:
-        method, last = (library.reduce, 0) if ddof is None else (library.moment, ddof)
-        return library.shaped(method(x, axes, x.dtype, kind, last), shape)
+        axes = arguments.reduction(library, view, axis, dim, False)[0]
     if kind is _SUM:
-        out = cpu.reduce_real(view, None, axes, view.dtype, None, 1.0, 0)
+        out = cpu.reduce_real(view, None, axes, dtype, None, 1.0, 0)
     elif ddof is None:
-        out = reductions.reduce(view, axes, view.dtype, kind)
+        out = reductions.reduce(view, axes, dtype, kind)
     else:
-        out = statistics.moment(view, axes, view.dtype, kind, ddof)
-    return library.from_view(out if shape is None else out.reshape(shape))
+        out = statistics.moment(view, axes, dtype, kind, ddof)
+    shape = [1 if at in axes else size for at, size in enumerate(view.shape)] if keep else None
+    if not needs_grad:
+        return library.from_view(out if shape is None else out.reshape(shape))
+    if ddof is None:
+        out = library.with_gradient("reduce", out, (x, None), (axes, x.dtype, kind, 0))
+    else:
+        out = library.with_gradient("moment", out, (x,), (axes, x.dtype, kind, ddof))
+    return out if shape is None else library.shaped(out, shape)
 
 
 def product(a: Any, b: Any) -> Any:
@@ -57,9 +67,12 @@ def product(a: Any, b: Any) -> Any:
         return None
     if right.dtype is not dtype or not (left.size and right.size):
         return None
+    if needs_grad and not len(ours) > 1 < len(theirs):
+        return None
+    out = cpu.multiply(left, right, None, shape, dtype, 0)
     if needs_grad:
-        return library.matmul(a, b, None, a.dtype, 0) if len(ours) > 1 < len(theirs) else None
-    return library.from_view(cpu.multiply(left, right, None, shape, dtype, 0))
+        return library.with_gradient("matmul", out, (a, b, None), (a.dtype, 0))
+    return library.from_view(out)
 
 
 def linear(x: Any, weight: Any, bias: Any) -> Any:
@@ -73,16 +86,18 @@ def linear(x: Any, weight: Any, bias: Any) -> Any:
         return None
     if right.dtype is not dtype:
         return None
+    out = matmul.matmul(left, right.T, addend, dtype)
     if needs_grad:
-        return library.matmul(x, weight.mT, bias, x.dtype, 0)
-    return library.from_view(matmul.matmul(left, right.T, addend, dtype))
+        return library.with_gradient("matmul", out, (x, weight.mT, bias), (x.dtype, 0))
+    return library.from_view(out)
 
 
-def add(input: Any, dim: Any, index: Any, src: Any, call: Call) -> Any:
+def add(input: Any, dim: Any, index: Any, src: Any, call: Call, in_place: bool = False) -> Any:
     if type(dim) is not int or (found := usual_views(src, input, index)) is None:
         return None
     library, needs_grad, (terms, base, entries) = found
     ours, theirs, dtype = terms.shape, base.shape, terms.dtype
+    dim += len(ours) if dim < 0 else 0
     if base.dtype is not dtype or entries.dtype.kind not in "iu" or not 0 <= dim < len(ours):
         return None
     if len(ours) != len(theirs) or ours[dim + 1 :] != theirs[dim + 1 :]:
@@ -91,9 +106,19 @@ def add(input: Any, dim: Any, index: Any, src: Any, call: Call) -> Any:
         return None
     if dim and ours[:dim] != theirs[:dim]:
         return None
+    job = _plain_job(call, dim)
+    if in_place:
+        if needs_grad or not (base.flags.forc and library.is_writable(input)):
+            return None
+        if np.may_share_memory(base, terms) or np.may_share_memory(base, entries):
+            return None
+        scatters.update(job, base, terms, entries)
+        library.note_written(input)
+        return input
+    out = scatters.scatter(job, base, terms, entries, dtype)
     if needs_grad:
-        return library.scatter(_plain_job(call, dim), input, src, index, src.dtype)
-    return library.from_view(scatters.scatter(_plain_job(call, dim), base, terms, entries, dtype))
+        return library.with_gradient("scatter", out, (input, src, index), (src.dtype, *job))
+    return library.from_view(out)
 
 
 def add_few_rows(target: Any, index: Any, src: Any, alpha: float = 1.0) -> bool:
@@ -131,8 +156,7 @@ def _by_rows(job: Scatter, src: Any, index: Any) -> Any:
     if entries.dtype.kind not in "iu":
         return None
     dtype = library.bincount_dtype(src) if job.call is _BINCOUNT else src.dtype
+    out = scatters.scatter(job, None, terms, entries, library.engine_dtype(dtype))
     if needs_grad:
-        return library.scatter(job, None, src, index, dtype)
-    return library.from_view(
-        scatters.scatter(job, None, terms, entries, library.engine_dtype(dtype))
-    )
+        return library.with_gradient("scatter", out, (None, src, index), (dtype, *job))
+    return library.from_view(out)

@@ -58,6 +58,10 @@ class Library(Protocol):
         """Do as choice.usual_views, for a first operand of the library's own type."""
         return None
 
+    def with_gradient(self, op: str, out: Any, given: Any, rest: Any) -> Any:
+        """Wrap the engine's result for usual operands, as that of an op with these arguments."""
+        return self.from_view(out)
+
     def is_writable(self, x: Any) -> bool:
         """Say so of a usual array that needs no gradient."""
         return bool(x.flags.writeable)

@@ -193,7 +193,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 hook = codegen.JITCodeLibrary._object_getbuffer_hook
 times = [1]
 def interrupted(module):
-    if "_reduce" in module.name and times and times.pop():
+    if "reduce" in module.name and times and times.pop():
         signal.raise_signal(signal.SIGINT)
     return hook(module)
 codegen.JITCodeLibrary._object_getbuffer_hook = interrupted

@@ -8,13 +8,14 @@ import reprosum.torch as rt
 from reprosum._core.elementwise.brackets import BRACKETS
 from reprosum._core.elementwise.formula import MAX_OPERANDS
 from reprosum.cpu import elementwise
-from reprosum.cpu.layers import norms, scans, softmax
+from reprosum.cpu.layers import dropout, scans, softmax
 from reprosum.torch._ops import (
     attention_blocks,
     distances,
     embeddings,
     losses,
     lstm_cell,
+    normalisation,
     ordering,
     ranking,
     updates,
@@ -27,7 +28,9 @@ from tests.helpers import KINDS, assert_same_bits, hard
 _WITNESSES = {
     "activation": (elementwise, "bracketed", lambda kernel: kernel is not None),
     "softmax": (softmax, "softmax", bool),
-    **dict.fromkeys(("layer_norm", "batch_norm", "group_norm"), (norms, "gradients", bool)),
+    "layer_norm": (normalisation, "_fused", bool),
+    **dict.fromkeys(("batch_norm", "group_norm"), (normalisation, "_fused_gradients", bool)),
+    "dropout": (dropout, "drop", lambda out: out is None),
     "lstm": (lstm_cell, "try_fused", bool),
     "nll_loss": (losses, "_is_plain_mean", bool),
     "attention": (attention_blocks, "backward", bool),

@@ -20,7 +20,7 @@ with interrupts_held():  # an import that was cut short would define its ops aga
         statistics,
         tensors,
     )
-    from reprosum._libraries.torch.registry import is_unwatched
+    from reprosum._libraries.torch.registry import EAGER, is_unwatched
 
 _PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 _FLOATS = frozenset([torch.float16, torch.bfloat16, torch.float32, torch.float64])
@@ -44,6 +44,9 @@ class Torch(Library):
             views.append(view)
             has_gradient |= x.requires_grad
         return self, has_gradient and torch.is_grad_enabled(), views
+
+    def with_gradient(self, op: str, out: Any, given: Any, rest: Any) -> Tensor:
+        return EAGER[op](*given, (lambda *_: tensors.from_view(out), rest, True))
 
     def is_writable(self, x: Tensor) -> bool:
         return not x.is_inference()

@@ -132,6 +132,7 @@ def never_compile(function: Callable[..., Any]) -> None:
 call_of_a_module = _private("nn.Module._call_impl")
 start_of_backward = _private("autograd.graph._engine_run_backward")
 BatchNorm = _private("nn.modules.batchnorm._BatchNorm")
+set_grad_enabled = _private("_C._set_grad_enabled")  # the public one makes an object
 running_node = _private("_C._current_autograd_node")
 next_node_number = _private("_C._autograd._get_sequence_nr")
 LeafNode = _private("_C._functions.AccumulateGrad")

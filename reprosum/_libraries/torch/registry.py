@@ -15,6 +15,8 @@ Op = Callable[..., Tensor]
 
 _library = torch.library.Library("reprosum", "DEF")
 
+# By an op's name, what gives a result its node: apply(*tensors, (compute, rest, is_plain)).
+EAGER: dict[str, Op] = {}
 # Each says whether the dispatcher has someone watching this thread, whom a call must not go round.
 watchers: list[Callable[[], bool]] = []
 
@@ -59,9 +61,9 @@ def is_eager(*tensors: Tensor | None) -> bool:
 
 def is_only_our_mode_on() -> bool:
     """Our own ops are exact as they stand, so then they need not pass through it."""
-    is_alone = compat.count_modes() == 1 and not (watchers or compat.missing)
-    is_alone &= not (compat.has_transforms() or compat.has_tangents())
-    return is_alone and hasattr(compat.mode_at(0), "blocks")
+    if compat.count_modes() != 1 or watchers or compat.missing or compat.has_transforms():
+        return False
+    return not compat.has_tangents() and hasattr(compat.mode_at(0), "blocks")
 
 
 def _is_plain(x: Tensor | None) -> bool:
@@ -101,13 +103,13 @@ def _attach(name: str, op: Op, count: int, rules: Derivatives) -> tuple[Op, Op]:
     )
 
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        tensors, (compute, rest) = arguments[:-1], arguments[-1]
-        save(ctx, tensors, rest)
-        out: Tensor = compute(*tensors, *rest)
+        tensors, (compute, ctx.rest, ctx.is_plain) = arguments[:-1], arguments[-1]
+        ctx.save_for_backward(*rules.save(ctx, *tensors))
+        out: Tensor = compute(*tensors, *ctx.rest)
         return out
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if not (ctx.is_plain and _is_plain(grad) and is_only_our_mode_on()):
+        if not (is_only_our_mode_on() and ctx.is_plain and _is_plain(grad)):
             return *rules.backward(ctx, grad), None
         with compat.without_python_dispatch():
             return *rules.backward(ctx, grad), None
@@ -164,6 +166,7 @@ def register(
     torch.library.register_fake(f"reprosum::{name}", fake, lib=_library)
     op: Op = getattr(torch.ops.reprosum, name).default
     eager, transformed = _attach(name, op, count, rules) if rules else (op, op)
+    EAGER[name] = eager
     given = int(schema.partition("(")[2].startswith("Tensor?"))  # a tensor that is never None
 
     def call(*arguments: Any) -> Tensor:
@@ -171,7 +174,7 @@ def register(
         if is_eager(*tensors):
             run = on_gpu if tensors[given].is_cuda else compute
             if needs_grad(*tensors):
-                return eager(*tensors, (run, arguments[count:]))
+                return eager(*tensors, (run, arguments[count:], all(map(_is_plain, tensors))))
             return run(*arguments)
         if not torch.compiler.is_compiling() and any(hasattr(x, "device_mesh") for x in tensors):
             # By name, since it builds on this layer, and DTensor is slow to import.

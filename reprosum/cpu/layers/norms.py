@@ -1,36 +1,48 @@
-"""The gradients of layer, batch and group norm, with no temporaries of the input's size.
+"""Layer, batch and group norm and their gradients, each in one call and with no large temporary.
 
-The input is read as rows in the order of its memory. Each statistic, and the weight, has one value
-either for each row or for each column, and its sums are taken likewise.
+In both kernels, `summed` has a bit for each axis that the statistics are taken over, and `own` for
+each that the weight follows. Whatever has a value for each statistic or weight is 1-D, or None.
+Results of x's size are laid out as x is. Each kernel returns 0 if it has done the work.
 """
 
-import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from reprosum._core.elementwise import arithmetic, layers
 from reprosum._core.machine import portable
-from reprosum._core.summation import estimate
-from reprosum._jobs.dtypes import Array, encoding_of
-from reprosum.cpu import elementwise
-from reprosum.cpu.common.layout import Result, Source
-from reprosum.cpu.layers import lanes
-from reprosum.cpu.runtime import pool, teams
-from reprosum.cpu.runtime.elements import as_encoded, format_of, item_size, read_some, write_bits
-from reprosum.cpu.runtime.jit import kernel
-from reprosum.cpu.runtime.primitives import Floats, as_floats, skip, stack_words
-from reprosum.cpu.runtime.room import aligned
-from reprosum.cpu.runtime.vectors import LANES, broadcast, load, store
-from reprosum.cpu.runtime.words import invoke
+from reprosum._core.summation.moments import Moment
+from reprosum.cpu.common.axes import innermost
+from reprosum.cpu.common.layout import Axes
+from reprosum.cpu.elementwise import load_block, store_block
+from reprosum.cpu.layers import norm_rows
+from reprosum.cpu.layers.norm_rows import Parts, Planes, Rows, Values
+from reprosum.cpu.runtime.elements import NATIVE_FLOAT64, as_encoded
+from reprosum.cpu.runtime.jit import find, kernel
+from reprosum.cpu.runtime.pool import THREADS
+from reprosum.cpu.runtime.primitives import (
+    Floats,
+    Words,
+    as_floats,
+    no_floats,
+    skip,
+    stack_words,
+    words_at,
+)
+from reprosum.cpu.runtime.room import Room, scratch
+from reprosum.cpu.runtime.shared import Setting
+from reprosum.cpu.runtime.teams import ANYONE, count_tasks, spread
+from reprosum.cpu.runtime.vectors import LANES
+from reprosum.cpu.runtime.views import CODES, View, count_of, size_of
+from reprosum.cpu.runtime.words import MAX_WORDS, invoke, pack
+from reprosum.cpu.statistics import moments
+from reprosum.cpu.sums import strategy as sums
 
 # Adding up a row's lanes costs as much as this many of its elements.
-LONG_ROW = 64
-MIN_ROW = LANES
-_BLOCK = 512
+_LONG_ROW = 64
+MIN_ROW = Setting("least row of a fused norm", LANES)
+_FLOAT64 = CODES[NATIVE_FLOAT64]
 
-_normalise, _normalise_slope = layers.normalise.function, layers.normalise_slope.function
+_inverse_deviation, _lerp = layers.inverse_deviation.function, arithmetic.lerp.function
+_scaled_difference = arithmetic.scaled_difference.function
 
 
 class _Sharing(NamedTuple):
@@ -40,233 +52,214 @@ class _Sharing(NamedTuple):
     period: int
 
 
-class _Values(NamedTuple):
-    """Row r has value number r // repeats % period, or if repeats is 0, each column has its own."""
+class Running(NamedTuple):
+    """A batch norm's statistics, which are contiguous and are updated in place."""
 
-    first: Floats
-    repeats: int
-    period: int
-
-
-class _Rows(NamedTuple):
-    grad: Source
-    x: Source
-    length: int
-    mean: _Values
-    inverse: _Values
-    weight: _Values
-
-
-class _Planes(NamedTuple):
-    """Six planes of this pitch: the high, low and slack of two sums."""
-
-    first: Floats
-    pitch: int
+    mean: View
+    variance: View
+    momentum: float
 
 
 @portable
-def _of_row(values: _Values, row: int) -> float:
-    return values.first[row // values.repeats % values.period if values.repeats else 0]  # type: ignore[no-any-return]
-
-
-@portable
-def _at(values: _Values, of_row: float, column: int, count: int) -> Any:
-    if values.repeats:
-        return broadcast(of_row)
-    return read_some(as_encoded(values.first), column, count)
-
-
-@portable
-def _start_of(rows: _Rows, row: int) -> tuple[int, float, float, float]:
-    means, inverses, weights = rows.mean, rows.inverse, rows.weight
-    return row * rows.length, _of_row(means, row), _of_row(inverses, row), _of_row(weights, row)
-
-
-@portable
-def _scaled_and_unit(rows: _Rows, start: Any, column: int) -> tuple[Any, Any]:
-    """Beyond the row's end the first is zero, and the second is finite if the row's are."""
-    (first, mean, inverse, weight), count = start, rows.length - column
-    grad, x = read_some(rows.grad, first + column, count), read_some(rows.x, first + column, count)
-    means, inverses = _at(rows.mean, mean, column, count), _at(rows.inverse, inverse, column, count)
-    unit = _normalise(x, means, inverses, broadcast(1.0), broadcast(0.0))
-    return grad * _at(rows.weight, weight, column, count), unit
-
-
-@portable
-def _absorb_at(place: Floats, pitch: int, terms: Any) -> None:
-    sums = load(place, 0), load(place, pitch), load(place, 2 * pitch)
-    high, low, slack = lanes.absorb(sums, terms)
-    store(place, 0, high)
-    store(place, pitch, low)
-    store(place, 2 * pitch, slack)
-
-
-@kernel("source")
-def add_slopes(rows: _Rows, by_column: bool, planes: _Planes, start: int, stop: int) -> int:
-    """Estimate the sums of grad * weight, and of that times the normalised input."""
-    out, pitch = planes
-    for i in range(6 * pitch if by_column else 0):
-        out[i] = 0.0
-    for row in range(start, stop):
-        own = _start_of(rows, row)
-        plain = along = lanes.no_sums()
-        for column in range(0, rows.length, LANES):
-            scaled, unit = _scaled_and_unit(rows, own, column)
-            if by_column:
-                _absorb_at(skip(out, column), pitch, scaled)
-                _absorb_at(skip(out, 3 * pitch + column), pitch, scaled * unit)
+def _sharing(x: View, own: int) -> _Sharing:
+    """The period is 0 unless x has no gaps, and these axes lie together and in order in it."""
+    among, repeats, period, last, is_past, stride = -1, 1, 1, x.ndim, False, size_of(x.code)
+    for _ in range(x.ndim):
+        axis = innermost(x, among)
+        among, size = among ^ 1 << axis, x.shape[axis]
+        if size != 1:
+            period, stride = period * (x.strides[axis] == stride), stride * size
+            if own >> axis & 1:
+                period, last = period * size * (axis < last and not is_past), axis
             else:
-                plain, along = lanes.absorb(plain, scaled), lanes.absorb(along, scaled * unit)
-        if not by_column:
-            at = skip(out, row)
-            at[0], at[pitch], at[2 * pitch] = lanes.merged(plain)
-            at[3 * pitch], at[4 * pitch], at[5 * pitch] = lanes.merged(along)
+                is_past = last < x.ndim
+                repeats *= 1 if is_past else size
+    return _Sharing(repeats, period)
+
+
+@portable
+def _suits(length: int, sharing: _Sharing) -> bool:
+    repeats, period = sharing
+    return length >= MIN_ROW.value and (repeats % length == 0 or repeats * period == length)
+
+
+@portable
+def _row_length(ours: _Sharing, theirs: _Sharing) -> int:
+    """Return 0 if none suits."""
+    by_rows = min(ours.repeats, theirs.repeats)
+    by_columns = min(ours.repeats * ours.period, theirs.repeats * theirs.period)
+    for length in (by_rows, by_columns) if by_rows >= _LONG_ROW else (by_columns, by_rows):
+        if by_columns and _suits(length, ours) and _suits(length, theirs):
+            return length
     return 0
 
 
-class _Parts(NamedTuple):
-    """Sum j has the estimates at layer * step + j * run + i, for each layer and i below run."""
-
-    layers: int
-    step: int
-    run: int
+@portable
+def _as_view(values: Floats, count: int, shape: Words) -> View:
+    pack(shape, (count, 8))
+    return View(as_encoded(values), _FLOAT64, 1, shape, skip(shape, 1))
 
 
-@kernel("result")
-def finish_sums(
-    planes: _Planes, parts: _Parts, divisor: float, out: Result, start: int, stop: int
-) -> int:
-    """Round the first of the planes' sums, divided. Return how many are open."""
-    left_open, pitch = 0, planes.pitch
-    for number in range(start, stop):
-        high = low = slack = 0.0
-        for layer in range(parts.layers):
-            for i in range(parts.run):
-                at = skip(planes.first, layer * parts.step + number * parts.run + i)
-                high, low, slack = estimate.merge(
-                    high, low, slack, (at[0], at[pitch], at[2 * pitch])
-                )
-        high, low, slack = estimate.divide(high, low, slack, divisor)
-        bits, proved = estimate.settle_closely(high, low, slack, format_of(out))
-        write_bits(out, number * item_size(out), bits)
-        left_open += not proved
-    return left_open
+@portable
+def _loaded(room: Room, x: View, count: int) -> Floats:
+    values = as_floats(scratch(room, count))
+    along = Axes(x.shape[0], x.strides[0], words_at(0))
+    invoke(find(load_block, x.code, 0), (x.data, along, 0, x.shape[0], values))
+    return values
 
 
-@kernel("source")
-def write_slopes(
-    rows: _Rows, plain: _Values, along: _Values, storer: int, out: Source, start: int, stop: int
-) -> int:
-    """storer is the address of store_block."""
-    block, filled, written = as_floats(stack_words(_BLOCK + LANES)), 0, start * rows.length
-    for row in range(start, stop):
-        own, of_plain, of_along = _start_of(rows, row), _of_row(plain, row), _of_row(along, row)
-        for column in range(0, rows.length, LANES):
-            (scaled, unit), count = _scaled_and_unit(rows, own, column), rows.length - column
-            mean, tilt = _at(plain, of_plain, column, count), _at(along, of_along, column, count)
-            inverse = _at(rows.inverse, own[2], column, count)
-            store(block, filled, _normalise_slope(scaled, unit, mean, tilt, inverse))
-            filled += min(count, LANES)
-            if filled >= _BLOCK:
-                invoke(storer, (out, written, filled, block))
-                filled, written = 0, written + filled
-    return invoke(storer, (out, written, filled, block))
+@portable
+def _store(out: View, values: Floats) -> None:
+    invoke(find(store_block, out.code, 0), (out.data, 0, out.shape[0], values))
 
 
-def _sharing(x: Array, shape: Sequence[int]) -> _Sharing | None:
-    """Say how values of this shape are shared, if their axes lie together and in order in x."""
-    order = [axis for axis in range(x.ndim) if x.shape[axis] > 1]
-    order.sort(key=x.strides.__getitem__, reverse=True)
-    own = [axis for axis in range(x.ndim) if shape[axis] > 1]
-    first = order.index(own[0]) if own else 0
-    if order[first : first + len(own)] != own:
-        return None
-    later = order[first + len(own) :]
-    return _Sharing(math.prod(x.shape[axis] for axis in later), math.prod(shape))
+@portable
+def _constant(place: Words, value: float) -> Values:
+    as_floats(place)[0] = value
+    return Values(as_floats(place), 1, 1)
 
 
-def _row_length(*sharings: _Sharing) -> int | None:
-    by_rows = min(each.repeats for each in sharings)
-    by_columns = min(each.repeats * each.period for each in sharings)
-    for length in (by_rows, by_columns) if by_rows >= LONG_ROW else (by_columns, by_rows):
-        if length >= MIN_ROW and all(a % length == 0 or a * b == length for a, b in sharings):
-            return length
-    return None
+@portable
+def _values(room: Room, given: View, sharing: _Sharing, length: int, default: float) -> Values:
+    repeats, period = sharing
+    if not given.code:
+        return _constant(scratch(room, 1), default)
+    if repeats % length == 0:
+        return Values(_loaded(room, given, period), repeats // length, period)
+    values = _loaded(room, given, length)
+    for column in range(length - 1 if repeats > 1 else 0, 0, -1):
+        values[column] = values[column // repeats]
+    return Values(values, 0, period)
 
 
-def _copied(x: Array, out: Array) -> Array:
-    elementwise.evaluate(arithmetic.times, out, [x, 1.0, 1.0])
+@portable
+def _means(room: Room, x: View, summed: int, sharing: _Sharing, shape: Words) -> View:
+    out = _as_view(as_floats(scratch(room, sharing.period)), sharing.period, shape)
+    options = sums.Options(1.0, 0.0, 0, no_floats(), 1, 1, 0)
+    divisor = float(count_of(x) // sharing.period)
+    invoke(find(sums.reduce, 0, 0), (room, x, 0, summed, out, divisor, options))
     return out
 
 
-def _values(given: Array | float, sharing: _Sharing, length: int) -> _Values:
-    if isinstance(given, float):
-        return _Values(np.array([given]), 1, 1)
-    repeats, columns = (
-        (0, sharing.repeats) if sharing.repeats % length else (sharing.repeats // length, 1)
+@kernel()
+def _update(room: Room, running: Running, means: Floats, variances: Floats, terms: float) -> int:
+    count = running.mean.shape[0]
+    mean, variance = _loaded(room, running.mean, count), _loaded(room, running.variance, count)
+    for i in range(count):
+        unbiased = _scaled_difference(variances[i], 0.0, terms, terms - 1)
+        mean[i] = _lerp(mean[i], means[i], running.momentum)
+        variance[i] = _lerp(variance[i], unbiased, running.momentum)
+    _store(running.mean, mean)
+    _store(running.variance, variance)
+    return 0
+
+
+@kernel()
+def normalise(
+    room: Room,
+    x: View,
+    summed: int,
+    own: int,
+    weight: View,
+    bias: View,
+    epsilon: float,
+    out: View,
+    saved_mean: View,
+    saved_inverse: View,
+    running: Running,
+) -> int:
+    ours, theirs, size = _sharing(x, ~summed), _sharing(x, own), count_of(x)
+    length, shape, words = _row_length(ours, theirs), stack_words(2), stack_words(MAX_WORDS)
+    if not (length and size):
+        return 1
+    means, count, terms = _means(room, x, summed, ours, shape), ours.period, size // ours.period
+    variances, inverses = as_floats(scratch(room, count)), as_floats(scratch(room, count))
+    moment = Moment(1, 0, terms, terms, 0, 0)
+    invoke(
+        find(moments.compute, 0, 0), (room, x, summed, _as_view(variances, count, shape), moment)
     )
-    listed = given.reshape(-1, 1)
-    if columns > 1 or listed.dtype != np.float64 or not listed.flags.c_contiguous:
-        listed = _copied(listed, np.empty((sharing.period, columns)))
-    return _Values(listed, repeats, sharing.period)
+    for i in range(count):
+        inverses[i] = _inverse_deviation(variances[i], epsilon)
+    _store(saved_mean, as_floats(means.data))
+    _store(saved_inverse, inverses)
+    mean = _values(room, means, ours, length, 0.0)
+    inverse = _values(room, _as_view(inverses, count, shape), ours, length, 0.0)
+    weights = _values(room, weight, theirs, length, 1.0)
+    rows = Rows(x.data, x.data, size // length, length, mean, inverse, weights)
+    biases = _values(room, bias, theirs, length, 0.0)
+    used = pack(words, (rows, biases, find(store_block, x.code, 0), out.data))
+    address = find(norm_rows.write_normalised, x.code, 0)
+    spread(address, words, used, rows.height, count_tasks(size), ANYONE)
+    if running.mean.code:
+        invoke(find(_update, 0, 0), (room, running, means.data, variances, float(terms)))
+    return 0
 
 
-def _cuts(rows: _Rows) -> list[tuple[int, int]]:
-    return teams.cuts(rows.x.size // rows.length, rows.x.size, pool.THREADS.value)
-
-
-def _sum_into(outs: Sequence[Array | None], rows: _Rows, sharing: _Sharing, divisor: int) -> bool:
-    cuts, count = _cuts(rows), rows.x.size // rows.length
-    by_column = sharing.repeats % rows.length != 0
+@kernel()
+def _sum_into(
+    room: Room, rows: Rows, code: int, sharing: _Sharing, divisor: float, first: View, second: View
+) -> int:
+    """Write the two sums of add_slopes, divided. Return how many are open."""
+    (repeats, period), words, left_open = sharing, stack_words(MAX_WORDS), 0
+    pieces = min(count_tasks(rows.height * rows.length), THREADS.value, rows.height)
+    by_column, states, pitch, run = (
+        repeats % rows.length != 0,
+        1,
+        rows.height,
+        repeats // rows.length,
+    )
     if by_column:
-        pitch = (rows.length // LANES + 1 | 1) * LANES
-        parts, states = _Parts(len(cuts), 6 * pitch, sharing.repeats), len(cuts)
+        states, pitch = pieces, (rows.length // LANES + 1 | 1) * LANES
+        parts = Parts(pieces, 6 * pitch, repeats)
     else:
-        pitch, run = count, sharing.repeats // rows.length
-        parts, states = _Parts(count // (run * sharing.period), run * sharing.period, run), 1
-    planes = aligned((states, 2, 3, pitch), np.float64)
-    tasks = [(rows, by_column, (planes[n % states], pitch), *cut) for n, cut in enumerate(cuts)]
-    teams.launch(add_slopes[encoding_of(rows.x.dtype)], tasks)
-    left_open, work = 0, LANES * parts.layers * parts.run * sharing.period
-    for first, out in zip(planes[0], outs, strict=True):
-        if out is not None:
-            finish, given = (
-                finish_sums[encoding_of(out.dtype)],
-                ((first, pitch), parts, divisor, out),
-            )
-            left_open += teams.run_over(finish, given, sharing.period, work)
-    return not left_open
+        parts = Parts(rows.height // (run * period), run * period, run)
+    planes = as_floats(scratch(room, 6 * pitch * states))
+    used = pack(words, (rows, by_column, Planes(planes, pitch), pieces))
+    spread(find(norm_rows.add_slopes, code, 0), words, used, pieces, pieces, ANYONE)
+    tasks = count_tasks(LANES * parts.layers * parts.run * period)
+    for out in first, second:
+        if out.code:
+            used = pack(words, (Planes(planes, pitch), parts, divisor, out.data))
+            finish = find(norm_rows.finish_sums, out.code, 0)
+            left_open += spread(finish, words, used, period, tasks, ANYONE)
+        planes = skip(planes, 3 * pitch)
+    return left_open
 
 
+@kernel()
 def gradients(
-    grad: Array,
-    x: Array,
-    statistics: tuple[Array, Array],
-    weight: Array | None,
-    shape: Sequence[int],
-    outs: Sequence[Array | None],
-) -> bool:
-    """Fill the gradients of x, the weight and the bias that are wanted, or say that it could not.
-
-    The statistics are the mean and the inverse deviation, with x's dimensions, and shape is the
-    weight's. x has no gaps, and grad and the first of outs are laid out as it is.
-    """
-    ours, theirs = _sharing(x, statistics[0].shape), _sharing(x, shape)
-    if ours is None or theirs is None or (length := _row_length(ours, theirs)) is None:
-        return False
-    mean, inverse, one = (_values(each, ours, length) for each in (*statistics, 1.0))
-    rows, (to_x, to_weight, to_bias) = _Rows(grad, x, length, mean, inverse, one), outs
-    are_parameters_wanted = to_weight is not None or to_bias is not None
-    if are_parameters_wanted and not _sum_into([to_bias, to_weight], rows, theirs, 1):
-        return False
-    if to_x is None:
-        return True
-    rows = rows if weight is None else rows._replace(weight=_values(weight, theirs, length))
-    means = np.empty((2, ours.period))
-    if not _sum_into(list(means), rows, ours, x.size // ours.period):
-        return False
-    source = encoding_of(x.dtype)
-    storer = elementwise.store_block[source].address
-    arguments = rows, *(_values(each, ours, length) for each in means), storer, to_x
-    teams.launch(write_slopes[source], [(*arguments, *cut) for cut in _cuts(rows)])
-    return True
+    room: Room,
+    grad: View,
+    x: View,
+    summed: int,
+    own: int,
+    inverses: View,
+    weight: View,
+    to_x: View,
+    to_weight: View,
+    to_bias: View,
+) -> int:
+    """grad is laid out as x is. It gives up if a sum stays open."""
+    ours, theirs, size = _sharing(x, ~summed), _sharing(x, own), count_of(x)
+    length, shape, words = _row_length(ours, theirs), stack_words(2), stack_words(MAX_WORDS)
+    if not (length and size):
+        return 1
+    mean = _values(room, _means(room, x, summed, ours, shape), ours, length, 0.0)
+    inverse, height = _values(room, inverses, ours, length, 0.0), size // length
+    rows = Rows(grad.data, x.data, height, length, mean, inverse, _constant(stack_words(1), 1.0))
+    sum_into, count = find(_sum_into, 0, 0), ours.period
+    is_wanted = to_weight.code | to_bias.code
+    if is_wanted and invoke(sum_into, (room, rows, x.code, theirs, 1.0, to_bias, to_weight)):
+        return 1
+    if not to_x.code:
+        return 0
+    weights = _values(room, weight, theirs, length, 1.0)
+    rows = Rows(grad.data, x.data, height, length, mean, inverse, weights)
+    plain = _as_view(as_floats(scratch(room, count)), count, shape)
+    along = _as_view(as_floats(scratch(room, count)), count, shape)
+    if invoke(sum_into, (room, rows, x.code, ours, float(size // count), plain, along)):
+        return 1
+    means = _values(room, plain, ours, length, 0.0), _values(room, along, ours, length, 0.0)
+    used = pack(words, (rows, means, find(store_block, x.code, 0), to_x.data))
+    address = find(norm_rows.write_slopes, x.code, 0)
+    return spread(address, words, used, height, count_tasks(size), ANYONE)

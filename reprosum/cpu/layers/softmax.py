@@ -3,8 +3,6 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from reprosum._core.elementwise import arithmetic, layers
 from reprosum._core.elementwise.brackets import SOFTMAX_TOLERANCE, rough_exp
 from reprosum._core.elementwise.elementary import log
@@ -25,7 +23,8 @@ from reprosum.cpu.runtime.elements import (
     write_rounded,
 )
 from reprosum.cpu.runtime.jit import kernel
-from reprosum.cpu.runtime.primitives import Floats, skip
+from reprosum.cpu.runtime.primitives import Floats, as_floats, skip
+from reprosum.cpu.runtime.room import Room, scratch
 from reprosum.cpu.runtime.vectors import LANES, add_lanes, broadcast, greater, lane_of, load, store
 from reprosum.cpu.runtime.words import invoke
 
@@ -103,11 +102,12 @@ def _rough_total(x: Result, length: int, peak: float, terms: Floats) -> float:
 
 @kernel("result")
 def softmax_rows(
-    x: Result, out: Result, length: int, form: Form, precise: int, terms: Floats, count: int
+    room: Room, x: Result, out: Result, length: int, form: Form, precise: int, start: int, stop: int
 ) -> int:
     """precise is the address of precise_row. Return how many rows are open."""
     size, fmt, left_open = item_size(x), format_of(x), 0
-    for row in range(count):
+    terms = as_floats(scratch(room, length + LANES))
+    for row in range(start, stop):
         own, results = skip(x, row * length * size), skip(out, row * length * size)
         peak = _peak(own, length)
         total, differences = _rough_total(own, length, peak, terms), 0
@@ -136,10 +136,12 @@ def softmax_rows(
 
 
 @kernel("result")
-def softmax_slopes(grad: Result, shares: Result, out: Result, length: int, count: int) -> int:
+def softmax_slopes(
+    grad: Result, shares: Result, out: Result, length: int, start: int, stop: int
+) -> int:
     """Return how many rows are open."""
     size, left_open = item_size(out), 0
-    for first in range(0, count * length, length):
+    for first in range(start * length, stop * length, length):
         sums = lanes.no_sums()
         for i in range(first, first + length, LANES):
             rest = first + length - i
@@ -154,18 +156,12 @@ def softmax_slopes(grad: Result, shares: Result, out: Result, length: int, count
 
 def softmax(x: Array, out: Array, is_log: bool, masked: float) -> bool:
     """Both are contiguous, and of one dtype narrower than float64. Say whether it could."""
-    encoding, length, form = encoding_of(x.dtype), x.shape[-1], Form(is_log, masked, TOLERANCE)
-    how = length, form, precise_row[encoding].address
-    tasks = [
-        (*share, *how, np.empty(length + LANES), len(share[0]))
-        for share in teams.row_shares(x, out)
-    ]
-    return not teams.launch(softmax_rows[encoding], tasks)
+    encoding, length, form = encoding_of(x.dtype), x.shape[-1], (is_log, masked, TOLERANCE)
+    given = x, out, length, form, precise_row[encoding].address
+    return not teams.run_over(softmax_rows[encoding], given, x.size // length, x.size)
 
 
 def slopes(grad: Array, shares: Array, out: Array) -> bool:
     """The arrays are as for softmax. Say whether it could."""
-    tasks = [
-        (*share, out.shape[-1], len(share[0])) for share in teams.row_shares(grad, shares, out)
-    ]
-    return not teams.launch(softmax_slopes[encoding_of(out.dtype)], tasks)
+    compiled, length = softmax_slopes[encoding_of(out.dtype)], out.shape[-1]
+    return not teams.run_over(compiled, (grad, shares, out, length), out.size // length, out.size)

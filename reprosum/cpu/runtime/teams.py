@@ -182,11 +182,20 @@ def cuts_for_python(count: int, work: int) -> list[tuple[int, int]]:
     return cuts(count, work, work // MIN_TASK.value)
 
 
+@kernel()
+def _spread_range(address: int, count: int, stop: int, work: int, words: Following) -> int:
+    return spread(address, words, count, stop, count_tasks(work), ANYONE)
+
+
+@functools.cache
+def _range_launcher(compiled: Compiled) -> Callable[[Any], int]:
+    steps = [5, *entry.steps_of([int] * 4)[1:], compiled.steps[0] - 2, *compiled.steps[1:-2]]
+    return entry.entry_for(_spread_range[()].address, steps)
+
+
 def run_over(compiled: Compiled, arguments: tuple[Any, ...], count: int, work: int) -> int:
     """Run a kernel whose last two parameters are the start and stop of a part of range(count)."""
-    if work * NATIVE_SPEEDUP < 2 * MIN_TASK.value:
-        return compiled.run((*arguments, 0, count))
-    return launch(compiled, [(*arguments, *cut) for cut in cuts(count, work)])
+    return _range_launcher(compiled)((compiled.address, compiled.words - 2, count, work, arguments))
 
 
 def row_shares(*arrays: Array) -> list[list[Array]]:

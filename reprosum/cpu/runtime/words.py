@@ -95,7 +95,7 @@ def unpack(words: Any, model: Any) -> tuple[Any, Emit]:
 def _emit_call(context: Any, builder: Any, address: Any, kind: Any, arguments: Any) -> Any:
     """The arguments are a tuple, or words already. Return the status and the result."""
     words = arguments
-    if kind != _WORDS:
+    if not isinstance(kind, Pointer):
         words = cgutils.alloca_once(builder, INT64, count_words(kind))
         _emit_pack(builder, kind, arguments, words)
     convention = context.call_conv

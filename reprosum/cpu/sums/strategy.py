@@ -18,7 +18,7 @@ from reprosum.cpu.runtime.views import CODES, View, count_of
 from reprosum.cpu.sums.ladder import climb
 
 
-class _Options(NamedTuple):
+class Options(NamedTuple):
     """The fields of a Target."""
 
     alpha: float = 1.0
@@ -30,12 +30,12 @@ class _Options(NamedTuple):
     fold: int = 0
 
 
-_PLAIN = _Options()
+_PLAIN = Options()
 
 
 @kernel()
-def _reduce(
-    room: Room, x: View, source: int, summed: int, out: View, divisor: float, options: _Options
+def reduce(
+    room: Room, x: View, source: int, summed: int, out: View, divisor: float, options: Options
 ) -> int:
     """summed has a bit for each axis. A divisor of 0 or more stands for the options' own."""
     outputs, tables, one = count_of(out), stack_words(2 * TABLE_WORDS), as_floats(stack_words(1))
@@ -51,7 +51,7 @@ def _reduce(
     return climb(work_on(room, terms_of(x, summed, tables), target, codes, outputs))
 
 
-def _divided_by(divisor: Array, shape: tuple[int, ...], options: _Options) -> _Options:
+def _divided_by(divisor: Array, shape: tuple[int, ...], options: Options) -> Options:
     """The divisors broadcast to the result."""
     last = max([axis for axis, size in enumerate(divisor.shape) if size > 1], default=-1)
     repeats = math.prod(shape[last + 1 :])
@@ -79,11 +79,11 @@ def reduce_real(
         return turn.undone(reduce_real(turn.x, source, axes, dtype, divisor, alpha, fold))
     out = np.empty(kept_of(x.shape), dtype)
     if alpha != 1 or is_complex or fold:
-        options = _Options(alpha.real, alpha.imag, is_complex, fold=fold)
+        options = Options(alpha.real, alpha.imag, is_complex, fold=fold)
     if divisor is not None and not isinstance(divisor, int):
         options, divisor = _divided_by(divisor, out.shape, options), None
     count = -1 if divisor is None else divisor
-    _reduce[()].run((x, CODES[source] if source else 0, summed, out, count, options))
+    reduce[()].run((x, CODES[source] if source else 0, summed, out, count, options))
     return out
 
 

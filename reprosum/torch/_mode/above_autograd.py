@@ -1,7 +1,7 @@
 """Catches ops before torch picks their route or derivative, and gives autocast the CPU's lists."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from reprosum.torch._interrupts import mended
 from reprosum.torch._mode.dispatch import current
 from reprosum.torch._mode.routes import route_of
 from reprosum.torch._ops import attention
-from reprosum.torch._ops.table import COMPOSITES, DERIVATIVES
+from reprosum.torch._ops.table import COMPOSITES, DERIVATIVES, Rule
 
 _CPU_AUTOCAST, _CUDA_AUTOCAST = compat.Key.AutocastCPU, compat.Key.AutocastCUDA
 # On the CPU's list alone, but left as they are: these promote their own arguments, or are refused.
@@ -52,27 +52,31 @@ def _as_the_cpu_casts(op: Any, arguments: Any, options: Any) -> Any:
         return op(*[x.to(dtype) if is_cast(x) else x for x in arguments], **options)
 
 
+class _Caught(NamedTuple):
+    op: Any
+    has_rule: bool
+    is_cast_differently: bool
+    autocasts: list[Any]  # the keys of autocast on which it has a kernel
+    derivative: Rule | None
+
+
 @mended
-def _catch(op: Any, has_rule: bool, differs: bool, keys: Any, *args: Any, **kwargs: Any) -> Any:
-    mode, keys = current(), keys.remove(ABOVE_AUTOGRAD.key)
-    if mode is None:
-        return op.redispatch(keys, *args, **kwargs)
-    if kwargs.get("enable_gqa") and all(x.ndim > 2 and not x.is_nested for x in args[:3]):
-        return op(*attention.ungrouped(*args[:3]), *args[3:], **kwargs | {"enable_gqa": False})
-    if differs and torch.is_autocast_enabled("cuda"):
-        if has_kernel(op, _CPU_AUTOCAST) and any(getattr(x, "is_cuda", False) for x in args):
-            return _as_the_cpu_casts(op, args, kwargs)
-        keys = keys.remove(_CUDA_AUTOCAST)
-    # Autocast converts the arguments and calls the op afresh, so we shall see it again.
-    if has_rule and not any(
-        keys.has(key) and has_kernel(op, key) for key in (_CPU_AUTOCAST, _CUDA_AUTOCAST)
-    ):
-        route, derivative = route_of(op), DERIVATIVES.get(op.overloadpacket.__name__)
-        if derivative is None and route.rule.when(*args, **kwargs):
-            return mode.compose(op, route, args, kwargs)
-        if derivative is not None and derivative.when(*args, **kwargs):
-            return derivative.compute(*args, **kwargs)
-    return op.redispatch(keys, *args, **kwargs)
+def _catch(caught: _Caught, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    (op, has_rule, differs, autocasts, derivative), mode = caught, current()
+    if mode is not None:
+        if kwargs.get("enable_gqa") and all(x.ndim > 2 and not x.is_nested for x in args[:3]):
+            return op(*attention.ungrouped(*args[:3]), *args[3:], **kwargs | {"enable_gqa": False})
+        if differs and torch.is_autocast_enabled("cuda"):
+            if _CPU_AUTOCAST in autocasts and any(getattr(x, "is_cuda", False) for x in args):
+                return _as_the_cpu_casts(op, args, kwargs)
+            keys = keys.remove(_CUDA_AUTOCAST)
+        # Autocast converts the arguments and calls the op afresh, so we shall see it again.
+        if has_rule and not any(map(keys.has, autocasts)):
+            if derivative is None and (route := route_of(op)).rule.when(*args, **kwargs):
+                return mode.compose(op, route, args, kwargs)
+            if derivative is not None and derivative.when(*args, **kwargs):
+                return derivative.compute(*args, **kwargs)
+    return op.redispatch(keys.remove(ABOVE_AUTOGRAD.key), *args, **kwargs)
 
 
 def _register() -> None:
@@ -86,7 +90,10 @@ def _register() -> None:
     }
     differing = {op for name in listed for op in overloads(name) if _is_cast_differently(op)}
     for op in ruled | differing:
-        ABOVE_AUTOGRAD.catch(op, functools.partial(_catch, op, op in ruled, op in differing))
+        autocasts = [key for key in (_CPU_AUTOCAST, _CUDA_AUTOCAST) if has_kernel(op, key)]
+        derivative = DERIVATIVES.get(op.overloadpacket.__name__)
+        caught = _Caught(op, op in ruled, op in differing, autocasts, derivative)
+        ABOVE_AUTOGRAD.catch(op, functools.partial(_catch, caught))
 
 
 _register()

@@ -30,6 +30,8 @@ _routes: dict[int, Route] = {}
 # While a trace is open, this holds what runs each op for it: (op, run, arguments, options).
 observers: list[Callable[..., Any]] = []
 _ARITHMETIC = {f"aten.{name}{suffix}" for name in ("add", "sub", "mul") for suffix in ("", "_")}
+_SCALARS = frozenset([int, float, bool, type(None)])  # for which isinstance(x, Tensor) is slow
+_SAFE, _REPLACED = Way.SAFE, Way.REPLACED  # members are slow to look up
 _ARGUMENT_ERRORS = ValueError, TypeError, IndexError, RuntimeError, ZeroDivisionError
 
 
@@ -54,14 +56,22 @@ def _has_own_dispatch(kind: Any) -> bool:
     )
 
 
+def _is_meta_or_fake(x: Tensor) -> bool:
+    return x.is_meta or isinstance(x, compat.FakeTensor)
+
+
 def _has_no_values(arguments: Any, options: Any) -> bool:
     """Say whether the op works on meta or fake tensors."""
     for x in arguments:
-        x = x[0] if isinstance(x, list) and x else x
-        if isinstance(x, Tensor) and (x.is_meta or isinstance(x, compat.FakeTensor)):
+        x = x[0] if type(x) is list and x else x
+        if type(x) is Tensor:
+            if x.is_meta:
+                return True
+        elif type(x) not in _SCALARS and isinstance(x, Tensor) and _is_meta_or_fake(x):
             return True
-    is_faking = compat.infra_mode(compat.FAKE) is not None
-    return is_faking or getattr(options.get("device"), "type", None) == "meta"
+    if options and getattr(options.get("device"), "type", None) == "meta":
+        return True
+    return bool(compat.count_modes()) and compat.infra_mode(compat.FAKE) is not None
 
 
 def _raise_as_torch_would(op: Any, arguments: Any, options: Any) -> None:
@@ -147,7 +157,7 @@ class Dispatcher(compat.DispatchMode):
             out = observers[0](op, lambda *a, **k: self.follow(op, route, a, k), args, kwargs)
         else:
             out = self.follow(op, route, args, kwargs)
-        if not self.knows_torchs_threads and subnormals.may_take_threads(out, *args[:1]):
+        if not self.knows_torchs_threads and subnormals.may_take_threads(out, args):
             if subnormals.are_flushed_by_torchs_threads():
                 self.refuse(subnormals.SETTING, "in threads that torch started while it was on")
             self.knows_torchs_threads = True
@@ -167,10 +177,10 @@ class Dispatcher(compat.DispatchMode):
             return op(*args, **kwargs)
         if route.adds_duplicates and getattr(args[0], "is_sparse", False):
             args = with_duplicates_added(route.name, args, kwargs)
-        if route.way is Way.SAFE or (route.name in _ARITHMETIC and not kwargs and are_plain(*args)):
+        if route.way is _SAFE or (route.name in _ARITHMETIC and not kwargs and are_plain(*args)):
             self.calls["safe", route.name] += 1
             return op._op(*args, **kwargs)
-        if route.way is Way.REPLACED:
+        if route.way is _REPLACED:
             return self.replace(op, route, args, kwargs)
         if route.way is Way.UNKNOWN:
             return self.run_unknown(op, route, args, kwargs)
@@ -206,11 +216,15 @@ class Dispatcher(compat.DispatchMode):
 
     def run_rule(self, route: Route, arguments: Any, options: Any) -> Any:
         keys.batches.in_force = self.batches
-        with torch.set_grad_enabled(False):
+        had_grad = torch.is_grad_enabled()
+        try:
+            compat.set_grad_enabled(False)
             out = route.rule.compute(*arguments, **options)
+        finally:
+            compat.set_grad_enabled(had_grad)
         self.calls["replaced", route.name] += 1
         first = out[0] if isinstance(out, tuple) else out
-        if torch.is_grad_enabled() and isinstance(first, Tensor):
+        if had_grad and isinstance(first, Tensor):
             self.newest = weakref.ref(first)
         return out
 
@@ -265,7 +279,10 @@ compat.never_compile(Dispatcher.__torch_dispatch__)
 
 
 def on_this_thread() -> Dispatcher | None:
-    return next((x for x in compat.mode_stack() if isinstance(x, Dispatcher)), None)
+    for at in range(compat.count_modes()):
+        if isinstance(mode := compat.mode_at(at), Dispatcher):
+            return mode
+    return None
 
 
 def current() -> Dispatcher | None:

@@ -17,9 +17,12 @@ def are_flushed_here() -> bool:
     return not _LEAST + _LEAST
 
 
-def may_take_threads(*given: Any) -> bool:
+def may_take_threads(out: Any, arguments: Any) -> bool:
     """Asking the threads sooner would start them, and a process cannot fork safely after that."""
-    return any(type(x) is Tensor and x.is_cpu and x.numel() > _GRAIN for x in given)
+    if type(out) is Tensor and out.numel() > _GRAIN and out.is_cpu:
+        return True
+    first = arguments[0] if arguments else None
+    return type(first) is Tensor and first.numel() > _GRAIN and first.is_cpu
 
 
 def are_flushed_by_torchs_threads() -> bool:

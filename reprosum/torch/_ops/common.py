@@ -19,8 +19,8 @@ from reprosum.torch._ops.table import Unsupported, is_inexact, open_capture, req
 
 HALVES = frozenset([torch.float16, torch.bfloat16])
 WIDE = torch.float64
-_FLOATS = frozenset([*HALVES, torch.float32, WIDE])
-_READ_AS_THEY_ARE = _FLOATS | {torch.bool}
+FLOATS = frozenset([*HALVES, torch.float32, WIDE])
+_READ_AS_THEY_ARE = FLOATS | {torch.bool}
 # The values of a loss's `reduction`.
 NONE, MEAN, SUM = range(3)
 
@@ -52,7 +52,7 @@ def apply(formula: Formula, *operands: Any, dtype: torch.dtype | None = None) ->
 def _on_usual_floats(formula: Formula, operands: Any, dtype: torch.dtype | None) -> Tensor | None:
     """Do as _apply for CPU floats of which the first is full-sized, or else return None."""
     first, views = operands[0], list[Any]()
-    if type(first) is not Tensor or first.is_cuda or (dtype or first.dtype) not in _FLOATS:
+    if type(first) is not Tensor or first.is_cuda or (dtype or first.dtype) not in FLOATS:
         return None
     for x in operands:
         if type(x) is float or type(x) is int:
@@ -110,7 +110,7 @@ def can_fuse(*tensors: Tensor | None) -> bool:
     """Say whether the CPU's kernels may read these tensors, and nobody is watching the steps."""
     given = [x for x in tensors if x is not None]
     is_dense = all(x.is_cpu and x.layout is torch.strided and not x.is_nested for x in given)
-    return is_dense and all(x.dtype in _FLOATS for x in given) and registry.is_eager(*given)
+    return is_dense and all(x.dtype in FLOATS for x in given) and registry.is_eager(*given)
 
 
 def beside(x: Tensor, like: Tensor) -> Tensor:
@@ -170,8 +170,9 @@ def total(
 
 def formatted_like(out: Tensor, x: Tensor) -> Tensor:
     """Give a result channels last if the input has."""
-    layout = compat.suggest_memory_format(x) if x.ndim == out.ndim > 3 else torch.contiguous_format
-    return out.contiguous(memory_format=layout)
+    if x.ndim == out.ndim > 3:
+        return out.contiguous(memory_format=compat.suggest_memory_format(x))
+    return out.contiguous()
 
 
 def as_meta(x: Tensor | None) -> Tensor | None:

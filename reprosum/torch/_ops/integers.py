@@ -28,10 +28,12 @@ def is_quantised(*arguments: Any) -> bool:
 
 def may_hide_floats(op: Any, arguments: Any, options: Any) -> bool:
     """Say this of an op that has no rule and is given no tensor of floats."""
-    given = compat.tree_leaves((arguments, options))
     if op.namespace != "aten":  # its kernel is out of sight
-        return any(isinstance(x, Tensor) for x in given)
-    return "upsample" in op.name() or any(isinstance(x, float) for x in given)
+        return any(isinstance(x, Tensor) for x in compat.tree_leaves((arguments, options)))
+    for x in (*arguments, *options.values()):
+        if isinstance(x, float) or (type(x) is list and any(isinstance(y, float) for y in x)):
+            return True
+    return "upsample" in op.name()
 
 
 def truncates(source: torch.dtype | None, target: torch.dtype | None) -> bool:

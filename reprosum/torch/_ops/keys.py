@@ -91,7 +91,8 @@ class _PerThread(threading.local):
         self.repeated: tuple[Batch | None, Batch | None] = None, None
 
     def innermost(self, of: Batches) -> Batch | None:
-        return next(reversed(of.of_this_task() if of is self.own else of.open), None)
+        scopes = of.of_this_task() if of.open and of is self.own else of.open
+        return scopes[-1] if scopes else None
 
     def of_rows(self, of: Batches) -> Batch | None:
         """Return the block whose samples a tensor's rows are."""
@@ -146,7 +147,7 @@ def _next_key(generator: torch.Generator | None, batch: Batch | None) -> tuple[i
         with shared_generator.lock:
             shared_generator.hand_to(batch)
             key = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)
-        return int(key) & WORD, int(key) >> 32
+        return (bits := int(key)) & WORD, bits >> 32
     seed, offset = generator.initial_seed(), generator.get_offset()
     generator.set_offset(offset + 4)
     return philox((offset, offset >> 32, 0, 0), seed, seed >> 32)[:2]
@@ -200,6 +201,14 @@ def window(cuts: Sequence[Any]) -> Iterator[None]:
     """Draw for a shard of a larger tensor. Each cut is an axis, a start and a total length."""
     set_cuts = functools.partial(setattr, batches, "cuts")
     return undone(lambda: set_cuts(cuts or batches.cuts), functools.partial(set_cuts, batches.cuts))
+
+
+def key_for_positions() -> tuple[int, int] | None:
+    """Draw the key that a Stream would on the CPU, if its counters would be the positions."""
+    if batches.cuts or batches.of_rows(batches.in_force) is not None:
+        return None
+    batches.in_force.draws_outside += 1
+    return _next_key(None, batches.innermost(batches.in_force))
 
 
 class Stream:

@@ -4,43 +4,39 @@ The bits are theirs, in derivatives of any order. To that end the node returns w
 and its backward pass takes their steps in autograd's order.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from reprosum._core.elementwise import activations, arithmetic, functions
+from reprosum._core.elementwise import activations, functions
 from reprosum._libraries.torch import compat, registry
-from reprosum.torch._ops.common import apply, can_fuse, in_one_plan
+from reprosum.torch._ops.common import apply, can_fuse
 
 Binary = Callable[[Tensor, Tensor], Tensor]
 
 
 class _Steps(NamedTuple):
-    times: Binary
-    plus: Binary
     sigmoid_slope: Binary
     tanh_slope: Binary
 
 
-_OPS = _Steps(torch.mul, torch.add, torch.ops.aten.sigmoid_backward, torch.ops.aten.tanh_backward)
-# A float32 sum or product is unharmed by being a float64 first.
+_OPS = _Steps(torch.ops.aten.sigmoid_backward, torch.ops.aten.tanh_backward)
 _KERNELS = _Steps(
-    lambda x, y: apply(arithmetic.times, x, y, 1),
-    lambda x, y: apply(arithmetic.add_product, x, y, 1, 1),
-    lambda grad, out: apply(activations.sigmoid_slope, grad, out),
-    lambda grad, out: apply(activations.tanh_slope, grad, out),
+    functools.partial(apply, activations.sigmoid_slope),
+    functools.partial(apply, activations.tanh_slope),
 )
 
 
 def _forward(gates: Tensor, previous: Tensor) -> tuple[Tensor, ...]:
     enter, forget, candidate, leave = gates.chunk(4, -1)
     enter, forget, leave = (apply(activations.sigmoid, x, 1) for x in (enter, forget, leave))
-    candidate, times = apply(functions.tanh, candidate), _KERNELS.times
-    memory = _KERNELS.plus(times(forget, previous), times(enter, candidate))
+    candidate = apply(functions.tanh, candidate)
+    memory = forget * previous + enter * candidate
     squashed = apply(functions.tanh, memory)
-    return times(leave, squashed), memory, enter, forget, candidate, leave, squashed
+    return leave * squashed, memory, enter, forget, candidate, leave, squashed
 
 
 def _backward(steps: _Steps, saved: Any, grads: Any) -> tuple[Tensor | None, ...]:
@@ -51,24 +47,20 @@ def _backward(steps: _Steps, saved: Any, grads: Any) -> tuple[Tensor | None, ...
     def passed(step: Binary, grad: Any, other: Tensor, earlier: Any = None) -> Any:
         if grad is None:
             return earlier
-        return step(grad, other) if earlier is None else steps.plus(earlier, step(grad, other))
+        return step(grad, other) if earlier is None else earlier + step(grad, other)
 
-    to_squashed = passed(steps.times, to_hidden, leave, to_squashed)
-    to_leave = passed(steps.times, to_hidden, squashed, to_leave)
+    to_squashed = passed(torch.mul, to_hidden, leave, to_squashed)
+    to_leave = passed(torch.mul, to_hidden, squashed, to_leave)
     to_memory = passed(steps.tanh_slope, to_squashed, squashed, to_memory)
     to_leave = passed(steps.sigmoid_slope, to_leave, leave)
-    to_candidate = passed(steps.times, to_memory, enter, to_candidate)
-    to_enter = passed(steps.times, to_memory, candidate, to_enter)
+    to_candidate = passed(torch.mul, to_memory, enter, to_candidate)
+    to_enter = passed(torch.mul, to_memory, candidate, to_enter)
     to_candidate = passed(steps.tanh_slope, to_candidate, candidate)
     to_enter = passed(steps.sigmoid_slope, to_enter, enter)
-    to_previous = passed(steps.times, to_memory, forget)
-    to_forget = passed(steps.times, to_memory, previous, to_forget)
+    to_previous = passed(torch.mul, to_memory, forget)
+    to_forget = passed(torch.mul, to_memory, previous, to_forget)
     to_forget = passed(steps.sigmoid_slope, to_forget, forget)
     return to_enter, to_forget, to_candidate, to_leave, to_previous
-
-
-def _first_derivatives(*given: Any) -> tuple[Tensor | None, ...]:
-    return _backward(_KERNELS, given[2:], (*given[:2], *[None] * 5))
 
 
 def _joined(found: tuple[Any, ...], like: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -81,7 +73,7 @@ def _joined(found: tuple[Any, ...], like: Tensor) -> tuple[Tensor | None, Tensor
 class _Cell(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gates: Tensor, previous: Tensor) -> Any:
-        out = in_one_plan(_forward, (gates, previous))
+        out = _forward(gates, previous)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(previous, *out[2:])
         return out
@@ -93,7 +85,7 @@ class _Cell(torch.autograd.Function):
             with compat.without_python_dispatch():
                 if can_fuse(*grads[:2]):
                     saved = ctx.saved_tensors
-                    return _joined(in_one_plan(_first_derivatives, (*grads[:2], *saved)), saved[1])
+                    return _joined(_backward(_KERNELS, saved, grads), saved[1])
         saved = ctx.saved_tensors
         return _joined(_backward(_OPS, saved, grads), saved[1])
 

@@ -13,12 +13,13 @@ from reprosum._libraries.torch.matmul import matmul
 from reprosum._libraries.torch.tensors import PLAIN_TYPES
 from reprosum.torch._ops import sparse
 from reprosum.torch._ops.captures import may_hold
-from reprosum.torch._ops.table import exact, exact_composite, has_floats, require
+from reprosum.torch._ops.table import exact, exact_composite, is_inexact, require
 from reprosum.torch._ops.weighted import scaled_parts
 from reprosum.torch._sparse import in_layout
 
 # A scaled base joins the product, times an identity matrix of up to this size.
 _IDENTITY = 128
+_PLAIN_OR_NONE = frozenset([*PLAIN_TYPES, type(None)])
 
 
 def _with_scaled_base(a: Tensor, b: Tensor, base: Tensor, beta: complex) -> Tensor:
@@ -155,18 +156,19 @@ def grouped_mm(
     return out
 
 
-def _are_dense_floats(*tensors: Tensor | None) -> bool:
-    given = [x for x in tensors if x is not None]
-    is_dense = all(x.layout is torch.strided and not x.is_nested for x in given)
-    return is_dense and has_floats(given) and len({x.dtype for x in given}) == 1
+def _are_dense_floats(*tensors: Any) -> bool:
+    dtype = tensors[0].dtype
+    for x in tensors:
+        if x is not None and (x.layout is not torch.strided or x.is_nested or x.dtype != dtype):
+            return False
+    return is_inexact(dtype)
 
 
 def _unwatched(function: Any) -> Any:
     """Its views and our op would each cost a trip through the mode, which has nothing to add."""
 
     def compute(*tensors: Tensor | None) -> Any:
-        is_plain = all(x is None or type(x) in PLAIN_TYPES for x in tensors)
-        if not (is_plain and registry.is_only_our_mode_on()):
+        if not (_PLAIN_OR_NONE.issuperset(map(type, tensors)) and registry.is_only_our_mode_on()):
             return function(*tensors)
         with compat.without_python_dispatch():
             return function(*tensors)

@@ -4,19 +4,20 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from reprosum._core.elementwise import arithmetic, layers
 from reprosum._jobs.kinds import Reduce
 from reprosum._libraries.torch import reductions, statistics
-from reprosum._libraries.torch.tensors import view_of
+from reprosum._libraries.torch.tensors import NUMPY_DTYPES, plain_view, view_of
 from reprosum.cpu.layers import norms
 from reprosum.torch._ops.common import (
+    FLOATS,
     HALVES,
     WIDE,
     apply,
-    can_fuse,
     formatted_like,
     in_one_plan,
     rounded,
@@ -27,8 +28,7 @@ from reprosum.torch._ops.table import composite, recipe, require
 Maybe = Tensor | None
 Sizes = tuple[int, ...]
 
-# Smaller tensors do not repay compiling the fused kernels.
-FUSED_FROM = 1 << 12
+_NOT_RUNNING = None, None, 0.0
 
 
 def mean_of(x: Tensor, axes: Sizes) -> Tensor:
@@ -69,34 +69,82 @@ def _by_own_moments(
     return _normalise(x, *_moments(x, axes), epsilon, shape, weight, bias)
 
 
+def _bits_of(x: Tensor, axes: Sizes, shape: Sizes) -> tuple[int, int]:
+    """Return the kernels' `summed` and `own`."""
+    summed = own = 0
+    for axis in axes:
+        summed |= 1 << axis
+    for axis, size in enumerate(shape, x.ndim - len(shape)):
+        own |= (size != 1) << axis
+    return summed, own
+
+
+def _flat_views(tensors: Sequence[Maybe], count: int, dtypes: Any) -> list[Any] | None:
+    """Return None if one does not suit the kernels."""
+    views = []
+    for x in tensors:
+        view = None if x is None else plain_view(x)
+        if x is not None and (view is None or view.size != count or x.dtype not in dtypes):
+            return None
+        views.append(view if view is None or view.ndim == 1 else view.reshape(-1))
+    return views
+
+
+def _fused(
+    x: Tensor, parameters: Any, epsilon: float, axes: Sizes, shape: Sizes, running: Any = None
+) -> Any:
+    """Do as _by_own_moments in one kernel, or return None. running is as norms.Running."""
+    saved, count = torch.float32 if x.dtype in HALVES else x.dtype, math.prod(shape)
+    view, views = plain_view(x), _flat_views(parameters, count, (x.dtype, saved))
+    if view is None or views is None or x.dtype not in FLOATS:
+        return None
+    updated: Any = _NOT_RUNNING
+    if running is not None:
+        found = _flat_views(running[:2], count, FLOATS)
+        if found is None or any(y is None or not y.flags.c_contiguous for y in found):
+            return None
+        updated = *found, running[2]
+    kept, out = list(view.shape), torch.empty_like(x)
+    for axis in axes:
+        kept[axis] = 1
+    mean, inverse = np.empty(kept, NUMPY_DTYPES[saved]), np.empty(kept, NUMPY_DTYPES[saved])
+    results = view_of(out), mean.reshape(-1), inverse.reshape(-1)
+    if norms.normalise[()].run(
+        (view, *_bits_of(x, axes, shape), *views, epsilon, *results, updated)
+    ):
+        return None
+    return out, torch.from_numpy(mean), torch.from_numpy(inverse)
+
+
+def _normalised(
+    x: Tensor, weight: Maybe, bias: Maybe, epsilon: float, axes: Sizes, shape: Sizes
+) -> Any:
+    found = _fused(x, (weight, bias), epsilon, axes, shape)
+    return found or in_one_plan(_by_own_moments, (x, weight, bias, epsilon), axes, shape)
+
+
 def _fused_gradients(
     grad: Tensor, x: Tensor, inverse: Tensor, weight: Maybe, axes: Sizes, shape: Sizes, wanted: Any
-) -> tuple[Maybe, ...] | None:
-    like, count = x if weight is None else weight, math.prod(shape)
-    outs = (
-        torch.empty_like(x) if wanted[0] else None,
-        *(like.new_empty(count) if is_wanted else None for is_wanted in wanted[1:]),
-    )
-    views: Any = [y if y is None else view_of(y) for y in (grad, x, inverse, weight, *outs)]
-    statistics = view_of(mean_of(x, axes)), views[2]
-    is_done = norms.gradients(views[0], views[1], statistics, views[3], shape, views[4:])
-    return outs if is_done else None
-
-
-def _try_fused(
-    grad: Tensor, x: Tensor, inverse: Tensor, weight: Maybe, axes: Sizes, shape: Sizes, wanted: Any
 ) -> Any:
-    if x.numel() < FUSED_FROM or not can_fuse(grad, x, inverse, weight):
+    kept, count, like = list(x.shape), math.prod(shape), x if weight is None else weight
+    for axis in axes:
+        kept[axis] = 1
+    inverses, weights = (
+        _flat_views([inverse], math.prod(kept), FLOATS),
+        _flat_views([weight], count, FLOATS),
+    )
+    is_alike = grad.shape == x.shape and grad.dtype == x.dtype and list(inverse.shape) == kept
+    if not (inverses and weights and is_alike and x.dtype in FLOATS):
         return None
-    kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    if (grad.shape, grad.dtype, inverse.shape) != (x.shape, x.dtype, kept):
-        return None
-    require(weight is None or weight.numel() == math.prod(shape))
     if not (x.is_contiguous() or x.movedim(1, -1).is_contiguous()):
         x = x.contiguous()
     if grad.stride() != x.stride():
         grad = torch.empty_like(x).copy_(grad)
-    return _fused_gradients(grad, x, inverse, weight, axes, shape, wanted)
+    outs = [like.new_empty(count) if is_wanted else None for is_wanted in wanted[1:]]
+    outs.insert(0, torch.empty_like(x) if wanted[0] else None)
+    given = view_of(grad), view_of(x), *_bits_of(x, axes, shape), *inverses, *weights
+    results = [y if y is None else view_of(y) for y in outs]
+    return None if norms.gradients[()].run((*given, *results)) else outs
 
 
 def _gradients(
@@ -110,7 +158,7 @@ def _gradients(
     mean: Maybe = None,
 ) -> Any:
     """shape is the weight's, with x's dimensions. A mean is given only if it is a constant."""
-    if mean is None and (fused := _try_fused(grad, x, inverse, weight, axes, shape, wanted)):
+    if mean is None and (fused := _fused_gradients(grad, x, inverse, weight, axes, shape, wanted)):
         return fused
     if mean is not None:
         return gradients_about(grad, x, (mean, inverse), weight, shape, wanted, lambda *_: (0, 0))
@@ -152,7 +200,7 @@ def layer_norm(x: Tensor, shape: list[int], weight: Maybe, bias: Maybe, epsilon:
         shape and all(y is None or list(y.shape[-len(shape) :]) == shape for y in (x, weight, bias))
     )
     axes = tuple(range(x.ndim - len(shape), x.ndim))
-    out, *saved = in_one_plan(_by_own_moments, (x, weight, bias, epsilon), axes, tuple(shape))
+    out, *saved = _normalised(x, weight, bias, epsilon, axes, tuple(shape))
     return out.contiguous(), *saved
 
 
@@ -210,6 +258,9 @@ def batch_norm(x: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
         dtype = torch.float32 if x.dtype in HALVES else x.dtype
         return formatted_like(out, x), *(running[0].new_empty(0, dtype=dtype) for _ in running)
     require(x.numel() and all(each is None or each.shape == x.shape[1:2] for each in running))
+    kept = (*running, momentum) if any(each is not None for each in running) else None
+    if found := _fused(x, (weight, bias), epsilon, *by_channel(x), kept):
+        return formatted_like(found[0], x), found[1].view(-1), found[2].view(-1)
     given = x, weight, bias, *running, momentum, epsilon
     out, mean, inverse, *updated = in_one_plan(_by_batch_moments, given)
     for each, new in zip(running, updated, strict=True):
@@ -253,7 +304,7 @@ def in_groups(x: Tensor, groups: int) -> tuple[Tensor, Sizes, Sizes]:
 def group_norm(x: Tensor, weight: Maybe, bias: Maybe, *sizes: Any) -> Any:
     *_, groups, epsilon = sizes
     grouped, axes, shape = in_groups(x, groups)
-    out, *saved = in_one_plan(_by_own_moments, (grouped, weight, bias, epsilon), axes, shape)
+    out, *saved = _normalised(grouped, weight, bias, epsilon, axes, shape)
     return formatted_like(out.flatten(1, 2), x), *(each.view(len(x), groups) for each in saved)
 
 

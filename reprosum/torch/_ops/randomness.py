@@ -8,9 +8,11 @@ from torch import Tensor
 
 import reprosum as rs
 from reprosum._core.elementwise import arithmetic, functions, philox
+from reprosum._libraries.torch.tensors import plain_view, view_of
+from reprosum.cpu.layers import dropout as fused
 from reprosum.torch._ops import ranking
-from reprosum.torch._ops.common import WIDE, apply
-from reprosum.torch._ops.keys import Stream
+from reprosum.torch._ops.common import FLOATS, WIDE, apply
+from reprosum.torch._ops.keys import Stream, key_for_positions
 from reprosum.torch._ops.table import Unsupported, always, composite, recipe, require
 
 _ALL_BITS = 1 << 64
@@ -185,7 +187,12 @@ def multinomial(
 def native_dropout(x: Tensor, p: float, is_training: bool | None) -> tuple[Tensor, Tensor]:
     if is_training is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    is_kept = torch.empty_like(x, dtype=torch.bool).copy_(_coins(x, 1 - p, None))
+    is_kept, view = torch.empty_like(x, dtype=torch.bool), plain_view(x)
+    is_usual = view is not None and x.dtype in FLOATS and x.is_contiguous() and 0 <= p < 1
+    if is_usual and (key := key_for_positions()) is not None:
+        fused.drop(view_of(x), view_of(out := torch.empty_like(x)), view_of(is_kept), key, p)
+        return out, is_kept
+    is_kept.copy_(_coins(x, 1 - p, None))
     return dropout_backward(x, is_kept, 1 / (1 - p) if p < 1 else 0), is_kept
 
 

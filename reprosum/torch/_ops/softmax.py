@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from reprosum._core.elementwise import arithmetic, functions, layers
-from reprosum._libraries.torch.tensors import view_of
+from reprosum._libraries.torch.tensors import plain_view, view_of
 from reprosum.cpu.layers import softmax as fused
 from reprosum.torch._ops.captures import may_hold
 from reprosum.torch._ops.common import (
+    FLOATS,
     WIDE,
     apply,
     axes_of,
-    can_fuse,
     converted,
     floating,
     in_one_plan,
@@ -24,23 +24,25 @@ from reprosum.torch._ops.common import (
 )
 from reprosum.torch._ops.table import always, recipe
 
-# Smaller tensors do not repay compiling the fused kernels, nor shorter rows running them.
-FUSED_FROM, MIN_FUSED_ROW = 1 << 14, 32
+# The fused kernels pay for each row, so many short rows are quicker in separate steps.
+MIN_FUSED_ROW, FEW_ROWS = 32, 256
 
 
 def _fused(
     tensors: tuple[Tensor, ...], axes: list[int], dtype: torch.dtype, function: Any, *options: Any
 ) -> Any:
     """Return the result of a fused function, or None if it does not suit."""
-    x = tensors[0]
-    if x.numel() < FUSED_FROM or axes != [x.ndim - 1] or x.shape[-1] < MIN_FUSED_ROW:
+    shape, size, views = tensors[0].shape, tensors[0].numel(), []
+    if axes != [len(shape) - 1] or not size or dtype == WIDE or dtype not in FLOATS:
         return None
-    if dtype == WIDE or not can_fuse(*tensors):
+    if shape[-1] < MIN_FUSED_ROW and size > FEW_ROWS * shape[-1]:
         return None
-    if not all(y.dtype == dtype and y.shape == x.shape and y.is_contiguous() for y in tensors):
-        return None
-    out = torch.empty_like(x)
-    return out if function(*map(view_of, (*tensors, out)), *options) else None
+    for x in tensors:
+        views.append(view := plain_view(x))
+        if view is None or x.dtype != dtype or view.shape != shape or not x.is_contiguous():
+            return None
+    out = torch.empty_like(tensors[0])
+    return out if function(*views, view_of(out), *options) else None
 
 
 def _peaks(x: Tensor, axes: list[int]) -> Tensor:

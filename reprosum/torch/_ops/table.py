@@ -45,9 +45,9 @@ def is_inexact(dtype: torch.dtype | None) -> bool:
 
 
 def has_floats(*arguments: Any, **options: Any) -> bool:
-    for x in (*arguments, *options.values()):
+    for x in (*arguments, *options.values()) if options else arguments:
         if isinstance(x, Tensor):
-            if is_inexact(x.dtype):
+            if x.dtype.is_floating_point or x.dtype.is_complex:
                 return True
         elif isinstance(x, list | tuple) and has_floats(*x):
             return True
@@ -103,6 +103,8 @@ def update(*names: str) -> Callable[[Function], Function]:
 
 def require(condition: Any) -> None:
     """Refuse what torch refuses. The mode then has torch raise its own error."""
+    if condition is True:
+        return
     if isinstance(condition, Tensor) and captures.is_captured(condition):
         captures.defer_unless(condition, ValueError, "an op was given values that it refuses")
     elif not condition:
