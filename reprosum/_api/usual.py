@@ -31,7 +31,7 @@ def reduce(x: Any, axis: Axis, dim: Axis, keep: bool, kind: Reduce, ddof: Any = 
     library, needs_grad, (view,) = found
     ndim, dtype = view.ndim, view.dtype
     one = axis if dim is None else dim if axis is None else ()
-    one = one[0] if type(one) is list and len(one) == 1 else one
+    one = one[0] if type(one) is list and len(one) == 1 and type(one[0]) is int else one
     if one is None:
         axes = _ALL_AXES[ndim]
     elif type(one) is int and -ndim <= one < ndim:

@@ -1,5 +1,7 @@
 """Usual arguments skip the full checks, and must fare just as if they had not."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -9,11 +11,12 @@ from torch.autograd import forward_ad
 import reprosum as rs
 import reprosum.torch as rt
 from reprosum._api import usual
+from reprosum._libraries.torch import matmul
 from tests.cases import pick
 from tests.helpers import array, hard, kinds, layouts, rngs, tensor
 from tests.routes import patched
 
-NO_SHORTCUTS = usual, "usual_views", lambda *_: None
+NO_SHORTCUTS = [(usual, "usual_views", lambda *_: None), (matmul, "plain_view", lambda _: None)]
 
 
 def draw_call(rng, kind):
@@ -32,9 +35,12 @@ def draw_call(rng, kind):
         return entries.astype(pick(rng, ["i8"] * 6 + ["i4", "u1", "f4", "?"]))
 
     m, n, k = map(int, rng.integers(1, 6, 3))
-    axis, batch = pick(rng, [None, 0, 1, -1, 2, True, (0, 1), ()]), pick(rng, [(), (), (2,)])
+    axis = pick(rng, [None, 0, 1, -1, 2, -3, True, (0, 1), (), [-1], [None]])
+    batch, options = pick(rng, [(), (), (2,)]), {"dim": axis, "keepdim": rng.random() < 0.5}
     calls = [
         *((function, floats(m, n), axis) for function in (rs.sum, rs.mean, rs.var, rs.std)),
+        (partial(pick(rng, [rs.sum, rs.mean, rs.norm]), **options), floats(m, n)),
+        (partial(rs.sum, **options), floats(m, n), 0),
         (rs.dot, floats(k), floats(k)),
         (rs.matmul, floats(*batch, m, k), floats(*batch, k, n)),
         (rs.matmul, floats(m, k), floats(k)),
@@ -42,7 +48,11 @@ def draw_call(rng, kind):
         (rs.linear, floats(*batch, m, k), floats(n, k), pick(rng, [None, floats(n)])),
         *((f, floats(k, n), 0, index(m), floats(m, n)) for f in (rs.index_add, rs.index_add_)),
         (rs.index_add, floats(n, k), pick(rng, [1, -1, 2]), index(m), floats(n, m)),
-        (rs.scatter_add, floats(k, n), 0, index(m, n), floats(m, n)),
+        (rs.index_add_, floats(n, k), pick(rng, [1, -1, -3]), index(m), floats(n, m)),
+        *(
+            (f, floats(k, n), 0, index(m, n), floats(m, n))
+            for f in (rs.scatter_add, rs.scatter_add_)
+        ),
         (rs.scatter_add_, floats(k), 0, index(m), floats(m)),
         (
             rs.scatter,
@@ -58,13 +68,16 @@ def draw_call(rng, kind):
 
 
 def outcome(function, arguments, convert):
+    given = [convert(x.copy()) if isinstance(x, np.ndarray) else x for x in arguments]
     try:
-        out = function(*(convert(x.copy()) if isinstance(x, np.ndarray) else x for x in arguments))
+        found = [out := function(*given)]
     except (TypeError, ValueError, IndexError, RuntimeError) as error:
         return type(error), str(error)
-    needs_grad = getattr(out, "requires_grad", False)
-    values = array(out.detach() if needs_grad else out)
-    return type(out), needs_grad, values.dtype, values.shape, values.tobytes()
+    if getattr(out, "requires_grad", False):
+        leaves = [x for x in given if getattr(x, "requires_grad", False)]
+        upstream = torch.arange(out.numel()).view(out.shape).sin().to(out.dtype)
+        found = [out.detach(), *torch.autograd.grad(out, leaves, upstream)]
+    return type(out), [(x.dtype, x.shape, x.tobytes()) for x in map(array, found)]
 
 
 @pytest.mark.parametrize("library", ["NumPy", "torch", "autograd"])
@@ -77,7 +90,7 @@ def test_the_same_result_or_error(library, rng, kind, layout):
         return tensor(x).requires_grad_(library == "autograd" and x.dtype.kind == "f")
 
     function, *arguments = draw_call(rng, kind)
-    with patched(NO_SHORTCUTS):
+    with patched(*NO_SHORTCUTS):
         wanted = outcome(function, arguments, convert)
     assert outcome(function, arguments, convert) == wanted
 
