@@ -220,7 +220,7 @@ STRATEGIES: dict[str, tuple[Any, ...]] = {
     ),
     "One kernel: a first AdamW step of 1e6": (
         partial(_in_mode_on, _adam_step, (10**6,), (10**6,)),
-        (adam, "_addresses", lambda _: []),
+        (adam, "_fits", lambda _: False),
     ),
     "Brackets: tanh of 1e6": (
         partial(_in_mode_on, torch.tanh, (10**6,)),

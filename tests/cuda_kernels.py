@@ -6,8 +6,9 @@ import pkgutil
 
 import reprosum._core.elementwise
 import reprosum.cuda
+from reprosum._core.elementwise.chains import CHAINS
 from reprosum._core.elementwise.formula import FORMULAS
-from reprosum.cuda import elementwise
+from reprosum.cuda import chains, elementwise
 from reprosum.cuda.runtime.jit import Kernel
 from reprosum.cuda.scatter import quick_adds
 
@@ -25,5 +26,6 @@ KERNELS = DECLARED | {
     for kernel in (
         *itertools.starmap(quick_adds.kernel_of, _FORMS),
         *map(elementwise.kernel_of, FORMULAS.values()),
+        *map(chains.kernel_of, CHAINS),
     )
 }

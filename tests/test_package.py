@@ -65,7 +65,7 @@ print(sorted(k.function.__name__ for k in gc.get_objects() if isinstance(k, Kern
 """
     assert run_python(code).splitlines() == [
         "[]",
-        "['_reduce', 'estimate_sums', 'finish_tile', 'sum_runs']",
+        "['estimate_sums', 'finish_tile', 'reduce', 'sum_runs']",
     ]
 
 

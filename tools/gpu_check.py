@@ -48,7 +48,11 @@ STEPS = [
     Step("selftest on the CPU", ["-m", "reprosum", "selftest"], 330, "PASS", is_background=True),
     Step("every kernel compiles and loads", _call("load_kernels"), 90, "kernels"),
     Step("selftest on the GPU: each recipe of the mode", _call("compare_hashes"), 120, "match"),
-    _tests("sums, scatters and products", 120, "api/test_backends cuda/test_scatter_routes"),
+    _tests(
+        "sums, scatters and products",
+        120,
+        "api/test_backends cuda/test_scatter_routes bounds/test_sums",
+    ),
     _tests("training, CUDA graphs and plans", 90, "cuda/test_graphs cuda/test_plans"),
     _tests(
         "accumulators, gradients and the rest",

@@ -15,6 +15,7 @@ from reprosum._core.pipeline import CPU_OPTIONS
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 PORTABLE_NAMES: set[str] = set()
+_SINGLE = ir.FloatType()
 
 
 def portable(function: Function) -> Function:
@@ -45,6 +46,11 @@ def single_bits(x: float) -> int:
         return int(struct.unpack("I", struct.pack("f", x))[0])
     except OverflowError:
         return 0x7F800000 if x > 0 else 0xFF800000
+
+
+def to_single(x: float) -> float:
+    """Round to float32, and widen again."""
+    return float(struct.unpack("f", struct.pack("I", single_bits(x)))[0])
 
 
 def fma(x: float, y: float, z: float) -> float:
@@ -94,7 +100,7 @@ def emit_product(builder: Any, x: Any, y: Any) -> Any:
 
 
 def _emit_single_bits(builder: Any, x: Any) -> Any:
-    single = builder.fptrunc(x, ir.FloatType())
+    single = builder.fptrunc(x, _SINGLE)
     return builder.zext(builder.bitcast(single, ir.IntType(32)), ir.IntType(64))
 
 
@@ -104,6 +110,7 @@ INSTRUCTIONS: dict[Callable[..., Any], tuple[Any, Callable[..., Any]]] = {
     bits_float: (types.float64(types.int64), lambda b, x: b.bitcast(x, ir.DoubleType())),
     set_last_bit: (types.float64(types.float64), emit_set_last_bit),
     single_bits: (types.int64(types.float64), _emit_single_bits),
+    to_single: (types.float64(types.float64), lambda b, x: b.fpext(b.fptrunc(x, _SINGLE), x.type)),
     fma: (types.float64(*[types.float64] * 3), emit_llvm("fma")),
     multiply_add: (types.float64(*[types.float64] * 3), emit_llvm("fmuladd")),
     product: (types.float64(types.float64, types.float64), emit_product),

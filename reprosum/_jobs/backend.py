@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeVar
 
+from reprosum._core.elementwise.chains import Chain, Numbers
 from reprosum._core.elementwise.formula import Formula
 from reprosum._core.encoding import Encoding
 from reprosum._core.summation.moments import Moment
@@ -42,6 +43,12 @@ class Backend(Protocol[A]):
     def scan_integers(self, x: A, axis: int, dtype: DType, /) -> A: ...
     def reduce_moment(self, x: A, axes: Axes, dtype: DType, moment: Moment, /) -> A: ...
     def evaluate(self, formula: Formula, out: A, operands: Sequence[A | float], /) -> None: ...
+
+    # The arrays are the operands and then the results, of one shape and not empty. Each is one
+    # run of `length` adjacent elements, or a matrix whose rows are.
+    def run_chain(
+        self, chain: Chain, arrays: Sequence[A], length: int, numbers: Numbers, /
+    ) -> None: ...
 
     # Scatters of any dtype, and what the engine asks of an index to size or report one.
     def scatter(

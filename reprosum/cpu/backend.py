@@ -15,6 +15,7 @@ from reprosum.cpu.accumulator.strategy import (
     round_folds,
     survey_terms,
 )
+from reprosum.cpu.chains import run_chain
 from reprosum.cpu.common.arrays import broadcast_to, empty, from_host, memory_of, to_host, zeros
 from reprosum.cpu.elementwise import evaluate
 from reprosum.cpu.matmul.strategy import multiply, multiply_integers

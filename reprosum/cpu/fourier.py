@@ -1,4 +1,4 @@
-"""Stockham's fast Fourier transform in float64, for lengths whose factors are small.
+"""Stockham's fast Fourier transform in float64, and Bluestein's for large prime factors.
 
 Several lines are interleaved, and each meets the same IEEE operations whatever its company.
 """
@@ -12,7 +12,7 @@ from reprosum._jobs.dtypes import Array, encoding_of
 from reprosum.cpu.common.layout import Result, Source
 from reprosum.cpu.runtime import pool, teams
 from reprosum.cpu.runtime.elements import item_size, read, write_rounded
-from reprosum.cpu.runtime.jit import kernel
+from reprosum.cpu.runtime.jit import find, kernel
 from reprosum.cpu.runtime.primitives import Floats, Words, as_floats, skip, stack_words
 from reprosum.cpu.runtime.vectors import LANES, broadcast, load, store
 from reprosum.cpu.runtime.words import invoke
@@ -30,6 +30,14 @@ class _Plan(NamedTuple):
     radices: Words
     passes: int
     plane: int  # from a real part in scratch to its imaginary one
+
+
+class Chirp(NamedTuple):
+    """Each array has its real parts, and then its imaginary ones."""
+
+    points: int
+    factors: Floats
+    spectrum: Floats  # of the kernel that a line is convolved with
 
 
 class _Shape(NamedTuple):
@@ -105,8 +113,36 @@ def transform_interleaved(room: Floats, width: int, plan: _Plan) -> int:
     return plan.passes % 2 * 2 * plan.plane
 
 
+@portable
+def _multiply(x: Floats, y: Floats, count: int, width: int, plane: int, out: Any) -> None:
+    """Multiply that many points of each line by y's. out is where the two parts go."""
+    for point in range(count):
+        c, d = y[point], y[count + point]
+        for i in range(point * width, (point + 1) * width):
+            a, b = x[i], x[plane + i]
+            out[0][i], out[1][i] = a * c - b * d, a * d + b * c
+
+
+@kernel()
+def convolve_interleaved(room: Floats, width: int, plan: _Plan, chirp: Chirp) -> int:
+    """Do as transform_interleaved for lines of chirp.points, by two of the plan's length."""
+    plane, points, transform = plan.plane, chirp.points, find(transform_interleaved, 0, 0)
+    real, imag = room, skip(room, plane)
+    _multiply(room, chirp.factors, points, width, plane, (real, imag))
+    for i in range(points * width, plan.length * width):
+        real[i] = imag[i] = 0.0
+    found = skip(room, invoke(transform, (room, width, plan)))
+    _multiply(found, chirp.spectrum, plan.length, width, plane, (imag, real))
+    found = skip(room, invoke(transform, (room, width, plan)))
+    for i in range(points * width):
+        real[i], imag[i] = found[plane + i] / plan.length, found[i] / plan.length
+    _multiply(room, chirp.factors, points, width, plane, (real, imag))
+    return 0
+
+
 class _Steps(NamedTuple):
-    transform: int  # its address
+    transform: int  # the address of either kernel above
+    chirp: Chirp
     width: int
     is_inverse: bool
     divisor: float
@@ -127,7 +163,7 @@ def transform_lines(
                 start = (first + line) * given.points * given.parts + part
                 for i in range(given.points):
                     plane[i * width + line] = read(x, (start + i * given.parts) * item_size(x))
-        found = skip(room, invoke(steps.transform, (room, width, plan)))
+        found = skip(room, invoke(steps.transform, (room, width, plan, steps.chirp)))
         for part in range(kept.parts):
             plane = skip(found, (part ^ steps.is_inverse) * plan.plane)
             for i in range(0 if steps.divisor == 1 else width * kept.points):
@@ -150,13 +186,19 @@ def radices_of(length: int) -> list[int] | None:
     return found if length == 1 else None
 
 
-def transform(x: Array, out: Array, turns: Array, is_inverse: bool, divisor: float) -> None:
-    """Both are (line, point, part) and contiguous. out may keep only the first points or part."""
-    lines, length, _ = x.shape
+def transform(
+    x: Array, out: Array, turns: Array, is_inverse: bool, divisor: float, chirp: Chirp | None
+) -> None:
+    """Both are (line, point, part) and contiguous. out may keep only the first points or part.
+
+    A chirp gives the direction itself, and the turns are then those of its spectrum's length.
+    """
+    lines, length = len(x), len(turns) // 2
     radices: Any = np.array(radices_of(length), np.int64)
     width = max(min(LANES, _MOST_POINTS // length), 1)
     plan = _Plan(length, turns, radices, len(radices), length * width + LANES)
-    steps = _Steps(transform_interleaved[()].address, width, is_inverse, divisor)
+    address = (convolve_interleaved if chirp else transform_interleaved)[()].address
+    steps = _Steps(address, chirp or Chirp(0, None, None), width, is_inverse and not chirp, divisor)
     cuts = teams.cuts(lines, x.size * len(radices), pool.THREADS.value)
     shares = [(x[a:b], out[a:b]) for a, b in cuts]
     arguments = [

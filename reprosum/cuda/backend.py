@@ -13,6 +13,7 @@ from reprosum.cuda.accumulator.strategy import (
     round_folds,
     survey_terms,
 )
+from reprosum.cuda.chains import run_chain
 from reprosum.cuda.common.arrays import broadcast_to, empty, from_host, memory_of, to_host, zeros
 from reprosum.cuda.elementwise import evaluate
 from reprosum.cuda.matmul.strategy import multiply, multiply_integers

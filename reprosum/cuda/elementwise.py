@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from reprosum._core.elementwise.formula import MAX_OPERANDS, Formula
-from reprosum._core.formats import NOT_A_NUMBER, round_float, special_bits
 from reprosum._core.machine import portable
 from reprosum.cuda.common import walks
 from reprosum.cuda.common.arrays import DeviceArray
 from reprosum.cuda.common.layout import AXES, Shape, View, Where, at, locate
-from reprosum.cuda.runtime.elements import FLOAT64, format_of, read, write_bits
+from reprosum.cuda.runtime.elements import FLOAT64, read, write_rounded
 from reprosum.cuda.runtime.jit import THREADS, Kernel
 from reprosum.cuda.runtime.primitives import own_range
 
@@ -34,7 +33,7 @@ def kernel_of(formula: Formula) -> Kernel:
     def apply(
         shape: Shape, out: View, a: Input, b: Input, c: Input, d: Input, e: Input, f: Input
     ) -> None:
-        (start, stop), fmt = own_range(shape.size), format_of(out.code)
+        start, stop = own_range(shape.size)
         for number in range(start, stop, THREADS):
             where = locate(shape, number)
             operands = (
@@ -49,8 +48,7 @@ def kernel_of(formula: Formula) -> Kernel:
                 x = beyond(operands, out.code != FLOAT64)
             else:
                 x = evaluate(operands, out.code != FLOAT64)
-            bits = round_float(x, fmt) if x == x else special_bits(NOT_A_NUMBER, fmt)
-            write_bits(at(out, where), out.code, bits)
+            write_rounded(at(out, where), out.code, x)
 
     apply.__name__ = formula.name
     return Kernel(apply)

@@ -81,6 +81,7 @@ def test_gradcheck(call, dtype):
 
 @pytest.mark.parametrize(("call", "dtype"), CASES)
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # opcheck itself reads one, for any op
 def test_opcheck_of_each_op_that_a_call_and_its_backward_use(call, dtype):
     with Recorder() as recorder:
         out = call(*operands(dtype))

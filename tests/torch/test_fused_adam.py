@@ -6,7 +6,7 @@ import torch
 
 import reprosum.torch as rt
 from reprosum._libraries.torch import compat
-from reprosum.cpu.layers import adam as kernel
+from reprosum.cpu import backend
 from reprosum.torch._mode import adam
 from tests.helpers import KINDS, assert_same_bits, hard
 
@@ -22,8 +22,8 @@ SETTINGS = [
 @pytest.fixture
 def fused(monkeypatch):
     """List the size of each update that the kernel makes."""
-    sizes, update = [], kernel.update
-    monkeypatch.setattr(kernel, "update", lambda *given: (sizes.append(given[1]), update(*given)))
+    sizes, run = [], backend.run_chain
+    monkeypatch.setattr(backend, "run_chain", lambda *given: (sizes.append(given[2]), run(*given)))
     return sizes
 
 
@@ -42,7 +42,7 @@ def trained(values, optimiser_class, options, lay_out=torch.clone):
 def test_the_same_bits_as_op_by_op(kind, dtype, fused, eager_threads, monkeypatch):
     values = hard(np.random.default_rng(0), kind, (4, 1003), dtype)
     ours = [trained(values, *each) for each in SETTINGS]
-    monkeypatch.setattr(adam, "_addresses", lambda _: [])
+    monkeypatch.setattr(adam, "_fits", lambda _: False)
     for found, each in zip(ours, SETTINGS, strict=True):
         for pair in zip(found, trained(values, *each), strict=True):
             assert_same_bits(*pair)

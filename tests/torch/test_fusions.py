@@ -8,7 +8,7 @@ import reprosum.torch as rt
 from reprosum._core.elementwise.brackets import BRACKETS
 from reprosum._core.elementwise.formula import MAX_OPERANDS
 from reprosum.cpu import elementwise
-from reprosum.cpu.layers import dropout, scans, softmax
+from reprosum.cpu.layers import dropout, products, softmax
 from reprosum.torch._ops import (
     attention_blocks,
     distances,
@@ -35,7 +35,7 @@ _WITNESSES = {
     "nll_loss": (losses, "_is_plain_mean", bool),
     "attention": (attention_blocks, "backward", bool),
     "cdist": (distances, "_by_kernel", torch.is_tensor),
-    "products": (scans, "multiply_scaled_along", lambda out: out is None),
+    "products": (products, "multiply_others", lambda out: out is None),
     "resampling": (weighted, "sum_runs", torch.is_tensor),
     "bags": (embeddings, "sum_runs", torch.is_tensor),
     "extremes": (ordering, "apply", torch.is_tensor),

@@ -73,6 +73,14 @@ def logit(x: float) -> float:
     return elementary.log(x / (1 - x))[0]
 
 
+@portable
+def _halley(x: float, size: float) -> float:
+    near, far = elementary.erf(x), elementary.erfc(x)
+    excess = (near[0] - size) + near[1] if size < 0.5 else ((1 - size) - far[0]) - far[1]
+    step = excess * _HALF_ROOT_PI * elementary.exp(x * x)[0]
+    return x - step / (1 + x * step)
+
+
 @formula
 def erfinv(y: float) -> float:
     """Halley's method, from Winitzki's approximation, which is within 0.2%."""
@@ -80,10 +88,6 @@ def erfinv(y: float) -> float:
     logarithm = elementary.log1p(-size)[0] + elementary.log1p(size)[0]
     shift = 2 / (math.pi * 0.147) + logarithm / 2
     x = math.sqrt(math.sqrt(shift * shift - logarithm / 0.147) - shift) if size > 0.01 else size
-    for _ in range(4):
-        near, far = elementary.erf(x), elementary.erfc(x)
-        excess = (near[0] - size) + near[1] if size < 0.5 else ((1 - size) - far[0]) - far[1]
-        step = excess * _HALF_ROOT_PI * elementary.exp(x * x)[0]
-        x -= step / (1 + x * step)
+    x = _halley(_halley(_halley(_halley(x, size), size), size), size)  # a loop would not vectorise
     x = x if size < 1 else math.inf if size == 1 else math.nan
     return -x if float_bits(y) < 0 else x

@@ -71,12 +71,6 @@ def named_dtype(dtype: Any) -> torch.dtype:
     return dtype  # type: ignore[no-any-return]
 
 
-def address_of(x: torch.Tensor) -> int:
-    """Return where a tensor's values lie in C order on the CPU, or 0 if they do not."""
-    is_plain = x.is_contiguous() and not (x.is_cuda or x.is_neg() or x.is_conj())
-    return x.data_ptr() if is_plain else 0
-
-
 def resolved(x: torch.Tensor) -> tuple[torch.Tensor, int]:
     """Return a tensor whose memory holds its values, and their address; 0 if all are zeros."""
     if x.is_neg() or x.is_conj():

@@ -203,9 +203,3 @@ def swap_float_mode(mode: Any) -> tuple[Any, Emit]:
         return held
 
     return types.int64, emit
-
-
-@primitive
-def to_single(x: Any) -> tuple[Any, Emit]:
-    """Round a float64 to float32, and widen it again."""
-    return types.float64, lambda _, b, value: b.fpext(b.fptrunc(value, ir.FloatType()), value.type)

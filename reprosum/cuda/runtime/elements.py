@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from reprosum._core import formats
 from reprosum._core.encoding import Encoding, emit_widen
-from reprosum._core.formats import Format
+from reprosum._core.formats import NOT_A_NUMBER, Format
 from reprosum._core.machine import bits_float, portable
 from reprosum._core.summation.estimate import OPEN, Estimate
 from reprosum.cuda.runtime import primitives
@@ -79,6 +79,14 @@ def write_bits(address: int, code: int, bits: int) -> None:
         primitives.store16(address, bits)
     else:
         primitives.store8(address, bits)
+
+
+@portable
+def write_rounded(address: int, code: int, x: float) -> None:
+    """Round once and store. All NaNs come out alike."""
+    fmt = format_of(code)
+    bits = formats.round_float(x, fmt) if x == x else formats.special_bits(NOT_A_NUMBER, fmt)
+    write_bits(address, code, bits)
 
 
 @portable

@@ -1,4 +1,4 @@
-"""Sends plain CPU parameters of Adam and AdamW through one kernel instead of nine ops."""
+"""Sends plain parameters of Adam and AdamW through one kernel instead of nine ops."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,15 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reprosum._core.elementwise import chains
+from reprosum._engine.backends import backend_of
 from reprosum._libraries.torch import compat, registry
-from reprosum._libraries.torch.tensors import NUMPY_DTYPES, PLAIN_TYPES, address_of
-from reprosum.cpu.layers import adam
+from reprosum._libraries.torch.tensors import PLAIN_TYPES, view_of
 from reprosum.torch._mode import dispatch
 from reprosum.torch._sharded.presence import is_sharded, local
 
-# A weight, its gradient, mean and square; their addresses; its step counter.
-_Group = tuple[Sequence[Tensor], list[int], Tensor]
+# A weight, its gradient, mean and square; its step counter.
+_Group = tuple[Sequence[Tensor], Tensor]
 
+_DTYPES = torch.float32, torch.float64
 _TESTED = "2.13.", "2.14."
 _VARIANTS = "amsgrad", "maximize", "capturable", "differentiable", "has_complex"
 _NUMBERS = "lr", "beta1", "beta2", "eps", "weight_decay"
@@ -33,18 +35,17 @@ def _is_plain(options: dict[str, Any]) -> bool:
     )
 
 
-def _addresses(tensors: Sequence[Tensor]) -> list[int]:
-    """Return where they lie, or nothing if the kernel cannot take them."""
-    first, found = tensors[0], []
+def _fits(tensors: Sequence[Tensor]) -> bool:
+    """Say whether the kernel can take them."""
     for x in tensors:
         if type(x) not in PLAIN_TYPES or x.layout is not torch.strided or x.is_nested:
-            return []
-        if not x.is_cpu or x.is_inference() or x.shape != first.shape or x.dtype != first.dtype:
-            return []
-        found.append(address_of(x))
-    a, b, c, d = sorted(found)
-    is_apart = a and min(b - a, c - b, d - c) >= first.nbytes
-    return found if is_apart and first.dtype in (torch.float32, torch.float64) else []
+            return False
+        if not (x.is_cpu or x.is_cuda) or x.is_inference() or x.is_neg() or not x.is_contiguous():
+            return False
+    if len({(x.shape, x.dtype, x.device) for x in tensors}) > 1:
+        return False
+    a, b, c, d = sorted([x.data_ptr() for x in tensors])
+    return a > 0 < x.nbytes <= min(b - a, c - b, d - c) and x.dtype in _DTYPES
 
 
 def _shards(tensors: Any) -> Any:
@@ -54,21 +55,22 @@ def _shards(tensors: Any) -> Any:
     return tuple(map(local, tensors))
 
 
-def _settings(step: float, options: dict[str, Any]) -> adam.Settings:
+def _numbers(step: float, options: dict[str, Any]) -> chains.Numbers:
     lr, beta1, beta2, eps, decay = (options[name] for name in _NUMBERS)
     decays = (1 - lr * decay, 0) if options["decoupled_weight_decay"] else (1, decay)
-    numbers = *decays, 1 - beta1, beta2, (1 - beta2**step) ** 0.5, eps, -(lr / (1 - beta1**step))
-    return adam.Settings(*map(float, numbers))
+    numbers = *decays, beta1, beta2, (1 - beta2**step) ** 0.5, eps, lr / (1 - beta1**step)
+    return chains.Numbers(*map(float, numbers))
 
 
 def _fused(groups: Sequence[_Group], options: dict[str, Any]) -> None:
-    settings: dict[float, adam.Settings] = {}
+    by_step: dict[float, chains.Numbers] = {}
     with compat.without_python_dispatch():
-        for (weight, _, *moments), addresses, counter in groups:
-            step = counter.add_(1).item()
-            how = settings.get(step) or settings.setdefault(step, _settings(step, options))
-            adam.update(addresses, weight.numel(), NUMPY_DTYPES[weight.dtype], how)
-            torch.autograd.graph.increment_version([weight, *moments])
+        for tensors, counter in groups:
+            step, (weight, grad, mean, square) = counter.add_(1).item(), map(view_of, tensors)
+            numbers = by_step.get(step) or by_step.setdefault(step, _numbers(step, options))
+            arrays = weight, grad, mean, square, weight, mean, square
+            backend_of(weight).run_chain(chains.adam, arrays, weight.size, numbers)
+            torch.autograd.graph.increment_version([tensors[0], *tensors[2:]])
 
 
 @functools.cache
@@ -84,7 +86,7 @@ def _agrees(original: Callable[..., None]) -> bool:
     for options["decoupled_weight_decay"] in False, True:
         values = torch.arange(1, 1025, dtype=torch.float32, device="cpu").reshape(4, -1) / 777
         ours, theirs, two = values.clone(), values.clone(), values.new_full((), 2)
-        _fused([(tuple(ours), [x.data_ptr() for x in ours], two.clone())], options)
+        _fused([(tuple(ours), two.clone())], options)
         original(*[[x] for x in theirs], [], [two], **options)
         results.append(torch.equal(ours, theirs))
     mode.calls = calls
@@ -99,12 +101,11 @@ def step(original: Callable[..., None], *lists: list[Tensor], **options: Any) ->
     if not (mode and is_unwatched and len(lists) == 6 and _is_plain(options) and _agrees(original)):
         original(*lists, **options)
         return
-    each = zip(map(_shards, zip(*lists[:4], strict=True)), lists[5], strict=True)
-    groups = [(tensors, _addresses(tensors), counter) for tensors, counter in each]
-    for fits, run in groupby(groups, lambda group: bool(group[1])):
+    groups = zip(map(_shards, zip(*lists[:4], strict=True)), lists[5], strict=True)
+    for fits, run in groupby(groups, lambda group: _fits(group[0])):
         if fits:
             _fused(taken := list(run), options)
             mode.calls.update({("replaced", name): len(taken) for name in _REPLACED})
         else:
-            for tensors, _, counter in run:
+            for tensors, counter in run:
                 original(*[[x] for x in tensors], [], [counter], **options)

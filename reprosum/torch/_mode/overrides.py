@@ -111,13 +111,12 @@ _OVERRIDES: list[tuple[Any, str, Callable[..., Any]]] = [
     # This one changes no bit. It only saves time.
     (*compat.ADAM, adam.step),
 ]
-# The first release of torch that has each of these.
-_SINCE = {"max_pool3d_with_indices": "2.13"}
+_TOO_NEW = ["max_pool3d_with_indices"] if torch.__version__ < "2.13" else []
 
 
 def _changes() -> list[tuple[Any, str, Any]]:
     """A function that torch has renamed would go back to its own ways in silence."""
-    wanted = [x for x in _OVERRIDES if torch.__version__ >= _SINCE.get(x[1], "0")]
+    wanted = [x for x in _OVERRIDES if x[1] not in _TOO_NEW]
     if lost := [f"{owner.__name__}.{name}" for owner, name, _ in wanted if name not in vars(owner)]:
         compat.refuse_without(lost)
     # torch.compile runs eagerly while the flags are set. torch itself saves and restores them

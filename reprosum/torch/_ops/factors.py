@@ -3,14 +3,13 @@
 import contextlib
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from reprosum._core.elementwise import arithmetic
 from reprosum._libraries.torch import compat
 from reprosum._libraries.torch.tensors import view_of
-from reprosum.cpu.layers import scans
+from reprosum.cpu.layers import products
 from reprosum.torch._dispatch_keys import ABOVE_AUTOGRAD
 from reprosum.torch._ops import scaled
 from reprosum.torch._ops.common import WIDE, apply, axes_of, can_fuse, converted, rounded
@@ -27,11 +26,13 @@ def _lines(x: Tensor, dim: int | None) -> Tensor:
     return x.reshape(-1) if dim is None else torch.atleast_1d(x).movedim(dim, 0)
 
 
-def _sorting(x: Tensor) -> Tensor:
-    """Return an order of the first axis, with any order among equals. NumPy's is much quicker."""
-    if x.numel() < FUSED_FROM or not can_fuse(x):
-        return x.argsort(0)
-    return torch.from_numpy(np.argsort(view_of(x.movedim(0, -1).contiguous()))).movedim(-1, 0)
+def _suits_kernel(lines: Tensor) -> bool:
+    return lines.numel() >= FUSED_FROM and can_fuse(lines)
+
+
+def _as_rows(lines: Tensor) -> Tensor:
+    rows = lines.movedim(0, -1).reshape(-1, len(lines)).contiguous()
+    return rows.float() if rows.itemsize < 4 else rows
 
 
 @recipe("prod", when=gives_floats)
@@ -40,19 +41,18 @@ def product(
 ) -> Tensor:
     """The factors are sorted first."""
     axes, x = axes_of(x, dim), converted(x, dtype)
-    wide = _lines(apply(arithmetic.times, x, 1, 1, dtype=WIDE), dim)
-    out = scaled.joined(scaled.in_pairs(wide.gather(0, _sorting(wide))))
-    out = rounded(out, x.dtype).contiguous()
+    if _suits_kernel(lines := _lines(x, dim)):
+        products.multiply(view_of(_as_rows(lines)), view_of(flat := x.new_empty(lines[0].numel())))
+        out = flat.resize_(lines.shape[1:])
+    else:
+        wide = apply(arithmetic.times, lines, 1, 1, dtype=WIDE)
+        out = rounded(scaled.joined(scaled.in_pairs(wide.sort(0).values)), x.dtype).contiguous()
     return out.unsqueeze(axes[0]) if keepdim and axes else out
 
 
 def _products_before(x: Tensor) -> scaled.Scaled:
     """Combine each place with the one 1, 2, 4... places before it."""
     parts, step = scaled.split(torch.cat([torch.ones_like(x[:1]), x[:-1]])), 1
-    if x.numel() >= FUSED_FROM and can_fuse(x):
-        fractions, exponents = (y.movedim(0, -1).contiguous().to(WIDE) for y in parts)
-        scans.multiply_scaled_along(view_of(fractions), view_of(exponents))
-        return fractions.movedim(-1, 0), exponents.long().movedim(-1, 0)
     while step < len(x):
         later = scaled.times(
             (parts[0][:-step], parts[1][:-step]), (parts[0][step:], parts[1][step:])
@@ -63,8 +63,12 @@ def _products_before(x: Tensor) -> scaled.Scaled:
 
 
 def _products_of_others(x: Tensor) -> Tensor:
+    if _suits_kernel(x):
+        rows = _as_rows(x)
+        products.multiply_others(view_of(rows), view_of(out := torch.empty_like(rows)))
+        return out.view(*x.shape[1:], len(x)).movedim(-1, 0).to(x.dtype)
     wide = x.to(WIDE)
-    sizes = wide.abs().gather(0, order := _sorting(wide.abs()))
+    sizes, order = wide.abs().sort(0)
     after = _products_before(sizes.flip(0))
     others = scaled.joined(
         scaled.times(_products_before(sizes), (after[0].flip(0), after[1].flip(0)))

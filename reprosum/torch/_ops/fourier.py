@@ -9,7 +9,6 @@ from torch import Tensor
 
 from reprosum._core.elementwise import functions
 from reprosum.cpu import fourier
-from reprosum.torch._ops.arithmetic import multiply
 from reprosum.torch._ops.common import WIDE, apply
 from reprosum.torch._ops.table import Unsupported, recipe, require
 
@@ -22,21 +21,25 @@ def _on_circle(steps: Tensor, count: int) -> list[Tensor]:
     return [apply(functions.sine_of_turns, steps, count, shift, dtype=WIDE) for shift in (1, 0)]
 
 
-@functools.lru_cache(maxsize=16)
+def _cached_if_short(function: Any) -> Any:
+    cached = functools.lru_cache(maxsize=16)(function)
+    return lambda length, *rest: (cached if length <= _MOST_CACHED else function)(length, *rest)
+
+
+@_cached_if_short
 def _turns(length: int) -> Any:
     return torch.cat(_on_circle(torch.arange(length, device="cpu"), length)).numpy()
 
 
-def _by_convolution(x: Tensor, is_inverse: bool) -> Tensor:
-    """Bluestein's method, for a length with a large prime factor."""
-    length = x.shape[-1]
-    size, places = 1 << (2 * length - 2).bit_length(), torch.arange(length, device=x.device)
+@_cached_if_short
+def _chirp(length: int, is_inverse: bool) -> fourier.Chirp:
+    size, places = 1 << (2 * length - 2).bit_length(), torch.arange(length, device="cpu")
     cosine, sine = _on_circle(places * places % (2 * length), 2 * length)
-    chirp, reverse = (torch.complex(cosine, s * sine) for s in ((1, -1) if is_inverse else (-1, 1)))
+    sine = sine if is_inverse else -sine
+    reverse = torch.complex(cosine, -sine)
     kernel = torch.cat([reverse, reverse.new_zeros(size - 2 * length + 1), reverse[1:].flip(0)])
-    padded = torch.nn.functional.pad(multiply(x.to(_COMPLEX), chirp), (0, size - length))
-    spectrum = multiply(_along(padded, -1, False), _along(kernel, -1, False))
-    return multiply(_along(spectrum, -1, True, _COMPLEX, length, size), chirp)
+    spectrum = torch.view_as_real(_along(kernel, -1, False)).T.flatten()
+    return fourier.Chirp(length, torch.cat([cosine, sine]).numpy(), spectrum.numpy())
 
 
 def _along(
@@ -49,19 +52,15 @@ def _along(
 ) -> Tensor:
     """Return the first points of a transform. A real dtype keeps their real parts."""
     lines, length = x.detach().movedim(dim, -1), x.shape[dim]
-    if fourier.radices_of(length) is None:
-        whole = torch.view_as_real(_by_convolution(lines, is_inverse)[..., :kept])
-        parts = (whole / whole.new_tensor([divisor])).to(dtype.to_real()).contiguous()
-        out = torch.view_as_complex(parts) if dtype.is_complex else parts[..., 0]
-        return out.movedim(-1, dim)
     out = torch.empty(*lines.shape[:-1], kept or length, dtype=dtype, device="cpu")
     if out.numel():
         given, found = (
             (torch.view_as_real(y) if y.is_complex() else y[..., None]).flatten(0, -3).numpy()
             for y in (lines.resolve_conj().cpu().contiguous()[None], out[None])
         )
-        turns = (_turns if length <= _MOST_CACHED else _turns.__wrapped__)(length)
-        fourier.transform(given, found, turns, is_inverse, float(divisor))
+        chirp = _chirp(length, is_inverse) if fourier.radices_of(length) is None else None
+        turns = _turns(len(chirp.spectrum) // 2 if chirp else length)
+        fourier.transform(given, found, turns, is_inverse, float(divisor), chirp)
     return out.to(x.device).movedim(-1, dim)
 
 

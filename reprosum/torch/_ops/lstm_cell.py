@@ -4,43 +4,42 @@ The bits are theirs, in derivatives of any order. To that end the node returns w
 and its backward pass takes their steps in autograd's order.
 """
 
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from reprosum._core.elementwise import activations, functions
-from reprosum._libraries.torch import compat, registry
-from reprosum.torch._ops.common import apply, can_fuse
+from reprosum._core.elementwise import chains
+from reprosum._engine.backends import backend_of
+from reprosum._libraries.torch import compat
+from reprosum._libraries.torch.tensors import view_of
+from reprosum.torch._ops.stand_ins import is_unwatched
+
+aten = torch.ops.aten
 
 Binary = Callable[[Tensor, Tensor], Tensor]
 
-
-class _Steps(NamedTuple):
-    sigmoid_slope: Binary
-    tanh_slope: Binary
+_DTYPES = torch.float32, torch.float64
 
 
-_OPS = _Steps(torch.ops.aten.sigmoid_backward, torch.ops.aten.tanh_backward)
-_KERNELS = _Steps(
-    functools.partial(apply, activations.sigmoid_slope),
-    functools.partial(apply, activations.tanh_slope),
-)
+def _run(chain: chains.Chain, width: int, tensors: list[Tensor]) -> None:
+    """A tensor of all four gates counts as four arrays. The results are contiguous."""
+    views = [view_of(x if x.stride(1) == 1 else x.contiguous()) for x in tensors]
+    arrays = [x[:, at : at + width] for x in views for at in range(0, x.shape[1], width)]
+    backend_of(arrays[0]).run_chain(chain, arrays, width, chains.Numbers())
 
 
-def _forward(gates: Tensor, previous: Tensor) -> tuple[Tensor, ...]:
-    enter, forget, candidate, leave = gates.chunk(4, -1)
-    enter, forget, leave = (apply(activations.sigmoid, x, 1) for x in (enter, forget, leave))
-    candidate = apply(functions.tanh, candidate)
-    memory = forget * previous + enter * candidate
-    squashed = apply(functions.tanh, memory)
-    return leave * squashed, memory, enter, forget, candidate, leave, squashed
+def _slopes(saved: Any, to_hidden: Tensor, to_memory: Tensor | None) -> tuple[Tensor, Tensor]:
+    rows, width = to_hidden.shape
+    to_memory = torch.full_like(to_hidden, -0.0) if to_memory is None else to_memory
+    outs = to_hidden.new_empty(rows, 4 * width), to_hidden.new_empty(rows, width)
+    _run(chains.lstm_slopes, width, [to_hidden, to_memory, *saved, *outs])
+    return outs
 
 
-def _backward(steps: _Steps, saved: Any, grads: Any) -> tuple[Tensor | None, ...]:
-    """Return the gradients of the four gates and of the previous memory. None is no gradient."""
+def _slopes_by_ops(saved: Any, grads: Any) -> tuple[Tensor | None, Tensor | None]:
+    """Do as _slopes with ops that can be differentiated again. None is no gradient."""
     previous, enter, forget, candidate, leave, squashed = saved
     to_hidden, to_memory, to_enter, to_forget, to_candidate, to_leave, to_squashed = grads
 
@@ -51,53 +50,47 @@ def _backward(steps: _Steps, saved: Any, grads: Any) -> tuple[Tensor | None, ...
 
     to_squashed = passed(torch.mul, to_hidden, leave, to_squashed)
     to_leave = passed(torch.mul, to_hidden, squashed, to_leave)
-    to_memory = passed(steps.tanh_slope, to_squashed, squashed, to_memory)
-    to_leave = passed(steps.sigmoid_slope, to_leave, leave)
+    to_memory = passed(aten.tanh_backward, to_squashed, squashed, to_memory)
+    to_leave = passed(aten.sigmoid_backward, to_leave, leave)
     to_candidate = passed(torch.mul, to_memory, enter, to_candidate)
     to_enter = passed(torch.mul, to_memory, candidate, to_enter)
-    to_candidate = passed(steps.tanh_slope, to_candidate, candidate)
-    to_enter = passed(steps.sigmoid_slope, to_enter, enter)
+    to_candidate = passed(aten.tanh_backward, to_candidate, candidate)
+    to_enter = passed(aten.sigmoid_backward, to_enter, enter)
     to_previous = passed(torch.mul, to_memory, forget)
     to_forget = passed(torch.mul, to_memory, previous, to_forget)
-    to_forget = passed(steps.sigmoid_slope, to_forget, forget)
-    return to_enter, to_forget, to_candidate, to_leave, to_previous
-
-
-def _joined(found: tuple[Any, ...], like: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    *gates, to_previous = found
+    to_forget = passed(aten.sigmoid_backward, to_forget, forget)
+    gates = to_enter, to_forget, to_candidate, to_leave
     if all(x is None for x in gates):
         return None, to_previous
-    return torch.cat([torch.zeros_like(like) if x is None else x for x in gates], -1), to_previous
+    return torch.cat([torch.zeros_like(enter) if x is None else x for x in gates], -1), to_previous
 
 
 class _Cell(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gates: Tensor, previous: Tensor) -> Any:
-        out = _forward(gates, previous)
+        outs = [previous.new_empty(previous.shape) for _ in range(chains.lstm_cell.results)]
+        _run(chains.lstm_cell, previous.shape[1], [gates, previous, *outs])
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(previous, *out[2:])
-        return out
+        ctx.save_for_backward(previous, *outs[2:])
+        return tuple(outs)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        is_first_order = not torch.is_grad_enabled() and all(x is None for x in grads[2:])
-        if is_first_order and registry.is_only_our_mode_on():
-            with compat.without_python_dispatch():
-                if can_fuse(*grads[:2]):
-                    saved = ctx.saved_tensors
-                    return _joined(_backward(_KERNELS, saved, grads), saved[1])
+    def backward(ctx: Any, *grads: Any) -> Any:
         saved = ctx.saved_tensors
-        return _joined(_backward(_OPS, saved, grads), saved[1])
+        is_first_order = not torch.is_grad_enabled() and all(x is None for x in grads[2:])
+        if not (is_first_order and grads[0] is not None and is_unwatched(*grads[:2])):
+            return _slopes_by_ops(saved, grads)
+        with compat.without_python_dispatch():
+            return _slopes(saved, *grads[:2])
 
 
 def try_fused(given: Tensor, recalled: Tensor, previous: Tensor) -> list[Tensor] | None:
     """Return the hidden state and the memory, unless the separate ops must run."""
-    tensors = given, recalled, previous
-    if not (registry.is_only_our_mode_on() and all(type(x) is Tensor for x in tensors)):
+    if not (is_unwatched(given, recalled, previous) and previous.ndim == 2 and previous.numel()):
         return None
-    is_alike = given.dtype == recalled.dtype == previous.dtype and previous.itemsize >= 4
-    fits = given.shape == recalled.shape == (len(previous), 4 * previous.shape[-1])
+    is_alike = given.dtype == recalled.dtype == previous.dtype and previous.dtype in _DTYPES
+    fits = given.shape == recalled.shape == (len(previous), 4 * previous.shape[1])
+    if not (is_alike and fits and given.device == previous.device):
+        return None
     with compat.without_python_dispatch():
-        if not (is_alike and fits and previous.ndim == 2 and can_fuse(*tensors)):
-            return None
         return list(_Cell.apply(given + recalled, previous)[:2])

@@ -60,11 +60,12 @@ def _sweep(
     weight, recurrent, bias, recurrent_bias, *projection = parameters
     steps, outputs = linear(x, weight, bias).split(sizes), []
     for given in reversed(steps) if is_reversed else steps:
-        active = [each[: len(given)] for each in state]
+        # Even a whole state gets a node of its own, where its gradients are added first.
+        is_whole = len(given) == len(state[0])
+        active = [each[... if is_whole else slice(len(given))] for each in state]
         new = cell(given, linear(active[0], recurrent, recurrent_bias), active)
         new[0] = linear(new[0], projection[0]) if projection else new[0]
         outputs.append(new[0])
-        is_whole = len(given) == len(state[0])
         state = (
             new
             if is_whole
