@@ -14,6 +14,7 @@ from reprosum.cpu.layers import norms
 from reprosum.torch._ops import (
     attention,
     attention_blocks,
+    convolution,
     distances,
     factors,
     losses,
@@ -34,6 +35,7 @@ _THRESHOLDS = [
     (elementwise, "BRACKETS_FROM"),
     (softmax, "MIN_FUSED_ROW"),
     (attention, "BLOCKS_FROM"),
+    (convolution, "DEPTHWISE_FROM"),
     (distances, "BLOCKS_FROM"),
     (distances, "GRADIENT_BLOCKS_FROM"),
     (factors, "FUSED_FROM"),
@@ -78,6 +80,7 @@ def _laid_out(rng):
 def _activation(rng):
     gelu = lambda x: functional.gelu(x, approximate="tanh")  # noqa: E731
     function = pick(rng, [torch.exp, torch.tanh, torch.sigmoid, functional.silu, gelu])
+    function = torch.erfinv if rng.random() < 0.2 else function
     return function, [_sides(rng, [1, 3], [5, 700])]
 
 
@@ -190,6 +193,20 @@ def _products(rng):
     return lambda x: function(x, dim), [_sides(rng, [1, 8, 21], [1, 2, 17, 70])]
 
 
+def _depthwise(rng):
+    axes, channels = pick(rng, [1, 2, 2]), pick(rng, [1, 3])
+    kernel, sizes = _sides(rng, *[[1, 2, 3, 5]] * axes), _sides(rng, *[[9, 16, 27]] * axes)
+    options = {"stride": [1, 1, 2, 3], "padding": [0, 1, 4], "dilation": [1, 1, 2]}
+    options = {name: _sides(rng, *[choices] * axes) for name, choices in options.items()}
+    function = getattr(functional, f"conv{pick(rng, ['', '', '_transpose'])}{axes}d")
+    shapes, lay_out = [[2, channels, *sizes], [channels, 1, *kernel], [channels]], _laid_out(rng)
+
+    def run(x, *parameters):
+        return function(lay_out(x), *parameters, groups=channels, **options)
+
+    return run, shapes[: pick(rng, [2, 3])]
+
+
 def _resampling(rng):
     size, mode = _sides(rng, [2, 7], [3, 10]), pick(rng, ["nearest", "bilinear", "bicubic"])
     calls = [
@@ -261,6 +278,7 @@ def _updates(rng):
 
 
 _FUSED = _activation, _softmax, _layer_norm, _batch_norm, _group_norm, _dropout, _lstm, _nll_loss
+_FUSED += (_depthwise,)
 _AT_LESS_COST = _attention, _cdist, _products, _resampling, _bags, _extremes, _ranking, _updates
 FAMILIES = {each.__name__[1:]: each for each in (*_FUSED, *_AT_LESS_COST)}
 

@@ -44,7 +44,7 @@ class Backend(Protocol[A]):
     def reduce_moment(self, x: A, axes: Axes, dtype: DType, moment: Moment, /) -> A: ...
     def evaluate(self, formula: Formula, out: A, operands: Sequence[A | float], /) -> None: ...
 
-    # The arrays are the operands and then the results, of one shape and not empty. Each is one
+    # The arrays have one shape, are not empty, and share no element that is written. Each is one
     # run of `length` adjacent elements, or a matrix whose rows are.
     def run_chain(
         self, chain: Chain, arrays: Sequence[A], length: int, numbers: Numbers, /

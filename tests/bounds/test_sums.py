@@ -39,6 +39,7 @@ SUMS = {
     "matmul": lambda x: rs.matmul(columns(x, 40).T, columns(np.ones_like(x), 40)),
     "scatter": lambda x: rs.scatter(x, zeros(x)),
     "scatter of rows": lambda x: rs.scatter(columns(x), zeros(x)),
+    "scatter in place": lambda x: rs.index_add_(np.zeros(1, x.dtype), 0, zeros(x), x),
     "accumulator": lambda x: rs.Accumulator((), x.dtype).add(x).result(),
     "sparse": lambda x: rs.matmul(scipy.sparse.csr_array(x[None]), np.ones_like(x)),
 }

@@ -8,7 +8,7 @@ import reprosum.torch as rt
 from reprosum._core.elementwise.brackets import BRACKETS
 from reprosum._core.elementwise.formula import MAX_OPERANDS
 from reprosum.cpu import elementwise
-from reprosum.cpu.layers import dropout, products, softmax
+from reprosum.cpu.layers import depthwise, dropout, products, softmax
 from reprosum.torch._ops import (
     attention_blocks,
     distances,
@@ -33,6 +33,7 @@ _WITNESSES = {
     "dropout": (dropout, "drop", lambda out: out is None),
     "lstm": (lstm_cell, "try_fused", bool),
     "nll_loss": (losses, "_is_plain_mean", bool),
+    "depthwise": (depthwise, "filter_slopes", bool),
     "attention": (attention_blocks, "backward", bool),
     "cdist": (distances, "_by_kernel", torch.is_tensor),
     "products": (products, "multiply_others", lambda out: out is None),
@@ -42,7 +43,7 @@ _WITNESSES = {
     "ranking": (ranking, "_best_places", torch.is_tensor),
     "updates": (updates, "_suits", bool),
 }
-_SEEDS = {"attention": 60, "cdist": 30, "updates": 40, "ranking": 30}
+_SEEDS = {"attention": 60, "cdist": 30, "depthwise": 40, "updates": 40, "ranking": 30}
 _OTHER_DTYPES = [pytest.param(x, marks=pytest.mark.slow) for x in (oracle.BFLOAT16, "f2", "f8")]
 
 

@@ -14,6 +14,7 @@ from reprosum._core.elementwise.activations import TANH_CUBIC, TANH_SCALE
 from reprosum._core.elementwise.coefficients import LN2, LOG2_E, SHORT_EXPM1
 from reprosum._core.elementwise.elementary import clamped
 from reprosum._core.elementwise.formula import Formula, Operands
+from reprosum._core.elementwise.functions import first_erfinv, next_erfinv
 from reprosum._core.elementwise.pairs import as_float, nearest_integer, series
 from reprosum._core.formats import power_of_two
 from reprosum._core.machine import fma, portable
@@ -24,6 +25,8 @@ BRACKETS: dict[Formula, Callable[[Operands], Ends]] = {}
 TOLERANCE = power_of_two(-47)
 # It bounds the relative error of a rough share of a softmax, and the error of a rough logarithm.
 SOFTMAX_TOLERANCE = power_of_two(-44)
+# After a step of erfinv's that is this short, the next ones move it only by their roundings.
+LAST_STEP = power_of_two(-20)
 _LIMIT = 700.0
 
 _expm1_over_r = series(SHORT_EXPM1)
@@ -86,6 +89,14 @@ def _exp(x: float) -> Ends:
 def _tanh(x: float) -> Ends:
     grown = _rough_expm1(2 * abs(clamped(x, 20.0)))
     return _around(math.copysign(grown / (2 + grown), x))
+
+
+@_bracket(functions.erfinv)
+def _erfinv(y: float) -> Ends:
+    first = next_erfinv(first_erfinv(abs(y)), abs(y))
+    second = next_erfinv(first, abs(y))
+    is_settled = (abs(y) < 1) & (abs(second - first) <= LAST_STEP * min(first, 1.0))
+    return _around(math.copysign(second, y) if is_settled else math.nan)
 
 
 @_bracket(activations.sigmoid)

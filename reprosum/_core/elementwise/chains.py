@@ -35,20 +35,43 @@ class Numbers(NamedTuple):
     seventh: float = 0.0
 
 
+def _writer(write: Any, targets: tuple[int, ...]) -> Any:
+    """Unrolled, since a loop over a tuple would keep the caller's from vectorising."""
+    target = targets[0]
+    rest = _writer(write, targets[1:]) if targets[1:] else portable(lambda arrays, at, found: None)
+
+    def write_each(arrays: Any, at: Any, found: Results) -> None:
+        write(arrays[target], at, found[0])
+        rest(arrays, at, found[1:])
+
+    return portable(write_each)
+
+
 class Chain(NamedTuple):
-    """The back end rounds each result. The function's last argument says that it is to float32."""
+    """The function gets an element of each of the first arrays, and whether they are float32."""
 
     function: Callable[[Elements, Numbers, bool], Results]
-    operands: int
-    results: int
+    targets: tuple[int, ...]  # the array that each result goes to
+
+    def through(self, read: Any, write: Any) -> Any:
+        """Return what does one element by a back end's read(array, at) and write(array, at, x)."""
+        function, write_each = self.function, _writer(write, self.targets)
+
+        def follow(x: Any, at: Any, numbers: Numbers, is_single: bool) -> None:
+            # The compiler drops the loads that the function does not use.
+            first = read(x[0], at), read(x[1], at), read(x[2], at), read(x[3], at)
+            last = read(x[4], at), read(x[5], at), read(x[6], at), read(x[7], at)
+            write_each(x, at, function(first + last, numbers, is_single))
+
+        return portable(follow)
 
 
 CHAINS: list[Chain] = []
 
 
-def _chain(operands: int, results: int) -> Callable[[Any], Chain]:
+def _chain(*targets: int) -> Callable[[Any], Chain]:
     def declare(function: Any) -> Chain:
-        CHAINS.append(Chain(portable(function), operands, results))
+        CHAINS.append(Chain(portable(function), targets))
         return CHAINS[-1]
 
     return declare
@@ -65,7 +88,7 @@ def _held_pair(x: Pair, is_single: bool) -> float:
     return to_single(to_odd(x)) if is_single else x[0]
 
 
-@_chain(4, 3)
+@_chain(0, 2, 3)
 def adam(elements: Elements, numbers: Numbers, is_single: bool) -> Results:
     """Return the new weight, mean and square.
 
@@ -84,7 +107,7 @@ def adam(elements: Elements, numbers: Numbers, is_single: bool) -> Results:
     return _add_quotient(weight, mean, root, -rate), mean, square
 
 
-@_chain(5, 7)
+@_chain(*range(5, 12))
 def lstm_cell(elements: Elements, _: Numbers, is_single: bool) -> Results:
     """Return the hidden state, the memory, and what lstm_slopes needs."""
     enter, forget, candidate, leave, previous = elements[:5]
@@ -96,7 +119,7 @@ def lstm_cell(elements: Elements, _: Numbers, is_single: bool) -> Results:
     return leave * squashed, memory, enter, forget, candidate, leave, squashed
 
 
-@_chain(8, 5)
+@_chain(*range(8, 13))
 def lstm_slopes(elements: Elements, _: Numbers, is_single: bool) -> Results:
     """Return the gradients of the four gates and of the previous memory."""
     to_hidden, to_memory, previous, enter, forget, candidate, leave, squashed = elements

@@ -74,7 +74,16 @@ def logit(x: float) -> float:
 
 
 @portable
-def _halley(x: float, size: float) -> float:
+def first_erfinv(size: float) -> float:
+    """Winitzki's approximation, which is within 0.2% but for small sizes."""
+    logarithm = elementary.log1p(-size)[0] + elementary.log1p(size)[0]
+    shift = 2 / (math.pi * 0.147) + logarithm / 2
+    return math.sqrt(math.sqrt(shift * shift - logarithm / 0.147) - shift) if size > 0.01 else size
+
+
+@portable
+def next_erfinv(x: float, size: float) -> float:
+    """A step of Halley's method, which cubes the error."""
     near, far = elementary.erf(x), elementary.erfc(x)
     excess = (near[0] - size) + near[1] if size < 0.5 else ((1 - size) - far[0]) - far[1]
     step = excess * _HALF_ROOT_PI * elementary.exp(x * x)[0]
@@ -83,11 +92,8 @@ def _halley(x: float, size: float) -> float:
 
 @formula
 def erfinv(y: float) -> float:
-    """Halley's method, from Winitzki's approximation, which is within 0.2%."""
-    size = abs(y)
-    logarithm = elementary.log1p(-size)[0] + elementary.log1p(size)[0]
-    shift = 2 / (math.pi * 0.147) + logarithm / 2
-    x = math.sqrt(math.sqrt(shift * shift - logarithm / 0.147) - shift) if size > 0.01 else size
-    x = _halley(_halley(_halley(_halley(x, size), size), size), size)  # a loop would not vectorise
+    x, size = first_erfinv(abs(y)), abs(y)
+    for _ in range(4):
+        x = next_erfinv(x, size)
     x = x if size < 1 else math.inf if size == 1 else math.nan
     return -x if float_bits(y) < 0 else x

@@ -66,10 +66,9 @@ def _fused(groups: Sequence[_Group], options: dict[str, Any]) -> None:
     by_step: dict[float, chains.Numbers] = {}
     with compat.without_python_dispatch():
         for tensors, counter in groups:
-            step, (weight, grad, mean, square) = counter.add_(1).item(), map(view_of, tensors)
+            step, arrays = counter.add_(1).item(), [*map(view_of, tensors)]
             numbers = by_step.get(step) or by_step.setdefault(step, _numbers(step, options))
-            arrays = weight, grad, mean, square, weight, mean, square
-            backend_of(weight).run_chain(chains.adam, arrays, weight.size, numbers)
+            backend_of(arrays[0]).run_chain(chains.adam, arrays, arrays[0].size, numbers)
             torch.autograd.graph.increment_version([tensors[0], *tensors[2:]])
 
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,11 +11,15 @@ from torch import Tensor
 from reprosum._jobs.tiling import tiles_within
 from reprosum._libraries.torch import compat
 from reprosum._libraries.torch.matmul import matmul
-from reprosum.torch._ops.common import as_meta, beside, each_axis, require_alike, total
+from reprosum._libraries.torch.tensors import view_of
+from reprosum.cpu.layers import depthwise
+from reprosum.torch._ops.common import as_meta, beside, can_fuse, each_axis, require_alike, total
 from reprosum.torch._ops.table import exact, require
 
 # Windows are copied out this many elements at a time.
 TILE_ELEMENTS = 1 << 23
+# Fewer elements than this do not repay compiling a kernel.
+DEPTHWISE_FROM = 1 << 12
 
 Tile = tuple[slice, ...]
 
@@ -96,10 +100,29 @@ def _correlate_by_rows(
         part.copy_(matmul(weight.flatten(2), lines, added, out.dtype, 0).view(part.shape))
 
 
+def _depthwise_axes(x: Tensor, weight: Tensor, geometry: Geometry, *others: Any) -> Any:
+    """Return the two axes for the CPU's own kernels, or None. weight ends with the kernel."""
+    is_depthwise = x.shape[1] == others[0].shape[1] == geometry.groups and x.ndim <= 4
+    is_narrow = x.itemsize < 8 and all(y is None or y.dtype == x.dtype for y in (weight, *others))
+    is_large = min(x.numel(), others[0].numel()) >= DEPTHWISE_FROM and weight.numel()
+    if not (is_depthwise and is_narrow and is_large and can_fuse(x, weight, *others)):
+        return None
+    axes = map(depthwise.Axis, weight.shape[2 - x.ndim :], *geometry[:3])
+    return [depthwise.Axis(1, 1, 0, 1), *axes][-2:]
+
+
+def _images(x: Tensor) -> Any:
+    return view_of(x if x.ndim == 4 else x[:, :, None])
+
+
 def _correlate(
     out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
 ) -> None:
     """weight is (group, output, input, *kernel)."""
+    if sides := _depthwise_axes(x, weight, geometry, out, bias):
+        given = view_of(weight.contiguous()), None if bias is None else view_of(bias)
+        if depthwise.correlate(_images(x), *given, _images(out), *sides):
+            return
     axes, groups, length = x.ndim - 2, geometry.groups, math.prod(weight.shape[2:])
     if _has_longer_rows(out, x, weight):
         _correlate_by_rows(out, x, weight, bias, geometry)
@@ -140,6 +163,9 @@ def _correlate_transposed(
 
 def _weight_gradient(out: Tensor, x: Tensor, grad: Tensor, geometry: Geometry) -> None:
     """Each element's terms, from every sample and position, are in one product."""
+    sides = out.is_contiguous() and _depthwise_axes(x, out, geometry, grad)
+    if sides and depthwise.filter_slopes(_images(x), _images(grad), view_of(out), *sides):
+        return
     groups, length = geometry.groups, len(grad) * math.prod(grad.shape[2:])
     results = out.unflatten(0, (groups, -1))
     windows = windows_of(x, list(out.shape[2:]), list(grad.shape[2:]), geometry, False)
@@ -213,10 +239,12 @@ def convolution_backward(
     to_weight = None
     to_bias = None
     if wanted[0]:
-        to_x = _new(x.shape, x, weight).zero_()
+        to_x = _new(x.shape, x, weight)
         compute = _correlate if transposed else _correlate_transposed
         if x.numel() and grad.numel():
             compute(to_x, grad, weight.unflatten(0, (groups, -1)), None, geometry)
+        else:
+            to_x.zero_()
     if wanted[1]:
         to_weight = _new(weight.shape, x, weight).zero_()
         if x.numel() and grad.numel():

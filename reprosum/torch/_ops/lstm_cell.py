@@ -68,7 +68,7 @@ def _slopes_by_ops(saved: Any, grads: Any) -> tuple[Tensor | None, Tensor | None
 class _Cell(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gates: Tensor, previous: Tensor) -> Any:
-        outs = [previous.new_empty(previous.shape) for _ in range(chains.lstm_cell.results)]
+        outs = [previous.new_empty(previous.shape) for _ in chains.lstm_cell.targets]
         _run(chains.lstm_cell, previous.shape[1], [gates, previous, *outs])
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(previous, *outs[2:])
