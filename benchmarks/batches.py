@@ -39,7 +39,8 @@ def _bert_step(parts: int, size: int = 16, width: int = 256, layers: int = 4) ->
         if parts:
             with rt.global_batch(model) as batch:
                 for ids in torch.arange(size).chunk(parts):
-                    batch.backward(losses(ids))
+                    with rt.samples(ids, step=0):
+                        batch.backward(losses(ids))
         else:
             losses(torch.arange(size)).mean().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -27,7 +27,8 @@ def _measure(layout: str, is_ours: bool, parts: int) -> tuple[float, float]:
     """Return a step's time, and the bytes that one rank sends."""
     torch.manual_seed(0)
     model, rank, ranks = layouts.laid_out(layouts.llama(256, 4, _VOCABULARY), layout)
-    own = torch.randint(_VOCABULARY, (_BATCH, _LENGTH + 1))[rank::ranks].chunk(parts)
+    texts = torch.randint(_VOCABULARY, (_BATCH, _LENGTH + 1))
+    own = torch.arange(_BATCH)[rank::ranks].chunk(parts)
     optimiser, found = torch.optim.AdamW(model.parameters()), []
     for _ in range(7):
         dist.barrier()
@@ -35,8 +36,9 @@ def _measure(layout: str, is_ours: bool, parts: int) -> tuple[float, float]:
         optimiser.zero_grad()
         with rt.reproducible() if is_ours else contextlib.nullcontext():
             with rt.global_batch(model) if is_ours else contextlib.nullcontext() as batch:
-                for tokens in own:
-                    losses = layouts.losses(model, tokens)
+                for ids in own:
+                    with rt.samples(ids, step=0) if is_ours else contextlib.nullcontext():
+                        losses = layouts.losses(model, texts[ids])
                     batch.backward(losses) if is_ours else losses.mean().backward()
             # torch cannot take the norm of DTensors and plain tensors together.
             for kind in dict.fromkeys(map(type, model.parameters())):

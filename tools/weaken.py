@@ -67,6 +67,7 @@ WEAKENINGS = {
     ],
     "_core/elementwise/brackets.py": [
         ("power_of_two(-47)", "power_of_two(-54)", BRACKETS),
+        ("power_of_two(-20)", "power_of_two(-10)", LAYERS + "erfinv"),
         ("power_of_two(-44)", "power_of_two(-50)", BRACKETS),
     ],
     "_engine/averages.py": [("_ERROR = 2.0**-96", "_ERROR = 0.0", SUMS + "average")],
@@ -107,6 +108,11 @@ WEAKENINGS = {
     "cpu/layers/bags.py": [
         ("SLACK + i, state[2])", "SLACK + i, zero)", LAYERS + "bag"),
         ("drift.slack_of(sums[SLACK + i])", "0.0", LAYERS + "bag"),
+    ],
+    "cpu/layers/depthwise.py": [
+        ("rate * sizes[i]", "0.0", LAYERS + "depthwise"),
+        ("slack, format_of(like)", "0.0, format_of(like)", LAYERS + "depthwise"),
+        ("drift.slack_of(state[2 * LANES + i])", "0.0", LAYERS + "depthwise"),
     ],
     "cpu/layers/distances.py": [("power_of_two(-52)", "power_of_two(-56)", LAYERS + "distance")],
     "cuda/matmul/proving.py": [

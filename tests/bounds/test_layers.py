@@ -2,11 +2,14 @@
 
 from fractions import Fraction
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
 import reprosum.torch as rt
+from reprosum._core.elementwise import functions
+from reprosum._core.elementwise.brackets import BRACKETS
 from reprosum.torch._batch import cells
 from reprosum.torch._batch.pieces import DEPTH, Product, Rows
 from reprosum.torch._batch.tally import Tally
@@ -92,3 +95,15 @@ def test_a_gradient_that_its_lost_terms_take_past_a_tie():
             out = layer(x[: 3 + count, None].repeat(1, 8))
             batch.backward(out * grad[: 3 + count, None], 1)
         assert (layer.weight.grad == 1 + 2.0**-23).all()
+
+
+def test_a_depthwise_convolution_and_its_filters_gradient(trap):
+    x, scale = trap[None, None], torch.ones(1, 1, 1, requires_grad=True)
+    torch.conv1d(x, scale).sum().backward()
+    assert torch.conv1d(x, torch.ones_like(x)).item() == scale.grad.item() == TOTAL
+
+
+def test_the_bracket_of_erfinv_near_one():
+    for y in (1 - np.geomspace(2.0**-53, 0.5, 60)).tolist():
+        low, high = BRACKETS[functions.erfinv]([y])
+        assert low != low or low <= functions.erfinv.function(y) <= high

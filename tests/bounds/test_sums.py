@@ -66,9 +66,17 @@ def test_each_way_of_multiplying(multiplier, dtype):
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_each_back_end(backend, dtype):
-    x = spread(16, dtype)
-    assert backend(rs.sum, x) == backend(rs.scatter, x, zeros(x)) == TOTAL
-    assert (backend(rs.matmul, columns(x, 20).T, columns(np.ones_like(x), 20)) == TOTAL).all()
+    for gap in 1, 16, 256:
+        x = np.roll(spread(gap, dtype), gap // 2)  # out of a team's first thread
+        assert backend(rs.sum, x) == backend(rs.scatter, x, zeros(x)) == TOTAL
+    x = np.tile(spread(8, dtype), (48, 1))
+    assert (backend(rs.matmul, backend.rng.permuted(x, axis=1), np.ones_like(x)) == TOTAL).all()
+
+
+def test_a_stray_term_that_breaks_a_tie_on_each_back_end(backend):
+    x, index = np.ones(5000, "f4"), np.ones(5000, int)
+    x[1001:1004], index[1001:1004] = [1, 2.0**-24, 2.0**-140], 0
+    assert backend(rs.scatter, x, index)[0] == 1 + 2.0**-23
 
 
 def test_a_bias_that_hides_the_error_of_a_product():

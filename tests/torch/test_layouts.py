@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import itertools
 import json
 import os
 from pathlib import Path
@@ -24,6 +25,7 @@ from torch.distributed.tensor.parallel import (
 
 import reprosum.torch as rt
 from examples import layouts
+from reprosum.torch._batch.tally import Budget
 from tests import batches
 from tests.helpers import ROOT, run_script
 from tests.launcher import launch, torchrun
@@ -171,6 +173,9 @@ def other_models(rank, mesh=None):
 
 def on_each_rank():
     rank, ranks = dist.get_rank(), dist.get_world_size()
+    if ranks > 2:  # these models are too small to need sharing out between parts
+        turns = itertools.cycle([True, False, True])
+        Budget.is_exceeded = lambda _: next(turns)
     found = {layout: trained(layout) for layout in LAYOUTS[ranks]}
     found["in parts"] = trained(LAYOUTS[ranks][-1 if ranks > 2 else 1], 1)
     if ranks == 2:

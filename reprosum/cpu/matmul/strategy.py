@@ -3,12 +3,28 @@
 import numpy as np
 
 from reprosum._jobs.dtypes import Array, DType
-from reprosum.cpu.matmul import ladder, levels
+from reprosum.cpu.matmul import ladder, levels, zeros
 from reprosum.cpu.matmul.ladder import CHOSEN, Step
 
 # A result with fewer entries does not repay any thought in Python.
 _FEW_ENTRIES = 32
+# Looking for zeros costs about 1% of a product of this many terms. Turning needs long lines to pay.
+SPARSE_FROM, _SAMPLED, _LONG = 1 << 25, 16, 128
 _CHOSEN = Step(CHOSEN)
+
+
+def _is_mostly_zeros(x: Array) -> bool:
+    """Judge by a sample. Either answer gives the same result."""
+    sample = x[:: len(x) // _SAMPLED + 1, :: x.shape[1] // _SAMPLED + 1]
+    return bool(np.count_nonzero(sample) * zeros.COST.value * 2 < sample.size)
+
+
+def _is_quicker_turned(a: Array, b: Array) -> bool:
+    """The direct kernels vectorise across columns, and only the left factor's zeros are skipped."""
+    rows, columns, uses = a.shape[-2], b.shape[-1], ladder.DIRECT_USES.value
+    if rows * b.size < SPARSE_FROM or rows <= uses or columns <= uses or a.ndim + b.ndim > 4:
+        return 1 < columns <= uses < rows
+    return a.itemsize < 8 and len(b) > _LONG and _is_mostly_zeros(b) and not _is_mostly_zeros(a)
 
 
 def multiply(
@@ -17,8 +33,7 @@ def multiply(
     """Return a @ b + bias, of that shape. Without a bias, a factor may be a vector."""
     out = np.empty(shape, dtype)
     if out.size >= _FEW_ENTRIES:
-        # The direct kernels vectorise across columns.
-        if a.ndim > 1 < b.ndim and 1 < shape[-1] <= ladder.DIRECT_USES.value < shape[-2]:
+        if a.ndim > 1 < b.ndim and _is_quicker_turned(a, b):
             turned = None if bias is None else np.atleast_2d(bias).mT
             out[...] = multiply(b.mT, a.mT, turned, out.mT.shape, dtype, fold).mT
             return out

@@ -24,6 +24,8 @@ _BAND_BINS = 17
 _BAND_BITS = _BAND_BINS * limbs.WIDTH
 # A remainder with fewer entries than this share costs less term by term than as one more slice.
 _SPARSE = 1 / 128
+# So few cells may have more bins than they use, which spares the time to trim them.
+_FEW_CELLS = 1 << 14
 _EXPONENT_BITS = 0x7FF << 52
 
 
@@ -71,6 +73,10 @@ def add_terms(totals: ExactTotals, where: Tensor, terms: Tensor, shift: int = 0)
     """`where` has the terms' dimensions, and size 1 along those that are summed."""
     summed = [axis for axis, size in enumerate(where.shape) if size == 1]
     order = [*summed, *(axis for axis in range(where.ndim) if axis not in summed)]
+    is_whole = where.is_meta and where.is_contiguous() and where.numel() == totals.cells
+    if is_whole and not shift and totals.cells <= _FEW_CELLS:
+        add_rows(totals, terms.permute(order).reshape(-1, totals.cells))
+        return
     for tile in tiles_within(where.shape, TILE):
         part = terms[tuple(slice(None) if at in summed else each for at, each in enumerate(tile))]
         own = no_totals(where[tile].numel(), terms.device)

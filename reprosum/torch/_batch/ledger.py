@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -44,9 +43,9 @@ class Ledger:
         self.is_depositing = False  # whether the running backward pass would write to .grad
         self.sparse: set[int] = set()  # tables that were asked for sparse gradients...
         self._dense: set[int] = set()  # ...which a product overrules
-        # Under FSDP only one part's factors are ever kept, and whole bins would be larger.
+        # Under FSDP whole bins would be too large, so the ranks share out their sums instead.
         count = sum(local(x).numel() for x in parameters if x.requires_grad)
-        self._budget = Budget(sys.maxsize if sharding.fsdp else count)
+        self._budget = Budget(count, may_fold=not sharding.fsdp)
         self._tallies: dict[int, Tally] = {}
         self._accounts: dict[Identity, _Account] = {}
         self._of_this_part: dict[Any, Transform] = {}
@@ -126,8 +125,12 @@ class Ledger:
             self._join_corners(lambda _, own: [own])
 
     def spread_out(self) -> None:
-        said = self.sharding.ranks.gather("the sums to share out", set(self._tallies))
-        for number in sorted(set().union(*said)):
+        """Sharing out is slow, so it waits until some rank holds more than its share would take."""
+        own = set(self._tallies), self._budget.is_exceeded()
+        numbers, are_full = zip(
+            *self.sharding.ranks.gather("the sums to share out", own), strict=True
+        )
+        for number in sorted(set().union(*numbers)) if any(are_full) else ():
             self._spread.take(number, self._tally(number))
         self.holds_a_part = False
 

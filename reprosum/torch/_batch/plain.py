@@ -15,6 +15,7 @@ from reprosum.torch._sharded.presence import is_sharded
 KEY = SpareKey("TESTING_ONLY_GenericWrapper")
 AUTOCASTS = compat.Key.AutocastCPU, compat.Key.AutocastCUDA
 _NO_CASTS = compat.KeySet(AUTOCASTS[0]) | compat.KeySet(AUTOCASTS[1])
+_SCALARS = frozenset([int, float, bool, type(None)])  # for which isinstance(x, Tensor) is slow
 _SKIPPED = KEY.as_set | ABOVE_AUTOGRAD.as_set | _NO_CASTS
 
 
@@ -43,6 +44,8 @@ def plain_for(*tensors: Any) -> Iterator[None]:
 def tensors_in(*given: Any) -> list[Tensor]:
     found = []
     for x in given:
+        if type(x) in _SCALARS:
+            continue
         if isinstance(x, Tensor):
             found.append(x)
         elif isinstance(x, list | tuple):

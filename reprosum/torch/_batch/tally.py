@@ -117,28 +117,30 @@ class Tally:
 class Budget:
     """Folds the tallies that keep the most for their size, whenever too much is kept."""
 
-    def __init__(self, parameters: int) -> None:
-        self.most = BYTES_A_PARAMETER * parameters
+    def __init__(self, parameters: int, may_fold: bool = True) -> None:
+        self.most, self._may_fold = BYTES_A_PARAMETER * parameters, may_fold
         self.tallies: dict[Tally, None] = {}
-        self.bytes = 0  # at least what is kept
+        self._spare = 0  # at most what may yet be taken
 
     def _kept(self) -> int:
         return sum(
             {at: size for each in self.tallies for at, size in each.storages.items()}.values()
         )
 
+    def _in_bins(self) -> int:
+        return sum(each.totals.nbytes for each in self.tallies)
+
+    def is_exceeded(self) -> bool:
+        return self._kept() + self._in_bins() > max(self.most, LEAST_BYTES)
+
     def add(self, tally: Tally, piece: Piece) -> None:
-        self.tallies[tally] = None
-        self.bytes += sum(x.untyped_storage().nbytes() for x in piece.tensors())
+        self.tallies[tally], before = None, tally.totals.nbytes
+        self._spare -= sum(x.untyped_storage().nbytes() for x in piece.tensors())
         tally.add(piece)
-        while self.bytes > (allowed := self._allowed()):
-            self.bytes = self._kept()
-            if self.bytes > allowed:
+        self._spare -= tally.totals.nbytes - before
+        while self._may_fold and self._spare < 0:
+            self._spare = max(self.most - self._in_bins(), LEAST_BYTES) - self._kept()
+            if self._spare < 0:
                 max(
                     self.tallies, key=lambda x: sum(x.storages.values()) / max(x.totals.cells, 1)
                 ).fold()
-
-    def _allowed(self) -> int:
-        if self.bytes <= LEAST_BYTES:
-            return LEAST_BYTES
-        return max(self.most - sum(each.totals.nbytes for each in self.tallies), LEAST_BYTES)

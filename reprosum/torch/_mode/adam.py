@@ -37,13 +37,16 @@ def _is_plain(options: dict[str, Any]) -> bool:
 
 def _fits(tensors: Sequence[Tensor]) -> bool:
     """Say whether the kernel can take them."""
+    first = tensors[0]
     for x in tensors:
         if type(x) not in PLAIN_TYPES or x.layout is not torch.strided or x.is_nested:
             return False
         if not (x.is_cpu or x.is_cuda) or x.is_inference() or x.is_neg() or not x.is_contiguous():
             return False
-    if len({(x.shape, x.dtype, x.device) for x in tensors}) > 1:
-        return False
+        if x.shape != first.shape or x.dtype is not first.dtype:
+            return False
+        if x.get_device() != first.get_device():
+            return False
     a, b, c, d = sorted([x.data_ptr() for x in tensors])
     return a > 0 < x.nbytes <= min(b - a, c - b, d - c) and x.dtype in _DTYPES
 

@@ -13,7 +13,7 @@ from reprosum._libraries.torch import compat
 from reprosum._libraries.torch.matmul import matmul
 from reprosum._libraries.torch.tensors import view_of
 from reprosum.cpu.layers import depthwise
-from reprosum.torch._ops.common import as_meta, beside, can_fuse, each_axis, require_alike, total
+from reprosum.torch._ops.common import as_meta, can_fuse, each_axis, require_alike, total
 from reprosum.torch._ops.table import exact, require
 
 # Windows are copied out this many elements at a time.
@@ -143,18 +143,16 @@ def _correlate_transposed(
     out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
 ) -> None:
     """The outputs whose positions are alike modulo the stride meet every few taps, backwards."""
-    stride, padding, dilation, groups = geometry
-    shared = [math.gcd(s, d) for s, d in zip(stride, dilation, strict=True)]
-    spacing = [d // g for d, g in zip(dilation, shared, strict=True)]
+    stride, _, dilation, groups = geometry
+    spacing = [d // math.gcd(s, d) for s, d in zip(stride, dilation, strict=True)]
     for phase in itertools.product(*map(range, map(min, stride, out.shape[2:]))):
         part = out[:, :, *[slice(r, None, s) for r, s in zip(phase, stride, strict=True)]]
-        filters = weight.transpose(1, 2)
-        before = []
-        for axis, (r, s, p, d) in enumerate(zip(phase, stride, padding, dilation, strict=True)):
-            taps = [k for k in reversed(range(weight.shape[3 + axis])) if (r + p - k * d) % s == 0]
-            chosen = torch.tensor(taps, dtype=torch.int64, device="cpu")
-            filters = filters.index_select(3 + axis, beside(chosen, x))
-            before.append((taps[0] * d - r - p) // s if taps else 0)
+        chosen, before = [], []
+        for r, s, p, d, size in zip(phase, *geometry[:3], weight.shape[3:], strict=True):
+            taps = [k for k in range(size) if (r + p - k * d) % s == 0]
+            chosen.append(slice(taps[0] if taps else size, None, s // math.gcd(s, d)))
+            before.append((taps[-1] * d - r - p) // s if taps else 0)
+        filters = weight[..., *chosen].transpose(1, 2).flip(list(range(3, weight.ndim)))
         if filters.numel():
             _correlate(part, x, filters, bias, Geometry([1] * len(stride), before, spacing, groups))
         else:
