@@ -16,6 +16,7 @@ from benchmarks import (
     layouts,
     mode,
     moving,
+    ops,
     products,
     scatters,
     startup,
@@ -29,7 +30,7 @@ from reprosum.cpu.runtime import tiers
 def print_races(pattern: str) -> None:
     modules = everyday, scatters, sums, products, algebra, moving
     cases = [case for each in modules for case in each.CASES if re.search(pattern, case.name)]
-    runs = steps.RUNS | distributed.RUNS | mode.RUNS | batches.RUNS | layouts.RUNS
+    runs = steps.RUNS | ops.RUNS | distributed.RUNS | mode.RUNS | batches.RUNS | layouts.RUNS
     runs = {name: run for name, run in (runs | strategies.RUNS).items() if re.search(pattern, name)}
     if not cases and not runs:
         return

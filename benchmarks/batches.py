@@ -69,7 +69,7 @@ def bert() -> None:
         step()
     rounds = [[best_time(step, 1.5) for step in steps.values()] for _ in range(3)]
     usual, *times = map(min, zip(*rounds, strict=True))
-    for parts, seconds, target in zip([*steps][1:], times, (1.3, 2, 4), strict=True):
+    for parts, seconds, target in zip([*steps][1:], times, (1.3, 2, 2.5), strict=True):
         print_row(
             f"BERT step in global_batch, {parts} x {16 // parts}",
             seconds,

@@ -69,7 +69,7 @@ def steps() -> None:
     for function, name in names.items():
         (ours, sent), (theirs, usual) = launch(f"benchmarks.layouts:{function}", 2)[0]
         label = f"Under {name} (a rank sends {sent / 1e6:.0f} MB; in torch {usual / 1e6:.0f} MB)"
-        print_row(label, ours, "torch", theirs, None if "parts" in name else target)
+        print_row(label, ours, "torch", theirs, 3.5 if "parts" in name else target)
 
 
 RUNS = {"layouts": steps}

@@ -31,13 +31,13 @@ def training_step(build: Call) -> Call:
     return functools.partial(models.step, model, loss, torch.optim.AdamW(model.parameters()))
 
 
-def race(name: str, call: Call, target: float, steps: int = 1) -> None:
+def race(name: str, call: Call, target: float, steps: int = 1, seconds: float = 0.7) -> None:
     def ours() -> None:
         with rt.reproducible():
             call()
 
     ours(), call()
-    times = [[best_time(runner, 0.7) for runner in (ours, call)] for _ in range(2)]
+    times = [[best_time(runner, seconds) for runner in (ours, call)] for _ in range(2)]
     ours_time, their_time = map(min, zip(*times, strict=True))
     print_row(name, ours_time / steps, "torch", their_time / steps, target)
 

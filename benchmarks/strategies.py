@@ -17,6 +17,7 @@ from reprosum.cpu.accumulator import strategy as accumulator
 from reprosum.cpu.common import schedule
 from reprosum.cpu.layers import norms
 from reprosum.cpu.matmul import direct, ladder, levels, retrying, sliced, thin
+from reprosum.cpu.matmul import strategy as products
 from reprosum.cpu.runtime import pool
 from reprosum.cpu.scatter import dense, few
 from reprosum.cpu.scatter import strategy as scatter
@@ -27,6 +28,7 @@ from reprosum.torch._ops import (
     attention,
     convolution,
     distances,
+    factors,
     lstm_cell,
     randomness,
     softmax,
@@ -114,6 +116,11 @@ def _few_in_place() -> Call:
 def _triangles() -> Call:
     a, b = np.tril(draw("normal", (2, 512, 512), "f4"))
     return partial(rs.matmul, a, b)
+
+
+def _by_sparse() -> Call:
+    is_filled = np.random.default_rng(0).random((2700, 1400)) < 0.01
+    return partial(rs.matmul, draw("normal", (64, 2700), "f4"), is_filled.astype("f4"))
 
 
 def _sharp() -> Call:
@@ -210,6 +217,10 @@ STRATEGIES: dict[str, tuple[Any, ...]] = {
         _sharp,
         (levels, "_level_for_sample", lambda *_: None),
     ),
+    "Turning: 64 x 2700 by 2700 x 1400, 1% filled": (
+        _by_sparse,
+        (products, "SPARSE_FROM", _NEVER),
+    ),
     "Condensing: Accumulator.add of 1e5 x 64": (
         partial(_reduction, _accumulated, (10**5, 64)),
         (accumulator, "MANY_ROWS", _NEVER),
@@ -254,9 +265,17 @@ STRATEGIES: dict[str, tuple[Any, ...]] = {
         partial(_in_mode_on, torch.nn.functional.avg_pool2d, (16, 64, 32, 32), kernel_size=3),
         (weighted, "FUSED_FROM", _NEVER),
     ),
-    "Windows by rows: depthwise 3x3 of (16, 32, 32, 32)": (
-        partial(_in_mode_on, torch.conv2d, (16, 32, 32, 32), (32, 1, 3, 3), groups=32),
+    "Windows by rows: 3x3 convolution of (16, 3, 64, 64)": (
+        partial(_in_mode_on, torch.conv2d, (16, 3, 64, 64), (32, 3, 3, 3)),
         (convolution, "_has_longer_rows", lambda *_: False),
+    ),
+    "No windows: depthwise 3x3 of (16, 32, 32, 32)": (
+        partial(_in_mode_on, torch.conv2d, (16, 32, 32, 32), (32, 1, 3, 3), groups=32),
+        (convolution, "DEPTHWISE_FROM", _NEVER),
+    ),
+    "One kernel: prod of the rows of 700 x 700": (
+        partial(_in_mode_on, torch.prod, (700, 700), dim=1),
+        (factors, "FUSED_FROM", _NEVER),
     ),
     "torch's threads: neg, then a sum of 1e6": (_after_torch, (pool, "PARALLEL", 0)),
 }

@@ -36,9 +36,10 @@ def kernel_of(chain: Chain) -> Kernel:
     follow = chain.through(_read, _write)
 
     def run(arrays: _Arrays, length: int, numbers: Numbers, start: int, stop: int) -> int:
+        is_single = item_size(arrays.array0.first) == 4  # type: ignore[attr-defined]
         for row in range(start // length, -(-stop // length)):
             for column in range(max(start - row * length, 0), min(stop - row * length, length)):
-                follow(arrays, (row, column), numbers, item_size(arrays[0].first) == 4)
+                follow(arrays, (row, column), numbers, is_single)
         return 0
 
     run.__name__ = f"chain_{chain.function.__name__}"

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import reprosum.torch as rt
 from reprosum.torch._collectives import require_agreement
+from tests.fusions import fusing
 from tests.gpu_emulator import emulated_gpu
 from tests.helpers import assert_same_bits, run_python
 
@@ -91,3 +92,22 @@ def test_a_whole_batch_refuses_emulated_float64_products(dtype, refuser, monkeyp
     ):
         step()
     assert refuser in {entry.name for entry in raised.traceback}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_adam_and_an_lstm_cell_are_one_kernel_each(dtype):
+    def trained():
+        torch.manual_seed(0)
+        cell, x = torch.nn.LSTMCell(3, 5, dtype=dtype), torch.randn(4, 3, dtype=dtype)
+        optimiser = torch.optim.Adam(cell.parameters(), weight_decay=0.1)
+        with rt.reproducible():
+            for _ in range(2):
+                cell(x, cell(x))[0].sum().backward()
+                optimiser.step()
+        return rt.fingerprint([y.detach() for y in cell.parameters()])
+
+    with fusing(False), mock.patch("reprosum.torch._mode.adam._fits", lambda _: False):
+        wanted = trained()
+    with emulated_gpu(seed=1) as gpu, gpu.tensors():
+        assert trained() == wanted
+        assert all(map(gpu.ran, ["chains.adam", "chains.lstm_cell", "chains.lstm_slopes"]))

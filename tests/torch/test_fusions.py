@@ -99,3 +99,16 @@ def test_foreach_updates_in_place_as_each_op_would():
                 torch._foreach_mul_(some, other)
             for pair in zip(some, wanted, strict=True):
                 assert_same_bits(*pair)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_product_whose_runs_leave_the_range_of_float64(dtype):
+    sizes = (torch.rand(3000, dtype=dtype, generator=torch.manual_seed(0)) * 9).exp()
+    found = []
+    for is_on in True, False:
+        x = torch.cat([sizes, -1 / sizes]).requires_grad_()
+        with rt.reproducible(), fusions.fusing(is_on):
+            found.append([out := x.prod(), *torch.autograd.grad(out, x)])
+    assert abs(out.item() - 1) < 1e-3
+    for pair in zip(*found, strict=True):
+        assert_same_bits(*pair)

@@ -61,7 +61,7 @@ class _Frame(NamedTuple):
 
 class _Taps(NamedTuple):
     places: Words  # in the frame, for the first output
-    count: int
+    number: int
     row_step: int
 
 
@@ -102,8 +102,8 @@ def _fill(values: Floats, frame: _Frame, x: _Images, image: Result) -> None:
 
 @portable
 def _carefully(window: Floats, taps: _Taps, weights: Floats, like: Result) -> tuple[int, bool]:
-    high, low, slack = weights[taps.count], 0.0, 0.0
-    for tap in range(taps.count):
+    high, low, slack = weights[taps.number], 0.0, 0.0
+    for tap in range(taps.number):
         high, low, slack = estimate.absorb(
             high, low, slack, window[taps.places[tap]] * weights[tap]
         )
@@ -116,9 +116,9 @@ def _carefully(window: Floats, taps: _Taps, weights: Floats, like: Result) -> tu
 def _add_row(window: Floats, taps: _Taps, weights: Floats, count: int, out: Any) -> None:
     """Store each plain sum, and the sum of its terms' sizes. The bias follows the weights."""
     for column in range(0, count, LANES):
-        total = broadcast(weights[taps.count])
+        total = broadcast(weights[taps.number])
         size = abs(total)
-        for tap in range(taps.count):
+        for tap in range(taps.number):
             x, weight = load(window, taps.places[tap] + column), broadcast(weights[tap])
             total, size = multiply_add(x, weight, total), multiply_add(abs(x), abs(weight), size)
         store(out[0], column, total)
@@ -138,16 +138,16 @@ def _correlate(
     stop: int,
 ) -> int:
     count, size, left_open = out.rows * out.columns, item_size(filters), 0
-    framed, words = _new_frame(room, frame), scratch(room, 3 * (count + LANES) + taps.count + 1)
+    framed, words = _new_frame(room, frame), scratch(room, 3 * (count + LANES) + taps.number + 1)
     values, sums = as_floats(framed), skip(as_floats(words), count + LANES)
     sizes, weights = skip(sums, count + LANES), skip(sums, 2 * (count + LANES))
-    rate = slices.slack_per_norm(float(taps.count))
+    rate = slices.slack_per_norm(float(taps.number))
     for number in range(start, stop):
         sample, channel = divmod(number, x.channels)
         _fill(values, frame, x, _image(x, sample, channel))
-        for tap in range(taps.count):
-            weights[tap] = read(filters, (channel * taps.count + tap) * size)
-        weights[taps.count] = read(bias, channel * size) if is_given(bias) else 0.0
+        for tap in range(taps.number):
+            weights[tap] = read(filters, (channel * taps.number + tap) * size)
+        weights[taps.number] = read(bias, channel * size) if is_given(bias) else 0.0
         for row in range(out.rows):
             places = skip(sums, row * out.columns), skip(sizes, row * out.columns)
             _add_row(skip(values, row * taps.row_step), taps, weights, out.columns, places)
@@ -197,11 +197,11 @@ def _filter_slopes(
 ) -> int:
     """A zero beyond the end of a row may meet an infinity, which only leaves a sum open."""
     pitch, left_open = grad.columns + LANES - 1 & -LANES, 0
-    framed, words = _new_frame(room, frame), scratch(room, grad.rows * pitch + _STATE * taps.count)
+    framed, words = _new_frame(room, frame), scratch(room, grad.rows * pitch + _STATE * taps.number)
     values, slopes = as_floats(framed), as_floats(words)
     states = skip(slopes, grad.rows * pitch)
     for channel in range(start, stop):
-        for i in range(_STATE * taps.count):
+        for i in range(_STATE * taps.number):
             states[i] = 0.0
         for sample in range(samples):
             _fill(values, frame, x, _image(x, sample, channel))
@@ -209,16 +209,16 @@ def _filter_slopes(
                 line = skip(_image(grad, sample, channel), row * grad.row_stride)
                 for i in range(0, pitch, LANES):
                     store(slopes, row * pitch + i, _some(line, i, grad.stride, grad.columns - i))
-            for tap in range(taps.count):
+            for tap in range(taps.number):
                 state, window = skip(states, _STATE * tap), skip(values, taps.places[tap])
                 _add_tap(state, window, taps.row_step, slopes, grad.rows, pitch)
-        for tap in range(taps.count):
+        for tap in range(taps.number):
             state, high, low, slack = skip(states, _STATE * tap), 0.0, 0.0, 0.0
             for i in range(LANES):
                 lane = state[i], state[LANES + i], drift.slack_of(state[2 * LANES + i])
                 high, low, slack = estimate.merge(high, low, slack, lane)
             bits, proved = estimate.settle_closely(high, low, slack, format_of(out))
-            write_bits(out, (channel * taps.count + tap) * item_size(out), bits)
+            write_bits(out, (channel * taps.number + tap) * item_size(out), bits)
             left_open += not proved
     release(room, framed)
     release(room, words)

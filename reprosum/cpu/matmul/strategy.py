@@ -23,7 +23,7 @@ def _is_quicker_turned(a: Array, b: Array) -> bool:
     """The direct kernels vectorise across columns, and only the left factor's zeros are skipped."""
     rows, columns, uses = a.shape[-2], b.shape[-1], ladder.DIRECT_USES.value
     if rows * b.size < SPARSE_FROM or rows <= uses or columns <= uses or a.ndim + b.ndim > 4:
-        return 1 < columns <= uses < rows
+        return bool(1 < columns <= uses < rows)
     return a.itemsize < 8 and len(b) > _LONG and _is_mostly_zeros(b) and not _is_mostly_zeros(a)
 
 

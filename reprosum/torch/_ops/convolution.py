@@ -152,7 +152,7 @@ def _correlate_transposed(
             taps = [k for k in range(size) if (r + p - k * d) % s == 0]
             chosen.append(slice(taps[0] if taps else size, None, s // math.gcd(s, d)))
             before.append((taps[-1] * d - r - p) // s if taps else 0)
-        filters = weight[..., *chosen].transpose(1, 2).flip(list(range(3, weight.ndim)))
+        filters = weight[:, :, :, *chosen].transpose(1, 2).flip(list(range(3, weight.ndim)))
         if filters.numel():
             _correlate(part, x, filters, bias, Geometry([1] * len(stride), before, spacing, groups))
         else:

@@ -25,7 +25,7 @@ from reprosum.torch._ops.common import (
 from reprosum.torch._ops.table import always, recipe
 
 # The fused kernels pay for each row, so many short rows are quicker in separate steps.
-MIN_FUSED_ROW, FEW_ROWS = 32, 256
+MIN_FUSED_ROW, FEW_ROWS = 8, 4096
 
 
 def _fused(
