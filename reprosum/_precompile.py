@@ -15,17 +15,18 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 from reprosum import cpu
 from reprosum._core import elementwise as formulas
 from reprosum._core.elementwise.brackets import BRACKETS
+from reprosum._core.elementwise.chains import CHAINS
 from reprosum._core.elementwise.formula import FORMULAS
 from reprosum._core.encoding import Encoding
 from reprosum._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from reprosum._jobs.dtypes import encoding_of
-from reprosum.cpu import elementwise
+from reprosum.cpu import chains, elementwise
 from reprosum.cpu.common.layout import SHORT_POSITIONS
 from reprosum.cpu.runtime import notice
 from reprosum.cpu.runtime.jit import Kernel
 from reprosum.cpu.runtime.views import decoded
 
-Job = tuple[str, Any]  # a kernel as "module:name" and its key, or "formula" or "bracket" and which
+Job = tuple[str, Any]  # a kernel as "module:name" and its key, or a family of kernels and which
 
 HALVES = {"float16": FLOAT16, "bfloat16": BFLOAT16}
 _INTEGERS = [encoding_of(np.dtype(name)) for name in ("int64", "int32", "uint8", "bool")]
@@ -59,6 +60,7 @@ def jobs(halves: Iterable[str] = ()) -> list[Job]:
     _modules(formulas)
     narrow = [each for each in floats if each.format != FLOAT64]
     found += [("bracket", (formula.name, each)) for formula in BRACKETS for each in narrow]
+    found += [("chain", (at, each)) for at in range(len(CHAINS)) for each in floats[:2]]
     return found + [("formula", name) for name in FORMULAS]
 
 
@@ -72,6 +74,8 @@ def _compile(name: str, key: Any) -> None:
         elementwise.compiled(FORMULAS[key])
     elif name == "bracket":
         elementwise.bracketed(FORMULAS[key[0]])[key[1]]
+    elif name == "chain":
+        chains.kernel_of(CHAINS[key[0]])[key[1]]
     else:
         pkgutil.resolve_name(name)[key]
 

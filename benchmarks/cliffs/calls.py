@@ -257,6 +257,7 @@ CALLS: dict[str, Callable[..., Any]] = {
     "bilinear": lambda points, x: nn.bilinear(
         points[:, :16], points[:, 16:32], x[:64, :64].reshape(16, 16, 16)
     ),
+    "int8 mm": lambda indices: aten._int_mm(indices.char(), indices.char()),
     "mv": lambda x, row: x.mv(row),
     "addmv": lambda row, x, row2: row.addmv(x, row2, beta=0.5),
     "addr": lambda x, row, row2: x.addr(row, row2),

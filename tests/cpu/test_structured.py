@@ -100,10 +100,10 @@ def test_constant_and_infinite_rows_of_a_variance(dtype, axis, ran):
 @pytest.mark.parametrize("kind", ["normal", "specials"])
 def test_a_sparse_right_factor_is_turned_to_the_left(kind, monkeypatch):
     rng, turned = np.random.default_rng(0), []
-    a, bias = hard(rng, kind, (9, 200), "f4"), hard(rng, kind, (40,), "f4")
-    b = hard(rng, "normal", (200, 40), "f4") * (rng.random((200, 40)) < 0.01)
+    a, bias = hard(rng, kind, (5, 1100), "f4"), hard(rng, kind, (40,), "f4")
+    b = hard(rng, "normal", (1100, 40), "f4") * (rng.random((1100, 40)) < 0.01)
     multiply = strategy.multiply
     monkeypatch.setattr(strategy, "SPARSE_FROM", 0)
     monkeypatch.setattr(strategy, "multiply", lambda *x: turned.append(x[3]) or multiply(*x))
     assert_same_bits(rs.linear(a, b.T, bias), oracle.matmul(a, b, "f4", bias))
-    assert turned == [(40, 9)]
+    assert turned == [(40, 5)]

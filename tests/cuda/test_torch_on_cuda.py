@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 
 import reprosum.torch as rt
+from reprosum._core.elementwise.chains import CHAINS
+from reprosum.cuda import chains
 from reprosum.torch._collectives import require_agreement
 from tests.fusions import fusing
 from tests.gpu_emulator import emulated_gpu
@@ -108,6 +110,7 @@ def test_adam_and_an_lstm_cell_are_one_kernel_each(dtype):
 
     with fusing(False), mock.patch("reprosum.torch._mode.adam._fits", lambda _: False):
         wanted = trained()
-    with emulated_gpu(seed=1) as gpu, gpu.tensors():
+    watched = mock.patch.object(chains, "kernel_of", wraps=chains.kernel_of)
+    with emulated_gpu(seed=1) as gpu, gpu.tensors(), watched as kernel_of:
         assert trained() == wanted
-        assert all(map(gpu.ran, ["chains.adam", "chains.lstm_cell", "chains.lstm_slopes"]))
+    assert {call.args[0] for call in kernel_of.call_args_list} == set(CHAINS)

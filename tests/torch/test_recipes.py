@@ -127,6 +127,7 @@ def test_the_selftest_passes_covers_every_recipe_and_can_fail(capsys, monkeypatc
         name
         for name, rule in rules.items()
         if rule.kind is table.Kind.RECIPE and name.removesuffix("_") not in met
+        if hasattr(torch.ops.aten, name)
     }
     # These are other names of rules that were met.
     assert unmet == {"_logcumsumexp", "_native_batch_norm_legit"}

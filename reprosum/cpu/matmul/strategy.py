@@ -9,7 +9,7 @@ from reprosum.cpu.matmul.ladder import CHOSEN, Step
 # A result with fewer entries does not repay any thought in Python.
 _FEW_ENTRIES = 32
 # Looking for zeros costs about 1% of a product of this many terms. Turning needs long lines to pay.
-SPARSE_FROM, _SAMPLED, _LONG = 1 << 25, 16, 128
+SPARSE_FROM, _SAMPLED, _LONG = 1 << 25, 16, 1024
 _CHOSEN = Step(CHOSEN)
 
 
