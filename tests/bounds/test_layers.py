@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 import reprosum.torch as rt
-from reprosum._core.elementwise import functions
+from reprosum._core.elementwise import brackets, functions
 from reprosum._core.elementwise.brackets import BRACKETS
 from reprosum.torch._batch import cells
 from reprosum.torch._batch.pieces import DEPTH, Product, Rows
@@ -103,7 +103,10 @@ def test_a_depthwise_convolution_and_its_filters_gradient(trap):
     assert torch.conv1d(x, torch.ones_like(x)).item() == scale.grad.item() == TOTAL
 
 
-def test_the_bracket_of_erfinv_near_one():
-    for y in (1 - np.geomspace(2.0**-53, 0.5, 60)).tolist():
-        low, high = BRACKETS[functions.erfinv]([y])
-        assert low != low or low <= functions.erfinv.function(y) <= high
+@pytest.mark.parametrize("error", [0, 0.001, 0.01, 0.05])
+def test_the_bracket_of_erfinv_from_a_poor_start(error, monkeypatch):
+    monkeypatch.setattr(brackets, "first_erfinv", lambda y: functions.first_erfinv(y) * (1 + error))
+    found = {y: BRACKETS[functions.erfinv]([y]) for y in 1 - np.geomspace(2.0**-53, 0.9, 40)}
+    known = {y: ends for y, ends in found.items() if ends[0] == ends[0]}
+    assert known or error > 0.01
+    assert all(low <= functions.erfinv.function(y) <= high for y, (low, high) in known.items())

@@ -70,6 +70,8 @@ def test_each_back_end(backend, dtype):
         x = np.roll(spread(gap, dtype), gap // 2)  # out of a team's first thread
         assert backend(rs.sum, x) == backend(rs.scatter, x, zeros(x)) == TOTAL
     x = np.tile(spread(8, dtype), (48, 1))
+    if dtype == "f8":  # these take up the slices
+        x[:, 1:5] = 2.0**220, -(2.0**220), 2.0**160, -(2.0**160)
     assert (backend(rs.matmul, backend.rng.permuted(x, axis=1), np.ones_like(x)) == TOTAL).all()
 
 
