@@ -63,6 +63,7 @@ class Trainer(transformers.Trainer):
         build = getattr(self, name)
 
         def build_ours(*arguments: Any, **options: Any) -> Any:
+            self._train_batch_size = self.args.train_batch_size  # 5.0 takes a checkpoint's
             with patch.object(self.accelerator, "prepare_data_loader", lambda x, **_: x):
                 plain = build(*arguments, **options)
             return plain if isinstance(plain, Evaluated) else replace(plain)
@@ -112,6 +113,10 @@ class Trainer(transformers.Trainer):
         while len(batches) < num_batches and (part := next(epoch_iterator, None)) is not None:
             self._parts.append(part)
             batches += [part.inputs] * part.ticket.share.ends_round
+        # transformers 5.0 takes no step for an accumulation that a stream cuts short.
+        if 0 < len(batches) < num_batches:
+            empty = {name: x[:0] for name, x in batches[0].items() if getattr(x, "ndim", 0)}
+            batches += [empty] * (num_batches - len(batches))
         self._steps_left = len(batches)
         return batches, None
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -75,6 +76,17 @@ def test_resuming_at_any_step_with_other_workers(tmp_path, dataset, step):
     wanted = weights(tmp_path, 4, llama, dataset(), **saving)
     again = {"resume": str(tmp_path / f"checkpoint-{step}"), "dataloader_num_workers": step % 2}
     assert weights(tmp_path / "again", 2, llama, dataset(), max_steps=6, **again) == wanted
+
+
+def test_a_streams_short_batch_fills_its_accumulation_and_adds_no_token(tmp_path):
+    counting, seen = {"include_num_input_tokens_seen": "non_padding", "max_steps": 3}, set()
+    for size in 8, 2:
+        run = tiny_runs.trainer(tmp_path, size, llama, Stream(), **counting)
+        with mock.patch.object(run, "training_step", wraps=run.training_step) as step:
+            run.train()
+        assert step.call_count == 3 * run.args.gradient_accumulation_steps
+        seen.add(run.state.num_input_tokens_seen)
+    assert len(seen) == 1
 
 
 def test_a_spawned_worker_draws_the_same_numbers(tmp_path):
