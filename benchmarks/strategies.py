@@ -239,7 +239,7 @@ STRATEGIES: dict[str, tuple[Any, ...]] = {
     ),
     "Fused softmax: 1024 x 1024": (
         partial(_in_mode_on, torch.softmax, (1024, 1024), dim=1),
-        (softmax, "MIN_FUSED_ROW", _NEVER),
+        (softmax, "_fused", lambda *_: None),
     ),
     "Fused norms: layer norm of 2048 x 256, with gradients": (
         partial(_in_mode_on, partial(_gradient, _layer_norm), (2048, 256), (256,)),

@@ -7,18 +7,18 @@ import matplotlib.pyplot as plt
 DOCS = Path(__file__).parent.parent / "docs"
 # Each bar's label, and how its row starts.
 BARS = {
-    "Scatter 1e4 rows of 16": "scatter 1e4 x 16 ",
+    "Scatter 11,000 rows of 16 *": "scatter 11,000 x 16 ",
     "Scatter 1e6 rows of 64": "scatter float32, 1e6 x 64 into 1e5 ",
-    "Scatter 1e4 numbers": "scatter 1e4 into",
+    "Scatter 11,000 numbers *": "scatter 11,000 into",
     "Scatter 1e7 numbers": "scatter float32, 1e7 into 1e5 ",
-    "Sum of 1e3": "sum of 1e3",
+    "Sum of 1,000 *": "sum of 1,000",
     "Sum of 3e7": "sum float32, 3e7 ",
-    "Matrix product, 32 x 64 x 64": "matmul 32 x 64 x 64",
+    "Matrix product, 600 x 96 x 96 *": "matmul 600 x 96 x 96",
     "Matrix product, 1024³": "matmul float32, 1024",
-    "GCN training step, 2,700 nodes": "GCN step, the size of Cora",
+    "GIN training step, 32 molecules *": "GIN step",
+    "GAT training step, 2,600 nodes *": "GAT step, subgraphs",
     "GCN training step, 1e5 nodes": "GCN step, 1e5",
-    "MLP training step": "MLP step",
-    "BERT training step": "BERT step",
+    "Small BERT training step *": "BERT step, 3 layers",
 }
 
 

@@ -24,9 +24,11 @@ EXEMPT = {
     ("strides|permuted|alone", "as_strided.*"): "it addresses memory, not elements",
     ("alone", ".*batch_norm.*"): "torch's own kernel crashes on sizes that do not fit",
     ("alone", ".*max_pool3d"): "likewise",
+    ("alone", "native_group_norm"): "torch accepts sizes that do not fit, if the input is empty",
     ("duplicates", ".*dropout.*"): "for p=1, torch multiplies by memory that was never written",
     ("permuted|alone", "_segment_reduce.*|.*ctc_loss"): "torch crashes on lengths that do not fit",
     ("permuted|alone", "nextafter|multinomial|bernoulli"): "unrelated results pass for equal ones",
+    ("permuted", ".*linear_cross_entropy"): "one sample's weight cancels, but for its rounding",
     ("permuted", "corrcoef"): "both axes of its result move",
     (
         "permuted",

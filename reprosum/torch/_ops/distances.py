@@ -29,7 +29,7 @@ def _whole(x: Tensor, y: Tensor, order: float) -> Any:
     if order == 0:  # that norm has no gradient, but cdist has zeros, as these sums of nothing do
         zeros = x[..., :0].sum(-1)[..., :, None] + y[..., :0].sum(-1)[..., None, :]
         return (differences != 0).sum(-1, dtype=x.dtype) + zeros
-    return torch.linalg.vector_norm(differences, order if x.shape[-1] else 2, -1)
+    return torch.linalg.vector_norm(differences, order if differences.numel() else 2, -1)
 
 
 def _shape(x: Tensor, y: Tensor) -> torch.Size:

@@ -23,7 +23,7 @@ from reprosum.torch._ops.common import (
     rounded,
     total,
 )
-from reprosum.torch._ops.table import composite, recipe, require
+from reprosum.torch._ops.table import Unsupported, composite, recipe, require
 
 Maybe = Tensor | None
 Sizes = tuple[int, ...]
@@ -42,6 +42,8 @@ def _moments(x: Tensor, axes: Sizes) -> tuple[Tensor, Tensor]:
 
 
 def _shaped(parameter: Maybe, shape: Sizes, default: float) -> Any:
+    if parameter is not None and parameter.layout is not torch.strided:
+        raise Unsupported("for sparse tensors")
     require(parameter is None or parameter.numel() == math.prod(shape))
     return default if parameter is None else parameter.reshape(shape)
 
