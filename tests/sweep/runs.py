@@ -24,16 +24,18 @@ EXEMPT = {
     ("strides|permuted|alone", "as_strided.*"): "it addresses memory, not elements",
     ("alone", ".*batch_norm.*"): "torch's own kernel crashes on sizes that do not fit",
     ("alone", ".*max_pool3d"): "likewise",
-    ("alone", "native_group_norm"): "torch accepts sizes that do not fit, if the input is empty",
+    ("alone", "native_group_norm|.*pinv.hermitian"): "torch does not check an empty input's sizes",
     ("duplicates", ".*dropout.*"): "for p=1, torch multiplies by memory that was never written",
     ("permuted|alone", "_segment_reduce.*|.*ctc_loss"): "torch crashes on lengths that do not fit",
     ("permuted|alone", "nextafter|multinomial|bernoulli"): "unrelated results pass for equal ones",
     ("permuted", ".*linear_cross_entropy"): "one sample's weight cancels, but for its rounding",
+    ("permuted", "histogramdd"): "a density divides by each axis's widths in turn",
     ("permuted", "corrcoef"): "both axes of its result move",
     (
         "permuted",
-        "pca_lowrank|pinverse|logdet|norm.nuc"
-        "|linalg.(s?(log)?det|cond|lstsq.*|matrix_norm|p?inv.*|solve.*|svdvals|tensor(inv|solve))",
+        "pca_lowrank|svd(_lowrank)?|pinverse|logdet|norm.nuc"
+        "|linalg.(s?(log)?det|cond|lstsq.*|(matrix_)?norm|matrix_power|p?inv.*|qr|solve.*)"
+        "|linalg.(svd(vals)?|tensor(inv|solve))",
     ): "a factorisation takes rows and columns in their order",
     ("device", "nn.functional.relu"): "a rule gives CUDA the CPU's sign of zero",
     (".*", "chalf"): "complex32 has no fingerprint",
