@@ -14,6 +14,7 @@ from reprosum.cpu.runtime import dlpack, pool
 pool.share_threads_with(compat.CORE_LIBRARY)
 
 PLAIN_TYPES, _STRIDED = (torch.Tensor, torch.nn.Parameter), torch.strided
+SCALAR_TYPES = frozenset([int, float, bool, type(None)])  # isinstance(x, Tensor) is slow for them
 _NAMES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "float32", "float64", "complex64", "complex128"),

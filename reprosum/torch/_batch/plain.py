@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from reprosum._libraries.torch import compat
+from reprosum._libraries.torch.tensors import SCALAR_TYPES
 from reprosum.torch._dispatch_keys import ABOVE_AUTOGRAD, SpareKey
 from reprosum.torch._sharded.presence import is_sharded
 
@@ -15,7 +16,6 @@ from reprosum.torch._sharded.presence import is_sharded
 KEY = SpareKey("TESTING_ONLY_GenericWrapper")
 AUTOCASTS = compat.Key.AutocastCPU, compat.Key.AutocastCUDA
 _NO_CASTS = compat.KeySet(AUTOCASTS[0]) | compat.KeySet(AUTOCASTS[1])
-_SCALARS = frozenset([int, float, bool, type(None)])  # for which isinstance(x, Tensor) is slow
 _SKIPPED = KEY.as_set | ABOVE_AUTOGRAD.as_set | _NO_CASTS
 
 
@@ -44,7 +44,7 @@ def plain_for(*tensors: Any) -> Iterator[None]:
 def tensors_in(*given: Any) -> list[Tensor]:
     found = []
     for x in given:
-        if type(x) in _SCALARS:
+        if type(x) in SCALAR_TYPES:
             continue
         if isinstance(x, Tensor):
             found.append(x)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from reprosum._libraries.torch import compat
+from reprosum._libraries.torch.tensors import SCALAR_TYPES
 from reprosum.torch import _interrupts
 from reprosum.torch._dispatch_keys import ABOVE_AUTOGRAD, IMPLICIT
 from reprosum.torch._mode import subnormals
@@ -30,7 +31,6 @@ _routes: dict[int, Route] = {}
 # While a trace is open, this holds what runs each op for it: (op, run, arguments, options).
 observers: list[Callable[..., Any]] = []
 _ARITHMETIC = {f"aten.{name}{suffix}" for name in ("add", "sub", "mul") for suffix in ("", "_")}
-_SCALARS = frozenset([int, float, bool, type(None)])  # for which isinstance(x, Tensor) is slow
 _SAFE, _REPLACED = Way.SAFE, Way.REPLACED  # members are slow to look up
 _ARGUMENT_ERRORS = ValueError, TypeError, IndexError, RuntimeError, ZeroDivisionError
 
@@ -67,7 +67,7 @@ def _has_no_values(arguments: Any, options: Any) -> bool:
         if type(x) is Tensor:
             if x.is_meta:
                 return True
-        elif type(x) not in _SCALARS and isinstance(x, Tensor) and _is_meta_or_fake(x):
+        elif type(x) not in SCALAR_TYPES and isinstance(x, Tensor) and _is_meta_or_fake(x):
             return True
     if options and getattr(options.get("device"), "type", None) == "meta":
         return True

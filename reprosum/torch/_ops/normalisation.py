@@ -31,9 +31,16 @@ Sizes = tuple[int, ...]
 _NOT_RUNNING = None, None, 0.0
 
 
+def _shape_of_statistics(x: Tensor, axes: Sizes) -> list[int]:
+    shape = list(x.shape)
+    for axis in axes:
+        shape[axis] = 1
+    return shape
+
+
 def mean_of(x: Tensor, axes: Sizes) -> Tensor:
     mean = reductions.reduce(x, None, axes, WIDE, Reduce.MEAN, 0)
-    return mean.view([1 if axis in axes else size for axis, size in enumerate(x.shape)])
+    return mean.view(_shape_of_statistics(x, axes))
 
 
 def _moments(x: Tensor, axes: Sizes) -> tuple[Tensor, Tensor]:
@@ -106,9 +113,7 @@ def _fused(
         if found is None or any(y is None or not y.flags.c_contiguous for y in found):
             return None
         updated = *found, running[2]
-    kept, out = list(view.shape), torch.empty_like(x)
-    for axis in axes:
-        kept[axis] = 1
+    kept, out = _shape_of_statistics(x, axes), torch.empty_like(x)
     mean, inverse = np.empty(kept, NUMPY_DTYPES[saved]), np.empty(kept, NUMPY_DTYPES[saved])
     results = view_of(out), mean.reshape(-1), inverse.reshape(-1)
     if norms.normalise[()].run(
@@ -128,9 +133,8 @@ def _normalised(
 def _fused_gradients(
     grad: Tensor, x: Tensor, inverse: Tensor, weight: Maybe, axes: Sizes, shape: Sizes, wanted: Any
 ) -> Any:
-    kept, count, like = list(x.shape), math.prod(shape), x if weight is None else weight
-    for axis in axes:
-        kept[axis] = 1
+    kept, count = _shape_of_statistics(x, axes), math.prod(shape)
+    like = x if weight is None else weight
     inverses, weights = (
         _flat_views([inverse], math.prod(kept), FLOATS),
         _flat_views([weight], count, FLOATS),
