@@ -15,7 +15,6 @@ from reprosum._engine.accumulator import BufferedSums, Sums
 from reprosum.cpu import elementwise
 from reprosum.cpu.accumulator import strategy as accumulator
 from reprosum.cpu.common import schedule
-from reprosum.cpu.layers import norms
 from reprosum.cpu.matmul import direct, ladder, levels, retrying, sliced, thin
 from reprosum.cpu.matmul import strategy as products
 from reprosum.cpu.runtime import pool
@@ -31,7 +30,6 @@ from reprosum.torch._ops import (
     factors,
     lstm_cell,
     randomness,
-    softmax,
     weighted,
 )
 from tests.routes import patched
@@ -236,14 +234,6 @@ STRATEGIES: dict[str, tuple[Any, ...]] = {
     "Brackets: tanh of 1e6": (
         partial(_in_mode_on, torch.tanh, (10**6,)),
         (elementwise, "BRACKETS_FROM", _NEVER),
-    ),
-    "Fused softmax: 1024 x 1024": (
-        partial(_in_mode_on, torch.softmax, (1024, 1024), dim=1),
-        (softmax, "_fused", lambda *_: None),
-    ),
-    "Fused norms: layer norm of 2048 x 256, with gradients": (
-        partial(_in_mode_on, partial(_gradient, _layer_norm), (2048, 256), (256,)),
-        (norms, "MIN_ROW", _NEVER),
     ),
     "Fused dropout: 256 x 96": (
         partial(_in_mode_on, _dropout, (256, 96)),

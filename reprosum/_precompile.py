@@ -17,11 +17,13 @@ from reprosum._core import elementwise as formulas
 from reprosum._core.elementwise.brackets import BRACKETS
 from reprosum._core.elementwise.chains import CHAINS
 from reprosum._core.elementwise.formula import FORMULAS
+from reprosum._core.elementwise.pooled import ROW_FORMULAS
 from reprosum._core.encoding import Encoding
 from reprosum._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from reprosum._jobs.dtypes import encoding_of
 from reprosum.cpu import chains, elementwise
 from reprosum.cpu.common.layout import SHORT_POSITIONS
+from reprosum.cpu.layers import softmax
 from reprosum.cpu.runtime import notice
 from reprosum.cpu.runtime.jit import Kernel
 from reprosum.cpu.runtime.views import decoded
@@ -61,6 +63,7 @@ def jobs(halves: Iterable[str] = ()) -> list[Job]:
     narrow = [each for each in floats if each.format != FLOAT64]
     found += [("bracket", (formula.name, each)) for formula in BRACKETS for each in narrow]
     found += [("chain", (at, each)) for at in range(len(CHAINS)) for each in floats[:2]]
+    found += [("rows", (at, each)) for at in range(len(ROW_FORMULAS)) for each in floats]
     return found + [("formula", name) for name in FORMULAS]
 
 
@@ -76,6 +79,8 @@ def _compile(name: str, key: Any) -> None:
         elementwise.bracketed(FORMULAS[key[0]])[key[1]]
     elif name == "chain":
         chains.kernel_of(CHAINS[key[0]])[key[1]]
+    elif name == "rows":
+        softmax.kernel_of(ROW_FORMULAS[key[0]])[key[1]]
     else:
         pkgutil.resolve_name(name)[key]
 

@@ -8,7 +8,8 @@ import reprosum._core.elementwise
 import reprosum.cuda
 from reprosum._core.elementwise.chains import CHAINS
 from reprosum._core.elementwise.formula import FORMULAS
-from reprosum.cuda import chains, elementwise
+from reprosum._core.elementwise.pooled import ROW_FORMULAS
+from reprosum.cuda import chains, elementwise, layers
 from reprosum.cuda.runtime.jit import Kernel
 from reprosum.cuda.scatter import quick_adds
 
@@ -27,5 +28,6 @@ KERNELS = DECLARED | {
         *itertools.starmap(quick_adds.kernel_of, _FORMS),
         *map(elementwise.kernel_of, FORMULAS.values()),
         *map(chains.kernel_of, CHAINS),
+        *map(layers.kernel_of, ROW_FORMULAS),
     )
 }

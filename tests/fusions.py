@@ -10,7 +10,6 @@ from torch.nn import functional
 
 import reprosum.torch as rt
 from reprosum.cpu import elementwise
-from reprosum.cpu.layers import norms
 from reprosum.torch._ops import (
     attention,
     attention_blocks,
@@ -19,6 +18,7 @@ from reprosum.torch._ops import (
     factors,
     losses,
     lstm_cell,
+    normalisation,
     ordering,
     randomness,
     ranking,
@@ -27,13 +27,12 @@ from reprosum.torch._ops import (
     updates,
     weighted,
 )
+from tests import steps
 from tests.cases import pick
 from tests.helpers import assert_same_bits, hard, tensor
-from tests.routes import patched
 
 _THRESHOLDS = [
     (elementwise, "BRACKETS_FROM"),
-    (softmax, "MIN_FUSED_ROW"),
     (attention, "BLOCKS_FROM"),
     (convolution, "DEPTHWISE_FROM"),
     (distances, "BLOCKS_FROM"),
@@ -62,7 +61,9 @@ def fusing(is_on):
             stack.enter_context(mock.patch.object(*patch))
         stack.enter_context(mock.patch.object(updates, "SPARSE_RATIO", 0.01 if is_on else math.inf))
         if not is_on:
-            stack.enter_context(patched((norms, "MIN_ROW", 2**62), (softmax, "FEW_ROWS", 0)))
+            stack.enter_context(mock.patch.object(softmax, "_along", steps.along))
+            stack.enter_context(mock.patch.object(normalisation, "_forward", steps.forward))
+            stack.enter_context(mock.patch.object(normalisation, "_backward", steps.backward))
             stack.enter_context(mock.patch.object(randomness, "key_for_positions", lambda: None))
             stack.enter_context(mock.patch.object(lstm_cell, "try_fused", lambda *_: None))
             stack.enter_context(mock.patch.object(losses, "_is_plain_mean", lambda *_: False))
@@ -86,11 +87,12 @@ def _activation(rng):
 
 def _softmax(rng):
     function = pick(rng, [torch.softmax, torch.log_softmax, torch.ops.aten._safe_softmax])
-    return lambda x: function(x, -1), [_sides(rng, [1, 5], [1, 2, 7, 16, 33, 1100])]
+    dim = pick(rng, [-1, -1, 0])
+    return lambda x: function(x, dim), [_sides(rng, [1, 5, 40], [1, 2, 7, 16, 33, 1100])]
 
 
 def _layer_norm(rng):
-    shape = _sides(rng, [1, 4], [2, 9], [8, 13, 70, 600])
+    shape = _sides(rng, [1, 4], [2, 9], [1, 3, 8, 13, 70, 600])
     own = shape[int(rng.integers(1, 3)) :]
     parameters = [own] * int(rng.integers(3))
 
@@ -101,17 +103,18 @@ def _layer_norm(rng):
 
 
 def _batch_norm(rng):
-    shape, lay_out = _sides(rng, [2, 7], [1, 3, 8, 21], [1, 3, 8], [1, 2, 9]), _laid_out(rng)
+    shape, lay_out = _sides(rng, [2, 7, 90], [1, 3, 8, 21], [1, 3, 8], [1, 2, 9]), _laid_out(rng)
+    is_training = rng.random() < 0.8
 
     def normalise(x, *given):
         running = [x.new_ones(shape[1]) for _ in range(2)]
-        return functional.batch_norm(lay_out(x), *running, *given, training=True), *running
+        return functional.batch_norm(lay_out(x), *running, *given, training=is_training), *running
 
     return normalise, [shape, *[shape[1:2]] * pick(rng, [0, 2, 2])]
 
 
 def _group_norm(rng):
-    shape, lay_out = _sides(rng, [1, 3], [6, 12], [3, 8], [3, 9]), _laid_out(rng)
+    shape, lay_out = _sides(rng, [1, 3], [6, 12], [1, 3, 8], [1, 3, 9]), _laid_out(rng)
     groups, parameters = pick(rng, [1, 2, 6]), [shape[1:2]] * pick(rng, [0, 2, 2])
     return lambda x, *given: functional.group_norm(lay_out(x), groups, *given), [shape, *parameters]
 
@@ -294,7 +297,7 @@ def _results(function, operands, upstream):
     return [x.masked_fill(x.isnan(), math.nan) if x.is_floating_point() else x for x in found]
 
 
-def check(rng, family, dtype, kinds):
+def check(rng, family, dtype, kinds, fused_in=contextlib.nullcontext):
     """Compare the two forms on tame data, and then on each kind."""
     function, shapes = FAMILIES[family](rng)
     cases = []
@@ -309,7 +312,7 @@ def check(rng, family, dtype, kinds):
         cases.append((function, operands, upstream))
     with fusing(False):
         wanted = [_results(*case) for case in cases]
-    with fusing(True):
+    with fusing(True), fused_in():
         for case, theirs in zip(cases, wanted, strict=True):
             for pair in zip(_results(*case), theirs, strict=True):
                 assert_same_bits(*pair)

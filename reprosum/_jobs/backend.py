@@ -5,9 +5,11 @@ from typing import Any, Protocol, TypeVar
 
 from reprosum._core.elementwise.chains import Chain, Numbers
 from reprosum._core.elementwise.formula import Formula
+from reprosum._core.elementwise.pooled import RowFormula
 from reprosum._core.encoding import Encoding
 from reprosum._core.summation.moments import Moment
 from reprosum._jobs.dtypes import Array, DType
+from reprosum._jobs.layers import Norm
 from reprosum._jobs.scatter import Scatter, TermRange
 
 # A strided view of the back end's memory: a NumPy array, or a DeviceArray.
@@ -48,6 +50,19 @@ class Backend(Protocol[A]):
     # run of `length` adjacent elements, or a matrix whose rows are.
     def run_chain(
         self, chain: Chain, arrays: Sequence[A], length: int, numbers: Numbers, /
+    ) -> None: ...
+
+    # Layers. The arrays have no gaps, and are not empty. Those of x's size lie as it does, and have
+    # its dtype. A row is a run along the last axis.
+    def map_rows(self, formula: RowFormula, x: A, y: A | None, out: A, /) -> None: ...
+    # arrays: weight, bias, result, mean, inverse deviation, running mean and running variance.
+    def normalise(
+        self, norm: Norm, x: A, arrays: tuple[A | None, ...], epsilon: float, momentum: float, /
+    ) -> None: ...
+    # given: mean, inverse deviation, weight, and the two means of norm_terms. A mean that is None
+    # is computed. outs: the gradients of x, the weight and the bias, where they are wanted.
+    def norm_gradients(
+        self, norm: Norm, grad: A, x: A, given: tuple[A | None, ...], outs: tuple[A | None, ...], /
     ) -> None: ...
 
     # Scatters of any dtype, and what the engine asks of an index to size or report one.

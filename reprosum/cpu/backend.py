@@ -18,6 +18,8 @@ from reprosum.cpu.accumulator.strategy import (
 from reprosum.cpu.chains import run_chain
 from reprosum.cpu.common.arrays import broadcast_to, empty, from_host, memory_of, to_host, zeros
 from reprosum.cpu.elementwise import evaluate
+from reprosum.cpu.layers.norms import norm_gradients, normalise
+from reprosum.cpu.layers.softmax import map_rows
 from reprosum.cpu.matmul.strategy import multiply, multiply_integers
 from reprosum.cpu.scatter.few import add_rows
 from reprosum.cpu.scatter.indices import cells_needed, first_outside, read_entry

@@ -16,6 +16,7 @@ from reprosum.cuda.accumulator.strategy import (
 from reprosum.cuda.chains import run_chain
 from reprosum.cuda.common.arrays import broadcast_to, empty, from_host, memory_of, to_host, zeros
 from reprosum.cuda.elementwise import evaluate
+from reprosum.cuda.layers import map_rows, norm_gradients, normalise
 from reprosum.cuda.matmul.strategy import multiply, multiply_integers
 from reprosum.cuda.scatter.indices import cells_needed, first_outside, read_entry
 from reprosum.cuda.scatter.strategy import count, scatter, segment, update

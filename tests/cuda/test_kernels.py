@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import gpu_code
 from reprosum.cuda.runtime import driver, jit
-from tests.cuda_kernels import CHAINS, DECLARED, FORMULAS, KERNELS
+from tests.cuda_kernels import CHAINS, DECLARED, FORMULAS, KERNELS, ROW_FORMULAS
 from tests.helpers import ROOT, run_python
 
 _VERBOSE = {"ptxas_options": "-v", "verbose": True}
@@ -17,7 +17,7 @@ FUSABLE = r"\b(mul|add|sub)\.f(32|64)\b"
 def test_every_kernel_in_the_source_is_checked_under_a_name_of_its_own():
     declared = [x.read_text().count("\n@Kernel\n") for x in (ROOT / "reprosum/cuda").rglob("*.py")]
     assert len(DECLARED) == sum(declared) > 20
-    assert len(KERNELS) == len(DECLARED) + len(FORMULAS) + len(CHAINS) + 2 * 4 * 2
+    assert len(KERNELS) == sum(map(len, [DECLARED, FORMULAS, CHAINS, ROW_FORMULAS])) + 2 * 4 * 2
 
 
 @pytest.mark.parametrize("name", KERNELS)

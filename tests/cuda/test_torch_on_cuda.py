@@ -3,6 +3,7 @@
 import json
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,10 +11,13 @@ import torch.distributed as dist
 import reprosum.torch as rt
 from reprosum._core.elementwise.chains import CHAINS
 from reprosum.cuda import chains
+from reprosum.cuda.runtime import driver
 from reprosum.torch._collectives import require_agreement
+from tests import fusions
+from tests.backends import TIGHT, forced
 from tests.fusions import fusing
 from tests.gpu_emulator import emulated_gpu
-from tests.helpers import assert_same_bits, run_python
+from tests.helpers import KINDS, assert_same_bits, run_python
 
 
 def test_a_training_step_on_fake_cuda_tensors_reaches_no_op_of_its_own():
@@ -114,3 +118,22 @@ def test_adam_and_an_lstm_cell_are_one_kernel_each(dtype):
     with emulated_gpu(seed=1) as gpu, gpu.tensors(), watched as kernel_of:
         assert trained() == wanted
     assert {call.args[0] for call in kernel_of.call_args_list} == set(CHAINS)
+
+
+@pytest.mark.parametrize("family", ["softmax", "layer_norm", "batch_norm", "group_norm"])
+def test_a_layers_kernels_give_the_bits_of_the_separate_steps(family):
+    for seed, dtype in enumerate(["f4", "f8", "f4", "f2", "f4", "f8"]):
+        rng, settings = np.random.default_rng(seed), TIGHT if seed % 3 else {}
+        with emulated_gpu(seed, multiprocessors=2) as gpu, forced(settings):
+            fusions.check(rng, family, dtype, list(KINDS)[seed::3], gpu.tensors)
+            assert any(name.startswith("layers.") for name in driver.context_of(0).functions)
+
+
+@pytest.mark.parametrize(
+    "layer", [torch.nn.Softmax(1), torch.nn.LayerNorm(9), torch.nn.BatchNorm1d(9)]
+)
+def test_a_layers_forward_pass_is_one_launch(layer):
+    x = torch.randn(5, 9)
+    with emulated_gpu() as gpu, gpu.tensors(), rt.reproducible():
+        layer(x)
+        assert gpu.counts["launches"] == 1

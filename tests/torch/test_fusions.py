@@ -27,9 +27,10 @@ from tests.helpers import KINDS, assert_same_bits, hard
 # What each family calls only when it is fused. It gives something true if it did the work.
 _WITNESSES = {
     "activation": (elementwise, "bracketed", lambda kernel: kernel is not None),
-    "softmax": (softmax, "softmax", bool),
-    "layer_norm": (normalisation, "_fused", bool),
-    **dict.fromkeys(("batch_norm", "group_norm"), (normalisation, "_fused_gradients", bool)),
+    "softmax": (softmax, "kernel_of", lambda kernel: kernel is not None),
+    **dict.fromkeys(
+        ("layer_norm", "batch_norm", "group_norm"), (normalisation, "_run_backward", bool)
+    ),
     "dropout": (dropout, "drop", lambda out: out is None),
     "lstm": (lstm_cell, "try_fused", bool),
     "nll_loss": (losses, "_is_plain_mean", bool),
@@ -43,7 +44,15 @@ _WITNESSES = {
     "ranking": (ranking, "_best_places", torch.is_tensor),
     "updates": (updates, "_suits", bool),
 }
-_SEEDS = {"attention": 60, "cdist": 30, "depthwise": 40, "updates": 40, "ranking": 30}
+_SEEDS = {
+    "batch_norm": 30,
+    "group_norm": 30,
+    "attention": 60,
+    "cdist": 30,
+    "depthwise": 40,
+    "updates": 40,
+    "ranking": 30,
+}
 _OTHER_DTYPES = [pytest.param(x, marks=pytest.mark.slow) for x in (oracle.BFLOAT16, "f2", "f8")]
 
 

@@ -9,19 +9,20 @@ import torch
 from torch import Tensor
 
 from reprosum._core.elementwise.formula import Formula
+from reprosum._core.elementwise.pooled import RowFormula
 from reprosum._libraries.torch import compat
 from reprosum._libraries.torch.cuda_tensors import TorchGpu
 from reprosum.cuda.runtime import plans, recording
 
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty"}
 _ALIASES = {"set_", "_unsafe_view"}
-_IMMUTABLE = int, float, str, torch.dtype, Formula, FunctionType, type(None)
+_IMMUTABLE = int, float, str, torch.dtype, Formula, RowFormula, FunctionType, type(None)
 
 
 def _is_immutable(option: Any) -> bool:
-    if isinstance(option, tuple):
-        return all(map(_is_immutable, option))
-    return isinstance(option, _IMMUTABLE)
+    if isinstance(option, _IMMUTABLE):
+        return True
+    return isinstance(option, tuple) and all(map(_is_immutable, option))
 
 
 def _extent(x: Tensor) -> int:

@@ -6,21 +6,21 @@ are taken likewise.
 
 from typing import Any, NamedTuple
 
-from reprosum._core.elementwise import layers
+from reprosum._core.elementwise import pooled
+from reprosum._core.formats import NOT_A_NUMBER
 from reprosum._core.machine import portable
-from reprosum._core.summation import estimate
+from reprosum._core.summation import estimate, wide
+from reprosum._jobs.layers import Sharing
 from reprosum.cpu.common.layout import Result, Source
 from reprosum.cpu.layers import lanes
 from reprosum.cpu.runtime.elements import as_encoded, format_of, item_size, read_some, write_bits
-from reprosum.cpu.runtime.jit import kernel
-from reprosum.cpu.runtime.primitives import Floats, as_floats, skip, stack_words
+from reprosum.cpu.runtime.jit import find, kernel
+from reprosum.cpu.runtime.primitives import Floats, Words, as_floats, skip, stack_words
 from reprosum.cpu.runtime.teams import part_of
-from reprosum.cpu.runtime.vectors import LANES, broadcast, load, store
+from reprosum.cpu.runtime.vectors import LANES, broadcast, lane_of, load, store
 from reprosum.cpu.runtime.words import invoke
 
 _BLOCK = 512
-
-_normalise, _normalise_slope = layers.normalise.function, layers.normalise_slope.function
 
 
 class Values(NamedTuple):
@@ -67,13 +67,12 @@ def _start_of(rows: Rows, row: int) -> tuple[int, float, float, float]:
 
 
 @portable
-def _scaled_and_unit(rows: Rows, start: Any, column: int) -> tuple[Any, Any]:
-    """Beyond the row's end the first is zero, and the second is finite if the row's are."""
+def _operands(rows: Rows, start: Any, column: int) -> tuple[Any, Any, Any, Any, Any]:
+    """Beyond the row's end the gradient is zero, and the rest is finite if the row's is."""
     (first, mean, inverse, weight), count = start, rows.length - column
     grad, x = read_some(rows.grad, first + column, count), read_some(rows.x, first + column, count)
     means, inverses = _at(rows.mean, mean, column, count), _at(rows.inverse, inverse, column, count)
-    unit = _normalise(x, means, inverses, broadcast(1.0), broadcast(0.0))
-    return grad * _at(rows.weight, weight, column, count), unit
+    return grad, x, means, inverses, _at(rows.weight, weight, column, count)
 
 
 @portable
@@ -87,7 +86,7 @@ def _absorb_at(place: Floats, pitch: int, terms: Any) -> None:
 
 @kernel("source")
 def add_slopes(rows: Rows, by_column: bool, planes: Planes, pieces: int, piece: int, _: int) -> int:
-    """Estimate the sums of grad * weight, and of that times the normalised input.
+    """Estimate the two sums of norm_terms.
 
     By column, each piece of the rows has planes of its own.
     """
@@ -99,16 +98,16 @@ def add_slopes(rows: Rows, by_column: bool, planes: Planes, pieces: int, piece: 
         own = _start_of(rows, row)
         plain = along = lanes.no_sums()
         for column in range(0, rows.length, LANES):
-            scaled, unit = _scaled_and_unit(rows, own, column)
+            first, second = pooled.norm_terms(*_operands(rows, own, column))
             if by_column:
-                _absorb_at(skip(out, column), pitch, scaled)
-                _absorb_at(skip(out, 3 * pitch + column), pitch, scaled * unit)
+                _absorb_at(skip(out, column), pitch, first)
+                _absorb_at(skip(out, 3 * pitch + column), pitch, second)
             else:
-                plain, along = lanes.absorb(plain, scaled), lanes.absorb(along, scaled * unit)
+                plain, along = lanes.absorb(plain, first), lanes.absorb(along, second)
         if not by_column:
             at = skip(out, row)
-            at[0], at[pitch], at[2 * pitch] = lanes.merged(plain)
-            at[3 * pitch], at[4 * pitch], at[5 * pitch] = lanes.merged(along)
+            at[0], at[pitch], at[2 * pitch] = lanes.merged(plain, rows.length)
+            at[3 * pitch], at[4 * pitch], at[5 * pitch] = lanes.merged(along, rows.length)
     return 0
 
 
@@ -120,12 +119,44 @@ class Parts(NamedTuple):
     run: int
 
 
+class Sums(NamedTuple):
+    """One of the two sums of norm_terms, for each value of a sharing."""
+
+    rows: Rows
+    code: int  # of the rows
+    sharing: Sharing
+    is_second: bool
+    divisor: int
+
+
+@kernel("source")
+def take_exactly(sums: Sums, number: int, state: Words) -> int:
+    rows, (repeats, period) = sums.rows, sums.sharing
+    wide.clear(state)
+    for position in range(rows.height * rows.length // period):
+        at = (position // repeats * period + number) * repeats + position % repeats
+        operands = _operands(rows, _start_of(rows, at // rows.length), at % rows.length)
+        first, second = pooled.norm_terms(*operands)
+        lanes.add_exactly(state, lane_of(second if sums.is_second else first, 0), position)
+        if state[wide.FLAGS] == NOT_A_NUMBER:
+            break
+    return 0
+
+
+@kernel("result")
+def round_exactly(sums: Sums, number: int, out: Result) -> int:
+    state = stack_words(wide.WORDS)
+    invoke(find(take_exactly, sums.code, 0), (sums, number, state))
+    write_bits(out, number * item_size(out), wide.result(state, sums.divisor, format_of(out)))
+    return 0
+
+
 @kernel("result")
 def finish_sums(
-    planes: Planes, parts: Parts, divisor: float, out: Result, start: int, stop: int
+    sums: Sums, planes: Planes, parts: Parts, out: Result, code: int, start: int, stop: int
 ) -> int:
-    """Round the first of the planes' sums, divided. Return how many are open."""
-    left_open, pitch = 0, planes.pitch
+    """Round the first of the planes' sums, divided. code is that of out."""
+    pitch = planes.pitch
     for number in range(start, stop):
         high = low = slack = 0.0
         for layer in range(parts.layers):
@@ -134,11 +165,12 @@ def finish_sums(
                 high, low, slack = estimate.merge(
                     high, low, slack, (at[0], at[pitch], at[2 * pitch])
                 )
-        high, low, slack = estimate.divide(high, low, slack, divisor)
+        high, low, slack = estimate.divide(high, low, slack, float(sums.divisor))
         bits, proved = estimate.settle_closely(high, low, slack, format_of(out))
         write_bits(out, number * item_size(out), bits)
-        left_open += not proved
-    return left_open
+        if not proved:
+            invoke(find(round_exactly, code, 0), (sums, number, out))
+    return 0
 
 
 @kernel("source")
@@ -150,10 +182,9 @@ def write_slopes(
     for row in range(start, stop):
         own, of_plain, of_along = _start_of(rows, row), _of_row(plain, row), _of_row(along, row)
         for column in range(0, rows.length, LANES):
-            (scaled, unit), count = _scaled_and_unit(rows, own, column), rows.length - column
-            mean, tilt = _at(plain, of_plain, column, count), _at(along, of_along, column, count)
-            inverse = _at(rows.inverse, own[2], column, count)
-            store(block, filled, _normalise_slope(scaled, unit, mean, tilt, inverse))
+            operands, count = _operands(rows, own, column), rows.length - column
+            means = _at(plain, of_plain, column, count), _at(along, of_along, column, count)
+            store(block, filled, pooled.norm_slope(*operands, means, broadcast(0.0)))
             filled += min(count, LANES)
             if filled >= _BLOCK:
                 invoke(storer, (out, written, filled, block))
@@ -171,7 +202,7 @@ def write_normalised(
         (first, mean, inverse, weight), bias = _start_of(rows, row), _of_row(biases, row)
         for column in range(0, rows.length, LANES):
             count = rows.length - column
-            found = _normalise(
+            found = pooled.normalised(
                 read_some(rows.x, first + column, count),
                 _at(rows.mean, mean, column, count),
                 _at(rows.inverse, inverse, column, count),

@@ -1,14 +1,16 @@
-"""softmax and log_softmax of adjacent elements, and softmax's gradient, a row at a time."""
+"""softmax, its relatives and their gradients, along rows of adjacent elements."""
 
+import functools
 import math
 from typing import NamedTuple
 
-from reprosum._core.elementwise import arithmetic, layers
+from reprosum._core.elementwise import layers
 from reprosum._core.elementwise.brackets import SOFTMAX_TOLERANCE, rough_exp
 from reprosum._core.elementwise.elementary import log
+from reprosum._core.elementwise.pooled import LOG_SOFTMAX, RowFormula
 from reprosum._core.formats import FLOAT64, is_finite, round_float
 from reprosum._core.machine import bits_float, portable
-from reprosum._core.summation import estimate
+from reprosum._core.summation import estimate, wide
 from reprosum._jobs.dtypes import Array, encoding_of
 from reprosum.cpu.common.layout import Result
 from reprosum.cpu.layers import lanes
@@ -18,12 +20,11 @@ from reprosum.cpu.runtime.elements import (
     item_size,
     read,
     read_lanes,
-    read_some,
     write_bits,
     write_rounded,
 )
-from reprosum.cpu.runtime.jit import kernel
-from reprosum.cpu.runtime.primitives import Floats, as_floats, skip
+from reprosum.cpu.runtime.jit import Kernel, find, kernel
+from reprosum.cpu.runtime.primitives import Floats, as_floats, is_given, skip, stack_words
 from reprosum.cpu.runtime.room import Room, scratch
 from reprosum.cpu.runtime.vectors import LANES, add_lanes, broadcast, greater, lane_of, load, store
 from reprosum.cpu.runtime.words import invoke
@@ -31,137 +32,156 @@ from reprosum.cpu.runtime.words import invoke
 TOLERANCE = SOFTMAX_TOLERANCE
 _BLOCK = 64 * LANES
 
-_exp_of_difference, _less_both = layers.exp_of_difference.function, layers.less_both.function
-_scaled_difference = arithmetic.scaled_difference.function
+_less_both = layers.less_both.function
 
 
-class Form(NamedTuple):
-    is_log: bool
-    masked: float  # what a row of -inf gives
-    tolerance: float
+class Arrays(NamedTuple):
+    x: Result
+    y: Result
+    out: Result
+    length: int
 
 
 @portable
 def _peak(x: Result, length: int) -> float:
     """Return the greatest element that is not NaN."""
-    size, peak = item_size(x), -math.inf
+    size, peak, paired = item_size(x), -math.inf, length & -2 * LANES
     even = odd = broadcast(peak)
-    for i in range(0, length & -2 * LANES, 2 * LANES):
+    for i in range(0, paired, 2 * LANES):
         even = greater(read_lanes(x, i * size), even)
         odd = greater(read_lanes(x, (i + LANES) * size), odd)
-    for i in range(LANES):
+    for i in range(LANES if paired else 0):
         peak = max(peak, lane_of(greater(even, odd), i))
-    for i in range(length & -2 * LANES, length):
+    for i in range(paired, length):
         peak = read(x, i * size) if read(x, i * size) > peak else peak
     return peak
 
 
+@kernel()
+def _add_exactly(terms: Floats, count: int) -> int:
+    """Leave the sum after the terms."""
+    state = stack_words(wide.WORDS)
+    wide.clear(state)
+    for i in range(count):
+        lanes.add_exactly(state, terms[i], i)
+    terms[count] = bits_float(wide.result(state, 1, FLOAT64))
+    return 0
+
+
 @portable
-def _settled(sums: lanes.Sums) -> tuple[float, bool]:
-    high, low, slack = lanes.merged(sums)
-    bits, proved = estimate.settle(high, low, slack, FLOAT64)
-    return bits_float(bits), proved
-
-
-@kernel("result")
-def precise_row(
-    x: Result, out: Result, length: int, peak: float, is_log: bool, terms: Floats
-) -> int:
-    """Take the recipe's own steps. Return 1 if the sum is open."""
-    size, sums = item_size(x), lanes.no_sums()
-    store(terms, length, broadcast(0.0))
-    for i in range(length):
-        terms[i] = _exp_of_difference(read(x, i * size), peak)
-    for i in range(0, length, LANES):
+def _total(terms: Floats, count: int) -> float:
+    """Return the exact sum, rounded once. A vector's room follows the terms."""
+    sums = lanes.no_sums()
+    store(terms, count, broadcast(0.0))
+    for i in range(0, count, LANES):
         sums = lanes.absorb(sums, load(terms, i))
-    total, proved = _settled(sums)
-    if is_log:
-        logarithm = log(total)[0]
-        for i in range(length):
-            write_rounded(out, i * size, _less_both(read(x, i * size), peak, logarithm))
-    else:
-        for i in range(length):
-            write_rounded(out, i * size, _scaled_difference(terms[i], 0.0, 1.0, total))
-    return 0 if proved else 1
+    high, low, slack = lanes.merged(sums, count)
+    bits, proved = estimate.settle(high, low, slack, FLOAT64)
+    if proved:
+        return bits_float(bits)
+    invoke(find(_add_exactly, 0, 0), (terms, count))
+    return terms[count]  # type: ignore[no-any-return]
+
+
+@functools.cache
+def kernel_of(formula: RowFormula) -> Kernel:
+    _, has_second, term, prepare, finish, bracket = formula
+    has_bracket = bracket is not None
+    bracket = bracket or portable(lambda operands: (0.0, 0.0))
+
+    def run(room: Room, arrays: Arrays, terms: Floats, start: int, stop: int) -> int:
+        """terms is scratch for one row, if the caller has some."""
+        length, size, fmt = arrays.length, item_size(arrays.x), format_of(arrays.x)
+        terms = terms if is_given(terms) else as_floats(scratch(room, length + LANES))
+        for first in range(start * length * size, stop * length * size, length * size):
+            x, y, out = skip(arrays.x, first), skip(arrays.y, first), skip(arrays.out, first)
+            peak = 0.0 if has_second else _peak(x, length)
+            for i in range(length):
+                terms[i] = term(read(x, i * size), read(y, i * size) if has_second else peak)
+            shared, doubts = prepare(_total(terms, length)), int(not has_bracket or size == 8)
+            for i in range(0 if doubts else length):
+                one, other = bracket((read(x, i * size), read(y, i * size), shared, 0.0, 0.0, 0.0))
+                bits = round_float(one, fmt)
+                doubts |= (bits != round_float(other, fmt)) | (one != one) | (other != other)
+                write_bits(out, i * size, bits)
+            for i in range(length if doubts else 0):
+                other = read(y, i * size) if has_second else peak
+                write_rounded(out, i * size, finish(read(x, i * size), other, shared, terms[i]))
+        return 0
+
+    run.__name__ = f"rows_{formula.name}"
+    return kernel("result")(run)
 
 
 @portable
-def _rough_total(x: Result, length: int, peak: float, terms: Floats) -> float:
+def _rough_total(terms: Floats, length: int) -> float:
     high = low = 0.0
-    store(terms, length, broadcast(0.0))
-    for i in range(length):
-        terms[i] = rough_exp(read(x, i * item_size(x)) - peak)
-    for start in range(0, length, _BLOCK):
+    whole = length & -LANES
+    for start in range(0, whole, _BLOCK):
         block = broadcast(0.0)
-        for i in range(start, min(start + _BLOCK, length), LANES):
+        for i in range(start, min(start + _BLOCK, whole), LANES):
             block += load(terms, i)
         high, error = estimate.two_sum(high, add_lanes(block))
         low += error
-    return high + low
+    rest = 0.0
+    for i in range(whole, length):
+        rest += terms[i]
+    return high + (low + rest)
+
+
+@portable
+def _write_if_sure(
+    x: Result, out: Result, length: int, peak: float, terms: Floats, is_log: bool, tolerance: float
+) -> bool:
+    """Write a row's results from rough terms, and say whether the recipe must give the same."""
+    size, fmt, total, differences = item_size(x), format_of(x), _rough_total(terms, length), 0
+    if is_log:
+        logarithm = log(total)[0]
+        below, above = logarithm - tolerance, logarithm + tolerance
+        for i in range(length):
+            bits = round_float(_less_both(read(x, i * size), peak, below), fmt)
+            differences |= bits ^ round_float(_less_both(read(x, i * size), peak, above), fmt)
+            write_bits(out, i * size, bits)
+    else:
+        below, above = (1 - tolerance) / total, (1 + tolerance) / total
+        for i in range(length):
+            bits = round_float(terms[i] * below, fmt)
+            differences |= bits ^ round_float(terms[i] * above, fmt)
+            write_bits(out, i * size, bits)
+    return is_finite(total) and not differences
 
 
 @kernel("result")
-def softmax_rows(
-    room: Room, x: Result, out: Result, length: int, form: Form, precise: int, start: int, stop: int
+def bracket_rows(
+    room: Room, arrays: Arrays, is_log: bool, tolerance: float, precise: int, start: int, stop: int
 ) -> int:
-    """precise is the address of precise_row. Return how many rows are open."""
-    size, fmt, left_open = item_size(x), format_of(x), 0
-    terms = as_floats(scratch(room, length + LANES))
-    for row in range(start, stop):
-        own, results = skip(x, row * length * size), skip(out, row * length * size)
-        peak = _peak(own, length)
-        total, differences = _rough_total(own, length, peak, terms), 0
-        if not is_finite(total):
-            value = form.masked
+    """Try a softmax with rough exponentials. A row in doubt goes to the kernel at `precise`."""
+    length, size = arrays.length, item_size(arrays.x)
+    together = max(_BLOCK // length, 1)  # short rows share their vectors of exponentials
+    terms, peaks = as_floats(scratch(room, together * length)), as_floats(stack_words(_BLOCK))
+    spare = as_floats(scratch(room, length + LANES))
+    for first in range(start, stop, together):
+        count = min(together, stop - first)
+        for row in range(count):
+            x, own = skip(arrays.x, (first + row) * length * size), skip(terms, row * length)
+            peak = peaks[row] = _peak(x, length)
             for i in range(length):
-                value = value if read(own, i * size) == -math.inf else math.nan
-            for i in range(length):
-                write_rounded(results, i * size, value)
-        elif form.is_log:
-            logarithm = log(total)[0]
-            below, above = logarithm - form.tolerance, logarithm + form.tolerance
-            for i in range(length):
-                bits = round_float(_less_both(read(own, i * size), peak, below), fmt)
-                differences |= bits ^ round_float(_less_both(read(own, i * size), peak, above), fmt)
-                write_bits(results, i * size, bits)
-        else:
-            below, above = (1 - form.tolerance) / total, (1 + form.tolerance) / total
-            for i in range(length):
-                bits = round_float(terms[i] * below, fmt)
-                differences |= bits ^ round_float(terms[i] * above, fmt)
-                write_bits(results, i * size, bits)
-        if differences:
-            left_open += invoke(precise, (own, results, length, peak, form.is_log, terms))
-    return left_open
+                own[i] = read(x, i * size) - peak
+        for i in range(count * length):
+            terms[i] = rough_exp(terms[i])
+        for row in range(first, first + count):
+            x, out = skip(arrays.x, row * length * size), skip(arrays.out, row * length * size)
+            own = skip(terms, (row - first) * length)
+            if not _write_if_sure(x, out, length, peaks[row - first], own, is_log, tolerance):
+                invoke(precise, (room, arrays, spare, row, row + 1))
+    return 0
 
 
-@kernel("result")
-def softmax_slopes(
-    grad: Result, shares: Result, out: Result, length: int, start: int, stop: int
-) -> int:
-    """Return how many rows are open."""
-    size, left_open = item_size(out), 0
-    for first in range(start * length, stop * length, length):
-        sums = lanes.no_sums()
-        for i in range(first, first + length, LANES):
-            rest = first + length - i
-            sums = lanes.absorb(sums, read_some(grad, i, rest) * read_some(shares, i, rest))
-        mean, proved = _settled(sums)
-        left_open += not proved
-        for i in range(first, first + length):
-            slope = _scaled_difference(read(grad, i * size), mean, read(shares, i * size), 1.0)
-            write_rounded(out, i * size, slope)
-    return left_open
-
-
-def softmax(x: Array, out: Array, is_log: bool, masked: float) -> bool:
-    """Both are contiguous, and of one dtype narrower than float64. Say whether it could."""
-    encoding, length, form = encoding_of(x.dtype), x.shape[-1], (is_log, masked, TOLERANCE)
-    given = x, out, length, form, precise_row[encoding].address
-    return not teams.run_over(softmax_rows[encoding], given, x.size // length, x.size)
-
-
-def slopes(grad: Array, shares: Array, out: Array) -> bool:
-    """The arrays are as for softmax. Say whether it could."""
-    compiled, length = softmax_slopes[encoding_of(out.dtype)], out.shape[-1]
-    return not teams.run_over(compiled, (grad, shares, out, length), out.size // length, out.size)
+def map_rows(formula: RowFormula, x: Array, y: Array | None, out: Array) -> None:
+    encoding, length = encoding_of(x.dtype), x.shape[-1]
+    arrays, compiled = (x, y, out, length), kernel_of(formula)[encoding]
+    given: tuple[object, ...] = arrays, None
+    if y is None and x.itemsize < 8:
+        given = arrays, formula is LOG_SOFTMAX, TOLERANCE, compiled.address
+        compiled = bracket_rows[encoding]
+    teams.run_over(compiled, given, x.size // length, x.size)

@@ -45,9 +45,9 @@ if hasattr(os, "register_at_fork"):
 
 @functools.cache
 def _build_key() -> str:
-    """Identify all that a cached kernel depends on; Numba itself watches one source file."""
+    """Identify what a cached kernel depends on, besides our source."""
     cpu = os.environ.get("NUMBA_CPU_NAME") or llvmlite.binding.get_host_cpu_name()
-    return f"{source_digest('cpu').hex()} {cpu} {numba.__version__}"
+    return f"{cpu} {numba.__version__}"
 
 
 def file_name(function: Callable[..., int], variant: Any) -> str:
@@ -56,7 +56,8 @@ def file_name(function: Callable[..., int], variant: Any) -> str:
     When two processes add variants to one file at once, Numba can file one's code under the other's
     signature.
     """
-    identity = f"{_build_key()} {function.__module__} {variant}"
+    source = source_digest(function, f"{__package__}.jit")  # Numba itself watches only one file
+    identity = f"{_build_key()} {source.hex()} {function.__module__} {variant}"
     return f"{function.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
 
 

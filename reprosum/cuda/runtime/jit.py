@@ -46,7 +46,7 @@ _SCALARS: dict[Any, tuple[Any, str]] = {
 
 @functools.cache
 def _build_key() -> bytes:
-    return source_digest("cuda") + f"{numba_cuda.__version__} {nvjitlink.version()}".encode()
+    return f"{numba_cuda.__version__} {nvjitlink.version()}".encode()
 
 
 def cache_folders() -> list[Path]:
@@ -164,7 +164,8 @@ class Kernel:
     def ptx(self, capability: Capability) -> bytes:
         capability = min(capability, PTX_CAPABILITY)
         file = "{}.compute_{}{}.ptx".format(self.name, *capability)
-        return cached(file, _build_key(), lambda: self.compile(capability))
+        key = _build_key() + source_digest(self.function, __name__)
+        return cached(file, key, lambda: self.compile(capability))
 
     def loaded_in(self, context: Context) -> Any:
         if self.name not in context.functions:

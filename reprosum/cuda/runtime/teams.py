@@ -73,6 +73,11 @@ def team_max(value: int, distance: int) -> int:
 
 
 @_butterfly
+def team_greatest(value: float, distance: int) -> float:
+    return max(value, exchange_float(value, distance))
+
+
+@_butterfly
 def team_float_sum(value: float, distance: int) -> float:
     return value + exchange_float(value, distance)
 

@@ -76,7 +76,7 @@ def absorb_batch(value: Estimate, batch: Batch, precision: int) -> Estimate:
 
 
 @portable
-def _absorb_product(value: Estimate, x: float, y: float) -> Estimate:
+def absorb_product(value: Estimate, x: float, y: float) -> Estimate:
     rounded = product(x, y)
     lost = estimate.underflow_loss(x, y, rounded)
     return estimate.merge(*value, (rounded, fma(x, y, -rounded), lost))
@@ -97,7 +97,7 @@ def _estimate_batches(terms: Terms, source: int, factor: int, task: Task) -> tup
         position += BATCH * task.step
         if factor and precision > 53:
             for i in range(BATCH):
-                value = _absorb_product(value, batch[i], others[i])
+                value = absorb_product(value, batch[i], others[i])
             continue
         if factor:
             for i in range(BATCH):
@@ -130,7 +130,7 @@ def _estimate(terms: Terms, where: Where, task: Task, factor: int) -> Estimate:
             value = estimate.merge(*value, elements.read_estimate(address))
         elif factor:
             y = read(factor + at(terms.factor_along, along), terms.factor.code)
-            value = _absorb_product(value, read(address, code), y)
+            value = absorb_product(value, read(address, code), y)
         else:
             value = estimate.absorb(*value, apply_nan_rule(terms, address, read(address, code)))
     return value

@@ -84,7 +84,7 @@ class Work(NamedTuple):
         return [self.at(tile) for tile in tiles_within(self.out.shape, outputs)]
 
 
-def _pieces(gpu: Gpu, outputs: int, terms: int, team: int) -> int:
+def count_pieces(gpu: Gpu, outputs: int, terms: int, team: int) -> int:
     return max(min(gpu.capacity // (outputs * team), terms // (team * MIN_RUN)), 1)
 
 
@@ -94,13 +94,13 @@ def _share(gpu: Gpu, terms: Terms, target: Target) -> Share:
     if abs(terms.source_along.first) <= (abs(terms.source.first) or math.inf):
         is_long = count >= THREADS * (1 if outputs * THREADS <= gpu.capacity else MIN_RUN)
         team = THREADS if is_long else power_of_two_within(count // estimates.BATCH, WARP)
-    return Share(0, outputs, _pieces(gpu, outputs, count, team), team, 1, 0)
+    return Share(0, outputs, count_pieces(gpu, outputs, count, team), team, 1, 0)
 
 
 def share_open(gpu: Gpu, outputs: int, terms: int, team: int, can_cut: bool = True) -> Share:
     """Share out the outputs that may be open. team is 1 or WARP, and grows for long sums."""
     team = THREADS if terms >= THREADS * WARP else WARP if terms >= THREADS else team
-    pieces = _pieces(gpu, outputs, terms, team) if can_cut and team == THREADS else 1
+    pieces = count_pieces(gpu, outputs, terms, team) if can_cut and team == THREADS else 1
     return Share(0, outputs, pieces, team, max(min(outputs * team // gpu.capacity, team), 1), 0)
 
 

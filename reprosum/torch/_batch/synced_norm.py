@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reprosum._core.elementwise import arithmetic, layers
 from reprosum._engine import rationals
 from reprosum._engine.rationals import Exact
 from reprosum._libraries.torch.tensors import NUMPY_DTYPES, from_host
@@ -12,7 +13,7 @@ from reprosum.torch._batch import bins
 from reprosum.torch._batch.plain import plain
 from reprosum.torch._batch.ranks import Ranks
 from reprosum.torch._ops import normalisation
-from reprosum.torch._ops.common import WIDE, formatted_like
+from reprosum.torch._ops.common import WIDE, apply, formatted_like, rounded
 
 
 def _means(ranks: Ranks, topic: str, *terms: tuple[Tensor, Any]) -> tuple[int, list[list[Exact]]]:
@@ -42,12 +43,13 @@ class AcrossRanks(torch.autograd.Function):
             count, (means, squares) = _means(ranks, "a batch norm", (x, None), (x, x))
             variances = [b - a * a for a, b in zip(means, squares, strict=True)]
             moments = _rounded(means, x), _rounded(variances, x)
-            out, _, inverse, *updated = normalisation.by_given_moments(
-                x, moments, count, weight, bias, *running, momentum, epsilon
-            )
-            for each, new in zip(running, updated, strict=True):
-                if each is not None:
-                    each.data.copy_(new)  # as in torch, its version stays
+            normalisation.check_parameters(x, x.shape[1], weight, bias, *running)
+            out, inverse = normalisation.by_given_moments(x, weight, bias, *moments, epsilon)
+            inverse = rounded(inverse, normalisation.saved_dtype(x)).view(-1)
+            unbiased = apply(arithmetic.scaled_difference, moments[1], 0, count, count - 1)
+            for each, new in zip(running, (moments[0], unbiased), strict=True):
+                if each is not None:  # as in torch, its version stays
+                    each.data.copy_(apply(arithmetic.lerp, each, new.view(-1), momentum))
             results = formatted_like(out, x), moments[0].view(-1), inverse
         ctx.ranks, ctx.mean, ctx.inverse = ranks, moments[0], inverse.view(moments[0].shape)
         ctx.save_for_backward(x, weight)
@@ -60,13 +62,14 @@ class AcrossRanks(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise NotImplementedError("batch norm across ranks has no second derivative")
 
-        def average(*terms: Tensor) -> list[Tensor]:
-            found = _means(ctx.ranks, "the gradient of a batch norm", *((y, None) for y in terms))
-            return [_rounded(means, x) for means in found[1]]
-
+        wanted, means = ctx.needs_input_grad[1:4], list[Tensor | None]([None, None])
         with plain():
-            shape = normalisation.by_channel(x)[1]
-            to_x, *others = normalisation.gradients_about(
-                grad, x, (ctx.mean, ctx.inverse), weight, shape, ctx.needs_input_grad[1:4], average
-            )
-            return None, None if to_x is None else formatted_like(to_x, x), *others, *[None] * 5
+            if wanted[0]:
+                unit = apply(layers.normalise, x, ctx.mean, ctx.inverse, 1, 0, dtype=WIDE)
+                scale = 1 if weight is None else weight.reshape(ctx.mean.shape)
+                scaled = apply(arithmetic.times, grad, scale, 1, dtype=WIDE)
+                terms = (scaled, None), (scaled * unit, None)
+                found = _means(ctx.ranks, "the gradient of a batch norm", *terms)[1]
+                means = [_rounded(each, x) for each in found]
+            given = ctx.mean, ctx.inverse, weight, *means
+            return None, *normalisation.batch_gradients(grad, x, wanted, *given), *[None] * 5

@@ -146,6 +146,21 @@ def common_dtype(*tensors: Tensor) -> torch.dtype:
     return dtype
 
 
+def require_dense_floats(x: Tensor, *others: Tensor | None) -> None:
+    """Check tensors that go straight to a kernel. They must be on one device."""
+    for each in x, *others:
+        if each is None:
+            continue
+        if each.layout is not torch.strided or each.is_nested or each.dtype not in FLOATS:
+            require(is_inexact(each.dtype))
+            raise Unsupported(
+                "for complex numbers"
+                if each.is_complex()
+                else f"for {each.dtype} in layout {each.layout}"
+            )
+        require((each.is_cpu and x.is_cpu) or each.device == x.device)
+
+
 def require_alike(*tensors: Tensor | None) -> None:
     require(len({(x.dtype, x.device) for x in tensors if x is not None}) == 1)
 

@@ -1,213 +1,134 @@
 """Layer, batch and group norm: exact means and variances in float64, and one formula."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from reprosum._core.elementwise import arithmetic, layers
+from reprosum._core.elementwise import layers
+from reprosum._engine.backends import backend_of
 from reprosum._jobs.kinds import Reduce
-from reprosum._libraries.torch import reductions, statistics
-from reprosum._libraries.torch.tensors import NUMPY_DTYPES, plain_view, view_of
-from reprosum.cpu.layers import norms
+from reprosum._jobs.layers import Norm, Sharing
+from reprosum._libraries.torch import reductions
+from reprosum._libraries.torch.tensors import view_of
 from reprosum.torch._ops.common import (
-    FLOATS,
     HALVES,
     WIDE,
     apply,
     formatted_like,
     in_one_plan,
-    rounded,
-    total,
+    require_dense_floats,
 )
-from reprosum.torch._ops.table import Unsupported, composite, recipe, require
+from reprosum.torch._ops.table import composite, recipe, require
 
 Maybe = Tensor | None
 Sizes = tuple[int, ...]
 
-_NOT_RUNNING = None, None, 0.0
-
-
-def _shape_of_statistics(x: Tensor, axes: Sizes) -> list[int]:
-    shape = list(x.shape)
-    for axis in axes:
-        shape[axis] = 1
-    return shape
-
 
 def mean_of(x: Tensor, axes: Sizes) -> Tensor:
     mean = reductions.reduce(x, None, axes, WIDE, Reduce.MEAN, 0)
-    return mean.view(_shape_of_statistics(x, axes))
+    return mean.view([1 if axis in axes else size for axis, size in enumerate(x.shape)])
 
 
-def _moments(x: Tensor, axes: Sizes) -> tuple[Tensor, Tensor]:
-    mean = mean_of(x, axes)
-    return mean, statistics.moment(x, axes, WIDE, Reduce.VARIANCE, 0.0).view(mean.shape)
+def saved_dtype(x: Tensor) -> torch.dtype:
+    """Return the dtype of the statistics kept for backward: at least float32, as on CUDA."""
+    return torch.float32 if x.dtype in HALVES else x.dtype
 
 
-def _shaped(parameter: Maybe, shape: Sizes, default: float) -> Any:
-    if parameter is not None and parameter.layout is not torch.strided:
-        raise Unsupported("for sparse tensors")
-    require(parameter is None or parameter.numel() == math.prod(shape))
-    return default if parameter is None else parameter.reshape(shape)
+def check_parameters(x: Tensor, count: int, weight: Maybe, bias: Maybe, *others: Maybe) -> None:
+    """Check a norm's tensors. All but x have `count` elements."""
+    require_dense_floats(x, weight, bias, *others)
+    for each in weight, bias:
+        require(each is None or (each.numel() == count and each.dtype in (x.dtype, saved_dtype(x))))
+    for each in others:
+        require(each is None or each.numel() == count)
 
 
-def _normalise(
-    x: Tensor, mean: Tensor, variance: Tensor, epsilon: float, shape: Sizes, *parameters: Maybe
+def _dense(*tensors: Maybe) -> list[Any]:
+    return [x if x is None else x.resolve_neg().contiguous() for x in tensors]
+
+
+def _views(*tensors: Maybe) -> tuple[Any, ...]:
+    return tuple([x if x is None else view_of(x) for x in tensors])
+
+
+def _run_forward(x: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
+    *running, epsilon, momentum, norm, shape = rest
+    out, dtype = torch.empty_like(x), saved_dtype(x)
+    mean, inverse = x.new_empty(shape, dtype=dtype), x.new_empty(shape, dtype=dtype)
+    if not norm.size:
+        return out, mean.fill_(math.nan), inverse.fill_(math.nan)
+    view, arrays = view_of(x), _views(weight, bias, out, mean, inverse, *running)
+    backend_of(view).normalise(norm, view, arrays, epsilon, momentum)
+    return out, mean, inverse
+
+
+def _forward(
+    norm: Norm, shape: Sizes, x: Tensor, weight: Maybe, bias: Maybe, epsilon: float, *running: Any
 ) -> Any:
-    """Return the result, and two statistics to save, which are at least float32, as on CUDA."""
-    saved = torch.float32 if x.dtype in HALVES else x.dtype
-    require(all(each is None or each.dtype in (x.dtype, saved) for each in parameters))
-    inverse = apply(layers.inverse_deviation, variance, epsilon, dtype=WIDE)
-    weight, bias = (
-        _shaped(each, shape, default) for each, default in zip(parameters, (1, 0), strict=True)
+    """Return the result, and two statistics of that shape. x lies as the norm says.
+
+    running is a mean, a variance and a momentum. Those two are updated in place.
+    """
+    *old, momentum = running or (None, None, 0.0)
+    check_parameters(x, norm.parameters.period, weight, bias, *old)
+    dense = _dense(weight, bias, *old)
+    found = in_one_plan(_run_forward, (x, *dense, epsilon, momentum), norm, shape)
+    for each, new in zip(old, dense[2:], strict=True):
+        if each is not new:
+            each.copy_(new)
+    return found
+
+
+def _run_backward(grad: Tensor, x: Tensor, *rest: Any) -> Any:
+    *given, norm, shape, wanted = rest
+    like = x if given[2] is None else given[2]
+    outs = (
+        torch.empty_like(x) if wanted[0] else None,
+        like.new_empty(shape) if wanted[1] else None,
+        like.new_empty(shape) if wanted[2] else None,
     )
-    return (
-        apply(layers.normalise, x, mean, inverse, weight, bias),
-        rounded(mean, saved),
-        rounded(inverse, saved),
-    )
+    if not norm.size:
+        return tuple(out if out is None else out.zero_() for out in outs)
+    view = view_of(x)
+    backend_of(view).norm_gradients(norm, view_of(grad), view, _views(*given), _views(*outs))
+    return outs
 
 
-def _by_own_moments(
-    x: Tensor, weight: Maybe, bias: Maybe, epsilon: float, axes: Sizes, shape: Sizes
+def _backward(
+    norm: Norm, shape: Sizes, wanted: Sequence[bool], grad: Tensor, x: Tensor, *given: Maybe
 ) -> Any:
-    return _normalise(x, *_moments(x, axes), epsilon, shape, weight, bias)
+    """Return the gradients of x, and of a weight and a bias of that shape.
 
-
-def _bits_of(x: Tensor, axes: Sizes, shape: Sizes) -> tuple[int, int]:
-    """Return the kernels' `summed` and `own`."""
-    summed = own = 0
-    for axis in axes:
-        summed |= 1 << axis
-    for axis, size in enumerate(shape, x.ndim - len(shape)):
-        own |= (size != 1) << axis
-    return summed, own
-
-
-def _flat_views(tensors: Sequence[Maybe], count: int, dtypes: Any) -> list[Any] | None:
-    """Return None if one does not suit the kernels."""
-    views = []
-    for x in tensors:
-        view = None if x is None else plain_view(x)
-        if x is not None and (view is None or view.size != count or x.dtype not in dtypes):
-            return None
-        views.append(view if view is None or view.ndim == 1 else view.reshape(-1))
-    return views
-
-
-def _fused(
-    x: Tensor, parameters: Any, epsilon: float, axes: Sizes, shape: Sizes, running: Any = None
-) -> Any:
-    """Do as _by_own_moments in one kernel, or return None. running is as norms.Running."""
-    saved, count = torch.float32 if x.dtype in HALVES else x.dtype, math.prod(shape)
-    view, views = plain_view(x), _flat_views(parameters, count, (x.dtype, saved))
-    if view is None or views is None or x.dtype not in FLOATS:
-        return None
-    updated: Any = _NOT_RUNNING
-    if running is not None:
-        found = _flat_views(running[:2], count, FLOATS)
-        if found is None or any(y is None or not y.flags.c_contiguous for y in found):
-            return None
-        updated = *found, running[2]
-    kept, out = _shape_of_statistics(x, axes), torch.empty_like(x)
-    mean, inverse = np.empty(kept, NUMPY_DTYPES[saved]), np.empty(kept, NUMPY_DTYPES[saved])
-    results = view_of(out), mean.reshape(-1), inverse.reshape(-1)
-    if norms.normalise[()].run(
-        (view, *_bits_of(x, axes, shape), *views, epsilon, *results, updated)
-    ):
-        return None
-    return out, torch.from_numpy(mean), torch.from_numpy(inverse)
-
-
-def _normalised(
-    x: Tensor, weight: Maybe, bias: Maybe, epsilon: float, axes: Sizes, shape: Sizes
-) -> Any:
-    found = _fused(x, (weight, bias), epsilon, axes, shape)
-    return found or in_one_plan(_by_own_moments, (x, weight, bias, epsilon), axes, shape)
-
-
-def _fused_gradients(
-    grad: Tensor, x: Tensor, inverse: Tensor, weight: Maybe, axes: Sizes, shape: Sizes, wanted: Any
-) -> Any:
-    kept, count = _shape_of_statistics(x, axes), math.prod(shape)
-    like = x if weight is None else weight
-    inverses, weights = (
-        _flat_views([inverse], math.prod(kept), FLOATS),
-        _flat_views([weight], count, FLOATS),
-    )
-    is_alike = grad.shape == x.shape and grad.dtype == x.dtype and list(inverse.shape) == kept
-    if not (inverses and weights and is_alike and x.dtype in FLOATS):
-        return None
-    if not (x.is_contiguous() or x.movedim(1, -1).is_contiguous()):
-        x = x.contiguous()
+    given is as for Backend.norm_gradients.
+    """
+    require_dense_floats(x, grad, *given)
+    require(grad.shape == x.shape)
+    for at, each in enumerate(given):
+        sharing = norm.parameters if at == 2 else norm.statistics
+        require(each is None or each.numel() == sharing.period)
+    if grad.dtype != x.dtype:
+        raise ValueError(f"a norm's input is {x.dtype}, but its result's gradient is {grad.dtype}")
     if grad.stride() != x.stride():
         grad = torch.empty_like(x).copy_(grad)
-    outs = [like.new_empty(count) if is_wanted else None for is_wanted in wanted[1:]]
-    outs.insert(0, torch.empty_like(x) if wanted[0] else None)
-    given = view_of(grad), view_of(x), *_bits_of(x, axes, shape), *inverses, *weights
-    results = [y if y is None else view_of(y) for y in outs]
-    return None if norms.gradients[()].run((*given, *results)) else outs
+    return in_one_plan(_run_backward, (grad, x, *_dense(*given)), norm, shape, tuple(wanted))
 
 
-def _gradients(
-    grad: Tensor,
-    x: Tensor,
-    axes: Sizes,
-    inverse: Tensor,
-    weight: Maybe,
-    shape: Sizes,
-    wanted: list[bool],
-    mean: Maybe = None,
-) -> Any:
-    """shape is the weight's, with x's dimensions. A mean is given only if it is a constant."""
-    if mean is None and (fused := _fused_gradients(grad, x, inverse, weight, axes, shape, wanted)):
-        return fused
-    if mean is not None:
-        return gradients_about(grad, x, (mean, inverse), weight, shape, wanted, lambda *_: (0, 0))
-
-    def average(*terms: Tensor) -> list[Tensor]:
-        return [mean_of(each, axes) for each in terms]
-
-    return gradients_about(grad, x, (mean_of(x, axes), inverse), weight, shape, wanted, average)
-
-
-def gradients_about(
-    grad: Tensor,
-    x: Tensor,
-    statistics: tuple[Tensor, Tensor],
-    weight: Maybe,
-    shape: Sizes,
-    wanted: Sequence[bool],
-    average: Callable[[Tensor, Tensor], Any],
-) -> list[Maybe]:
-    """The statistics are the mean and the inverse deviation. `average` gives two tensors' means."""
-    unit, inverse = apply(layers.normalise, x, *statistics, 1, 0, dtype=WIDE), statistics[1]
-    shared = [axis for axis, size in enumerate(shape) if size == 1]
-    dtype = (x if weight is None else weight).dtype
-    found: list[Maybe] = [None] * 3
-    if wanted[0]:
-        scaled = apply(arithmetic.times, grad, _shaped(weight, shape, 1), 1, dtype=WIDE)
-        means = average(scaled, scaled * unit)
-        found[0] = apply(layers.normalise_slope, scaled, unit, *means, inverse, dtype=x.dtype)
-    if wanted[1]:
-        found[1] = total(apply(arithmetic.times, unit, grad, 1), shared, dtype).view(-1)
-    if wanted[2]:
-        found[2] = total(grad, shared, dtype).view(-1)
-    return found
+def _by_layer(x: Tensor, shape: list[int]) -> Norm:
+    require(bool(shape) and list(x.shape[-len(shape) :]) == shape)
+    length, rows = math.prod(shape), math.prod(x.shape[: -len(shape)])
+    return Norm(Sharing(length, rows), Sharing(1, length), length * rows)
 
 
 @recipe("native_layer_norm")
 def layer_norm(x: Tensor, shape: list[int], weight: Maybe, bias: Maybe, epsilon: float) -> Any:
-    require(
-        shape and all(y is None or list(y.shape[-len(shape) :]) == shape for y in (x, weight, bias))
-    )
-    axes = tuple(range(x.ndim - len(shape), x.ndim))
-    out, *saved = _normalised(x, weight, bias, epsilon, axes, tuple(shape))
-    return out.contiguous(), *saved
+    require_dense_floats(x)
+    for each in weight, bias:
+        require(each is None or list(each.shape[-len(shape) :]) == shape)
+    kept = (*x.shape[: -len(shape)], *[1] * len(shape))
+    return _forward(_by_layer(x, shape), kept, x.contiguous(), weight, bias, epsilon)
 
 
 @recipe("native_layer_norm_backward")
@@ -221,38 +142,29 @@ def layer_norm_backward(
     bias: Maybe,
     wanted: list[bool],
 ) -> Any:
-    axes, full = tuple(range(x.ndim - len(shape), x.ndim)), (*[1] * (x.ndim - len(shape)), *shape)
-    to_x, *others = _gradients(grad, x, axes, inverse, weight, full, wanted)
-    return to_x if to_x is None else to_x.contiguous(), *(
-        y if y is None else y.view(shape) for y in others
-    )
+    given = grad, x.contiguous(), None, inverse, weight, None, None
+    return _backward(_by_layer(x, shape), tuple(shape), wanted, *given)
 
 
 def by_channel(x: Tensor) -> tuple[Sizes, Sizes]:
+    """Return the axes that a batch norm sums over, and the shape of its statistics beside x."""
     return (0, *range(2, x.ndim)), (1, x.shape[1], *[1] * (x.ndim - 2))
 
 
-def _by_running_moments(x: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
-    (*running, epsilon), shape = rest, by_channel(x)[1]
-    mean, variance = (_shaped(each, shape, 0) for each in running)
-    return _normalise(x, mean, variance, epsilon, shape, weight, bias)[0]
+def _laid_out_by_channel(x: Tensor) -> tuple[Norm, Tensor]:
+    require_dense_floats(x)
+    x, channels = formatted_like(x, x), x.shape[1]
+    sharing = Sharing(x.stride(1) if channels > 1 else x.numel(), channels)
+    return Norm(sharing, sharing, x.numel()), x
 
 
-def _by_batch_moments(x: Tensor, *rest: Any) -> Any:
-    return by_given_moments(x, _moments(x, by_channel(x)[0]), x.numel() // x.shape[1], *rest)
-
-
-def by_given_moments(x: Tensor, moments: tuple[Tensor, Tensor], count: int, *rest: Any) -> Any:
-    """Return the result, two statistics to save, and the new running ones."""
-    (mean, variance), shape = moments, by_channel(x)[1]
-    weight, bias, *running, momentum, epsilon = rest
-    out, *saved = _normalise(x, mean, variance, epsilon, shape, weight, bias)
-    unbiased = apply(arithmetic.scaled_difference, variance, 0, count, count - 1)
-    updated = [
-        each if each is None else apply(arithmetic.lerp, each, statistic.view(-1), momentum)
-        for each, statistic in zip(running, (mean, unbiased), strict=False)
-    ]
-    return out, *(each.view(-1) for each in saved), *updated
+def by_given_moments(x: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> tuple[Tensor, Tensor]:
+    """Return a batch norm's result and inverse deviation, from a mean, a variance and epsilon."""
+    (mean, variance, epsilon), shape = rest, by_channel(x)[1]
+    inverse = apply(layers.inverse_deviation, variance.view(shape), epsilon, dtype=WIDE)
+    scale = 1 if weight is None else weight.view(shape)
+    shift = 0 if bias is None else bias.view(shape)
+    return apply(layers.normalise, x, mean.view(shape), inverse, scale, shift), inverse
 
 
 @recipe("native_batch_norm", "_native_batch_norm_legit")
@@ -260,19 +172,19 @@ def batch_norm(x: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
     *running, is_training, momentum, epsilon = rest
     if not is_training:
         require(len(running) == 2 and running[0] is not None and running[1] is not None)
-        out = in_one_plan(_by_running_moments, (x, weight, bias, *running, epsilon))
-        dtype = torch.float32 if x.dtype in HALVES else x.dtype
-        return formatted_like(out, x), *(running[0].new_empty(0, dtype=dtype) for _ in running)
-    require(x.numel() and all(each is None or each.shape == x.shape[1:2] for each in running))
-    kept = (*running, momentum) if any(each is not None for each in running) else None
-    if found := _fused(x, (weight, bias), epsilon, *by_channel(x), kept):
-        return formatted_like(found[0], x), found[1].view(-1), found[2].view(-1)
-    given = x, weight, bias, *running, momentum, epsilon
-    out, mean, inverse, *updated = in_one_plan(_by_batch_moments, given)
-    for each, new in zip(running, updated, strict=True):
-        if each is not None:
-            each.copy_(new)
-    return formatted_like(out, x), mean, inverse
+        check_parameters(x, x.shape[1], weight, bias, *running)
+        out = in_one_plan(by_given_moments, (x, *_dense(weight, bias, *running), epsilon))[0]
+        return formatted_like(out, x), *(x.new_empty(0, dtype=saved_dtype(x)) for _ in running)
+    require(x.numel() > 0 and all(each is None or each.shape == x.shape[1:2] for each in running))
+    norm, x = _laid_out_by_channel(x)
+    kept = (*running, momentum) if running else ()
+    return _forward(norm, (x.shape[1],), x, weight, bias, epsilon, *kept)
+
+
+def batch_gradients(grad: Tensor, x: Tensor, wanted: Sequence[bool], *given: Maybe) -> Any:
+    """Return a batch norm's three gradients. given is as for Backend.norm_gradients."""
+    norm, x = _laid_out_by_channel(x)
+    return _backward(norm, (x.shape[1],), wanted, grad, x, *given)
 
 
 @recipe("native_batch_norm_backward")
@@ -288,12 +200,11 @@ def batch_norm_backward(
     epsilon: float,
     wanted: list[bool],
 ) -> Any:
-    (axes, shape), fixed = by_channel(x), None
-    if not is_training:
-        inverse = apply(layers.inverse_deviation, running_variance, epsilon, dtype=WIDE)
-        fixed = running_mean.view(shape)
-    to_x, *others = _gradients(grad, x, axes, inverse.view(shape), weight, shape, wanted, fixed)
-    return to_x if to_x is None else formatted_like(to_x, x), *others
+    if is_training:
+        return batch_gradients(grad, x, wanted, None, inverse, weight, None, None)
+    inverse = apply(layers.inverse_deviation, running_variance, epsilon, dtype=WIDE)
+    zeros = torch.zeros_like(inverse)  # constant statistics pass no gradient on
+    return batch_gradients(grad, x, wanted, running_mean, inverse, weight, zeros, zeros)
 
 
 @composite("batch_norm", when=lambda x, *_: x.numel() > 0)
@@ -302,16 +213,25 @@ def without_cudnn(*arguments: Any) -> Tensor:
 
 
 def in_groups(x: Tensor, groups: int) -> tuple[Tensor, Sizes, Sizes]:
+    """Return x with an axis for the groups, the axes that are summed, and the weight's shape."""
     x = x.unflatten(1, (groups, x.shape[1] // groups))
     return x, tuple(range(2, x.ndim)), (1, *x.shape[1:3], *[1] * (x.ndim - 3))
+
+
+def _by_group(x: Tensor, groups: int) -> Norm:
+    require_dense_floats(x)
+    samples, channels, area = *x.shape[:2], math.prod(x.shape[2:])
+    require(groups > 0 and channels % groups == 0)
+    statistics = Sharing(channels // groups * area, samples * groups)
+    return Norm(statistics, Sharing(area, channels), x.numel())
 
 
 @recipe("native_group_norm")
 def group_norm(x: Tensor, weight: Maybe, bias: Maybe, *sizes: Any) -> Any:
     *_, groups, epsilon = sizes
-    grouped, axes, shape = in_groups(x, groups)
-    out, *saved = _normalised(grouped, weight, bias, epsilon, axes, shape)
-    return formatted_like(out.flatten(1, 2), x), *(each.view(len(x), groups) for each in saved)
+    norm = _by_group(x, groups)
+    out, *saved = _forward(norm, (len(x), groups), x.contiguous(), weight, bias, epsilon)
+    return formatted_like(out, x), *saved
 
 
 @recipe("native_group_norm_backward")
@@ -319,7 +239,6 @@ def group_norm_backward(
     grad: Tensor, x: Tensor, mean: Tensor, inverse: Tensor, weight: Maybe, *sizes: Any
 ) -> Any:
     *_, groups, wanted = sizes
-    (grouped, axes, shape), grad = in_groups(x, groups), in_groups(grad, groups)[0]
-    inverse = inverse.view(*inverse.shape, *[1] * len(axes))
-    to_x, *others = _gradients(grad, grouped, axes, inverse, weight, shape, wanted)
-    return to_x if to_x is None else formatted_like(to_x.flatten(1, 2), x), *others
+    given = grad, x.contiguous(), None, inverse, weight, None, None
+    to_x, *others = _backward(_by_group(x, groups), (x.shape[1],), wanted, *given)
+    return to_x if to_x is None else formatted_like(to_x, x), *others
