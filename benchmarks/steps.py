@@ -84,6 +84,53 @@ def _sentences() -> Changing:
     return model, batch
 
 
+def _denoiser() -> Changing:
+    def block(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
+        layers = nn.Conv2d(inputs, outputs, 3, stride, 1), nn.GroupNorm(8, outputs), nn.SiLU()
+        return nn.Sequential(*layers)
+
+    up = nn.Sequential(block(64, 64), nn.Upsample(scale_factor=2, mode="bilinear"))
+    model = nn.ModuleList([block(3, 32), block(32, 64, 2), up, block(96, 32), nn.Conv2d(32, 3, 1)])
+
+    def loss(images: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+        fine = model[0](images + noise)
+        joined = torch.cat([fine, model[2](model[1](fine))], 1)
+        return functional.mse_loss(model[4](model[3](joined)), noise)
+
+    return model, lambda: partial(
+        loss, *torch.randn(2, 4, 3, *(2 * torch.randint(12, 25, (2,))).tolist())
+    )
+
+
+def _recommender() -> Changing:
+    tables = nn.ModuleList(nn.EmbeddingBag(5000, 32, mode="sum") for _ in range(8))
+    top = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 1))
+
+    def loss(bags: list[tuple[torch.Tensor, ...]], clicks: torch.Tensor) -> torch.Tensor:
+        rows = torch.stack([table(*bag) for table, bag in zip(tables, bags, strict=True)], 1)
+        scores = top((rows @ rows.mT).flatten(1))
+        return functional.binary_cross_entropy_with_logits(scores, clicks)
+
+    def batch() -> Loss:
+        sizes = torch.randint(1, 20, (8, 256))
+        bags = [(torch.randint(5000, (int(n.sum()),)), n.cumsum(0) - n) for n in sizes]
+        return partial(loss, bags, torch.rand(256, 1).round())
+
+    return nn.ModuleList([tables, top]), batch
+
+
+def _speech() -> Changing:
+    front, recurrent, head = nn.Conv1d(40, 96, 5, 2), nn.GRU(96, 96), nn.Linear(96, 30)
+
+    def loss(sound: torch.Tensor, letters: torch.Tensor) -> torch.Tensor:
+        scores = head(recurrent(front(sound).relu().permute(2, 0, 1))[0]).log_softmax(2)
+        return functional.ctc_loss(scores, letters, (len(scores),) * 8, (12,) * 8)
+
+    return nn.ModuleList([front, recurrent, head]), lambda: partial(
+        loss, torch.randn(8, 40, int(torch.randint(80, 160, ()))), torch.randint(1, 30, (8, 12))
+    )
+
+
 def changing_steps(build: Callable[[], Changing]) -> Call:
     """Return a call that takes STEPS steps, each on a batch of its own."""
     torch.manual_seed(0)
@@ -145,6 +192,9 @@ _CHANGING: list[tuple[str, float, Callable[[], Changing]]] = [
     ("GIN step, batch norm, 32 molecules of 9 to 30 atoms", 1.8, _molecules),
     ("GAT step, subgraphs of about 2,600 nodes", 1.3, _subgraphs),
     ("BERT step, 3 layers, 96 wide, 8 x 12 to 50 tokens", 1.8, _sentences),
+    ("U-Net step, 4 images of 24 to 48 pixels a side", 2.5, _denoiser),
+    ("recommender step, 8 tables, 256 bags of 1 to 19 rows", 2.5, _recommender),
+    ("speech step, GRU and CTC, 8 x 80 to 160 frames", 2.5, _speech),
 ]
 _FIXED: list[tuple[str, float, Callable[[], Built]]] = [
     ("GCN step, the size of Cora", 1, partial(_citations, "GCN", 16)),

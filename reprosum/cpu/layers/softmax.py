@@ -26,7 +26,7 @@ from reprosum.cpu.runtime.elements import (
 from reprosum.cpu.runtime.jit import Kernel, find, kernel
 from reprosum.cpu.runtime.primitives import Floats, as_floats, is_given, skip, stack_words
 from reprosum.cpu.runtime.room import Room, scratch
-from reprosum.cpu.runtime.vectors import LANES, add_lanes, broadcast, greater, lane_of, load, store
+from reprosum.cpu.runtime.vectors import LANES, add_lanes, broadcast, greater, lane_of, load
 from reprosum.cpu.runtime.words import invoke
 
 TOLERANCE = SOFTMAX_TOLERANCE
@@ -70,12 +70,13 @@ def _add_exactly(terms: Floats, count: int) -> int:
 
 @portable
 def _total(terms: Floats, count: int) -> float:
-    """Return the exact sum, rounded once. A vector's room follows the terms."""
-    sums = lanes.no_sums()
-    store(terms, count, broadcast(0.0))
-    for i in range(0, count, LANES):
+    """Return the exact sum, rounded once. One spare word follows the terms."""
+    sums, whole = lanes.no_sums(), count & -LANES if count > 2 * LANES else 0
+    for i in range(0, whole, LANES):
         sums = lanes.absorb(sums, load(terms, i))
-    high, low, slack = lanes.merged(sums, count)
+    high, low, slack = lanes.merged(sums, whole)
+    for i in range(whole, count):
+        high, low, slack = estimate.absorb(high, low, slack, terms[i])
     bits, proved = estimate.settle(high, low, slack, FLOAT64)
     if proved:
         return bits_float(bits)
@@ -92,7 +93,7 @@ def kernel_of(formula: RowFormula) -> Kernel:
     def run(room: Room, arrays: Arrays, terms: Floats, start: int, stop: int) -> int:
         """terms is scratch for one row, if the caller has some."""
         length, size, fmt = arrays.length, item_size(arrays.x), format_of(arrays.x)
-        terms = terms if is_given(terms) else as_floats(scratch(room, length + LANES))
+        terms = terms if is_given(terms) else as_floats(scratch(room, length + 1))
         for first in range(start * length * size, stop * length * size, length * size):
             x, y, out = skip(arrays.x, first), skip(arrays.y, first), skip(arrays.out, first)
             peak = 0.0 if has_second else _peak(x, length)
@@ -159,7 +160,7 @@ def bracket_rows(
     length, size = arrays.length, item_size(arrays.x)
     together = max(_BLOCK // length, 1)  # short rows share their vectors of exponentials
     terms, peaks = as_floats(scratch(room, together * length)), as_floats(stack_words(_BLOCK))
-    spare = as_floats(scratch(room, length + LANES))
+    spare = as_floats(scratch(room, length + 1))
     for first in range(start, stop, together):
         count = min(together, stop - first)
         for row in range(count):
