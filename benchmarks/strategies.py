@@ -23,15 +23,11 @@ from reprosum.cpu.scatter import strategy as scatter
 from reprosum.cpu.statistics import prefixes
 from reprosum.cpu.sums import passes
 from reprosum.torch._mode import adam
-from reprosum.torch._ops import (
-    attention,
-    convolution,
-    distances,
-    factors,
-    lstm_cell,
-    randomness,
-    weighted,
-)
+from reprosum.torch._ops import weighted
+from reprosum.torch._ops.nn import attention, convolution, lstm_cell
+from reprosum.torch._ops.random import draws as randomness
+from reprosum.torch._ops.reductions import distances
+from reprosum.torch._ops.reductions import products as factors
 from tests.routes import patched
 
 Patch = tuple[Any, str, Any]

@@ -1,52 +1,15 @@
 """Floating-point sums, scatters and products that return the exact result, rounded once."""
 
-from reprosum._api.accumulator import Accumulator
-from reprosum._api.add_at import add_at
-from reprosum._api.contractions import einsum, tensordot
-from reprosum._api.products import dot, linear, matmul
-from reprosum._api.reductions import mean, nanmean, nansum, sum
-from reprosum._api.scatters import (
-    bincount,
-    index_add,
-    index_add_,
-    scatter,
-    scatter_add,
-    scatter_add_,
-    segment_csr,
-)
-from reprosum._api.statistics import cumsum, nanstd, nanvar, norm, std, var
-from reprosum._api.threads import get_num_threads, set_num_threads
-from reprosum._api.weighted import average, histogram
+from reprosum._api.functions import *  # noqa: F403
+from reprosum._api.functions import __all__ as __all__
+from reprosum._api.version import __version__ as __version__
+from reprosum._libraries import hooks as _hooks
 
-__version__ = "0.2.0"
 
-__all__ = [
-    "Accumulator",
-    "add_at",
-    "average",
-    "bincount",
-    "cumsum",
-    "dot",
-    "einsum",
-    "get_num_threads",
-    "histogram",
-    "index_add",
-    "index_add_",
-    "linear",
-    "matmul",
-    "mean",
-    "nanmean",
-    "nanstd",
-    "nansum",
-    "nanvar",
-    "norm",
-    "scatter",
-    "scatter_add",
-    "scatter_add_",
-    "segment_csr",
-    "set_num_threads",
-    "std",
-    "sum",
-    "tensordot",
-    "var",
-]
+def _register_with_dtensor() -> None:
+    from reprosum.torch._sharded import dispatch  # DTensor is slow to import
+
+    dispatch.register_our_ops()
+
+
+_hooks.on_dtensor.append(_register_with_dtensor)

@@ -5,6 +5,7 @@ import sys
 
 from reprosum import _demo, _precompile, _run, _selftest
 from reprosum._traces import diff
+from reprosum.cpu.backend import variants
 
 
 def main() -> int:
@@ -15,7 +16,7 @@ def main() -> int:
     compare = commands.add_parser("diff", help="find the first op at which two traces part")
     compare.add_argument("traces", metavar="TRACE", nargs=2)
     fill = commands.add_parser("compile", help="fill the CPU's kernel cache ahead of time")
-    fill.add_argument("--also", nargs="+", default=[], choices=_precompile.HALVES, help="dtypes")
+    fill.add_argument("--also", nargs="+", default=[], choices=variants.HALVES, help="dtypes")
     commands.add_parser("selftest", help="check that this machine gives the stored bits")
     commands.add_parser("demo", help="scatter a million messages in several orders, and compare")
     given = parser.parse_args()

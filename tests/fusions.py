@@ -10,23 +10,21 @@ from torch.nn import functional
 
 import reprosum.torch as rt
 from reprosum.cpu import elementwise
-from reprosum.torch._ops import (
+from reprosum.torch._ops import weighted
+from reprosum.torch._ops.indexing import updates
+from reprosum.torch._ops.nn import (
     attention,
     attention_blocks,
     convolution,
-    distances,
-    factors,
     losses,
     lstm_cell,
     normalisation,
-    ordering,
-    randomness,
-    ranking,
     softmax,
-    statistics,
-    updates,
-    weighted,
 )
+from reprosum.torch._ops.random import draws as randomness
+from reprosum.torch._ops.reductions import distances, ranking, statistics
+from reprosum.torch._ops.reductions import extremes as ordering
+from reprosum.torch._ops.reductions import products as factors
 from tests import steps
 from tests.cases import pick
 from tests.helpers import assert_same_bits, hard, tensor

@@ -7,8 +7,8 @@ import torch
 from reprosum._core.elementwise import arithmetic, functions, layers, pooled
 from reprosum._jobs.kinds import Reduce
 from reprosum._libraries.torch import statistics
-from reprosum.torch._ops.common import WIDE, apply, axes_of, rounded, total
-from reprosum.torch._ops.normalisation import mean_of, saved_dtype
+from reprosum.torch._ops.common import DOUBLE, apply, axes_of, rounded, total
+from reprosum.torch._ops.nn.normalisation import mean_of, saved_dtype
 
 _OUTER = (0, 2)
 
@@ -16,13 +16,13 @@ _OUTER = (0, 2)
 def along(formula, dim, x, y=None):
     axes = axes_of(x, dim)
     if formula is pooled.SLOPES:
-        mean = total(apply(arithmetic.times, x, y, 1, dtype=WIDE), axes, WIDE)
+        mean = total(apply(arithmetic.times, x, y, 1, dtype=DOUBLE), axes, DOUBLE)
         return apply(arithmetic.scaled_difference, x, mean, y, 1, dtype=y.dtype).contiguous()
     if formula is pooled.LOG_SLOPES:
-        return apply(layers.log_softmax_slope, x, y, total(x, axes, WIDE)).contiguous()
+        return apply(layers.log_softmax_slope, x, y, total(x, axes, DOUBLE)).contiguous()
     peaks = x.amax(axes, keepdim=True)
-    terms = apply(layers.exp_of_difference, x, peaks, dtype=WIDE)
-    sums = total(terms, axes, WIDE)
+    terms = apply(layers.exp_of_difference, x, peaks, dtype=DOUBLE)
+    sums = total(terms, axes, DOUBLE)
     if formula is pooled.LOG_SOFTMAX:
         return apply(layers.less_both, x, peaks, apply(functions.log, sums)).contiguous()
     out = apply(arithmetic.scaled_difference, terms, 0, 1, sums, dtype=x.dtype).contiguous()
@@ -45,7 +45,7 @@ def forward(norm, shape, x, weight, bias, epsilon, *running):
     ours, theirs, _ = norm
     groups = _grouped(x, ours)
     mean = mean_of(groups, _OUTER).view(-1)
-    variance = statistics.moment(groups, _OUTER, WIDE, Reduce.VARIANCE, 0.0)
+    variance = statistics.moment(groups, _OUTER, DOUBLE, Reduce.VARIANCE, 0.0)
     inverse, count = apply(layers.inverse_deviation, variance, epsilon), x.numel() // ours.period
     given = _spread(mean, ours, x), _spread(inverse, ours, x)
     out = apply(
@@ -62,8 +62,8 @@ def backward(norm, shape, wanted, grad, x, mean, inverse, weight, *means):
     (ours, theirs, _), grad = norm, torch.empty_like(x).copy_(grad)
     mean = mean_of(_grouped(x, ours), _OUTER) if mean is None else mean
     inverse, dtype = _spread(inverse, ours, x), (x if weight is None else weight).dtype
-    unit = apply(layers.normalise, x, _spread(mean, ours, x), inverse, 1, 0, dtype=WIDE)
-    scaled = apply(arithmetic.times, grad, _spread(weight, theirs, x, 1), 1, dtype=WIDE)
+    unit = apply(layers.normalise, x, _spread(mean, ours, x), inverse, 1, 0, dtype=DOUBLE)
+    scaled = apply(arithmetic.times, grad, _spread(weight, theirs, x, 1), 1, dtype=DOUBLE)
     if means[0] is None:
         means = [mean_of(_grouped(each, ours), _OUTER) for each in (scaled, scaled * unit)]
     means = [_spread(each, ours, x) for each in means]

@@ -25,7 +25,7 @@ for calls in 1, tiers.CALLS:
 """
 _NOT_LISTED = """
 import torch, reprosum.torch as rt
-from reprosum import _precompile
+from reprosum.cpu import variants
 from tests import models
 for build in models.MODELS.values():
     with rt.reproducible():
@@ -33,8 +33,8 @@ for build in models.MODELS.values():
         optimiser = torch.optim.AdamW(model.parameters())
         for _ in range(4):
             models.step(model, loss, optimiser)
-used = {(name, key) for name, kernel in _precompile.kernels().items() for key in kernel}
-print(len(used) > 10, used - set(_precompile.jobs()))
+used = {(name, key) for name, kernel in variants.kernels().items() for key in kernel}
+print(len(used) > 10, used - set(variants.jobs()))
 """
 
 

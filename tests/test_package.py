@@ -1,6 +1,5 @@
 """The package as a whole: its layers, its demo, and the examples in its documents."""
 
-import ast
 import doctest
 import inspect
 import re
@@ -14,45 +13,6 @@ import torch
 import reprosum
 import reprosum.torch as rt
 from tests.helpers import ROOT, run_python
-
-LAYERS = [
-    "_traces",
-    "_core",
-    "_jobs",
-    "cpu",
-    "cuda",
-    "_engine",
-    "_libraries",
-    "_api",
-    "__init__",
-    "torch",
-    "torch_scatter",
-    "transformers",
-    "_selftest",
-    "_demo",
-    "_precompile",
-    "_run",
-    "__main__",
-]
-
-
-def imported_layers(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom | ast.Import):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            names = [(prefix + alias.name).split(".") for alias in node.names]
-            yield from ([*name, "__init__"][1] for name in names if name[0] == "reprosum")
-
-
-def test_imports_point_down():
-    package = ROOT / "reprosum"
-    edges = {
-        (path.relative_to(package).parts[0].removesuffix(".py"), layer)
-        for path in package.rglob("*.py")
-        for layer in imported_layers(path)
-    }
-    assert ("cpu", "_core") in edges
-    assert [edge for edge in edges if LAYERS.index(edge[0]) < LAYERS.index(edge[1])] == []
 
 
 def test_numpy_input_loads_neither_torch_nor_more_kernels_than_it_needs():

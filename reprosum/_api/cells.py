@@ -11,7 +11,7 @@ from reprosum._engine.scatters import raise_index_error
 from reprosum._jobs.scatter import BadIndex, without_repeats
 from reprosum._libraries import portable
 from reprosum._libraries.choice import is_tensor, library_of
-from reprosum.cpu.scatter.extremes import find_extremes
+from reprosum.cpu import backend as cpu
 
 
 def fitted(index: Any, shape: tuple[int, ...], dim: int) -> Any:
@@ -26,7 +26,7 @@ def fitted(index: Any, shape: tuple[int, ...], dim: int) -> Any:
     return index
 
 
-class Rows(NamedTuple):
+class ByCell(NamedTuple):
     """The axes along which the index varies are merged into the rows, with dim first."""
 
     index: Any  # each row's cell
@@ -35,7 +35,7 @@ class Rows(NamedTuple):
     shape: tuple[int, ...]  # of src
 
     @classmethod
-    def of(cls, src: Any, index: Any, dim: int, size: int | None) -> "Rows":
+    def of(cls, src: Any, index: Any, dim: int, size: int | None) -> "ByCell":
         shape, library = tuple(src.shape), library_of(src)
         entries = library.index(index, "index", library.operand(src, "src"))
         view = library.view_of(entries, "index")
@@ -101,6 +101,6 @@ class Rows(NamedTuple):
             values, rows = extremes.of_cells(x, self.index, self.cells, is_max)
         else:
             hosts = portable.to_host(x, "src"), portable.to_host(self.index, "index")
-            found, rows = find_extremes(*hosts, self.cells, is_max)
+            found, rows = cpu.find_extremes(*hosts, self.cells, is_max)
             values = portable.from_host(found, src)
         return values, rows if self._groups <= 1 else rows // self._groups

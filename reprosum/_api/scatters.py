@@ -3,7 +3,7 @@
 from typing import Any
 
 from reprosum._api import arguments, usual
-from reprosum._api.cells import Rows
+from reprosum._api.cells import ByCell
 from reprosum._jobs.kinds import Call, Reduce
 from reprosum._jobs.scatter import Scatter
 from reprosum._libraries import portable
@@ -188,7 +188,7 @@ def _by_rows(
     src = portable.checked(src, "src")
     dim, src = _axis_of_src(dim, axis, src.ndim), _at_least_1d(src)
     size = None if dim_size is None else arguments.size(dim_size, "dim_size")
-    rows = Rows.of(src, index, dim, size)
+    rows = ByCell.of(src, index, dim, size)
     if reduce not in ("min", "max"):
         return rows.shaped(
             scatter(rows.flat(src), rows.index, 0, rows.cells, reduce, dtype=dtype, fold=fold)

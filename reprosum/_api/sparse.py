@@ -13,8 +13,7 @@ from reprosum._api.arguments import Axis
 from reprosum._api.scatters import scatter
 from reprosum._libraries import ndarrays, portable
 from reprosum._libraries.choice import is_tensor, library_of
-from reprosum.cpu.matmul import compressed
-from reprosum.cpu.sums.ladder import open_outputs
+from reprosum.cpu import backend as cpu
 
 Matmul = Callable[..., Any]
 # About this many factors are gathered at a time.
@@ -86,11 +85,11 @@ def _by_kernel(matmul: Matmul, a: Any, x: Any, dtype: Any) -> Any:
     integers = [
         np.ascontiguousarray(y, np.result_type(a.indices, a.indptr)) for y in (a.indices, a.indptr)
     ]
-    left_open = compressed.multiply(values, integers[0], integers[1], vector, out)
+    left_open = cpu.multiply_compressed(values, integers[0], integers[1], vector, out)
     if left_open is None:
         raise IndexError(f"a has an index that lies outside its shape, {a.shape}")
     if left_open:
-        (rows,) = open_outputs(out).nonzero()
+        (rows,) = cpu.open_outputs(out).nonzero()
         (which, sources), values = _entries(a[rows], "a")
         out[rows] = by_entries(matmul, which, sources, values, x, len(rows), out.dtype)[:, 0]
     return out[:, None]
@@ -115,10 +114,12 @@ def _sparse_times_dense(matmul: Matmul, a: Any, b: Any, is_turned: bool, dtype: 
         )
     if not is_tensor(b):
         return by_entries(matmul, rows, sources, values, b, count, dtype)
-    from reprosum._libraries.torch.sparse import Product
+    from reprosum._libraries.torch.sparse import SparseProduct
 
     multiply = functools.partial(by_entries, matmul)
-    return Product.apply(multiply, rows, sources, portable.beside(values, b, "a"), b, count, dtype)
+    return SparseProduct.apply(
+        multiply, rows, sources, portable.beside(values, b, "a"), b, count, dtype
+    )
 
 
 def product(matmul: Matmul, a: Any, b: Any, dtype: Any) -> Any:

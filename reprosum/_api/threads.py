@@ -1,7 +1,7 @@
 """set_num_threads and get_num_threads."""
 
 from reprosum._api import arguments
-from reprosum.cpu.runtime import pool
+from reprosum.cpu import backend as cpu
 
 _MOST = 1 << 31  # so that no product with it overflows in a kernel
 
@@ -11,9 +11,9 @@ def set_num_threads(n: int) -> None:
     count = arguments.integer(n, "n")
     if count < 1:
         raise ValueError(f"n must be at least 1, but is {count}")
-    pool.THREADS.value = min(count, _MOST)
+    cpu.THREADS.value = min(count, _MOST)
 
 
 def get_num_threads() -> int:
     """Return how many threads a call may use: at first OMP_NUM_THREADS, or else every CPU."""
-    return pool.THREADS.value
+    return cpu.THREADS.value

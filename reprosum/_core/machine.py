@@ -7,9 +7,9 @@ from typing import Any, TypeVar, cast
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import lower_builtin, overload, register_jitable, type_callable
 
+from reprosum._core.numba_internals import cgutils
 from reprosum._core.pipeline import CPU_OPTIONS
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from numba.core.compiler import CompilerBase, DefaultPassBuilder
+from reprosum._core.numba_internals import CompilerBase, DefaultPassBuilder
 
 # Together they take a fifth of the time.
 _IDLE = {

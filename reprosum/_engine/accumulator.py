@@ -25,7 +25,7 @@ def survey_together(arrays: dict[int, AnyArray]) -> dict[int, TermRange]:
             devices.setdefault(x.gpu.ordinal, {})[key] = as_pairs(x) if x.dtype.kind == "c" else x
     found: dict[int, TermRange] = {}
     for own in devices.values():
-        from reprosum.cuda.accumulator.strategy import survey_each  # loads numba-cuda
+        from reprosum.cuda.backend import survey_each  # loads numba-cuda
 
         found.update(zip(own, survey_each(list(own.values())), strict=True))
     return found

@@ -15,9 +15,8 @@ def backend_of(x: AnyArray) -> Backend[Any]:
     if isinstance(x, np.ndarray):
         return _CPU
     from reprosum.cuda import backend as cuda  # loads numba-cuda
-    from reprosum.cuda.common.arrays import DeviceArray
 
-    checked: Backend[DeviceArray] = cuda
+    checked: Backend[cuda.DeviceArray] = cuda
     return checked
 
 

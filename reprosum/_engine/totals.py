@@ -4,8 +4,8 @@ Terms are (row, column). With an index, each row goes to a slot of that many adj
 """
 
 import functools
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -22,6 +22,17 @@ WORD = np.dtype(np.int64)
 TERMS_A_CARRY, MAX_CARRY = 1 << 11, 1 << 62
 # The kernels take divisors as float64.
 MAX_DIVISOR = 1 << 53
+
+Placer = Callable[[AnyArray, AnyArray], None]
+
+
+class Layout(NamedTuple):
+    """The bins that some totals use, whether they have flags, and their load."""
+
+    first: int
+    stop: int
+    has_flags: bool
+    load: int
 
 
 class ExactTotals:
@@ -89,14 +100,13 @@ class ExactTotals:
         step = max(limbs.MAX_LOAD // 4, 1)  # a long integer has two digits a bin
         for start in range(0, len(x), step):
             rows = x[start : start + step]
-            if self.load + 2 * len(rows) > limbs.MAX_LOAD:
-                self.carry()
+            self._make_load_fit(2 * len(rows))
             entries = None if index is None else index[start : start + step]
             backend_of(x).add_terms(self.words, self.first, self.flags, rows, entries, hubs)
             self.load += 2 * len(rows)
 
-    def add_products(self, x: Array, y: Array) -> None:
-        """Add the dot product of two NumPy vectors to the only cell."""
+    def add_products(self, x: Array, y: Array, cell: int = 0) -> None:
+        """Add the dot product of two NumPy vectors to one cell."""
         total, flags = cpu.exact_dot(x, y)
         words = []
         while total:
@@ -104,31 +114,95 @@ class ExactTotals:
             words.append(kept)
         skipped = next((at for at, word in enumerate(words) if word), 0)
         first = wide.LOWEST // limbs.WIDTH + skipped
-        self.merge(ExactTotals(np.array(words[skipped:], WORD)[:, None], first, np.array([flags])))
+        own = ExactTotals(np.array(words[skipped:], WORD)[:, None], first, np.array([flags]))
+        self.merge(own, cell)
 
     def make_room_for(self, other: Self) -> None:
         self.cover(other.first, other.first + len(other.words), other.flags is not None)
 
-    def merge(self, other: Self) -> None:
-        """Add sums on the same device to as many of the first cells."""
-        backend = backend_of(self.words)
-        if self.load + other.load > limbs.MAX_LOAD:
-            self.carry()
-        self.make_room_for(other)
-        if len(other.words):
-            window = self.words[other.first - self.first :][: len(other.words), : other.cells]
-            backend.merge_words(window, other.words, False)
-        if self.flags is not None and other.flags is not None:
-            backend.merge_words(self.flags[: other.cells], other.flags, True)
-        self.load += other.load
-        if self.load > limbs.MAX_LOAD:
+    def _make_load_fit(self, more: int) -> None:
+        """Carry if that many more digits could overflow a word."""
+        if self.load + more > limbs.MAX_LOAD:
             self.carry()
 
-    def copy_to(self, like: AnyArray) -> "ExactTotals":
-        flags = None if self.flags is None else copied(self.flags, like)
-        other = ExactTotals(copied(self.words, like), self.first, flags)
+    def _window_for(self, other: Self) -> AnyArray:
+        self.make_room_for(other)
+        return self.words[other.first - self.first :][: len(other.words)]
+
+    def merge(self, other: Self, start: int = 0) -> None:
+        """Add sums on the same device to as many cells, from this one on."""
+        backend, cells = backend_of(self.words), slice(start, start + other.cells)
+        self._make_load_fit(other.load)
+        window = self._window_for(other)
+        if len(other.words):
+            backend.merge_words(window[:, cells], other.words, False)
+        if self.flags is not None and other.flags is not None:
+            backend.merge_words(self.flags[cells], other.flags, True)
+        self.load += other.load
+        self._make_load_fit(0)
+
+    def merge_through(self, other: Self, add: Placer, flag: Placer, repeats: int) -> None:
+        """Add, and use up, sums whose cells the caller places.
+
+        add(ours, theirs) adds planes of words, at most `repeats` of theirs to one of our cells.
+        flag(ours, theirs) does the same with OR, for the vectors of flags.
+        """
+        other._trim()
+        if other.load * repeats > limbs.MAX_LOAD // 2:
+            other.carry()
+        self._make_load_fit(other.load * repeats)
+        window = self._window_for(other)
+        if len(other.words):
+            add(window, other.words)
+            self.load += other.load * repeats
+        if other.flags is not None:
+            flag(self.flags, other.flags)
+
+    def _trim(self) -> None:
+        """Drop the empty bins at each end. A window is laid out for a term's full precision."""
+        backend = backend_of(self.words)
+
+        def is_empty(plane: AnyArray) -> bool:
+            return not backend.to_host(backend.reduce_integers(plane, (0,), np.dtype(bool)))
+
+        while len(self.words) and is_empty(self.words[0]):
+            self.words, self.first = self.words[1:], self.first + 1
+        while len(self.words) and is_empty(self.words[-1]):
+            self.words = self.words[:-1]
+
+    def shift(self, bins: int) -> None:
+        """Multiply the sums by 2 ** (WIDTH * bins)."""
+        self.first += bins
+
+    def layout_for(self, ranks: int) -> Layout:
+        """Get ready for the words of this many ranks to be added, and say how ours lie."""
+        self._make_load_fit(self.load * (ranks - 1))
+        return Layout(self.first, self.first + len(self.words), self.flags is not None, self.load)
+
+    def align_with(self, layouts: Sequence[Layout]) -> None:
+        """Take the window of all the ranks' sums, whose words the caller then adds to ours."""
+        used = [layout for layout in layouts if layout.first < layout.stop] or layouts[:1]
+        first, stop = min(x.first for x in used), max(x.stop for x in used)
+        self.cover(first, stop, any(layout.has_flags for layout in layouts))
+        self.load = sum(layout.load for layout in layouts)
+
+    def mapped(self, function: Callable[[AnyArray], AnyArray]) -> "ExactTotals":
+        """Return totals of function(words) and function(flags), which copies or picks cells."""
+        flags = None if self.flags is None else function(self.flags)
+        other = ExactTotals(function(self.words), self.first, flags)
         other.load = self.load
         return other
+
+    def copy_to(self, like: AnyArray) -> "ExactTotals":
+        return self.mapped(lambda x: copied(x, like))
+
+    def integers(self) -> list[tuple[int, int]]:
+        """Return each cell's sum in units of the first bin, with its flags."""
+        own = self.copy_to(np.empty(0))
+        flags = [0] * own.cells if own.flags is None else own.flags.tolist()
+        cells = own.words.T.tolist()
+        sums = (sum(word << limbs.WIDTH * at for at, word in enumerate(cell)) for cell in cells)
+        return list(zip(sums, flags, strict=True))
 
     def result(self, dtype: DType, divisor: int | Array = 1) -> AnyArray:
         """The divisor may be an int64 array, with one for each cell."""
@@ -144,12 +218,10 @@ class ExactTotals:
 
     def _result_in_python(self, dtype: DType, divisor: int | Array) -> Array:
         """Only merging sums with themselves again and again leads to numbers this large."""
-        own, fmt, results = self.copy_to(np.empty(0)), encoding_of(dtype).format, []
-        for cell, words in enumerate(own.words.T.tolist()):
-            total = sum(word << limbs.WIDTH * at for at, word in enumerate(words))
+        fmt, results = encoding_of(dtype).format, []
+        for cell, (total, flags) in enumerate(self.integers()):
             count = divisor if isinstance(divisor, int) else int(divisor[cell])
-            flags = 0 if own.flags is None else int(own.flags[cell])
-            bits = limbs.round_ratio(total, count, own.first * limbs.WIDTH, fmt)
+            bits = limbs.round_ratio(total, count, self.first * limbs.WIDTH, fmt)
             results.append((special_bits(flags, fmt) if flags else bits) % (1 << fmt.bits))
         return np.array(results, f"u{dtype.itemsize}").view(dtype)
 

@@ -10,9 +10,7 @@ from reprosum._engine import overlap, scatters
 from reprosum._jobs.scatter import Scatter
 from reprosum._libraries import ndarrays
 from reprosum._libraries.protocol import Library
-from reprosum.cuda.common.arrays import DeviceArray
-from reprosum.cuda.runtime.gpu import Gpu
-from reprosum.cuda.runtime.recording import Product
+from reprosum.cuda.backend import DeviceArray, Gemm, Gpu
 
 _ZERO, _ONE = np.zeros(1), np.ones(1)
 
@@ -34,7 +32,7 @@ class CupyGpu(Gpu):
         with self.device:
             return self.cupy.ndarray(x.shape, x.dtype, pointer)
 
-    def queue_product(self, product: Product, owners: tuple[Any, Any, Any]) -> None:
+    def queue_product(self, product: Gemm, owners: tuple[Any, Any, Any]) -> None:
         """cupy.matmul would copy the transposed side. To cuBLAS, out.mT = right @ left.mT."""
         blas, (left, right, out, items, rows, columns, length) = self.cupy.cuda.cublas, product
         with self.device:

@@ -13,21 +13,21 @@ from reprosum.cpu.runtime.elements import item_size, read, write_rounded
 from reprosum.cpu.runtime.jit import Kernel, kernel
 
 
-class _Rows(NamedTuple):
+class _Pitched(NamedTuple):
     first: Result
     pitch: int
 
 
-_Arrays = NamedTuple("_Arrays", [(f"array{n}", _Rows) for n in range(MAX_ARRAYS)])  # type: ignore[misc]
+_Arrays = NamedTuple("_Arrays", [(f"array{n}", _Pitched) for n in range(MAX_ARRAYS)])  # type: ignore[misc]
 
 
 @portable
-def _read(rows: _Rows, at: tuple[int, int]) -> float:
+def _read(rows: _Pitched, at: tuple[int, int]) -> float:
     return read(rows.first, at[0] * rows.pitch + at[1] * item_size(rows.first))  # type: ignore[no-any-return]
 
 
 @portable
-def _write(rows: _Rows, at: tuple[int, int], x: float) -> None:
+def _write(rows: _Pitched, at: tuple[int, int], x: float) -> None:
     write_rounded(rows.first, at[0] * rows.pitch + at[1] * item_size(rows.first), x)
 
 

@@ -1,4 +1,7 @@
-"""The GPU's side of _jobs/backend.py, gathered from each job's strategy."""
+"""The CUDA back end's only door.
+
+It has this side of _jobs/backend.py, what an array library's adapter builds on, and plans.
+"""
 
 # ruff: noqa: F401
 
@@ -11,13 +14,27 @@ from reprosum.cuda.accumulator.strategy import (
     merge_words,
     round_bins,
     round_folds,
+    survey_each,
     survey_terms,
 )
 from reprosum.cuda.chains import run_chain
-from reprosum.cuda.common.arrays import broadcast_to, empty, from_host, memory_of, to_host, zeros
+from reprosum.cuda.common.arrays import (
+    DeviceArray,
+    broadcast_to,
+    empty,
+    from_host,
+    memory_of,
+    to_host,
+    zeros,
+)
 from reprosum.cuda.elementwise import evaluate
 from reprosum.cuda.layers import map_rows, norm_gradients, normalise
 from reprosum.cuda.matmul.strategy import multiply, multiply_integers
+from reprosum.cuda.runtime import plans, recording
+from reprosum.cuda.runtime.driver import context_of
+from reprosum.cuda.runtime.gpu import Gpu, raise_posted_fault, require_classical_products
+from reprosum.cuda.runtime.recording import Gemm
+from reprosum.cuda.scatter.faults import defer as defer_fault
 from reprosum.cuda.scatter.indices import cells_needed, first_outside, read_entry
 from reprosum.cuda.scatter.strategy import count, scatter, segment, update
 from reprosum.cuda.statistics.strategy import reduce_moment, scan, scan_integers

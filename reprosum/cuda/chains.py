@@ -12,12 +12,12 @@ from reprosum.cuda.runtime.jit import THREADS, Address, Kernel
 from reprosum.cuda.runtime.primitives import divide, own_range
 
 
-class Rows(NamedTuple):
+class Pitched(NamedTuple):
     first: Address
     pitch: int
 
 
-Arrays = NamedTuple("Arrays", [(f"array{n}", Rows) for n in range(MAX_ARRAYS)])  # type: ignore[misc]
+Arrays = NamedTuple("Arrays", [(f"array{n}", Pitched) for n in range(MAX_ARRAYS)])  # type: ignore[misc]
 
 
 class _Place(NamedTuple):
@@ -27,12 +27,12 @@ class _Place(NamedTuple):
 
 
 @portable
-def _read(rows: Rows, at: _Place) -> float:
+def _read(rows: Pitched, at: _Place) -> float:
     return read(rows.first + at.row * rows.pitch + at.offset, at.code)
 
 
 @portable
-def _write(rows: Rows, at: _Place, x: float) -> None:
+def _write(rows: Pitched, at: _Place, x: float) -> None:
     write_rounded(rows.first + at.row * rows.pitch + at.offset, at.code, x)
 
 
@@ -51,7 +51,7 @@ def kernel_of(chain: Chain) -> Kernel:
 
 
 def run_chain(chain: Chain, arrays: Sequence[DeviceArray], length: int, numbers: Numbers) -> None:
-    first, rows = arrays[0], [Rows(x.address, x.strides[0] if x.ndim else 0) for x in arrays]
+    first, rows = arrays[0], [Pitched(x.address, x.strides[0] if x.ndim else 0) for x in arrays]
     rows += rows[:1] * (MAX_ARRAYS - len(rows))
     given = Arrays(*rows), first.size, length, numbers, first.itemsize == 4
     first.gpu.sweep(kernel_of(chain), first.size, *given)

@@ -1,35 +1,35 @@
 """Exact sums across ranks, from collectives that both gloo and NCCL have."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import GradBucket  # type: ignore[attr-defined]
 
-import reprosum
+from reprosum._api import functions as rs
 from reprosum._engine.backends import backend_of
 from reprosum._libraries.torch import tensors
 from reprosum._libraries.torch.adapter import LIBRARY
 
-# What a rank says of its arguments, in this many bytes. Shapes have at most 64 sizes.
-_STATEMENT_BYTES = 512
+Message = TypeVar("Message")
 
 
-def require_agreement(statement: str, error: Exception | None, device: Any, group: Any) -> None:
-    """Raise on every rank unless all make the same statement, and none has an error of its own."""
-    text = (statement if error is None else f"an error: {error}").encode()[:_STATEMENT_BYTES]
-    own = torch.frombuffer(bytearray(text.ljust(_STATEMENT_BYTES)), dtype=torch.uint8)
-    if "cpu:" not in dist.get_backend_config(group):  # get_backend() may only say "undefined"
-        device = device if device.type == "cuda" else torch.device("cuda")
-    everyones = [torch.empty_like(own, device=device) for _ in range(dist.get_world_size(group))]
-    dist.all_gather(everyones, own.to(device), group)
-    if error is not None:
-        raise error
-    said = [bytes(row).decode(errors="replace").rstrip() for row in torch.stack(everyones).tolist()]
-    for rank, other in enumerate(said):
-        if other != said[0]:
-            raise ValueError(f"rank 0 has {said[0]}, but rank {rank} has {other}")
+def gather(message: Message, group: Any, device: torch.device | None = None) -> list[Message]:
+    """Return every rank's message. A group that carries no CPU tensors sends them by this GPU."""
+    said: list[Any] = [None] * dist.get_world_size(group)
+    with torch.cuda.device(device if device is not None and device.type == "cuda" else -1):
+        dist.all_gather_object(said, message, group)
+    return said
+
+
+def disagreement(statements: Sequence[str]) -> str | None:
+    """Describe the first rank whose statement is not rank 0's."""
+    for rank, other in enumerate(statements):
+        if other != statements[0]:
+            return f"rank 0 has {statements[0]}, but rank {rank} has {other}"
+    return None
 
 
 def _bytes(flat: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def reduce_shards(flat: Tensor, sizes: list[int], mean: bool, group: Any) -> Ten
     received = tensors.from_view(backend_of(like).empty(like, (ranks * own,), like.dtype))
     coming, going = [own * flat.itemsize] * ranks, [size * flat.itemsize for size in sizes]
     dist.all_to_all_single(_bytes(received), _bytes(flat), coming, going, group)
-    function = reprosum.mean if mean else reprosum.sum
+    function = rs.mean if mean else rs.sum
     total: Tensor = function(received.view(ranks, own), 0, dtype=flat.dtype)
     return total
 
@@ -96,8 +96,12 @@ def all_reduce(tensor: Tensor, op: str = "sum", group: Any = None) -> Tensor:
         _check(tensor, op)
         statement = f"a {op} of dtype {tensor.dtype} and shape {tuple(tensor.shape)}"
     except (TypeError, ValueError) as found:
-        error = found
-    require_agreement(statement, error, getattr(tensor, "device", torch.device("cpu")), group)
+        statement, error = f"an error: {found}", found
+    differs = disagreement(
+        gather(statement, group, tensor.device if isinstance(tensor, Tensor) else None)
+    )
+    if error or differs:
+        raise error or ValueError(differs)
     with torch.no_grad(), torch.inference_mode(tensor.is_inference()):
         values = tensor.detach()
         flat = values.resolve_conj().resolve_neg().contiguous().view(-1)

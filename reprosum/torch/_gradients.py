@@ -1,7 +1,7 @@
 """GradAccumulator."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,10 +10,12 @@ from torch import Tensor
 
 from reprosum._api import arguments
 from reprosum._engine.accumulator import BufferedSums, Change, Sums, survey_together
+from reprosum._engine.totals import ExactTotals, Layout
 from reprosum._libraries.torch import tensors
 from reprosum._libraries.torch.adapter import LIBRARY
-from reprosum.torch import _merging
-from reprosum.torch._collectives import require_agreement
+from reprosum._libraries.torch.memory import NUMPY_DTYPES
+from reprosum.torch._collectives import disagreement, gather
+from reprosum.torch._exact import merging
 
 
 def distinct_parameters(parameters: Iterable[Tensor]) -> list[Tensor]:
@@ -102,21 +104,22 @@ class GradAccumulator:
         """
         if dist.get_rank(group) < 0:
             return
-        device, ranks = self._parameters[0].device, dist.get_world_size(group)
-        require_agreement(describe(self._parameters), None, device, group)
+        ranks = dist.get_world_size(group)
         with self._change:
-            self._merge(device, ranks, group)
+            own = {at: self._parts(at) for at in self._sums}
+            layouts = {at: [x.layout_for(ranks) for x in parts] for at, parts in own.items()}
+        said = gather((describe(self._parameters), layouts), group, self._parameters[0].device)
+        if differs := disagreement([description for description, _ in said]):
+            raise ValueError(differs)
+        parts, everyones = [], list[Sequence[Layout]]()
+        with self._change:
+            for number in sorted({number for _, theirs in said for number in theirs}):
+                parts += self._parts(number)
+                everyones += zip(*(x[number] for _, x in said if number in x), strict=True)
+            merging.merge_ranks(parts, everyones, group)
 
-    def _merge(self, device: torch.device, ranks: int, group: Any) -> None:
-        needs = [[[_merging.NO_BIN] * 4] * 2 for _ in self._parameters]
-        for number in self._sums:
-            for part, totals in enumerate(self._sums_of(number).flushed().parts):
-                needs[number][part] = _merging.needs(totals, ranks)
-        common = torch.tensor(needs, dtype=torch.int64, device=device)
-        dist.all_reduce(common, dist.ReduceOp.MAX, group)
-        used = [(number, rows) for number, rows in enumerate(common.tolist()) if rows[0][-1] > 0]
-        parts = [totals for number, _ in used for totals in self._sums_of(number).flushed().parts]
-        _merging.merge_ranks(parts, [row for _, rows in used for row in rows if row[-1] > 0], group)
+    def _parts(self, number: int) -> list[ExactTotals]:
+        return self._sums_of(number).flushed().parts
 
     def finish(self, divide_by: int = 1) -> None:
         """Write each `.grad` as its sum over a positive integer, rounded once, and start afresh.
@@ -133,6 +136,6 @@ class GradAccumulator:
 
     def _gradient(self, number: int, sums: BufferedSums, divisor: int) -> Tensor:
         parameter = self._parameters[number]
-        dtype = tensors.NUMPY_DTYPES[gradient_dtype(parameter)]
+        dtype = NUMPY_DTYPES[gradient_dtype(parameter)]
         grad = tensors.from_view(sums.result(dtype, divisor))
         return laid_out_like(grad, parameter)

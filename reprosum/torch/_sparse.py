@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import reprosum as rs
+from reprosum._api import functions as rs
 
 
 def entries(x: Tensor) -> tuple[Tensor, Tensor]:

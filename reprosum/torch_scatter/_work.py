@@ -8,13 +8,13 @@ from torch import Tensor
 
 import reprosum as rs
 from reprosum._api import arguments
-from reprosum._api.cells import Rows
+from reprosum._api.cells import ByCell
 from reprosum._core.elementwise import arithmetic, functions
 from reprosum._jobs.kinds import Call, Reduce
 from reprosum._jobs.scatter import Scatter
 from reprosum._libraries.torch import compat, scatters, tensors
 from reprosum.torch._ops.common import HALVES, apply
-from reprosum.torch._ops.scatters import products_of_cells
+from reprosum.torch._ops.indexing.scatters import products_of_cells
 
 _TILE = 1 << 19
 
@@ -50,16 +50,16 @@ _gather: Callable[..., Tensor] = _Gather.apply
 _recipe: Callable[..., Tensor] = _Recipe.apply
 
 
-def _sums(rows: Rows, x: Tensor, reduce: str = "sum") -> Tensor:
+def _sums(rows: ByCell, x: Tensor, reduce: str = "sum") -> Tensor:
     out: Tensor = rs.scatter(x, rows.index, 0, rows.cells, reduce)
     return out
 
 
-def _counts(rows: Rows) -> Tensor:
+def _counts(rows: ByCell) -> Tensor:
     return torch.bincount(rows.index, minlength=rows.cells)[:, None]
 
 
-def _with_base(rows: Rows, x: Tensor, base: Tensor | None) -> tuple[Rows, Tensor]:
+def _with_base(rows: ByCell, x: Tensor, base: Tensor | None) -> tuple[ByCell, Tensor]:
     """Make each cell's old value one more of its terms."""
     if base is None:
         return rows, x
@@ -67,11 +67,11 @@ def _with_base(rows: Rows, x: Tensor, base: Tensor | None) -> tuple[Rows, Tensor
     return rows._replace(index=torch.cat([every, rows.index])), torch.cat([base, x])
 
 
-def _sum(rows: Rows, x: Tensor, base: Tensor | None, _: bool) -> Tensor:
+def _sum(rows: ByCell, x: Tensor, base: Tensor | None, _: bool) -> Tensor:
     return _sums(rows, x) if base is None else rs.index_add(base, 0, rows.index, x)
 
 
-def _mean(rows: Rows, x: Tensor, base: Tensor | None, rounds_down: bool) -> Tensor:
+def _mean(rows: ByCell, x: Tensor, base: Tensor | None, rounds_down: bool) -> Tensor:
     if not (x.is_floating_point() or x.is_complex()):
         total, rounding = _sum(rows, x, base, False), "floor" if rounds_down else "trunc"
         return total.div(_counts(rows).clamp(min=1), rounding_mode=rounding).to(x.dtype)
@@ -85,7 +85,7 @@ def _mean(rows: Rows, x: Tensor, base: Tensor | None, rounds_down: bool) -> Tens
     )
 
 
-def _product(rows: Rows, x: Tensor, base: Tensor | None, _: bool) -> Tensor:
+def _product(rows: ByCell, x: Tensor, base: Tensor | None, _: bool) -> Tensor:
     rows, x = _with_base(rows, x, base)
     shape = rows.cells, x.shape[1]
     if not x.is_floating_point():
@@ -114,7 +114,7 @@ def _widened(x: Tensor) -> Tensor:
     return x.float() if x.dtype in HALVES else x
 
 
-def _std(rows: Rows, x: Tensor, _: Tensor | None, is_unbiased: bool) -> Tensor:
+def _std(rows: ByCell, x: Tensor, _: Tensor | None, is_unbiased: bool) -> Tensor:
     wide = _widened(x).double()
     deviations = wide - _gather(_sums(rows, wide, "mean"), rows.index)
     variance = _sums(rows, deviations * deviations) / (_counts(rows) - int(is_unbiased)).clamp(
@@ -127,8 +127,8 @@ def _std(rows: Rows, x: Tensor, _: Tensor | None, is_unbiased: bool) -> Tensor:
     ).to(x.dtype)
 
 
-def _peaks(rows: Rows, x: Tensor) -> Tensor:
-    flat = Rows(rows.index, rows.cells, (0,), tuple(x.shape))
+def _peaks(rows: ByCell, x: Tensor) -> Tensor:
+    flat = ByCell(rows.index, rows.cells, (0,), tuple(x.shape))
     peaks: Tensor = flat.extremes(x.detach(), True)[0]
     return peaks
 
@@ -143,7 +143,7 @@ def _log(x: Tensor) -> Tensor:
     )
 
 
-def _logsumexp(rows: Rows, x: Tensor, base: Tensor | None, _: bool) -> Tensor:
+def _logsumexp(rows: ByCell, x: Tensor, base: Tensor | None, _: bool) -> Tensor:
     is_empty = _counts(rows) == 0
     rows, wide = _with_base(rows, _widened(x), base)
     peaks = _peaks(rows, wide)
@@ -152,7 +152,7 @@ def _logsumexp(rows: Rows, x: Tensor, base: Tensor | None, _: bool) -> Tensor:
     return out.masked_fill(is_empty, 0) if base is None else out
 
 
-def _shares(rows: Rows, x: Tensor) -> Tensor:
+def _shares(rows: ByCell, x: Tensor) -> Tensor:
     """Each tile's gathered rows stay in the cache, and only the result takes new memory."""
     out, peaks = torch.empty_like(x), _peaks(rows, x)
     step = max(_TILE // max(x.shape[1], 1), 1)
@@ -165,7 +165,7 @@ def _shares(rows: Rows, x: Tensor) -> Tensor:
     return out
 
 
-def _softmax(rows: Rows, x: Tensor, is_logarithm: bool) -> Tensor:
+def _softmax(rows: ByCell, x: Tensor, is_logarithm: bool) -> Tensor:
     wide = _widened(x)
     if is_logarithm:
         peaks = _peaks(rows, wide).index_select(0, rows.index)
@@ -188,7 +188,7 @@ _REDUCTIONS = {
 }
 
 
-def _extremes(rows: Rows, src: Tensor, base: Tensor | None, is_max: bool) -> list[Tensor]:
+def _extremes(rows: ByCell, src: Tensor, base: Tensor | None, is_max: bool) -> list[Tensor]:
     values, positions = rows.extremes(src, is_max)
     if base is not None:
         length = rows.shape[rows.axes[0]]
@@ -213,7 +213,7 @@ def scatter(
     if out is not None:
         size = out.shape[dim] if out.ndim == src.ndim else 0
         _require_out(out, [*src.shape[:dim], size, *src.shape[dim + 1 :]], src)
-    rows = Rows.of(src, index, dim, size)
+    rows = ByCell.of(src, index, dim, size)
     base = None if out is None else rows.flat(out.clone())
     if name in ("softmax", "log_softmax"):
         return [rows.shaped(_softmax(rows, rows.flat(src), name != "softmax"), src.shape[dim])]
@@ -256,7 +256,7 @@ def segment_csr(name: str, src: Tensor, indptr: Tensor, out: Any) -> list[Tensor
 def gather_coo(src: Tensor, index: Tensor, out: Any) -> Tensor:
     dim = arguments.one_axis(index.ndim - 1, src.ndim, "the last axis of index", "src")
     shape = [*src.shape[:dim], index.shape[dim], *src.shape[dim + 1 :]]
-    rows = Rows.of(src.new_empty(()).expand(shape), index, dim, src.shape[dim])
+    rows = ByCell.of(src.new_empty(()).expand(shape), index, dim, src.shape[dim])
     result: Tensor = rows.shaped(_gather(rows.flat(src), rows.index), shape[dim])
     if out is not None:
         _require_out(out, shape, src)

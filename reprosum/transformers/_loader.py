@@ -13,9 +13,9 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import RemoveColumnsCollator, has_length
 
 from reprosum.torch._batch.independence import FollowsTheSplit
-from reprosum.torch._batch.ranks import Ranks
 from reprosum.torch._data import generators, nests, parts
 from reprosum.torch._data.parts import Part, Split
+from reprosum.torch._exact.ranks import Ranks
 from reprosum.torch._mode.dispatch import Policy, current
 from reprosum.transformers._options import refusal
 

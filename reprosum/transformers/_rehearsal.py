@@ -12,12 +12,12 @@ from torch import Tensor
 from reprosum._libraries.torch import compat
 from reprosum.torch._batch.block import global_batch
 from reprosum.torch._batch.independence import FollowsTheSplit
-from reprosum.torch._batch.ranks import NO_GROUP, Ranks
 from reprosum.torch._data import collation, generators, nests
 from reprosum.torch._data.collation import Sample
 from reprosum.torch._data.parts import Part, Source
+from reprosum.torch._exact.ranks import NO_GROUP, Ranks
 from reprosum.torch._fingerprint import fingerprint
-from reprosum.torch._interrupts import undone
+from reprosum.torch._host.interrupts import undone
 
 # A rehearsal takes at most about two steps' time.
 EVERY = 128

@@ -10,9 +10,9 @@ from torch.nn import functional
 import reprosum.torch as rt
 from reprosum._core.elementwise import brackets, functions
 from reprosum._core.elementwise.brackets import BRACKETS
-from reprosum.torch._batch import cells
-from reprosum.torch._batch.pieces import DEPTH, Product, Rows
-from reprosum.torch._batch.tally import Tally
+from reprosum.torch._exact import cells
+from reprosum.torch._exact.pending import PendingSum
+from reprosum.torch._exact.summands import DEPTH, Matmuls, TableRows
 from tests.bounds.test_sums import GAPS, TOTAL, spread
 from tests.fusions import fusing
 
@@ -63,17 +63,17 @@ def test_a_distance_that_its_lost_squares_take_past_a_tie():
         assert torch.cdist(point, torch.zeros_like(point)) == 1 + 2.0**-23
 
 
-def assert_holds(piece, terms):
-    tally = Tally((1, 1), torch.float32, torch.device("cpu"))
-    tally.kept[piece] = piece
-    total, bound = map(Fraction, tally.estimate(0).view(2).tolist())
+def assert_holds(summand, terms):
+    pending = PendingSum((1, 1), torch.float32, torch.device("cpu"))
+    pending.kept[summand] = summand
+    total, bound = map(Fraction, pending.estimate(0).view(2).tolist())
     error = abs(sum(map(Fraction, terms.double().tolist())) - total)
     assert 0.9 * bound < error <= bound
 
 
 def test_a_tally_of_rows_that_loses_the_most_at_every_addition():
     terms = torch.tensor([1, *[2.0**-53] * 20_000])
-    assert_holds(Rows(torch.zeros(len(terms), dtype=torch.int64), terms[:, None]), terms)
+    assert_holds(TableRows(torch.zeros(len(terms), dtype=torch.int64), terms[:, None]), terms)
 
 
 def test_a_tally_of_products_under_a_gemm_that_loses_the_most(monkeypatch):
@@ -82,7 +82,7 @@ def test_a_tally_of_products_under_a_gemm_that_loses_the_most(monkeypatch):
 
     monkeypatch.setattr(torch, "bmm", in_order)
     line = torch.tensor([[1, *[2**-26.5 * 0.9999] * (DEPTH - 1)]])
-    assert_holds(Product(cells.whole((1, 1)), [(line, line)], 0, 1), line[0].double() ** 2)
+    assert_holds(Matmuls(cells.whole((1, 1)), [(line, line)], 0, 1), line[0].double() ** 2)
 
 
 def test_a_gradient_that_its_lost_terms_take_past_a_tie():

@@ -1,7 +1,6 @@
 """Processes that flush to zero, cannot cache, or run on an old CPU."""
 
-import importlib
-import re
+import pkgutil
 import shutil
 
 import numpy as np
@@ -92,7 +91,7 @@ print(len(_close[()].dispatcher.stats.cache_hits))
 
     assert [hits(), hits()] == [0, 1]
     with (install / "_core/summation/estimate.py").open("a") as source:
-        source.write("# an edit\n")
+        source.write("EDITED = 1\n")
     assert hits() == 0
     for pattern, length in ("*.nbc", 100), ("*.nbi", 100), ("*.nbi", 0):
         for cached in tmp_path.rglob(pattern):
@@ -100,20 +99,39 @@ print(len(_close[()].dispatcher.stats.cache_hits))
         assert [hits(), hits()] == [0, 1]
 
 
-@pytest.mark.parametrize("backend_name", ["cpu", "cuda"])
-def test_an_edit_to_anything_that_a_kernel_can_reach_changes_its_cache_key(
-    install, backend_name, monkeypatch
+@pytest.mark.parametrize(
+    ("kernel", "reached", "beyond"),
+    [
+        (
+            "cpu.sums.strategy:reduce",
+            ["cpu/sums/exact", "cpu/runtime/linking", "cpu/runtime/pool", "_core/summation/wide"],
+            ["cpu/matmul/gemm", "cpu/layers/norms", "_core/elementwise/gamma", "cuda/layers"],
+        ),
+        (
+            "cuda.sums.exact:sum_exactly",
+            ["cuda/runtime/jit", "cuda/runtime/teams", "_core/machine"],
+            ["cuda/scatter/table", "cpu/sums/exact"],
+        ),
+    ],
+)
+def test_a_kernels_cache_key_follows_the_code_that_it_reaches(
+    install, kernel, reached, beyond, monkeypatch
 ):
-    module = {"cpu": "cpu.runtime.compiling", "cuda": "cuda.runtime.jit"}[backend_name]
-    build_key = importlib.import_module(f"reprosum.{module}")._build_key.__wrapped__
-    monkeypatch.setattr(sources, "__file__", str(install / "_jobs/sources.py"))
-    paths, keys = set((install / backend_name).rglob("*.py")), {build_key()}
-    imported = re.findall(r"from reprosum\.(\w+)", "".join(path.read_text() for path in paths))
-    paths |= {path for layer in set(imported) for path in (install / layer).rglob("*.py")}
-    for path in paths:
-        path.write_text(f"{path.read_text()}# an edit\n")
-        keys.add(build_key())
-    assert len(keys) == len(paths) + 1 > 60
+    function = pkgutil.resolve_name(f"reprosum.{kernel}").function
+    compiler = f"reprosum.{kernel.partition('.')[0]}.runtime.jit"
+    monkeypatch.setattr(sources, "_ROOT", install.parent)
+    monkeypatch.setattr(sources, "_digest", sources._digest.__wrapped__)
+    monkeypatch.setattr(sources, "_read", sources._read.__wrapped__)
+
+    def is_changed_by(name, line, function=function):
+        before, path = sources.source_digest(function, compiler), install / f"{name}.py"
+        path.write_text(f"{path.read_text()}{line}\n")
+        return sources.source_digest(function, compiler) != before
+
+    assert all(is_changed_by(name, "EDITED = 1") for name in reached)
+    assert not any(is_changed_by(name, "EDITED = 1") for name in beyond)
+    assert not any(is_changed_by(name, "# a comment") for name in reached)
+    assert is_changed_by("_core/elementwise/gamma", "AGAIN = 1", lambda: kernel)  # a closure
 
 
 def test_a_cpu_without_avx_or_fma_gives_the_same_bits():

@@ -200,7 +200,7 @@ RULES = {
 
 @pytest.mark.parametrize("name", RULES)
 def test_rules_that_would_ask_about_values(device, name, monkeypatch):
-    monkeypatch.setattr("reprosum.torch._ops.ranking.SELECTION_FROM", 1)
+    monkeypatch.setattr("reprosum.torch._ops.reductions.ranking.SELECTION_FROM", 1)
     x, index = torch.zeros(3, 40, device=device), torch.tensor([0, 1, 2, 0], device=device)
     with rt.reproducible():
         graph, out = captured(lambda: RULES[name](x, index))

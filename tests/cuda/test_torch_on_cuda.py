@@ -12,7 +12,7 @@ import reprosum.torch as rt
 from reprosum._core.elementwise.chains import CHAINS
 from reprosum.cuda import chains
 from reprosum.cuda.runtime import driver
-from reprosum.torch._collectives import require_agreement
+from reprosum.torch._collectives import gather
 from tests import fusions
 from tests.backends import TIGHT, forced
 from tests.fusions import fusing
@@ -40,17 +40,13 @@ def test_recurrent_weights_are_not_laid_out_for_cudnn():
             layer.float()
 
 
-@pytest.mark.parametrize(("backends", "wanted"), [("cuda:nccl", "cuda"), ("cpu:gloo", "cpu")])
-def test_a_group_whose_backend_reads_undefined(backends, wanted):
-    """It was made without naming one, so only its configuration tells what it can carry."""
-    answers = {"get_backend": "undefined", "get_backend_config": backends, "get_world_size": 1}
+def test_messages_go_by_the_tensors_own_gpu():
     with (
-        mock.patch.multiple(dist, **{k: mock.Mock(return_value=v) for k, v in answers.items()}),
-        mock.patch("torch.empty_like", side_effect=StopIteration) as allocate,
-        pytest.raises(StopIteration),
+        mock.patch.multiple(dist, get_world_size=lambda _: 1, all_gather_object=mock.DEFAULT),
+        mock.patch("torch.cuda.device") as chosen,
     ):
-        require_agreement("", None, torch.device("cpu"), None)
-    assert allocate.call_args.kwargs["device"].type == wanted
+        gather("", None, torch.device("cuda", 3))
+    assert chosen.call_args.args == (torch.device("cuda", 3),)
 
 
 def test_taking_gradients_waits_once_however_many_parameters():

@@ -1,5 +1,8 @@
 """torch's private names: all exist, all are in one module, and the plain functions need none."""
 
+import ast
+import importlib
+import inspect
 import re
 
 import pytest
@@ -21,6 +24,38 @@ def test_no_other_module_names_one():
         if private.search(path.read_text().replace('_private("', "torch."))
     }
     assert found == {"compat.py"}
+
+
+def _foreign_private_attributes():
+    """Yield those that our source reads and never defines. An op's name is not one."""
+    trees = [ast.parse(path.read_text()) for path in (ROOT / "reprosum").rglob("*.py")]
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    attributes = [x for x in nodes if isinstance(x, ast.Attribute) and re.match("_[a-z]", x.attr)]
+    ours = {x.name for x in nodes if isinstance(x, ast.FunctionDef)}
+    ours |= {x.attr for x in attributes if isinstance(x.ctx, ast.Store)}
+    yield from (x.attr for x in attributes if x.attr not in ours)
+
+
+def test_no_other_module_reads_an_attribute_that_is_not_listed():
+    listed = set(re.findall(r"\w+", inspect.getsource(compat)))
+    of_python = {"_replace", "_make", "_fields", "_asdict", "_getframe"}
+    of_numba = {"_codegen", "_data_layout", "_finalize_dynamic_globals", "_function_pass_manager"}
+    of_transformers = {"_add_dataloader", "_remove_dataloader", "_prepare_inputs"}
+    found = set(_foreign_private_attributes())
+    unlisted = found - listed - of_python - of_numba - of_transformers
+    assert "_version" in found and [x for x in unlisted if not hasattr(torch.ops.aten, x)] == []
+
+
+@pytest.mark.parametrize("module", compat.OF_INSTANCES)
+def test_torchs_source_still_has_each_attribute_of_an_instance(module):
+    words = set(re.findall(r"\w+", inspect.getsource(importlib.import_module(module))))
+    assert set(compat.OF_INSTANCES[module]) <= words
+
+
+def test_numbas_inner_modules_are_imported_in_one_place():
+    inner = re.compile(r"(from|import) numba\.(core|misc|np)\b")
+    found = [x.name for x in (ROOT / "reprosum").rglob("*.py") if inner.search(x.read_text())]
+    assert found == ["numba_internals.py"]
 
 
 @pytest.mark.slow

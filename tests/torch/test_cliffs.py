@@ -7,7 +7,9 @@ from torch.nn import functional
 import reprosum.torch as rt
 from benchmarks.cliffs import calls, cases
 from benchmarks.cliffs.ops import SMALL, peak_bytes, with_gradient
-from reprosum.torch._ops import attention, attention_blocks, distances, table
+from reprosum.torch._ops import table
+from reprosum.torch._ops.nn import attention, attention_blocks
+from reprosum.torch._ops.reductions import distances
 from tests import fusions, oracle
 from tests.helpers import assert_same_bits, run_script
 

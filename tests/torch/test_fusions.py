@@ -9,18 +9,11 @@ from reprosum._core.elementwise.brackets import BRACKETS
 from reprosum._core.elementwise.formula import MAX_OPERANDS
 from reprosum.cpu import elementwise
 from reprosum.cpu.layers import depthwise, dropout, products, softmax
-from reprosum.torch._ops import (
-    attention_blocks,
-    distances,
-    embeddings,
-    losses,
-    lstm_cell,
-    normalisation,
-    ordering,
-    ranking,
-    updates,
-    weighted,
-)
+from reprosum.torch._ops import weighted
+from reprosum.torch._ops.indexing import updates
+from reprosum.torch._ops.nn import attention_blocks, embeddings, losses, lstm_cell, normalisation
+from reprosum.torch._ops.reductions import distances, ranking
+from reprosum.torch._ops.reductions import extremes as ordering
 from tests import fusions, oracle
 from tests.helpers import KINDS, assert_same_bits, hard
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import reprosum.torch as rt
-from reprosum.torch._batch import tally
+from reprosum.torch._exact import pending
 from tests import batches, oracle
 from tests.helpers import KINDS, array, assert_same_bits, hard, tensor
 from tests.oracle import BFLOAT16
@@ -29,8 +29,8 @@ def in_the_mode():
 @pytest.fixture(params=["kept", "folded", "some of each"])
 def either_way(request, monkeypatch):
     if request.param != "kept":
-        monkeypatch.setattr(tally, "BYTES_A_PARAMETER", 0)
-        monkeypatch.setattr(tally, "LEAST_BYTES", 0 if request.param == "folded" else 700)
+        monkeypatch.setattr(pending, "BYTES_A_PARAMETER", 0)
+        monkeypatch.setattr(pending, "LEAST_BYTES", 0 if request.param == "folded" else 700)
 
 
 def sums_of_products(left, right, dtype, count):
@@ -105,7 +105,7 @@ def test_long_sums_of_wide_layers_are_the_same_kept_or_folded(monkeypatch):
         return model(x[ids]).sin(), None
 
     kept = batches.gradients(layer, losses, batches.WHOLE)
-    monkeypatch.setattr(tally, "LEAST_BYTES", 0)
+    monkeypatch.setattr(pending, "LEAST_BYTES", 0)
     assert batches.differing(batches.gradients(layer, losses, batches.SPLITS[0]), kept) == []
     g, flat = layer(x).cos().flatten(0, 1)[:, 1022:1026], x.flatten(0, 1)[:, :3]
     wanted = sums_of_products(array(g), array(flat), np.float32, 12 * 400 * 1100)
@@ -212,7 +212,7 @@ def test_a_model_trains_to_one_hash_for_any_split(builder):
 
 
 def test_what_is_held_does_not_grow_with_the_parts(monkeypatch):
-    monkeypatch.setattr(tally, "LEAST_BYTES", 1 << 17)
+    monkeypatch.setattr(pending, "LEAST_BYTES", 1 << 17)
     model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))
     storages, held = [], []
     model[1].register_forward_hook(lambda *x: storages.append(weakref.ref(x[2].untyped_storage())))

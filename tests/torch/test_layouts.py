@@ -25,7 +25,7 @@ from torch.distributed.tensor.parallel import (
 
 import reprosum.torch as rt
 from examples import layouts
-from reprosum.torch._batch.tally import Budget
+from reprosum.torch._exact.pending import Budget
 from tests import batches
 from tests.helpers import ROOT, run_script
 from tests.launcher import launch, torchrun

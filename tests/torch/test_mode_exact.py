@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import reprosum.torch as rt
-from reprosum.torch._ops import convolution, weighted
+from reprosum.torch._ops import weighted
+from reprosum.torch._ops.nn import convolution
 from tests import oracle
 from tests.gpu_emulator import emulated_gpu
 from tests.helpers import KINDS, array, assert_same_bits, hard, kinds, rngs, tensor

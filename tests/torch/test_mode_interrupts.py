@@ -9,7 +9,7 @@ from torch import nn
 
 import reprosum.torch as rt
 from reprosum._libraries.torch import compat, registry
-from reprosum.torch._batch.plain import KEY
+from reprosum.torch._host.bookkeeping import BATCH_KEY
 from reprosum.torch._mode import dispatch
 from reprosum.torch._ops import keys
 from tests.helpers import ROOT
@@ -51,7 +51,7 @@ def settings():
     mode = dispatch.on_this_thread()
     return (
         (torch.is_grad_enabled(), torch.autograd.is_multithreading_enabled(), compat.count_modes()),
-        (mode and (mode.batch, len(mode.blocks.open)), KEY.is_on(), len(registry.watchers)),
+        (mode and (mode.batch, len(mode.blocks.open)), BATCH_KEY.is_on(), len(registry.watchers)),
         (list(keys.batches.own.open), torch.nn.DataParallel.forward),
         (
             repr(torch._C._dispatch_tls_local_include_set()),

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import reprosum as rs
 import reprosum.torch as rt
-from reprosum.torch._dispatch_keys import has_kernel, overloads
+from reprosum.torch._host.dispatch_keys import has_kernel, overloads
 from tests.helpers import assert_same_bits, run_python
 
 TERMS = 1e8, 1.0, -1e8

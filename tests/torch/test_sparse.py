@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import reprosum.torch as rt
-from reprosum.torch._ops import sparse
+from reprosum.torch._ops.sparse import algebra as sparse
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 COO, CSR, CSC = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc

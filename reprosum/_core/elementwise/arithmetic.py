@@ -4,6 +4,7 @@ import math
 
 from reprosum._core.elementwise.formula import formula
 from reprosum._core.elementwise.pairs import Pair
+from reprosum._core.formats import is_finite
 from reprosum._core.machine import fma
 from reprosum._core.summation.estimate import two_sum
 
@@ -25,6 +26,18 @@ def times(x: float, y: float, z: float) -> float:
 @formula
 def product_error(x: float, y: float) -> float:
     return fma(x, y, -(x * y))
+
+
+@formula
+def special_product(x: float, y: float) -> float:
+    """Return x * y if either is not finite, or else 0."""
+    return 0.0 if is_finite(x) & is_finite(y) else x * y
+
+
+@formula
+def scaled_within(x: float, least: float, limit: float, root: float) -> float:
+    """Return x * root**2 if its magnitude is in this range, or else 0."""
+    return x * root * root if (least <= abs(x)) & (abs(x) < limit) else 0.0
 
 
 @formula

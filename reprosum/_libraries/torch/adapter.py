@@ -9,7 +9,7 @@ from reprosum._jobs.kinds import Reduce
 from reprosum._jobs.scatter import Scatter
 from reprosum._libraries import ndarrays
 from reprosum._libraries.protocol import Axes, Library
-from reprosum.cpu.runtime.interrupts import interrupts_held
+from reprosum.cpu.backend import interrupts_held
 
 with interrupts_held():  # an import that was cut short would define its ops again
     from reprosum._libraries.torch import (
@@ -20,6 +20,7 @@ with interrupts_held():  # an import that was cut short would define its ops aga
         statistics,
         tensors,
     )
+    from reprosum._libraries.torch.memory import NUMPY_DTYPES
     from reprosum._libraries.torch.registry import EAGER, is_unwatched
 
 _PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
@@ -96,7 +97,7 @@ class Torch(Library):
         return x.dtype
 
     def engine_dtype(self, dtype: torch.dtype) -> Any:
-        return tensors.NUMPY_DTYPES[dtype]
+        return NUMPY_DTYPES[dtype]
 
     def real_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return _PARTS.get(dtype, dtype)

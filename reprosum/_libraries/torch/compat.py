@@ -7,12 +7,18 @@ have a stand-in that errs on the safe side.
 import ctypes
 import functools
 import importlib
+import operator
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
+
+# An overload of an op, and the two parts of a call. torch has no public types for them.
+Op = Any
+Arguments = Sequence[Any]
+Options = dict[str, Any]
 
 paths: list[str] = []
 missing: list[str] = []
@@ -160,6 +166,10 @@ for _path in (
     *(f"ops.aten.add.Tensor.{name}" for name in ("_op", "_op_dk", "_schema", "_overloadname")),
     "autograd._engine_run_backward",
     "nn.functional._verify_batch_size",
+    "nn.parallel.DistributedDataParallel._passing_sync_batchnorm_handle",
+    "Tensor._coalesced_",
+    "ScriptObject._type",
+    "_decomp.decompositions._replication_pad",
     *(f"utils._python_dispatch.{flag}" for flag in MODE_FLAGS),
     *(f"optim.{module}.{FOREACH_DEVICES}" for module in ("optimizer", "swa_utils")),
     *(f"Script{kind}._debug_flush_compilation_cache" for kind in ("Function", "Method")),
@@ -172,13 +182,46 @@ for _path in (
 # These are slow to import, so each is looked up when it is first needed.
 WORK_OF_A_FUTURE = "_C._distributed_c10d._create_work_from_future"
 GROUP_NAMED = "distributed.distributed_c10d._resolve_process_group"
-FUNCTIONAL_COLLECTIVES = "distributed._functional_collectives"
+WAIT_FOR_A_COLLECTIVE = "distributed._functional_collectives.wait_tensor"
+WRAPPER_OF_COLLECTIVES = "torch.distributed._functional_collectives", "_maybe_wrap_tensor"
 SHARDING_SPEC = "distributed.tensor._dtensor_spec.DTensorSpec"
 TENSOR_META = "distributed.tensor._dtensor_spec.TensorMeta"
 COMPOSED_MODULES = "distributed._composable_state._module_state_mapping"
-FSDP_GROUPS = "distributed.fsdp._fully_shard._fsdp_param_group"
+FSDP_GROUPS = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 # Only a build for CUDA has this. The public way makes two objects at each call.
 CURRENT_STREAM = "_C._cuda_getCurrentRawStream"
+
+local_shard = operator.attrgetter("_local_tensor")
+
+# These are attributes of instances, so only a test can look for them, in each module's source.
+OF_INSTANCES = {
+    "torch.autograd.function": ["_forward_cls"],
+    "torch.nn.parallel.distributed": ["_comm_hooks"],
+    "torch.distributed.distributed_c10d": ["_get_backend", "_timeout"],
+    "torch.distributed.tensor._api": ["_local_tensor", "_op_dispatcher"],
+    "torch.distributed.tensor._dispatch": ["_custom_op_handlers"],
+    "torch.distributed.fsdp._fully_shard._fsdp_state": ["_fsdp_param_groups", "_lazy_init"],
+    "torch.distributed.fsdp._fully_shard._fully_shard": ["_get_fsdp_state"],
+    FSDP_GROUPS: [
+        *("_module_info", "_use_post_forward_mesh"),
+        *("_all_gather_comm", "_all_gather_process_group"),
+    ],
+}
+
+
+def saved_by(node: Any, name: str) -> Any:
+    """Return what one of torch's own nodes saved for backward() under this argument's name."""
+    return getattr(node, f"_saved_{name}")
+
+
+def packed_by(node: Any, name: str) -> Any:
+    """Do as saved_by, but leave it as it was packed, which runs no hook."""
+    return getattr(node, f"_raw_saved_{name}")
+
+
+@functools.cache
+def saved_names(kind: type) -> list[str]:
+    return [x.removeprefix("_raw_saved_") for x in dir(kind) if x.startswith("_raw_saved_")]
 
 
 @functools.cache

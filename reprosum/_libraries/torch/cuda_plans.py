@@ -12,7 +12,7 @@ from reprosum._core.elementwise.formula import Formula
 from reprosum._core.elementwise.pooled import RowFormula
 from reprosum._libraries.torch import compat
 from reprosum._libraries.torch.cuda_tensors import TorchGpu
-from reprosum.cuda.runtime import plans, recording
+from reprosum.cuda.backend import plans, recording
 
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty"}
 _ALIASES = {"set_", "_unsafe_view"}

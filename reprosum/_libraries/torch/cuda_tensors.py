@@ -5,10 +5,8 @@ from typing import Any
 import torch
 
 from reprosum._libraries.torch import compat
-from reprosum._libraries.torch.tensors import NUMPY_DTYPES, resolved
-from reprosum.cuda.common.arrays import DeviceArray
-from reprosum.cuda.runtime.gpu import Gpu
-from reprosum.cuda.runtime.recording import Product
+from reprosum._libraries.torch.memory import NUMPY_DTYPES, resolved
+from reprosum.cuda.backend import DeviceArray, Gemm, Gpu
 
 _TORCH_DTYPES = {numpy: dtype for dtype, numpy in NUMPY_DTYPES.items()}
 
@@ -30,7 +28,7 @@ class TorchGpu(Gpu):
         offset = (x.address - x.owner.data_ptr()) // x.itemsize
         return out.set_(x.owner.untyped_storage(), offset, x.shape)  # type: ignore
 
-    def queue_product(self, product: Product, owners: tuple[Any, Any, Any]) -> None:
+    def queue_product(self, product: Gemm, owners: tuple[Any, Any, Any]) -> None:
         items, rows, columns, length = product[3:]
         shapes = (rows, length), (columns, length), (rows, columns)
         left, right, out = (

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from reprosum._libraries.torch.registry import is_eager, needs_grad
 from reprosum._libraries.torch.tensors import from_view, view_of
-from reprosum.cpu.scatter.extremes import find_extremes
+from reprosum.cpu import backend as cpu
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -30,7 +30,7 @@ def rows_by_torch(x: Tensor, index: Tensor, cells: int, is_max: bool) -> Tensor:
 
 def of_cells(x: Tensor, index: Tensor, cells: int, is_max: bool) -> tuple[Tensor, Tensor]:
     if x.is_cpu:
-        values, rows = map(from_view, find_extremes(view_of(x), view_of(index), cells, is_max))
+        values, rows = map(from_view, cpu.find_extremes(view_of(x), view_of(index), cells, is_max))
         if is_eager(x) and not needs_grad(x):
             return values, rows
     else:

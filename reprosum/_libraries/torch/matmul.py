@@ -11,9 +11,10 @@ from reprosum._engine import matmul as products
 from reprosum._engine import reductions
 from reprosum._jobs.dtypes import Array
 from reprosum._jobs.kinds import Reduce
+from reprosum._libraries.torch.memory import NUMPY_DTYPES
 from reprosum._libraries.torch.reductions import for_input, reduce
 from reprosum._libraries.torch.registry import Derivatives, Op, is_eager, register
-from reprosum._libraries.torch.tensors import NUMPY_DTYPES, from_view, plain_view, view_of
+from reprosum._libraries.torch.tensors import from_view, plain_view, view_of
 
 
 def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, fold: int) -> Tensor:

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from reprosum._engine import reductions
 from reprosum._jobs.kinds import MEANS, SKIP_NAN, Reduce
+from reprosum._libraries.torch.memory import NUMPY_DTYPES
 from reprosum._libraries.torch.registry import Derivatives, Op, register
-from reprosum._libraries.torch.tensors import NUMPY_DTYPES, from_view, view_of
+from reprosum._libraries.torch.tensors import from_view, view_of
 
 
 def rescale(x: Tensor, dtype: torch.dtype, divisor: Tensor | None, alpha: complex = 1) -> Tensor:

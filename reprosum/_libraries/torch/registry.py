@@ -1,13 +1,13 @@
 """Registers ops under torch.ops.reprosum, and takes each call by the quickest safe route."""
 
 import functools
-import pkgutil
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from reprosum._libraries import hooks
 from reprosum._libraries.torch import compat, gpu_route
 from reprosum._libraries.torch.tensors import PLAIN_TYPES
 
@@ -19,6 +19,10 @@ _library = torch.library.Library("reprosum", "DEF")
 EAGER: dict[str, Op] = {}
 # Each says whether the dispatcher has someone watching this thread, whom a call must not go round.
 watchers: list[Callable[[], bool]] = []
+
+
+class ExactMode:
+    """Marks the dispatch mode that would run our own ops unchanged."""
 
 
 class Derivatives(NamedTuple):
@@ -63,7 +67,7 @@ def is_only_our_mode_on() -> bool:
     """Our own ops are exact as they stand, so then they need not pass through it."""
     if compat.count_modes() != 1 or watchers or compat.missing or compat.has_transforms():
         return False
-    return not compat.has_tangents() and hasattr(compat.mode_at(0), "blocks")
+    return not compat.has_tangents() and isinstance(compat.mode_at(0), ExactMode)
 
 
 def _is_plain(x: Tensor | None) -> bool:
@@ -177,8 +181,8 @@ def register(
                 return eager(*tensors, (run, arguments[count:], all(map(_is_plain, tensors))))
             return run(*arguments)
         if not torch.compiler.is_compiling() and any(hasattr(x, "device_mesh") for x in tensors):
-            # By name, since it builds on this layer, and DTensor is slow to import.
-            pkgutil.resolve_name("reprosum.torch._sharded.dispatch:register_our_ops")()
+            for hook in hooks.on_dtensor:
+                hook()
         if rules and not torch.compiler.is_compiling() and _is_transformed():
             return transformed(*tensors, _Rest(arguments[count:]))
         return op(*arguments)

@@ -9,9 +9,10 @@ from torch import Tensor
 from reprosum._engine import scatters
 from reprosum._jobs.kinds import Call
 from reprosum._jobs.scatter import Scatter
+from reprosum._libraries.torch.memory import NUMPY_DTYPES
 from reprosum._libraries.torch.reductions import for_input, rescale
 from reprosum._libraries.torch.registry import Derivatives, Op, register
-from reprosum._libraries.torch.tensors import NUMPY_DTYPES, from_view, view_of
+from reprosum._libraries.torch.tensors import from_view, view_of
 
 _JOB = "int call, int dim, SymInt? size, Scalar alpha, int reduce, int fold"
 

@@ -35,7 +35,7 @@ def entries(x: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat(parts), values.reshape(-1)
 
 
-class Product(torch.autograd.Function):
+class SparseProduct(torch.autograd.Function):
     """Row rows[i] of the result gets values[i] * dense[sources[i]]."""
 
     @staticmethod
@@ -64,5 +64,5 @@ class Product(torch.autograd.Function):
                 torch.promote_types(grad.dtype, dense.dtype) if grad.is_complex() else dense.dtype
             )
             given = multiply, sources, rows, values.conj(), grad, len(dense), dtype
-            to_dense = for_input(Product.apply(*given), dense.dtype)
+            to_dense = for_input(SparseProduct.apply(*given), dense.dtype)
         return None, None, None, to_values, to_dense, None, None

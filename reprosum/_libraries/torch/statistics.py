@@ -13,9 +13,10 @@ from torch import Tensor
 
 from reprosum._engine import statistics
 from reprosum._jobs.kinds import Reduce
+from reprosum._libraries.torch.memory import NUMPY_DTYPES
 from reprosum._libraries.torch.reductions import fake_reduce, for_input, reduce, spread
 from reprosum._libraries.torch.registry import Derivatives, Op, register
-from reprosum._libraries.torch.tensors import NUMPY_DTYPES, from_view, view_of
+from reprosum._libraries.torch.tensors import from_view, view_of
 
 
 def _save_cumsum(ctx: Any, x: Tensor) -> tuple[Tensor | None, ...]:

@@ -9,24 +9,16 @@ from numpy.typing import NDArray
 
 from reprosum._libraries import ndarrays
 from reprosum._libraries.torch import compat
-from reprosum.cpu.runtime import dlpack, pool
+from reprosum._libraries.torch.memory import NAMES, NUMPY_DTYPES, resolved
+from reprosum.cpu import backend as cpu
 
-pool.share_threads_with(compat.CORE_LIBRARY)
+cpu.share_threads_with(compat.CORE_LIBRARY)
 
 PLAIN_TYPES, _STRIDED = (torch.Tensor, torch.nn.Parameter), torch.strided
 SCALAR_TYPES = frozenset([int, float, bool, type(None)])  # isinstance(x, Tensor) is slow for them
-_NAMES = (
-    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-    *("float16", "float32", "float64", "complex64", "complex128"),
-)
-# NumPy has no bfloat16, so its bits travel as two bytes of void.
-NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
-    **{getattr(torch, name): np.dtype(name) for name in _NAMES},
-    torch.bfloat16: np.dtype("V2"),
-}
 _REAL_DTYPES = {dtype: numpy for dtype, numpy in NUMPY_DTYPES.items() if numpy.kind != "c"}
 _KINDS = {dtype: numpy.kind.replace("V", "f") for dtype, numpy in NUMPY_DTYPES.items()}
-_BY_NAME = {name: getattr(torch, name) for name in (*_NAMES, "bfloat16")}
+_BY_NAME = {name: getattr(torch, name) for name in (*NAMES, "bfloat16")}
 
 
 def kind_of(dtype: torch.dtype) -> str | None:
@@ -72,20 +64,10 @@ def named_dtype(dtype: Any) -> torch.dtype:
     return dtype  # type: ignore[no-any-return]
 
 
-def resolved(x: torch.Tensor) -> tuple[torch.Tensor, int]:
-    """Return a tensor whose memory holds its values, and their address; 0 if all are zeros."""
-    if x.is_neg() or x.is_conj():
-        x = x.detach().resolve_conj().resolve_neg()
-    address = x.data_ptr()
-    if address == 0 and x.numel() and not compat.is_zero_tensor(x):
-        raise ValueError(f"a tensor of shape {tuple(x.shape)} has had its storage freed")
-    return x, address
-
-
 def _first_view(x: torch.Tensor, dtype: Any) -> Any:
     """Importing this module should compile nothing."""
     global _view
-    _view = dlpack.viewer(torch.Tensor.__dlpack_c_exchange_api__)
+    _view = cpu.viewer(torch.Tensor.__dlpack_c_exchange_api__)
     return _view(x, dtype)
 
 

@@ -31,7 +31,7 @@ class Values(NamedTuple):
     period: int
 
 
-class Rows(NamedTuple):
+class NormInputs(NamedTuple):
     grad: Source
     x: Source
     height: int
@@ -41,7 +41,7 @@ class Rows(NamedTuple):
     weight: Values
 
 
-class Planes(NamedTuple):
+class Estimates(NamedTuple):
     """Six planes of this pitch: the high, low and slack of two sums."""
 
     first: Floats
@@ -61,13 +61,13 @@ def _at(values: Values, of_row: float, column: int, count: int) -> Any:
 
 
 @portable
-def _start_of(rows: Rows, row: int) -> tuple[int, float, float, float]:
+def _start_of(rows: NormInputs, row: int) -> tuple[int, float, float, float]:
     means, inverses, weights = rows.mean, rows.inverse, rows.weight
     return row * rows.length, _of_row(means, row), _of_row(inverses, row), _of_row(weights, row)
 
 
 @portable
-def _operands(rows: Rows, start: Any, column: int) -> tuple[Any, Any, Any, Any, Any]:
+def _operands(rows: NormInputs, start: Any, column: int) -> tuple[Any, Any, Any, Any, Any]:
     """Beyond the row's end the gradient is zero, and the rest is finite if the row's is."""
     (first, mean, inverse, weight), count = start, rows.length - column
     grad, x = read_some(rows.grad, first + column, count), read_some(rows.x, first + column, count)
@@ -85,7 +85,9 @@ def _absorb_at(place: Floats, pitch: int, terms: Any) -> None:
 
 
 @kernel("source")
-def add_slopes(rows: Rows, by_column: bool, planes: Planes, pieces: int, piece: int, _: int) -> int:
+def add_slopes(
+    rows: NormInputs, by_column: bool, planes: Estimates, pieces: int, piece: int, _: int
+) -> int:
     """Estimate the two sums of norm_terms.
 
     By column, each piece of the rows has planes of its own.
@@ -119,10 +121,10 @@ class Parts(NamedTuple):
     run: int
 
 
-class Sums(NamedTuple):
+class WantedSums(NamedTuple):
     """One of the two sums of norm_terms, for each value of a sharing."""
 
-    rows: Rows
+    rows: NormInputs
     code: int  # of the rows
     sharing: Sharing
     is_second: bool
@@ -130,7 +132,7 @@ class Sums(NamedTuple):
 
 
 @kernel("source")
-def take_exactly(sums: Sums, number: int, state: Words) -> int:
+def take_exactly(sums: WantedSums, number: int, state: Words) -> int:
     rows, (repeats, period) = sums.rows, sums.sharing
     wide.clear(state)
     for position in range(rows.height * rows.length // period):
@@ -144,7 +146,7 @@ def take_exactly(sums: Sums, number: int, state: Words) -> int:
 
 
 @kernel("result")
-def round_exactly(sums: Sums, number: int, out: Result) -> int:
+def round_exactly(sums: WantedSums, number: int, out: Result) -> int:
     state = stack_words(wide.WORDS)
     invoke(find(take_exactly, sums.code, 0), (sums, number, state))
     write_bits(out, number * item_size(out), wide.result(state, sums.divisor, format_of(out)))
@@ -153,7 +155,7 @@ def round_exactly(sums: Sums, number: int, out: Result) -> int:
 
 @kernel("result")
 def finish_sums(
-    sums: Sums, planes: Planes, parts: Parts, out: Result, code: int, start: int, stop: int
+    sums: WantedSums, planes: Estimates, parts: Parts, out: Result, code: int, start: int, stop: int
 ) -> int:
     """Round the first of the planes' sums, divided. code is that of out."""
     pitch = planes.pitch
@@ -175,7 +177,7 @@ def finish_sums(
 
 @kernel("source")
 def write_slopes(
-    rows: Rows, plain: Values, along: Values, storer: int, out: Source, start: int, stop: int
+    rows: NormInputs, plain: Values, along: Values, storer: int, out: Source, start: int, stop: int
 ) -> int:
     """storer is the address of store_block."""
     block, filled, written = as_floats(stack_words(_BLOCK + LANES)), 0, start * rows.length
@@ -194,7 +196,7 @@ def write_slopes(
 
 @kernel("source")
 def write_normalised(
-    rows: Rows, biases: Values, storer: int, out: Source, start: int, stop: int
+    rows: NormInputs, biases: Values, storer: int, out: Source, start: int, stop: int
 ) -> int:
     """storer is as for write_slopes."""
     block, filled, written = as_floats(stack_words(_BLOCK + LANES)), 0, start * rows.length

@@ -10,7 +10,7 @@ from reprosum._jobs.layers import Norm, Sharing
 from reprosum.cpu.common.layout import Axes
 from reprosum.cpu.elementwise import load_block, store_block
 from reprosum.cpu.layers import norm_rows
-from reprosum.cpu.layers.norm_rows import Parts, Planes, Rows, Sums, Values
+from reprosum.cpu.layers.norm_rows import Estimates, NormInputs, Parts, Values, WantedSums
 from reprosum.cpu.runtime.elements import NATIVE_FLOAT64, as_encoded
 from reprosum.cpu.runtime.jit import find, kernel
 from reprosum.cpu.runtime.pool import THREADS
@@ -168,7 +168,7 @@ def forward(
     mean = _values(room, means, ours, length, 0.0)
     inverse = _values(room, _as_view(inverses, count, shape), ours, length, 0.0)
     weights = _values(room, arrays.weight, theirs, length, 1.0)
-    rows = Rows(x.data, x.data, size // length, length, mean, inverse, weights)
+    rows = NormInputs(x.data, x.data, size // length, length, mean, inverse, weights)
     biases = _values(room, arrays.bias, theirs, length, 0.0)
     used = pack(words, (rows, biases, find(store_block, x.code, 0), arrays.out.data))
     address = find(norm_rows.write_normalised, x.code, 0)
@@ -180,7 +180,13 @@ def forward(
 
 @kernel()
 def _sum_into(
-    room: Room, rows: Rows, code: int, sharing: Sharing, divisor: int, first: View, second: View
+    room: Room,
+    rows: NormInputs,
+    code: int,
+    sharing: Sharing,
+    divisor: int,
+    first: View,
+    second: View,
 ) -> int:
     """Write the two sums of norm_terms, divided."""
     (repeats, period), words = sharing, stack_words(MAX_WORDS)
@@ -193,13 +199,13 @@ def _sum_into(
         states, pitch = 1, rows.height
         parts = Parts(rows.height // (run * period), run * period, run)
     planes = as_floats(scratch(room, 6 * pitch * states))
-    used = pack(words, (rows, by_column, Planes(planes, pitch), pieces))
+    used = pack(words, (rows, by_column, Estimates(planes, pitch), pieces))
     spread(find(norm_rows.add_slopes, code, 0), words, used, pieces, pieces, ANYONE)
     tasks = count_tasks(LANES * parts.layers * parts.run * period)
     for which in range(2):
-        out, own = second if which else first, Planes(skip(planes, 3 * pitch * which), pitch)
+        out, own = second if which else first, Estimates(skip(planes, 3 * pitch * which), pitch)
         if out.code:
-            wanted = Sums(rows, code, sharing, which == 1, divisor)
+            wanted = WantedSums(rows, code, sharing, which == 1, divisor)
             used = pack(words, (wanted, own, parts, out.data, out.code))
             spread(find(norm_rows.finish_sums, out.code, 0), words, used, period, tasks, ANYONE)
     return 0
@@ -212,13 +218,15 @@ def backward(room: Room, norm: Norm, grad: View, x: View, given: _Given, outs: _
     means = given.mean if given.mean.code else _means(room, groups, shape)
     mean, count = _values(room, means, ours, length, 0.0), ours.period
     inverse, height = _values(room, given.inverse, ours, length, 0.0), size // length
-    rows = Rows(grad.data, x.data, height, length, mean, inverse, _constant(stack_words(1), 1.0))
+    rows = NormInputs(
+        grad.data, x.data, height, length, mean, inverse, _constant(stack_words(1), 1.0)
+    )
     if outs.weight.code | outs.bias.code:
         invoke(find(_sum_into, 0, 0), (room, rows, x.code, theirs, 1, outs.bias, outs.weight))
     if not outs.x.code:
         return 0
     weights = _values(room, given.weight, theirs, length, 1.0)
-    rows = Rows(grad.data, x.data, height, length, mean, inverse, weights)
+    rows = NormInputs(grad.data, x.data, height, length, mean, inverse, weights)
     first, second = given.first_mean, given.second_mean
     if not first.code:
         first = _as_view(as_floats(scratch(room, count)), count, shape)

@@ -18,7 +18,7 @@ from reprosum.cpu.sums.ladder import make_target
 _ENTRIES_AHEAD = 32
 
 
-class _Product(NamedTuple):
+class _CompressedProduct(NamedTuple):
     values: Source
     vector: Source
     offsets: Index
@@ -29,7 +29,7 @@ class _Product(NamedTuple):
 
 @kernel("source", "index")
 def _multiply(
-    given: _Product, target: Target, finish: int, first: int, last: int, tile: Floats
+    given: _CompressedProduct, target: Target, finish: int, first: int, last: int, tile: Floats
 ) -> int:
     """Return how many of these rows are open, or -1 if the matrix is not sound."""
     size, step, left_open = item_size(given.values), item_size(given.columns), 0
@@ -64,7 +64,9 @@ def multiply(
 
     All are contiguous. The floats have one dtype, and so have the integers.
     """
-    given = _Product(values, vector, offsets, columns, min(len(values), len(columns)), len(vector))
+    given = _CompressedProduct(
+        values, vector, offsets, columns, min(len(values), len(columns)), len(vector)
+    )
     shares = np.linspace(0, given.entries, teams.count_tasks(len(values)) + 1)[1:-1]
     starts = np.searchsorted(offsets[:-1], shares.astype(offsets.dtype)).tolist()
     cuts = zip([0, *starts], [*starts, len(out)], strict=True)

@@ -2,7 +2,7 @@
 
 from reprosum._core.machine import portable
 from reprosum.cpu.matmul import zeros
-from reprosum.cpu.matmul.gemm import CACHED_ROWS, DEPTH, STRIP_ROWS, Rows, add_product
+from reprosum.cpu.matmul.gemm import CACHED_ROWS, DEPTH, STRIP_ROWS, Strip, add_product
 from reprosum.cpu.matmul.packing import pack_panels, padded
 from reprosum.cpu.matmul.plain_proof import Sums, prove_plainly
 from reprosum.cpu.matmul.product import Product, pitch_of, stretch_of
@@ -19,7 +19,7 @@ TILE_ROWS = 5 * CACHED_ROWS
 
 @portable
 def _add_dense(
-    packed: Rows, panels: Floats, sums: Sums, row: int, count: int, depth: int, is_first: bool
+    packed: Strip, panels: Floats, sums: Sums, row: int, count: int, depth: int, is_first: bool
 ) -> None:
     """Add the product of some packed lines to the sums from that row on."""
     for i in range(count):
@@ -39,7 +39,7 @@ def multiply_plainly(product: Product) -> int:
     tile_rows, most = TILE_ROWS if length > DEPTH else CACHED_ROWS, min(length, DEPTH)
     lines = whole_lines(min(left.rows, CACHED_ROWS) * pitch_of(most))
     memory = scratch(room, lines + width * (1 + most + min(left.rows, tile_rows) + STRIP_ROWS))
-    packed, theirs = Rows(as_floats(memory), pitch_of(most)), skip(as_floats(memory), lines)
+    packed, theirs = Strip(as_floats(memory), pitch_of(most)), skip(as_floats(memory), lines)
     panels, ours = skip(theirs, width), as_floats(stack_words(TILE_ROWS))
     sums = Sums(skip(panels, width * most), width, as_floats(stack_words(TILE_ROWS)), ours, theirs)
     packer, paneller = find(pack, source, 0), find(pack_panels, factor, 0)

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
 
 from reprosum._core.machine import emit_llvm, portable
+from reprosum._core.numba_internals import cgutils, get_host_cpu_features
 from reprosum.cpu.runtime.primitives import (
     INT64,
     Emit,
@@ -38,7 +37,7 @@ DEPTH = 2048 // WIDTH
 CACHED_ROWS = 16 * STRIP_ROWS
 
 
-class Rows(NamedTuple):
+class Strip(NamedTuple):
     first: Floats
     pitch: int
 
@@ -100,7 +99,7 @@ def _add_strip(sums: Any, lines: Any, panel: Any, sizes: Any) -> tuple[Any, Emit
 @portable
 def add_product(
     out: Floats,
-    lines: Rows,
+    lines: Strip,
     panels: Floats,
     rows: int,
     columns: int,
@@ -112,7 +111,7 @@ def add_product(
 
     With has_room, the columns are whole panels, and rows up to a whole strip may be overwritten.
     """
-    edge = Rows(as_floats(stack_words(STRIP_ROWS * _PANELS * WIDTH)), _PANELS * WIDTH)
+    edge = Strip(as_floats(stack_words(STRIP_ROWS * _PANELS * WIDTH)), _PANELS * WIDTH)
     for column in range(0, columns, _PANELS * WIDTH):
         width, panel = min(_PANELS * WIDTH, columns - column), skip(panels, column * depth)
         for row in range(0, rows, STRIP_ROWS):
@@ -121,8 +120,8 @@ def add_product(
             for i in range(STRIP_ROWS):
                 for j in range(LANES - 1, _PANELS * WIDTH, LANES):
                     prefetch(corner, 8 * (i * columns + j))
-            sums = Rows(corner, columns) if is_whole else edge
-            strip = Rows(skip(lines.first, row * lines.pitch), lines.pitch)
+            sums = Strip(corner, columns) if is_whole else edge
+            strip = Strip(skip(lines.first, row * lines.pitch), lines.pitch)
             _add_strip(sums, strip, panel, (height, width, depth, is_first or not is_whole))
             for i in range(0 if is_whole else height):
                 for j in range(width):

@@ -4,7 +4,7 @@ That is far below the product of the lines' norms when their large elements do n
 """
 
 from reprosum._core.machine import portable
-from reprosum.cpu.matmul.gemm import CACHED_ROWS, DEPTH, STRIP_ROWS, Rows, add_product, roundings
+from reprosum.cpu.matmul.gemm import CACHED_ROWS, DEPTH, STRIP_ROWS, Strip, add_product, roundings
 from reprosum.cpu.matmul.packing import pack_panels, padded
 from reprosum.cpu.matmul.plain_proof import Sums, prove_plainly
 from reprosum.cpu.matmul.product import Product, pitch_of, stretch_of
@@ -32,7 +32,10 @@ def multiply_twice(product: Product) -> int:
     memory = scratch(room, 2 * plane + width * (1 + most) + height * pitch_of(most))
     sums, magnitudes = as_floats(memory), skip(as_floats(memory), plane)
     unused, panels = skip(magnitudes, plane), skip(magnitudes, plane + width)
-    packed, prove = Rows(skip(panels, width * most), pitch_of(most)), find(prove_plainly, result, 0)
+    packed, prove = (
+        Strip(skip(panels, width * most), pitch_of(most)),
+        find(prove_plainly, result, 0),
+    )
     packer, paneller = find(pack, source, 0), find(pack_panels, factor, 0)
     facts, left_open = as_floats(stack_words(2)), 0
     facts[0], facts[1] = roundings(left.length), 1.0

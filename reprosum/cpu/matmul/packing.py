@@ -1,7 +1,7 @@
 """Packs the right matrix into panels, and multiplies planes that are already packed as lines."""
 
 from reprosum._core.machine import multiply_add, portable
-from reprosum.cpu.matmul.gemm import DEPTH, WIDTH, Rows, add_product
+from reprosum.cpu.matmul.gemm import DEPTH, WIDTH, Strip, add_product
 from reprosum.cpu.matmul.product import Lines, line_at, stretch_of
 from reprosum.cpu.runtime.elements import ACROSS, gather_lanes, item_size, read_across, read_lanes
 from reprosum.cpu.runtime.jit import kernel
@@ -63,7 +63,7 @@ def pack_panels(lines: Lines, item: int, panels: Floats, squares: Floats) -> int
 
 @kernel()
 def multiply_planes(
-    left: Rows, right: Lines, paneller: int, out: Floats, items: int, rows: int, panels: Floats
+    left: Strip, right: Lines, paneller: int, out: Floats, items: int, rows: int, panels: Floats
 ) -> int:
     """Multiply one plane of each side's lines. The panels have room for one more position."""
     columns = right.rows
@@ -75,6 +75,6 @@ def multiply_planes(
             for i in range(padded(columns)):
                 unused_squares[i] = 0.0
             invoke(paneller, (stretch_of(right, start, depth), item, panels, unused_squares))
-            ours = Rows(skip(left.first, item * rows * left.pitch + start), left.pitch)
+            ours = Strip(skip(left.first, item * rows * left.pitch + start), left.pitch)
             add_product(entries, ours, panels, rows, columns, depth, start == 0, False)
     return 0

@@ -4,7 +4,7 @@ from typing import Any
 
 from reprosum._core.machine import multiply_add, portable
 from reprosum.cpu.common.layout import Source
-from reprosum.cpu.matmul.gemm import Rows
+from reprosum.cpu.matmul.gemm import Strip
 from reprosum.cpu.matmul.plain_proof import MAX_COLUMNS, Sums, prove_plainly
 from reprosum.cpu.matmul.product import Lines, Product, line_at, pitch_of, stretch_of
 from reprosum.cpu.matmul.slicing import pack, sum_of_squares
@@ -60,7 +60,7 @@ def _add_pair(x: Floats, first: Source, second: Source, length: int) -> tuple[An
 
 
 @kernel("source")
-def add_thin_product(packed: Rows, rows: int, lines: Lines, item: int, sums: Sums) -> int:
+def add_thin_product(packed: Strip, rows: int, lines: Lines, item: int, sums: Sums) -> int:
     """Add the packed rows times an item's lines. Return the most roundings that a term meets."""
     origin, size, length = line_at(lines, item, 0), item_size(lines.source), lines.length
     done = lines.rows & -LANES if lines.row_stride == size else 0
@@ -109,7 +109,7 @@ def multiply_thinly(product: Product) -> int:
     room, left, right, entries, items, (source, result, factor, _), _, _ = product
     pitch, prove = pitch_of(min(left.length, SPAN)), find(prove_plainly, result, 0)
     memory, packer = scratch(room, MAX_ROWS * pitch), find(pack, source, 0)
-    packed, add = Rows(as_floats(memory), pitch), find(add_thin_product, factor, 0)
+    packed, add = Strip(as_floats(memory), pitch), find(add_thin_product, factor, 0)
     values = as_floats(stack_words((MAX_ROWS + 1) * _PITCH))
     roundings, ours = as_floats(stack_words(MAX_ROWS)), as_floats(stack_words(MAX_ROWS))
     rows, left_open = left.rows, 0

@@ -12,10 +12,8 @@ from typing import Any
 import llvmlite.binding
 import numba
 from numba import types
-from numba.core import event
-from numba.core.caching import FunctionCache
-from numba.core.compiler_lock import global_compiler_lock
 
+from reprosum._core.numba_internals import FunctionCache, event, global_compiler_lock
 from reprosum._core.pipeline import CPU_OPTIONS
 from reprosum._jobs.sources import source_digest
 from reprosum.cpu.runtime import notice

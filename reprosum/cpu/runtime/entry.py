@@ -11,9 +11,9 @@ from typing import Any, get_type_hints
 
 import numpy as np
 from numba import types
-from numba.core import cgutils
 
 from reprosum._core.machine import float_bits, portable
+from reprosum._core.numba_internals import cgutils
 from reprosum.cpu.runtime import compiling
 from reprosum.cpu.runtime.primitives import (
     IEEE_MODE,

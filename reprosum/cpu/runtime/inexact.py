@@ -8,8 +8,8 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
+from reprosum._core.numba_internals import cgutils
 from reprosum.cpu.runtime.primitives import (
     IEEE_MODE,
     INT32,

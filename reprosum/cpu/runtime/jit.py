@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any, get_args, get_type_hints
 
 from numba import types
-from numba.core.compiler_lock import global_compiler_lock
 
 from reprosum._core.encoding import Encoding
 from reprosum._core.machine import portable
+from reprosum._core.numba_internals import global_compiler_lock
 from reprosum.cpu.runtime import compiling, entry
 from reprosum.cpu.runtime.elements import NATIVE_FLOAT64, Encoded
 from reprosum.cpu.runtime.primitives import Pointer, words_at

@@ -9,10 +9,8 @@ import gc
 from collections.abc import Iterator
 from typing import Any
 
-from numba.core.codegen import JITCodeLibrary
-from numba.core.registry import cpu_target
-
 from reprosum._core.machine import PORTABLE_NAMES
+from reprosum._core.numba_internals import JITCodeLibrary, cpu_target
 
 
 class _Helper(JITCodeLibrary):

@@ -7,7 +7,7 @@ import threading
 import time
 from typing import Any
 
-from numba.core import event
+from reprosum._core.numba_internals import event
 
 PATIENCE = 2.0  # seconds of compiling, in all
 SILENCER = "REPROSUM_QUIET"

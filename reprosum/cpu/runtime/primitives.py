@@ -9,8 +9,9 @@ from typing import Annotated, Any
 
 from llvmlite import binding, ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
+
+from reprosum._core.numba_internals import cgutils
 
 BYTE, INT32, INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 Emit = Callable[..., Any]

@@ -7,8 +7,6 @@ from typing import Any
 
 from llvmlite import binding, ir
 from numba import types
-from numba.core.imputils import lower_constant
-from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import (
     NativeValue,
     box,
@@ -19,6 +17,7 @@ from numba.extending import (
     unbox,
 )
 
+from reprosum._core.numba_internals import AttributeTemplate, infer_getattr, lower_constant
 from reprosum.cpu.runtime.primitives import INT64, Pointer
 
 _everything: list[Any] = []  # machine code may point to it

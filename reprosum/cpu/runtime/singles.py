@@ -4,9 +4,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
 from reprosum._core.formats import FLOAT32, NOT_A_NUMBER, special_bits
+from reprosum._core.numba_internals import cgutils
 from reprosum.cpu.runtime.primitives import INT32, INT64, Emit, byte_offset, primitive
 from reprosum.cpu.runtime.vectors import LANES, VECTOR, emit_broadcast, lanes_type
 

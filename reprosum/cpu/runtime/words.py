@@ -10,10 +10,9 @@ from typing import Annotated, Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.callconv import excinfo_ptr_t
 from numba.extending import models, register_model
 
+from reprosum._core.numba_internals import cgutils, excinfo_ptr_t
 from reprosum.cpu.runtime.primitives import INT32, INT64, Emit, Pointer, primitive
 
 # No kernel's arguments take more.

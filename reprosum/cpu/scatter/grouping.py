@@ -45,7 +45,7 @@ class Entries(NamedTuple):
     cells: int
 
 
-class _Rows(NamedTuple):
+class _IndexRows(NamedTuple):
     entries: Entries
     wanted: Flags  # None, or which cells' rows to take
     tallies: Positions  # a piece's entry cell + 1 is its count for the cell, and later its cursor
@@ -58,12 +58,12 @@ def positions_for(rows: int) -> int:
 
 
 @portable
-def _is_wanted(rows: _Rows, cell: int) -> bool:
+def _is_wanted(rows: _IndexRows, cell: int) -> bool:
     return not is_given(rows.wanted) or rows.wanted[cell] != 0
 
 
 @kernel("index", "position")
-def _count(rows: _Rows, piece: int, _: int) -> int:
+def _count(rows: _IndexRows, piece: int, _: int) -> int:
     indices, _, stride, length, cells = rows.entries
     start, stop = part_of(0, length, piece, rows.pieces)
     tally, descents = skip(rows.tallies, piece * (cells + 1)), 0
@@ -95,7 +95,7 @@ def _make_cursors(tallies: Positions, pieces: int, cells: int, at_ends: bool) ->
 
 
 @kernel("index", "position")
-def place_rows(rows: _Rows, order: Positions, size: int, piece: int, _: int) -> int:
+def place_rows(rows: _IndexRows, order: Positions, size: int, piece: int, _: int) -> int:
     indices, _, stride, length, cells = rows.entries
     start, stop = part_of(0, length, piece, rows.pieces)
     tally = skip(rows.tallies, piece * (cells + 1))

@@ -12,7 +12,7 @@ from reprosum.cuda.common import walks
 from reprosum.cuda.common.arrays import DeviceArray, empty
 from reprosum.cuda.common.layout import NOTHING, Shape, Target, View
 from reprosum.cuda.matmul import proving, slicing
-from reprosum.cuda.runtime.recording import Product
+from reprosum.cuda.runtime.recording import Gemm
 from reprosum.cuda.runtime.teams import WARP
 from reprosum.cuda.sums.ladder import Work
 
@@ -65,7 +65,7 @@ def _attempt(
     products = empty(out, (len(pairs), items * plan.chunks, rows, columns), np.float64)
     for number, (i, j) in enumerate(pairs):
         addresses = ours[0][i].address, theirs[0][j].address, products[number].address
-        product = Product(*addresses, items * plan.chunks, rows, columns, plan.length)
+        product = Gemm(*addresses, items * plan.chunks, rows, columns, plan.length)
         gpu.multiply(product, (ours[0].owner, theirs[0].owner, products.owner))
     views = [
         walks.unjoined(None if x is None else x[None].transpose([3, 2, 1, 0])) for x in (out, base)

@@ -7,7 +7,7 @@ from typing import Any
 
 from reprosum.cuda.runtime import driver
 from reprosum.cuda.runtime.jit import THREADS, Kernel, flatten
-from reprosum.cuda.runtime.recording import Fill, Launch, Product, current
+from reprosum.cuda.runtime.recording import Fill, Gemm, Launch, current
 
 # Enough to fill a multiprocessor a whole number of times, whether it holds 2, 3, 4 or 6 at once.
 BLOCKS_A_MULTIPROCESSOR = 12
@@ -52,7 +52,7 @@ class Gpu(ABC):
         """Return the library's own array for a contiguous one in memory from reserve()."""
 
     @abstractmethod
-    def queue_product(self, product: Product, owners: tuple[Any, Any, Any]) -> None:
+    def queue_product(self, product: Gemm, owners: tuple[Any, Any, Any]) -> None:
         """The owners are those of the three matrices, from reserve()."""
 
     def allocate(self, size: int) -> tuple[Any, int]:
@@ -61,7 +61,7 @@ class Gpu(ABC):
             current.recording.note_block(owner, address, size)
         return owner, address
 
-    def multiply(self, product: Product, owners: tuple[Any, Any, Any]) -> None:
+    def multiply(self, product: Gemm, owners: tuple[Any, Any, Any]) -> None:
         require_classical_products()
         if current.recording:
             current.recording.note(product)

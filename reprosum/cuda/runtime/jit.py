@@ -21,9 +21,8 @@ import numpy as np
 from cuda.bindings import nvjitlink
 from cuda.core import Linker, LinkerOptions, ObjectCode
 from numba import cuda, types
-from numba.core.compiler_lock import global_compiler_lock
-from numba.misc.appdirs import AppDirs
 
+from reprosum._core.numba_internals import AppDirs, global_compiler_lock
 from reprosum._jobs.sources import source_digest
 from reprosum.cuda.runtime.driver import Context, load, outside_capture
 

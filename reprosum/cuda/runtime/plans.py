@@ -18,8 +18,8 @@ from reprosum.cuda.runtime.jit import ADDRESS_CODE, THREADS
 from reprosum.cuda.runtime.recording import (
     Check,
     Fill,
+    Gemm,
     Launch,
-    Product,
     Recording,
     Unplannable,
     current,
@@ -95,8 +95,8 @@ class Plan:
                 self._add_launch(context, step, regions, numbers)
             elif isinstance(step, Check):
                 self.check = regions.place_of(step.address)
-            elif isinstance(step, Product):
-                self.steps.append((Product, step, [regions.place_of(at)[1] for at in step[:3]]))
+            elif isinstance(step, Gemm):
+                self.steps.append((Gemm, step, [regions.place_of(at)[1] for at in step[:3]]))
             elif step not in regions.cleared:
                 self.steps.append((Fill, step, regions.place_of(step.address)))
         if len({which for _, _, which in self.numbers}) < len(numbers):
@@ -155,7 +155,7 @@ class Plan:
                     elif kind is Fill:
                         driver.fill(stream, starts[place[0]] + place[1], step.byte, step.size)
                     else:
-                        moved = Product._make([*(scratch + at for at in place), *step[3:]])
+                        moved = Gemm._make([*(scratch + at for at in place), *step[3:]])
                         gpu.multiply(moved, (owner, owner, owner))
             if self.check:
                 return not driver.read_word(stream, starts[self.check[0]] + self.check[1])

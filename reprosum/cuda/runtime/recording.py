@@ -31,7 +31,7 @@ class Check(NamedTuple):
     address: int
 
 
-class Product(NamedTuple):
+class Gemm(NamedTuple):
     """out = left @ right.mT in float64, for contiguous (item, line, inner)."""
 
     left: int
@@ -43,7 +43,7 @@ class Product(NamedTuple):
     length: int
 
 
-Step = Launch | Fill | Check | Product
+Step = Launch | Fill | Check | Gemm
 
 
 class Recording:

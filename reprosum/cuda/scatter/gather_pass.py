@@ -9,7 +9,7 @@ from reprosum.cuda.common.arrays import DeviceArray, empty
 from reprosum.cuda.common.layout import NOTHING, View
 from reprosum.cuda.scatter import gathering
 from reprosum.cuda.scatter.cells import Work
-from reprosum.cuda.scatter.gathering import Alpha, Rows
+from reprosum.cuda.scatter.gathering import Alpha, SortedRows
 from reprosum.cuda.scatter.grouping import group_rows
 
 CHUNK_BITS = 6
@@ -40,10 +40,10 @@ def fill(work: Work, source: DeviceArray) -> None:
     def tops(shape: tuple[int, ...]) -> list[DeviceArray | None]:
         return [None if x is None else x[:, :1].broadcast_to(shape) for x in (source, totals)]
 
-    def rows_of(views: list[View], levels: int) -> Rows:
+    def rows_of(views: list[View], levels: int) -> SortedRows:
         strides = source.strides[1], 0 if totals is None else totals.strides[1]
         listed = 0 if order is None else order.address, positions, CHUNK_BITS, levels
-        return Rows._make((*views, *strides, *listed, walks.code_of(work.out.dtype), to_stop))
+        return SortedRows._make((*views, *strides, *listed, walks.code_of(work.out.dtype), to_stop))
 
     for level, count in enumerate(counts):
         assert totals is not None

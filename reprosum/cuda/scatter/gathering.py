@@ -28,7 +28,7 @@ from reprosum.cuda.sums.estimates import BATCH, absorb_batch
 Value = TypeVar("Value")
 
 
-class Rows(NamedTuple):
+class SortedRows(NamedTuple):
     source: View  # the first row, for each output
     totals: View  # likewise the first chunk's. Each level's chunks follow those of the one below
     row_stride: int
@@ -50,12 +50,12 @@ class Alpha(NamedTuple):
 
 
 @portable
-def _row_at(rows: Rows, position: int) -> int:
+def _row_at(rows: SortedRows, position: int) -> int:
     return load(rows.order + 8 * position) if rows.order else position
 
 
 @portable
-def _absorb_rows(value: Estimate, rows: Rows, source: int, start: int, stop: int) -> Estimate:
+def _absorb_rows(value: Estimate, rows: SortedRows, source: int, start: int, stop: int) -> Estimate:
     batch, places = cuda.local.array(BATCH, types.float64), cuda.local.array(BATCH, types.int64)
     code = rows.source.code
     for first in range(start, stop, BATCH):
@@ -80,7 +80,9 @@ def _absorb_rows(value: Estimate, rows: Rows, source: int, start: int, stop: int
     return value
 
 
-def _estimate_rows(value: Estimate, rows: Rows, source: int, start: int, stop: int) -> Estimate:
+def _estimate_rows(
+    value: Estimate, rows: SortedRows, source: int, start: int, stop: int
+) -> Estimate:
     if not elements.is_integer(rows.source.code):
         return _absorb_rows(value, rows, source, start, stop)
     for position in range(start, stop):
@@ -89,7 +91,7 @@ def _estimate_rows(value: Estimate, rows: Rows, source: int, start: int, stop: i
     return value
 
 
-def _wrap_rows(total: int, rows: Rows, source: int, start: int, stop: int) -> int:
+def _wrap_rows(total: int, rows: SortedRows, source: int, start: int, stop: int) -> int:
     for position in range(start, stop):
         address = source + _row_at(rows, position) * rows.row_stride
         total += elements.read_as(address, rows.source.code, rows.result)
@@ -97,14 +99,14 @@ def _wrap_rows(total: int, rows: Rows, source: int, start: int, stop: int) -> in
 
 
 def _walker(
-    add_rows: Callable[[Value, Rows, int, int, int], Value],
+    add_rows: Callable[[Value, SortedRows, int, int, int], Value],
     add_chunk: Callable[[Value, int], Value],
-) -> Callable[[Value, Rows, Where, int, int], Value]:
+) -> Callable[[Value, SortedRows, Where, int, int], Value]:
     """Return the function that adds some positions, by the largest chunks that they hold."""
     add_rows, add_chunk = portable(add_rows), portable(add_chunk)
 
     @portable
-    def walk(value: Value, rows: Rows, where: Where, start: int, stop: int) -> Value:
+    def walk(value: Value, rows: SortedRows, where: Where, start: int, stop: int) -> Value:
         source, totals, size = at(rows.source, where), at(rows.totals, where), 1 << rows.chunk_bits
         while start < stop:
             bits = earlier = 0
@@ -135,7 +137,7 @@ _wrap = _walker(_wrap_rows, lambda total, address: total + load(address))
 
 
 @portable
-def _cell_at(rows: Rows, entries: View, starts: View, cells: int, position: int) -> int:
+def _cell_at(rows: SortedRows, entries: View, starts: View, cells: int, position: int) -> int:
     """For segments, return the last that starts at or before the position, or else the first."""
     if rows.order:
         return read_integer(entries.address + _row_at(rows, position) * entries.first, entries.code)
@@ -154,7 +156,7 @@ def total_chunks(
     shape: Shape,
     out: View,
     chunks: View,
-    rows: Rows,
+    rows: SortedRows,
     entries: View,
     starts: View,
     cells: int,
@@ -178,7 +180,7 @@ def total_chunks(
 
 @portable
 def _add_exactly(
-    state: wide.State, rows: Rows, source: int, start: int, stop: int, factor: float
+    state: wide.State, rows: SortedRows, source: int, start: int, stop: int, factor: float
 ) -> None:
     while start < stop and state[wide.FLAGS] != NOT_A_NUMBER:
         address, start = source + _row_at(rows, start) * rows.row_stride, start + 1
@@ -188,7 +190,7 @@ def _add_exactly(
 
 
 @Kernel
-def gather_cells(cells: Cells, starts: View, rows: Rows, alpha: Alpha) -> None:
+def gather_cells(cells: Cells, starts: View, rows: SortedRows, alpha: Alpha) -> None:
     state = cuda.local.array(WORDS, types.int64)
     is_own, where, output = own_cell(cells, alpha.real)
     if not is_own:

@@ -54,7 +54,7 @@ class Grid(NamedTuple):
     spare: int  # this thread's spare cell in the first slot
 
 
-class Cut(NamedTuple):
+class Digits(NamedTuple):
     word: int  # in the top bin
     high: int
     low: int
@@ -79,7 +79,7 @@ def arguments(stream: Stream, bins: Bins) -> Quick:
 
 
 @portable
-def _cut(stream: Stream, grid: Grid, entry: int, x: float, column: int) -> Cut:
+def _cut(stream: Stream, grid: Grid, entry: int, x: float, column: int) -> Digits:
     high = x + grid.high_anchor
     rest = x - (high - grid.high_anchor)
     low = rest + grid.low_anchor
@@ -88,7 +88,7 @@ def _cut(stream: Stream, grid: Grid, entry: int, x: float, column: int) -> Cut:
     is_hub = load32(stepped(stream.notes, slot, 8) + 8 * HUBS) == unsigned(entry + 1)
     cell = grid.spare + slot * stream.copies if is_hub else entry
     # Doubles beside an anchor are one unit apart, so their bits count the units.
-    return Cut(
+    return Digits(
         stepped(column, cell, stream.cell_stride),
         float_bits(high) - float_bits(grid.high_anchor),
         float_bits(low) - float_bits(grid.low_anchor),
@@ -98,7 +98,7 @@ def _cut(stream: Stream, grid: Grid, entry: int, x: float, column: int) -> Cut:
 
 
 @portable
-def _add_to_each(cuts: tuple[Cut, ...], offset: int, digits: tuple[int, ...]) -> None:
+def _add_to_each(cuts: tuple[Digits, ...], offset: int, digits: tuple[int, ...]) -> None:
     atomic_add(cuts[0].word + offset, digits[0])
     atomic_add(cuts[1].word + offset, digits[1])
     atomic_add(cuts[2].word + offset, digits[2])
@@ -129,7 +129,7 @@ def kernel_of(is_flat: bool, source_code: int, index_code: int) -> Kernel:
         return entry, stepped(places[1], quick.step, stream.source.first), quick.top
 
     @portable
-    def cut(stream: Stream, grid: Grid, places: Places) -> Cut:
+    def cut(stream: Stream, grid: Grid, places: Places) -> Digits:
         entry = elements.read_integer(places[0], index_code)
         return _cut(stream, grid, entry, elements.read(places[1], source_code), places[2])
 

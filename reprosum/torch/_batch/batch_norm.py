@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from reprosum._libraries.torch import compat
-from reprosum.torch._batch.plain import tensors_in
 from reprosum.torch._batch.state import State
-from reprosum.torch._batch.synced_norm import AcrossRanks
+from reprosum.torch._exact.synced_norm import AcrossRanks
+from reprosum.torch._host.bookkeeping import tensors_in
 
 ONE_PART = (
     "batch norm in training needs the whole batch at once, since each sample's result depends on "

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from reprosum._api import arguments
 from reprosum._libraries.torch.tensors import PLAIN_TYPES
-from reprosum.torch._batch import counts, meetings
-from reprosum.torch._batch.plain import plain, plain_for
+from reprosum.torch._batch import counts, interception
 from reprosum.torch._batch.recorder import Recorder
 from reprosum.torch._batch.sharding import Sharding
-from reprosum.torch._batch.state import State
+from reprosum.torch._batch.state import State, open_state
 from reprosum.torch._gradients import distinct_parameters, laid_out_like
-from reprosum.torch._interrupts import end_abandoned_blocks, mended, undone
+from reprosum.torch._host.bookkeeping import bookkeeping, bookkeeping_on
+from reprosum.torch._host.dtensors import is_sharded
+from reprosum.torch._host.interrupts import end_abandoned_blocks, mended, undone
 from reprosum.torch._mode import dispatch
-from reprosum.torch._sharded.presence import is_sharded
 
 
 def _named_parameters(given: Any) -> tuple[list[Tensor], list[str]]:
@@ -43,13 +43,13 @@ def _named_parameters(given: Any) -> tuple[list[Tensor], list[str]]:
 def _hand_over(parameters: list[Tensor], grads: dict[int, Tensor]) -> None:
     """A parameter's hooks run once, on the gradient of the whole batch."""
     for number in grads:
-        with plain_for(parameters[number]):
+        with bookkeeping_on(parameters[number]):
             grads[number] = Sharding.gradient(parameters[number], grads[number])
         for hook in (parameters[number]._backward_hooks or {}).values():
             changed = hook(grads[number])
             grads[number] = grads[number] if changed is None else changed
     for number, parameter in enumerate(parameters):
-        with plain_for(parameter):
+        with bookkeeping_on(parameter):
             grad = grads.pop(number, None)
             parameter.grad = (
                 grad if grad is None or grad.is_sparse else laid_out_like(grad, parameter)
@@ -108,8 +108,8 @@ class global_batch:
             count: What this part adds to the divisor, such as its number of real tokens. By
                 default it is the number of losses, unless they are reduced or hold padding.
         """
-        mode = dispatch.current()
-        if self._recorder is None or mode is None or mode.batch is not self._recorder:
+        recorder = self._recorder
+        if recorder is None or open_state() is not recorder.state:
             raise RuntimeError("backward() must be called inside its global_batch() block")
         if not (isinstance(losses, Tensor) and losses.is_floating_point()):
             kind = losses.dtype if isinstance(losses, Tensor) else type(losses).__name__
@@ -117,10 +117,10 @@ class global_batch:
         count = count.item() if isinstance(count, Tensor) else count
         count = int(count) if isinstance(count, float) and count.is_integer() else count
         if count is None:
-            count = counts.default_count(losses, self._recorder.state.samples_of_this_part())
+            count = counts.default_count(losses, recorder.state.samples_of_this_part())
         if (count := arguments.integer(count, "count")) < 0:
             raise ValueError(f"count is {count}, but must not be negative")
-        self._recorder.backward(losses, count)
+        recorder.backward(losses, count)
 
     def __enter__(self) -> Self:
         mode = dispatch.current()
@@ -146,7 +146,7 @@ class global_batch:
 
     @mended
     def _begin(self, mode: dispatch.Dispatcher) -> Recorder:
-        meetings.register()
+        interception.register()
         state = State(self._parameters, self._names, self._group)
         if self._model is not None:
             state.provenance.adopt(self._model)
@@ -173,7 +173,7 @@ class global_batch:
             parameter.grad = grad
         recorder.close()
         self._recorder, self._grads = None, []
-        with plain():
+        with bookkeeping():
             for ranks in () if has_ended else (recorder.state.ranks, recorder.state.sharding.peers):
                 ranks.tell(error)
 

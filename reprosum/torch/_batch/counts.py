@@ -5,15 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
-from reprosum.torch._batch.plain import plain
-from reprosum.torch._dispatch_keys import untraced
+from reprosum._libraries.torch import compat
+from reprosum.torch._host.bookkeeping import bookkeeping
+from reprosum.torch._host.dispatch_keys import untraced
 from reprosum.torch._ops.keys import Batch
 
 _BY_CLASS = "NllLossBackward0", "NllLoss2DBackward0"
 _MASKS = {
-    "MulBackward0": ("_saved_self", "_saved_other"),
-    "MaskedFillBackward0": ("_saved_mask",),
-    "WhereBackward0": ("_saved_condition",),
+    "MulBackward0": ("self", "other"),
+    "MaskedFillBackward0": ("mask",),
+    "WhereBackward0": ("condition",),
 }
 
 
@@ -22,7 +23,7 @@ def _same_size_nodes(losses: Tensor) -> tuple[list[Any], bool]:
     found: list[Any] = [losses.grad_fn] if losses.grad_fn else []
     is_reduced = False
     for node in found:
-        for child, result in node.next_functions if not hasattr(node, "cut") else ():
+        for child, result in node.next_functions if not hasattr(node, "use") else ():
             size = 0 if child is None else _size(child, result)
             if size == losses.numel() and child not in found:
                 found.append(child)
@@ -36,13 +37,14 @@ def _size(node: Any, result: int) -> int:
 
 def _saved(node: Any, name: str) -> Tensor | None:
     """Reading what a checkpoint has dropped would run that part of the model again."""
-    return None if getattr(node, f"_raw{name}").unpack_hook else getattr(node, name)
+    return None if compat.packed_by(node, name).unpack_hook else compat.saved_by(node, name)
 
 
 def _has_padding(node: Any, is_ragged: bool) -> bool:
-    with plain(), untraced():
-        if node.name() in _BY_CLASS and (labels := _saved(node, "_saved_target")) is not None:
-            ignored = (node._saved_ignore_index + 2**63) % 2**64 - 2**63  # torch keeps it unsigned
+    with bookkeeping(), untraced():
+        if node.name() in _BY_CLASS and (labels := _saved(node, "target")) is not None:
+            unsigned = compat.saved_by(node, "ignore_index")
+            ignored = (unsigned + 2**63) % 2**64 - 2**63
             return bool((labels == ignored).any())
         saved = [_saved(node, name) for name in _MASKS.get(node.name(), ()) if is_ragged]
         masks = [x for x in saved if x is not None and x.ndim and not x.requires_grad]

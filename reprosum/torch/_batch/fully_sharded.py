@@ -1,7 +1,6 @@
 """FSDP2 under global_batch. It gathers the weights as usual, and never sees a gradient."""
 
 import contextlib
-import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from reprosum._libraries.torch import compat
+from reprosum.torch._host.patches import Patch
 from reprosum.torch._mode import dispatch
 from reprosum.torch._sharded import layouts
 
@@ -47,7 +47,8 @@ class FullySharded:
         self.shards = {number: x for x, number in self.numbers.items() if number is not None}
         for number, each in self.shards.items():
             parameters[number] = each.sharded_param
-        _install()
+        self._all_gather = dispatch.wrap_for_good(Patch.FSDP_ALL_GATHER, _all_gather)
+        dispatch.wrap_for_good(Patch.FSDP_TO_UNSHARDED, _to_unsharded)
 
     def own_part(self, number: int, grad: Tensor) -> Tensor:
         each = self.shards[number]
@@ -63,7 +64,7 @@ class FullySharded:
         group = self.groups[number]
         stream = group.device_handle.current_stream()
         given = group.fsdp_params, group._all_gather_process_group, False, stream, stream
-        _install()(*given, group.device, group._all_gather_comm)
+        self._all_gather(*given, group.device, group._all_gather_comm)
 
     @contextlib.contextmanager
     def unsharded(self, numbers: Iterable[int]) -> Iterator[None]:
@@ -89,24 +90,12 @@ def _groups(root: Any) -> list[Any]:
 
 
 def _all_gather(original: Any, shards: list[Any], *rest: Any) -> Any:
-    if batch := getattr(dispatch.current(), "batch", None):
-        batch.state.before_all_gather(shards)
+    if batch := dispatch.open_batch():
+        batch.state.before_all_gather(shards)  # type: ignore[attr-defined]
     return original(shards, *rest)
 
 
 def _to_unsharded(original: Any, shard: Any) -> None:
     original(shard)
-    if batch := getattr(dispatch.current(), "batch", None):
-        batch.state.after_all_gather(shard, shard.unsharded_param)
-
-
-@functools.cache
-def _install() -> Any:
-    """These stay for good, and are torch's own outside a batch. Return its all-gather."""
-    module = compat.lazily(compat.FSDP_GROUPS)
-    all_gather = module.foreach_all_gather
-    module.foreach_all_gather = dispatch.in_the_mode(all_gather, _all_gather)
-    module.FSDPParam.to_unsharded = dispatch.in_the_mode(
-        module.FSDPParam.to_unsharded, _to_unsharded
-    )
-    return all_gather
+    if batch := dispatch.open_batch():
+        batch.state.after_all_gather(shard, shard.unsharded_param)  # type: ignore[attr-defined]

@@ -39,15 +39,15 @@ def _walk(roots: list[Any], follows: Follows | None = None) -> dict[Any, Any]:
 
 
 def _culprit(state: State, node: Any, parents: dict[Any, Any]) -> tuple[str, str]:
-    """Return the op at which a parameter met samples without being cut, and why that matters."""
+    """Return the op that used a parameter on samples undetached, and why that matters."""
     path = [node]
     while parents[path[-1]] is not None:
         path.append(parents[path[-1]])
     for each in path[1:]:
         if hasattr(each, "_forward_cls"):
             return each._forward_cls.__name__, "an autograd function that it cannot see into"
-        if each._sequence_nr() in state.provenance.meetings:
-            return state.provenance.meetings[each._sequence_nr()], ""
+        if each._sequence_nr() in state.provenance.mixing_ops:
+            return state.provenance.mixing_ops[each._sequence_nr()], ""
     why = "which ran outside the block, or under a transform of torch.func"
     return path[min(1, len(path) - 1)].name(), why
 
@@ -55,8 +55,8 @@ def _culprit(state: State, node: Any, parents: dict[Any, Any]) -> tuple[str, str
 def require_no_leak(state: State, roots: list[Any]) -> dict[Any, Any]:
     parents = _walk(roots)
     for node in parents:
-        if isinstance(node, compat.LeafNode) and id(node.variable) in state.places.numbers:
-            name = state.ledger.names[state.places.numbers[id(node.variable)]]
+        if isinstance(node, compat.LeafNode) and id(node.variable) in state.origins.numbers:
+            name = state.gradients.names[state.origins.numbers[id(node.variable)]]
             if writer := state.provenance.writer_of(node.variable):
                 raise NotImplementedError(
                     f"in global_batch(), {writer} changed {name} in place according to one part's "
@@ -71,9 +71,10 @@ def _shape(node: Any, result: int) -> tuple[int, ...]:
 
 
 def require_exact(state: State, graph: dict[Any, Any], samples: int | None) -> None:
-    """A tensor from outside the model counts as a sample's. If it is not, the cut came too early.
+    """Refuse a use whose other operand was taken for a sample's tensor, but serves them all.
 
-    That shows when the result can reach the loss only by being repeated for the whole batch.
+    A tensor from outside the model counts as a sample's. The mistake shows when the result can
+    reach the loss only by being repeated for the whole batch.
     """
 
     def is_not_repeated(node: Any, _: int, child: Any, result: int) -> bool:
@@ -90,15 +91,15 @@ def require_exact(state: State, graph: dict[Any, Any], samples: int | None) -> N
         return (is_batched or not is_weight) and is_not_repeated(node, at, child, result)
 
     roots = [node for node, parent in graph.items() if parent is None]
-    nodes = [x for x in graph if hasattr(x, "cut") and x.cut.is_first]
-    masked = [x for x in nodes if x.cut.keeps_shape]
-    for cuts, follows in (nodes, is_not_repeated), (masked, is_not_a_weight):
-        reached = _walk(roots, follows) if cuts else {}
-        for node in cuts:
+    nodes = [x for x in graph if hasattr(x, "use") and x.use.is_first]
+    masked = [x for x in nodes if x.use.keeps_shape]
+    for uses, follows in (nodes, is_not_repeated), (masked, is_not_a_weight):
+        reached = _walk(roots, follows) if uses else {}
+        for node in uses:
             if node not in reached:
                 why = (
                     "whose other operand is random or comes from outside the model, and whose "
                     "result serves the whole batch. If that operand is the same for all samples, "
                     "make it a buffer or expand it to the batch"
                 )
-                raise state.refusal(node.cut.names(), node.cut.op, why)
+                raise state.refusal(node.use.names(), node.use.op, why)

@@ -9,7 +9,6 @@ collectives and each checkpoint's forward pass, any of which may change somethin
 
 import collections
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,45 +16,41 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from reprosum.torch._batch.plain import plain, tensors_in
+from reprosum._libraries.torch import compat
 from reprosum.torch._batch.state import State
-from reprosum.torch._dispatch_keys import untraced
+from reprosum.torch._host.bookkeeping import bookkeeping, tensors_in
+from reprosum.torch._host.dispatch_keys import untraced
+from reprosum.torch._host.dtensors import is_sharded
 from reprosum.torch._ops.keys import Batch
-from reprosum.torch._sharded.presence import is_sharded
 
 # A check takes about a backward pass, so each kind of graph has one in this many parts.
 EVERY = 100
 
 _BATCH_NORMS = "NativeBatchNormBackward0", "AcrossRanksBackward"  # they couple, but exactly
 _LAYERS = "reprosum.matmul", "aten.mm", "aten.addmm", "aten.convolution"
-_GRAPH_OPS = "Scatter", "scatter", "IndexAdd", "Sparse", "_Update", "_Gather", "ProductBackward"
+_GRAPH_OPS = "Scatter", "scatter", "IndexAdd", "Sparse", "_Update", "_Gather"
 
 # By a model's first parameter, how many parts have had each kind of graph.
 _seen: Any = WeakIdKeyDictionary()
 
 # For each result of a node, both gradients; or only one, while the losses are still one number.
-Gradients = dict[int, list[Tensor]]
+Probes = dict[int, list[Tensor]]
 
 
 class FollowsTheSplit(NotImplementedError):
     """Another split of the batch would give other bits."""
 
 
-@functools.cache
-def _saved_names(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
-
-
 def _can_call(node: Any) -> bool:
     function = getattr(node, "_forward_cls", None)
     if function is not None and "reprosum" not in f"{function.__module__} {function.__name__}":
         return False
-    for name in _saved_names(node.__class__):
-        held = getattr(node, name)
+    for name in compat.saved_names(node.__class__):
+        held = compat.packed_by(node, name)
         for saved in held if isinstance(held, tuple) else [held]:
             if saved is not None and saved.unpack_hook is not None:
                 return False
-        for x in tensors_in(getattr(node, "saved_tensors" if function else name[4:])):
+        for x in tensors_in(node.saved_tensors if function else compat.saved_by(node, name)):
             # FSDP frees its weights between the passes.
             if is_sharded(x) or (x.layout is torch.strided and not x.untyped_storage().size()):
                 return False
@@ -64,7 +59,7 @@ def _can_call(node: Any) -> bool:
 
 def _sent_back(node: Any, grads: list[Tensor | None]) -> list[Tensor | None]:
     """Return a gradient for each edge, or none if this node cannot be passed."""
-    if hasattr(node, "cut") or node.name() in _BATCH_NORMS:
+    if hasattr(node, "use") or node.name() in _BATCH_NORMS:
         return grads[:1]
     with contextlib.suppress(RuntimeError):  # the real pass will say what is wrong
         if _can_call(node):
@@ -97,9 +92,9 @@ def _two_probes(grad: Tensor, is_live: Tensor, count: int) -> list[Tensor]:
     if len(grad) == count and count not in grad.shape[1:]:
         ours[count // 2] = True
         theirs = ~ours
-    elif len(places := is_live.reshape(-1).nonzero()) > 1:
-        ours.view(-1)[places[-1]] = theirs.view(-1)[places[0]] = True
-        if not grad.numel() % count and places[-1] >= grad.numel() // count:
+    elif len(origins := is_live.reshape(-1).nonzero()) > 1:
+        ours.view(-1)[origins[-1]] = theirs.view(-1)[origins[0]] = True
+        if not grad.numel() % count and origins[-1] >= grad.numel() // count:
             theirs.view(count, -1)[0] = True  # most likely, all of the first sample's
     uneven = torch.linspace(1, 2, grad.numel(), device=grad.device).view(grad.shape)
     return [(grad * uneven * mask).to(grad.dtype) for mask in (ours, theirs)]
@@ -110,13 +105,13 @@ def _is_one_samples(is_reached: Tensor, count: int, batch: Batch | None) -> bool
     axes = [at for at, size in enumerate(is_reached.shape) if size == count]
     if not axes and is_reached.ndim and not len(is_reached) % count:
         is_reached, axes = is_reached.reshape(count, -1), [0]
-    places = is_reached.nonzero().cpu().numpy()
+    origins = is_reached.nonzero().cpu().numpy()
     rows = [x for x in (batch.rows if batch else ()) if (len(x),) == is_reached.shape[:1]]
-    owners = [*(places[:, at] for at in axes), *(x[places[:, 0]] for x in rows)]
+    owners = [*(origins[:, at] for at in axes), *(x[origins[:, 0]] for x in rows)]
     return any(x.min() == x.max() for x in owners)
 
 
-def _pass_on(node: Any, given: Gradients, waiting: dict[Any, Gradients], count: int) -> None:
+def _pass_on(node: Any, given: Probes, waiting: dict[Any, Probes], count: int) -> None:
     results = range(len(node._input_metadata))
     sent = []
     for side in range(max(map(len, given.values()))):
@@ -137,30 +132,30 @@ def _pass_on(node: Any, given: Gradients, waiting: dict[Any, Gradients], count: 
 def _shared_elements(
     losses: Tensor, graph: dict[Any, Any], count: int, stops_at_layers: bool
 ) -> Iterator[tuple[Any, Tensor]]:
-    """Yield each cut where both probes reach an element, with what the first of them reaches."""
+    """Yield each use where both probes reach an element, with what the first of them reaches."""
     order, below = _in_order(graph), dict[Any, Any]()
     for node in reversed(order):
         nearest = (below[x] for x, _ in node.next_functions if below.get(x))
-        below[node] = getattr(node, "cut", None) or next(nearest, None)
-    waiting: dict[Any, Gradients] = collections.defaultdict(dict)
+        below[node] = getattr(node, "use", None) or next(nearest, None)
+    waiting: dict[Any, Probes] = collections.defaultdict(dict)
     ones = torch.ones_like(losses)
     start = [ones] if losses.numel() == 1 else _two_probes(ones, losses != 0, count)
     waiting[losses.grad_fn][losses.output_nr] = start
     for node in order:
         if not ((given := waiting.pop(node, None)) and below[node]):
             continue
-        is_cut = hasattr(node, "cut")
-        # A node that we cannot pass stands for the cuts behind it.
-        for grads in given.values() if is_cut or not _can_call(node) else ():
+        is_use = hasattr(node, "use")
+        # A node that we cannot pass stands for the uses behind it.
+        for grads in given.values() if is_use or not _can_call(node) else ():
             ours, *theirs = (x.abs() > 0 for x in grads)  # 0 * inf reaches nothing
             if theirs and (ours & theirs[0]).any():
                 yield below[node], ours
-        if not (stops_at_layers and is_cut and node.cut.op in _LAYERS):
+        if not (stops_at_layers and is_use and node.use.op in _LAYERS):
             _pass_on(node, given, waiting, count)
 
 
 def _is_due(state: State, kinds: frozenset[str]) -> bool:
-    seen = _seen.setdefault(state.ledger.parameters[0], collections.Counter())
+    seen = _seen.setdefault(state.gradients.parameters[0], collections.Counter())
     seen[kinds] += 1
     return bool((seen[kinds] - 1) % EVERY == 0)
 
@@ -177,14 +172,14 @@ def check(state: State, losses: Tensor, graph: dict[Any, Any], batch: Batch | No
         return
     if not _is_due(state, kinds):
         return
-    with plain(), untraced():
+    with bookkeeping(), untraced():
         found = [
-            (cut, _is_one_samples(reached, count, batch))
-            for cut, reached in _shared_elements(losses, graph, count, batch is None)
+            (use, _is_one_samples(reached, count, batch))
+            for use, reached in _shared_elements(losses, graph, count, batch is None)
         ]
     # If both probes stay within one sample, we have misread whose losses they are.
     if found and not any(is_misread for _, is_misread in found):
-        del _seen[state.ledger.parameters[0]]
+        del _seen[state.gradients.parameters[0]]
         advice = "" if batch else ". If this part is a single sample, say so with samples()"
         raise FollowsTheSplit(
             "in global_batch(), the samples depend on each other: the losses of two of them send "

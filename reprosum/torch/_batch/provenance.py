@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from reprosum._libraries.torch import compat
-from reprosum.torch._batch.plain import plain, tensors_in
+from reprosum.torch._host.bookkeeping import bookkeeping, tensors_in
+from reprosum.torch._host.dtensors import local
 from reprosum.torch._ops.keys import batches
-from reprosum.torch._sharded.presence import local
 
 
 class _Kind(enum.Enum):
@@ -49,7 +49,7 @@ def _storage(x: Tensor) -> Any:
     x = local(x)
     if x.layout is torch.strided:
         return x.untyped_storage()
-    with plain():
+    with bookkeeping():
         return (x._values() if x.is_sparse else x.values()).untyped_storage()
 
 
@@ -72,7 +72,7 @@ class Provenance:
         self._writers: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self.buffers: list[tuple[str, Tensor]] = []
-        self.meetings: dict[int, str] = {}  # by its node's number, each op that kept its weights
+        self.mixing_ops: dict[int, str] = {}  # by its node's number, each op that kept its weights
         self.draw_by_position: str | None = None  # an op of the model's that ran outside samples()
         self._draws_seen = batches.own.draws_outside
 
@@ -132,7 +132,7 @@ class Provenance:
             shared = [x for x in given if self.is_shared(x)]
             is_shared = len(shared) == len(given)
             if not is_shared and any(x.requires_grad for x in shared):
-                self.meetings[compat.next_node_number() - 1] = str(op.overloadpacket)
+                self.mixing_ops[compat.next_node_number() - 1] = str(op.overloadpacket)
             elif not is_shared and len(given) == 1 and self.is_literal(given[0]):
                 self._literals.update(map(_storage, results))
         elif kind is _Kind.RANDOM or not results:

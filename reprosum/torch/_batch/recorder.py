@@ -11,14 +11,16 @@ from torch.autograd.graph import GradientEdge
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from reprosum._libraries.torch import compat
-from reprosum.torch._batch import batch_norm, cells, graph, independence, meetings
+from reprosum.torch._batch import batch_norm, graph, independence, interception
 from reprosum.torch._batch.buffers import Buffers
-from reprosum.torch._batch.pieces import Terms
-from reprosum.torch._batch.plain import KEY, plain, plain_for, tensors_in
-from reprosum.torch._batch.rounding import rounded
-from reprosum.torch._batch.state import State
-from reprosum.torch._batch.tally import Tally
+from reprosum.torch._batch.state import Owner, State
+from reprosum.torch._collectives import disagreement
+from reprosum.torch._exact import cells
+from reprosum.torch._exact.pending import PendingSum
+from reprosum.torch._exact.rounding import rounded
+from reprosum.torch._exact.summands import Terms
 from reprosum.torch._gradients import describe
+from reprosum.torch._host.bookkeeping import BATCH_KEY, bookkeeping, bookkeeping_on, tensors_in
 from reprosum.torch._mode import dispatch
 from reprosum.torch._ops import keys
 from reprosum.torch._sharded.presence import whole
@@ -29,7 +31,7 @@ _MIXED = (
 )
 
 
-class _Summary(NamedTuple):
+class _RankSummary(NamedTuple):
     """What a rank did."""
 
     parameters: str
@@ -42,26 +44,32 @@ class _Summary(NamedTuple):
     sizes_followed: set[frozenset[tuple[int, ...]]]
 
 
-class Recorder:
+class Recorder(Owner):
     """One open block, as the mode sees it."""
 
-    def __init__(self, state: State, model: torch.nn.Module | None, mode: Any) -> None:
+    def __init__(
+        self, state: State, model: torch.nn.Module | None, mode: dispatch.Dispatcher
+    ) -> None:
         self.state, self.note = state, state.provenance.note
         self.count, self.ways = 0, set[str]()
         self.failure: BaseException | None = None
-        self.losses: dict[torch.dtype, Tally] = {}
+        self.losses: dict[torch.dtype, PendingSum] = {}
         self._buffers = Buffers(state, model)
         self._is_counted, self._mode = False, mode
         self._hook: Any = None
         self._sizes_followed: set[frozenset[tuple[int, ...]]] = set()  # by each part's masks
 
+    @property
+    def spans_ranks(self) -> bool:
+        return self.state.ranks.size > 1
+
     def _adopt(self, module: torch.nn.Module, _: Any) -> None:
-        if getattr(dispatch.current(), "batch", None) is self:
+        if dispatch.open_batch() is self:
             self.state.provenance.adopt(module)
 
     def open(self) -> None:
         self._mode.batch = self
-        KEY.turn(True)
+        BATCH_KEY.turn(True)
         torch.clear_autocast_cache()  # a cached cast belongs to the block that it was made in
         self._hook = register_module_forward_pre_hook(self._adopt)
 
@@ -70,15 +78,15 @@ class Recorder:
         if self._hook is not None:
             self._hook.remove()
         self.state.close()
-        KEY.turn(False)
+        BATCH_KEY.turn(False)
         torch.clear_autocast_cache()
         self._mode.batch = None
 
     def compose(self, name: str, compute: Callable[..., Any], given: Any, options: Any) -> Any:
-        return meetings.compose(self.state, name, compute, given, options)
+        return interception.compose(self.state, name, compute, given, options)
 
     def backward(self, losses: Tensor, count: int) -> None:
-        with plain_for(losses):
+        with bookkeeping_on(losses):
             ones = torch.ones_like(losses)
         self._is_counted = True
         try:
@@ -89,33 +97,33 @@ class Recorder:
 
     def run_backward(self, engine: Any, roots: Any, *rest: Any, **options: Any) -> Any:
         """Stand in for autograd's engine. `rest` has the gradients, two flags and the inputs."""
-        state, was_depositing = self.state, self.state.ledger.is_depositing
+        state, was_collecting = self.state, self.state.gradients.is_collecting
         for x in tensors_in(rest[3]):
-            if (place := state.place_of(x)) is not None:
+            if (origin := state.origin_of(x)) is not None:
                 raise NotImplementedError(
-                    f"in global_batch(), the gradient of {state.ledger.names_in(place)} exists "
+                    f"in global_batch(), the gradient of {state.gradients.names_in(origin)} exists "
                     "only after the block, so autograd.grad() and inputs= cannot ask for it"
                 )
         try:
             if rest[3]:
-                state.ledger.is_depositing = False
+                state.gradients.is_collecting = False
                 return engine(roots, *rest, **options)
-            cut = tuple(map(self._cut, roots))
-            nodes = [x.node if isinstance(x, GradientEdge) else x.grad_fn for x in cut]
+            use = tuple(map(self._entered_root, roots))
+            nodes = [x.node if isinstance(x, GradientEdge) else x.grad_fn for x in use]
             nodes = [node for node in nodes if node is not None]
             if compat.running_node() is not None:  # a reentrant checkpoint
                 graph.require_no_leak(state, nodes)
-                return engine(cut, *rest, **options)
-            return self._run_part(lambda: engine(cut, *rest, **options), tensors_in(cut), nodes)
+                return engine(use, *rest, **options)
+            return self._run_part(lambda: engine(use, *rest, **options), tensors_in(use), nodes)
         finally:
-            state.ledger.is_depositing = was_depositing
+            state.gradients.is_collecting = was_collecting
 
-    def _cut(self, root: Any) -> Any:
-        place = self.state.place_of(root) if isinstance(root, Tensor) else None
-        if place is None:
+    def _entered_root(self, root: Any) -> Any:
+        origin = self.state.origin_of(root) if isinstance(root, Tensor) else None
+        if origin is None:
             return root
         with torch.enable_grad():
-            return meetings.entered(self.state, root, place, "the loss")
+            return interception.entered(self.state, root, origin, "the loss")
 
     def _run_part(self, run: Callable[[], Any], losses: list[Tensor], nodes: list[Any]) -> Any:
         state, way = self.state, _COUNTED if self._is_counted else _PLAIN
@@ -132,44 +140,44 @@ class Recorder:
         graph.require_exact(state, every_node, samples)
         for x in losses:
             independence.check(state, x, every_node, state.samples_of_this_part())
-        state.ledger.is_depositing = True
+        state.gradients.is_collecting = True
         try:
             out = run()
-            state.ledger.end_part()
+            state.gradients.end_part()
         except BaseException as error:
             self.failure = error
             raise
-        state.provenance.meetings.clear()
+        state.provenance.mixing_ops.clear()
         followed = (each.sizes_followed for each in state.samples.values())
         self._sizes_followed.add(frozenset().union(*followed) - {()})
         state.samples.clear()
         state.parts += is_part
         self.ways.add(way)
         losses = [*map(whole, losses)]
-        with plain():
+        with bookkeeping():
             for x in losses:
-                tally = self._loss_tally(x.dtype)
+                pending = self._loss_sum(x.dtype)
                 if x.numel():
-                    Terms(cells.whole(()), x.to(tally.device)).add_exactly(tally.totals)
+                    Terms(cells.whole(()), x.to(pending.device)).add_exactly(pending.totals)
         return out
 
-    def _loss_tally(self, dtype: torch.dtype) -> Tally:
+    def _loss_sum(self, dtype: torch.dtype) -> PendingSum:
         if dtype not in self.losses:
-            self.losses[dtype] = Tally((), dtype, self.state.ledger.parameters[0].device)
+            self.losses[dtype] = PendingSum((), dtype, self.state.gradients.parameters[0].device)
         return self.losses[dtype]
 
-    def _agree(self) -> list[_Summary]:
+    def _agree(self) -> list[_RankSummary]:
         state, ranks = self.state, self.state.ranks
-        own = describe(state.ledger.parameters), state.parts, self.count, self.ways
+        own = describe(state.gradients.parameters), state.parts, self.count, self.ways
         draws = state.provenance.draw_by_position, self._sizes_followed
         said = ranks.gather(
-            "the counts", _Summary(*own, {*self.losses}, self._buffers.holding_samples(), *draws)
+            "the counts",
+            _RankSummary(*own, {*self.losses}, self._buffers.holding_samples(), *draws),
         )
         is_split = sum(x.parts for x in said) > 1
-        for rank, each in enumerate(said):
-            if each.parameters != said[0].parameters:
-                theirs = f"rank 0 has {said[0].parameters}, but rank {rank} has {each.parameters}"
-                ranks.fail(ValueError(f"in global_batch(), {theirs}"))
+        if differs := disagreement([each.parameters for each in said]):
+            ranks.fail(ValueError(f"in global_batch(), {differs}"))
+        for each in said:
             if each.buffers and is_split:
                 message = (
                     f"each part wrote its own samples' statistics to {each.buffers[0]}, so "
@@ -201,7 +209,7 @@ class Recorder:
             raise RuntimeError(
                 "a backward pass failed inside global_batch(), and left only some of its terms"
             ) from self.failure
-        with plain():
+        with bookkeeping():
             ranks.wait_for_all(bool(state.parts), state.serve)
             state.is_finishing = True
             said = self._agree()
@@ -211,19 +219,19 @@ class Recorder:
             ranks.fail(
                 ValueError("the parts' counts add up to 0, so there is nothing to divide by")
             )
-        grads = state.ledger.gradients(count or 1, ranks)
-        with plain():
+        grads = state.gradients.rounded(count or 1, ranks)
+        with bookkeeping():
             self._buffers.hand_to_idle_ranks(parts)
             dtypes = {dtype for each in said for dtype in each.dtypes} or {
                 torch.get_default_dtype()
             }
-            total = Tally(
+            total = PendingSum(
                 (),
                 max(dtypes, key=lambda x: (x.itemsize, str(x))),
-                state.ledger.parameters[0].device,
+                state.gradients.parameters[0].device,
             )
-            for tally in self.losses.values():
-                total.totals.merge(tally.totals)
+            for pending in self.losses.values():
+                total.totals.merge(pending.totals)
             (loss,) = rounded([total], count or 1, ranks)
             # No rank may step unless all have come this far.
             if len(set(state.sharding.peers.gather("the end", (count, float(loss).hex())))) > 1:

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from reprosum._libraries.torch import compat
-from reprosum.torch._batch.plain import plain
-from reprosum.torch._batch.ranks import Ranks
-from reprosum.torch._sharded.presence import is_sharded, local
+from reprosum.torch._exact.ranks import Ranks
+from reprosum.torch._host.bookkeeping import bookkeeping
+from reprosum.torch._host.dtensors import is_sharded, local
 
 # By the default group, so that they go when it is destroyed.
 _groups: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
@@ -35,24 +35,30 @@ class Sharding:
 
     def __init__(self, parameters: list[Tensor], names: list[str], group: Any) -> None:
         self.fsdp: Any = None
-        self.slabs: dict[int, Any] = {}
+        self.local_parts: dict[int, Any] = {}
         self.ranks, self.peers = Ranks(group), Ranks.alone()
         if "torch.distributed.fsdp" in sys.modules and compat.lazily(compat.COMPOSED_MODULES):
             from reprosum.torch._batch.fully_sharded import FullySharded
 
             self.fsdp = found if (found := FullySharded(parameters)).groups else None
         if sharded := [number for number, x in enumerate(parameters) if is_sharded(x)]:
-            from reprosum.torch._batch.tensor_parallel import Slab
+            from reprosum.torch._batch.tensor_parallel import LocalPart
 
             for number in sharded:
                 shard = self.fsdp and self.fsdp.shards.get(number)
                 skipped = shard.mesh_info.mesh.ndim if shard else 0
-                self.slabs[number] = Slab(parameters[number], names[number], skipped)
-            with plain():
-                self._split(group or dist.group.WORLD, self.slabs[sharded[0]].mesh.device_type)
+                self.local_parts[number] = LocalPart(parameters[number], names[number], skipped)
+            with bookkeeping():
+                self._split(
+                    group or dist.group.WORLD, self.local_parts[sharded[0]].mesh.device_type
+                )
 
     def _split(self, group: Any, device_type: str) -> None:
-        found = {slab.peers for slab in self.slabs.values() if len(slab.peers) > 1}
+        found = {
+            local_part.peers
+            for local_part in self.local_parts.values()
+            if len(local_part.peers) > 1
+        }
         if len(found) > 1:
             raise NotImplementedError(
                 f"global_batch() needs one mesh for tensor parallelism, but has {sorted(found)}"
@@ -70,7 +76,9 @@ class Sharding:
         self.peers = _private_group("peers", peers, group, device)
 
     def shape_of(self, number: int, parameter: Tensor) -> tuple[int, ...]:
-        return self.slabs[number].shape if number in self.slabs else tuple(parameter.shape)
+        return (
+            self.local_parts[number].shape if number in self.local_parts else tuple(parameter.shape)
+        )
 
     def unsharded(self, numbers: Iterable[int]) -> Any:
         return self.fsdp.unsharded(numbers) if self.fsdp else contextlib.nullcontext()

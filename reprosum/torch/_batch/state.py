@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from reprosum._libraries.torch import compat, registry
-from reprosum.torch._batch.ledger import Ledger
-from reprosum.torch._batch.places import Place, Places
-from reprosum.torch._batch.plain import plain
+from reprosum.torch._batch.gradients import Gradients
+from reprosum.torch._batch.origins import Origin, Origins
 from reprosum.torch._batch.provenance import Provenance
-from reprosum.torch._batch.ranks import SERVICE
 from reprosum.torch._batch.sharding import Sharding
-from reprosum.torch._interrupts import undone
+from reprosum.torch._exact.ranks import SERVICE
+from reprosum.torch._host.bookkeeping import bookkeeping
+from reprosum.torch._host.interrupts import undone
+from reprosum.torch._mode.dispatch import open_batch
 from reprosum.torch._ops.keys import Batch, batches
 
 
@@ -22,8 +23,8 @@ class State:
     def __init__(self, parameters: list[Tensor], names: list[str], group: Any) -> None:
         self.sharding = Sharding(parameters, names, group)
         self.ranks = self.sharding.ranks
-        self.ledger = Ledger(parameters, names, self.sharding)
-        self.places = Places(parameters)
+        self.gradients = Gradients(parameters, names, self.sharding)
+        self.origins = Origins(parameters)
         self.provenance = Provenance(parameters)
         self.is_open = True
         self.parts, self.is_finishing = 0, False
@@ -31,35 +32,38 @@ class State:
         self.samples: dict[bytes, Batch] = {}  # the blocks that this part's forward pass ran in
         self.has_batch_norm = self.is_in_instance_norm = False
         self.running_statistics: list[Tensor] = []
-        with plain():  # every cut leads here, so that its result needs a gradient
+        with bookkeeping():  # every use's node leads here, so that its result needs a gradient
             self.anchor = torch.zeros((), device="cpu", requires_grad=True)
 
     def close(self) -> None:
-        """A graph may outlive the block, and should not keep the tallies alive."""
-        ledger = self.ledger
-        self.is_open, self.ledger = False, Ledger(ledger.parameters, ledger.names, self.sharding)
+        """A graph may outlive the block, and should not keep the sums alive."""
+        gradients = self.gradients
+        self.is_open, self.gradients = (
+            False,
+            Gradients(gradients.parameters, gradients.names, self.sharding),
+        )
 
     def before_all_gather(self, shards: list[Any]) -> None:
         """Ranks that have run out of parts must still send FSDP their shards."""
         number = self.sharding.fsdp and self.sharding.fsdp.number_of_group(shards)
         if number is None or self.is_finishing:
             return
-        with plain():
-            if self.ledger.holds_a_part and compat.running_node() is None:
+        with bookkeeping():
+            if self.gradients.holds_a_part and compat.running_node() is None:
                 self.ranks.gather(f"{SERVICE} the last part's sums", None)
-                self.ledger.spread_out()
+                self.gradients.share_out()
             self.ranks.gather(f"{SERVICE} the weights of FSDP's group {number}", number)
 
     def serve(self, group: int | None) -> None:
         if group is None:
-            self.ledger.spread_out()
+            self.gradients.share_out()
         else:
             self.sharding.fsdp.serve(group)
 
     def after_all_gather(self, shard: Any, weight: Tensor) -> None:
         number = self.sharding.fsdp and self.sharding.fsdp.numbers.get(shard)
         if number is not None:
-            self.places.numbers[id(weight)] = number
+            self.origins.numbers[id(weight)] = number
         if number is not None or not weight.requires_grad:
             self.provenance.share(weight)
 
@@ -72,8 +76,8 @@ class State:
         self.note_samples()
         return next(iter(self.samples.values())) if len(self.samples) == 1 else None
 
-    def place_of(self, x: Tensor) -> Place | None:
-        return self.places.of(x) if x.requires_grad and self.provenance.is_shared(x) else None
+    def origin_of(self, x: Tensor) -> Origin | None:
+        return self.origins.of(x) if x.requires_grad and self.provenance.is_shared(x) else None
 
     @staticmethod
     @contextlib.contextmanager
@@ -95,3 +99,14 @@ class State:
         return NotImplementedError(
             f"in global_batch(), a gradient reaches {names} through {op}, {why}"
         )
+
+
+class Owner:
+    """What the mode holds while a block is open."""
+
+    state: State
+
+
+def open_state() -> State | None:
+    batch = open_batch()
+    return batch.state if isinstance(batch, Owner) else None

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import Replicate, Shard
 
-from reprosum.torch._batch import cells
+from reprosum.torch._exact import cells
 from reprosum.torch._sharded import layouts
 
 
-class Slab:
+class LocalPart:
     """The first `skipped` dimensions of the mesh are FSDP's, and are whole during a step."""
 
     def __init__(self, parameter: Any, name: str, skipped: int) -> None:

@@ -12,20 +12,20 @@ import torch
 from torch import Tensor
 
 from reprosum._core.elementwise import arithmetic, layers
-from reprosum.torch._batch import cells
-from reprosum.torch._batch.pieces import Piece, Product, Terms
-from reprosum.torch._ops import convolution, embeddings, normalisation
-from reprosum.torch._ops.common import WIDE, apply
+from reprosum.torch._exact import cells
+from reprosum.torch._exact.summands import Matmuls, Summand, Terms
+from reprosum.torch._ops.common import DOUBLE, apply
+from reprosum.torch._ops.nn import convolution, embeddings, normalisation
 from reprosum.torch._ops.table import Function, Unsupported
 
-Pieces = Iterator[Piece]
+Summands = Iterator[Summand]
 
 # With fewer idle rows than this, leaving them out costs more than it saves.
 _IDLE_SHARE = 1 / 8
 
 
 class Rule(NamedTuple):
-    pieces: Callable[..., Pieces]
+    summands: Callable[..., Summands]
     positions: tuple[int, ...]
 
 
@@ -40,7 +40,7 @@ def _rule(*names: str, at: tuple[int, ...]) -> Callable[[Function], Function]:
     return enter
 
 
-def _product(where: Tensor, left: Tensor, right: Tensor) -> Pieces:
+def _product(where: Tensor, left: Tensor, right: Tensor) -> Summands:
     """left @ right.mT. A batch axis along which the cells stay the same joins the inner one."""
     if right.layout is not torch.strided:
         where, left, right = where.mT, right, left
@@ -59,7 +59,7 @@ def _product(where: Tensor, left: Tensor, right: Tensor) -> Pieces:
     left, right = (
         x.to_dense().expand(*batch, -1, -1).permute(*kept, -2, *summed, -1) for x in (left, right)
     )
-    yield Product(where.squeeze(tuple(summed)), [(left, right)], len(kept), 1)
+    yield Matmuls(where.squeeze(tuple(summed)), [(left, right)], len(kept), 1)
 
 
 def _without_idle_rows(x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,7 +77,9 @@ def _without_idle_rows(x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @_rule("matmul", "mm", "bmm", "mv", "dot", "vdot", at=(0, 1, 2))
-def _matmul(at: int, where: Tensor, grad: Tensor, _: Any, a: Tensor, b: Tensor, *__: Any) -> Pieces:
+def _matmul(
+    at: int, where: Tensor, grad: Tensor, _: Any, a: Tensor, b: Tensor, *__: Any
+) -> Summands:
     if at == 2:
         yield Terms(where, grad)
         return
@@ -93,7 +95,7 @@ def _matmul(at: int, where: Tensor, grad: Tensor, _: Any, a: Tensor, b: Tensor, 
 @_rule("addmm", "_sparse_addmm", "addmv", "baddbmm", "addbmm", "addr", at=(0, 1, 2))
 def _added_product(
     at: int, where: Tensor, grad: Tensor, _: Any, *operands: Tensor, beta: Any = 1, alpha: Any = 1
-) -> Pieces:
+) -> Summands:
     scale, (a, b) = alpha if at else beta, operands[1:3]
     grad = grad if scale == 1 else apply(arithmetic.times, grad, scale, 1)
     if at == 0:
@@ -108,7 +110,7 @@ def _added_product(
 @_rule("_grouped_mm", at=(0, 1))
 def _grouped(
     at: int, where: Tensor, grad: Tensor, _: Any, a: Tensor, b: Tensor, ends: Any = None, *__: Any
-) -> Pieces:
+) -> Summands:
     if ends is None:
         yield from _matmul(at, where, grad, None, a, b)
         return
@@ -119,19 +121,19 @@ def _grouped(
 
 
 @_rule("mul", at=(0, 1))
-def _mul(at: int, where: Tensor, grad: Tensor, _: Any, *factors: Tensor) -> Pieces:
+def _mul(at: int, where: Tensor, grad: Tensor, _: Any, *factors: Tensor) -> Summands:
     yield Terms(where, grad.to_dense(), factors[1 - at].to_dense().to(grad.device, grad.dtype))
 
 
 @_rule("_prelu_kernel", at=(1,))
-def _prelu(_: int, where: Tensor, grad: Tensor, __: Any, x: Tensor, weight: Tensor) -> Pieces:
+def _prelu(_: int, where: Tensor, grad: Tensor, __: Any, x: Tensor, weight: Tensor) -> Summands:
     yield Terms(where, grad.masked_fill(x > 0, 0), x.masked_fill(x > 0, 0))
 
 
 @_rule("convolution", at=(1, 2))
 def _convolution(
     at: int, where: Tensor, grad: Tensor, _: Any, x: Tensor, weight: Tensor, *rest: Any
-) -> Pieces:
+) -> Summands:
     _, stride, padding, dilation, is_transposed, _, groups = rest
     if at == 2:
         yield Terms(where.view(-1, *[1] * (grad.ndim - 2)), grad)
@@ -140,13 +142,13 @@ def _convolution(
         x, grad = (grad, x) if is_transposed else (x, grad)
         windows = convolution.windows_of(x, [*weight.shape[2:]], [*grad.shape[2:]], geometry, False)
         left = grad.transpose(0, 1).unflatten(0, (groups, -1))
-        yield Product(where.unflatten(0, (groups, -1)), [(left, windows)], 1, 1)
+        yield Matmuls(where.unflatten(0, (groups, -1)), [(left, windows)], 1, 1)
 
 
-def _affine(is_weight: bool, where: Tensor, grad: Tensor, x: Tensor, statistics: Any) -> Pieces:
+def _affine(is_weight: bool, where: Tensor, grad: Tensor, x: Tensor, statistics: Any) -> Summands:
     """`statistics` returns the mean and the inverse deviation that backward() uses."""
     if is_weight and x.numel():
-        unit = apply(layers.normalise, x, *statistics(), 1, 0, dtype=WIDE)
+        unit = apply(layers.normalise, x, *statistics(), 1, 0, dtype=DOUBLE)
         grad = apply(arithmetic.times, unit, grad, 1)
     yield Terms(where, grad)
 
@@ -154,13 +156,15 @@ def _affine(is_weight: bool, where: Tensor, grad: Tensor, x: Tensor, statistics:
 @_rule("native_layer_norm", at=(2, 3))
 def _layer_norm(
     at: int, where: Tensor, grad: Tensor, saved: Any, x: Tensor, shape: list[int], *_: Any
-) -> Pieces:
+) -> Summands:
     axes = tuple(range(x.ndim - len(shape), x.ndim))
     return _affine(at == 2, where, grad, x, lambda: (normalisation.mean_of(x, axes), saved[1]))
 
 
 @_rule("native_group_norm", at=(1, 2))
-def _group_norm(at: int, where: Tensor, grad: Tensor, saved: Any, x: Tensor, *rest: Any) -> Pieces:
+def _group_norm(
+    at: int, where: Tensor, grad: Tensor, saved: Any, x: Tensor, *rest: Any
+) -> Summands:
     x, axes, shape = normalisation.in_groups(x, rest[-2])
     inverse = saved[1].view(*saved[1].shape, *[1] * len(axes))
     where, grad = cells.reshaped(where, shape, x.device), grad.unflatten(1, x.shape[1:3])
@@ -168,14 +172,16 @@ def _group_norm(at: int, where: Tensor, grad: Tensor, saved: Any, x: Tensor, *re
 
 
 @_rule("native_batch_norm", at=(1, 2))
-def _batch_norm(at: int, where: Tensor, grad: Tensor, saved: Any, x: Tensor, *rest: Any) -> Pieces:
+def _batch_norm(
+    at: int, where: Tensor, grad: Tensor, saved: Any, x: Tensor, *rest: Any
+) -> Summands:
     (axes, shape), (*_, mean, variance, is_training, _, epsilon) = normalisation.by_channel(x), rest
 
     def statistics() -> tuple[Tensor, Tensor]:
         if not is_training:
-            inverse = apply(layers.inverse_deviation, variance, epsilon, dtype=WIDE)
+            inverse = apply(layers.inverse_deviation, variance, epsilon, dtype=DOUBLE)
             return mean.view(shape), inverse.view(shape)
-        is_unrounded = saved[0].dtype == WIDE  # as the mean over several ranks is
+        is_unrounded = saved[0].dtype == DOUBLE  # as the mean over several ranks is
         centre = saved[0].view(shape) if is_unrounded else normalisation.mean_of(x, axes)
         return centre, saved[1].view(shape)
 
@@ -183,7 +189,7 @@ def _batch_norm(at: int, where: Tensor, grad: Tensor, saved: Any, x: Tensor, *re
 
 
 @_rule("_embedding_bag", at=(0,))
-def _embedding_bag(_: int, where: Tensor, grad: Tensor, saved: Any, *arguments: Any) -> Pieces:
+def _embedding_bag(_: int, where: Tensor, grad: Tensor, saved: Any, *arguments: Any) -> Summands:
     defaults = [None, None, None, False, 0, False, None, False, -1]
     given: list[Any] = [*arguments, *defaults[len(arguments) :]]
     indices, offsets, by_frequency, mode, _, scales, _, padding = given[1:]

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from reprosum._libraries.torch import compat
-from reprosum.torch._batch import cells
-from reprosum.torch._batch.places import Transformed
-from reprosum.torch._batch.plain import plain, without_autocast
-from reprosum.torch._interrupts import undone
+from reprosum.torch._batch.origins import Transformed
+from reprosum.torch._exact import cells
+from reprosum.torch._host.bookkeeping import bookkeeping, without_autocast
+from reprosum.torch._host.interrupts import undone
 from reprosum.torch._sharded.presence import whole
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -30,7 +30,7 @@ class Identity(NamedTuple):
     dtype: torch.dtype
     digest: bytes
 
-    def could_be_a_corner_of(self, other: "Identity") -> bool:
+    def could_be_a_prefix_of(self, other: "Identity") -> bool:
         """As `exp(table[:5])` is of `exp(table[:9])`, in a part with longer samples."""
         ours, theirs = ((x.parameters, x.dtype, len(x.shape)) for x in (self, other))
         fits = all(a <= b for a, b in zip(self.shape, other.shape, strict=False))
@@ -38,8 +38,8 @@ class Identity(NamedTuple):
 
 
 def _probe(shape: Sequence[int], like: Tensor, seed: int = 0) -> Tensor:
-    """An element depends on its coordinates alone, so a smaller probe is a corner of a larger."""
-    with plain():
+    """Return a fixed gradient. A smaller one is a prefix of a larger, along every axis."""
+    with bookkeeping():
         draws = [np.random.default_rng([seed, at]).random(n) for at, n in enumerate(shape)]
         total = torch.tensor(0.8, dtype=torch.float64)
         for draw in draws:
@@ -55,7 +55,7 @@ def _bits(x: Tensor) -> Tensor:
 
 def _classes(signatures: list[Tensor], axis: int) -> tuple[Any, Any]:
     """Group equal slices. Return each group's first slice, in order, and each slice's group."""
-    with plain():
+    with bookkeeping():
         size = signatures[0].shape[axis]
         lines = torch.cat([_bits(x).movedim(axis, 0).reshape(size, -1) for x in signatures], 1)
         odd = np.random.default_rng(0).integers(1 << 62, size=lines.shape[1]) * 2 + 1
@@ -91,13 +91,13 @@ def _without_hooks(parameters: list[Tensor]) -> Iterator[None]:
 
 
 class Transform:
-    """One instance, with its repeated slices folded: it may have been expanded to a part's size."""
+    """One part's instance. It may have been expanded, so repeated slices count as one."""
 
     def __init__(self, source: Transformed) -> None:
         self._edge, self.values = source.edge, source.values
         self._parameters = source.leaves
-        folds = [self._fold(axis) for axis in range(self.values.ndim)]
-        self._firsts, self._groups = [x[0] for x in folds], [x[1] for x in folds]
+        repeats = [self._find_repeats(axis) for axis in range(self.values.ndim)]
+        self._firsts, self._groups = [x[0] for x in repeats], [x[1] for x in repeats]
         shape = tuple(map(len, self._firsts))
         self.identity = Identity(source.parameters, shape, self.values.dtype, self.digest(shape))
 
@@ -116,7 +116,7 @@ class Transform:
     def _digest_of(self, grad: Tensor) -> bytes:
         digest = hashlib.sha256()
         for each in map(whole, self._grad([self._edge], [grad], self._parameters)):
-            with plain():
+            with bookkeeping():
                 digest.update(b"" if each is None else _bits(each).cpu().numpy().data)
         return digest.digest()
 
@@ -131,36 +131,38 @@ class Transform:
             return [whole(x) for x in self._grad(found, directions, [grad]) if x is not None]
         return []
 
-    def _fold(self, axis: int) -> tuple[Any, Any]:
+    def _find_repeats(self, axis: int) -> tuple[Any, Any]:
         every = np.arange(self.values.shape[axis])
         for uses_slopes in (False, True) if len(every) > 1 else ():
             firsts, groups = _classes([self.values, *(self._slopes if uses_slopes else [])], axis)
             if len(firsts) == len(every):
                 break
             probe = _probe(self.values.shape, self.values)
-            with plain():
+            with bookkeeping():
                 rotated = probe[(*[slice(None)] * axis, _rotation(groups))]
             if self._digest_of(probe) == self._digest_of(rotated):
                 return firsts, groups
         return every, every
 
-    def _unfolded(self, corner: Tensor) -> Tensor:
+    def _with_repeats(self, prefix: Tensor) -> Tensor:
         """Put a gradient at the first of each group of slices, with zeros elsewhere."""
-        if corner.shape == self.values.shape:
-            return corner
-        with plain():
+        if prefix.shape == self.values.shape:
+            return prefix
+        with bookkeeping():
             out = self.values.new_zeros(self.values.shape)
-            out[np.ix_(*(x[:n] for x, n in zip(self._firsts, corner.shape, strict=True)))] = corner
+            out[np.ix_(*(x[:n] for x, n in zip(self._firsts, prefix.shape, strict=True)))] = prefix
             return out
 
     def digest(self, shape: Sequence[int]) -> bytes:
-        return self._digest_of(self._unfolded(_probe(shape, self.values)))
+        return self._digest_of(self._with_repeats(_probe(shape, self.values)))
 
     def send_back(self, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return tuple(map(whole, self._grad([self._edge], [self._unfolded(grad)], self._parameters)))
+        return tuple(
+            map(whole, self._grad([self._edge], [self._with_repeats(grad)], self._parameters))
+        )
 
-    def folded(self, where: Tensor) -> Tensor:
-        """Turn cells of the tensor as it was computed into cells of the folded one."""
+    def distinct_cells(self, where: Tensor) -> Tensor:
+        """Turn cells of the tensor as it was computed into cells of its distinct slices."""
         if self.identity.shape == self.values.shape:
             return where
         device = self.values.device

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from reprosum._libraries.torch import compat
-from reprosum.torch._interrupts import undone
+from reprosum.torch._host.interrupts import undone
 
 
 def reseed(*key: int | str) -> None:

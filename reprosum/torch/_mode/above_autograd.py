@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from reprosum._libraries.torch import compat
-from reprosum.torch._dispatch_keys import ABOVE_AUTOGRAD, IMPLICIT, has_kernel, overloads
-from reprosum.torch._interrupts import mended
+from reprosum.torch._host.dispatch_keys import ABOVE_AUTOGRAD, IMPLICIT, has_kernel, overloads
+from reprosum.torch._host.interrupts import mended
 from reprosum.torch._mode.dispatch import current
 from reprosum.torch._mode.routes import route_of
-from reprosum.torch._ops import attention
+from reprosum.torch._ops.nn import attention
 from reprosum.torch._ops.table import COMPOSITES, DERIVATIVES, Rule
 
 _CPU_AUTOCAST, _CUDA_AUTOCAST = compat.Key.AutocastCPU, compat.Key.AutocastCUDA

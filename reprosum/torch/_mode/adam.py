@@ -12,8 +12,8 @@ from reprosum._core.elementwise import chains
 from reprosum._engine.backends import backend_of
 from reprosum._libraries.torch import compat, registry
 from reprosum._libraries.torch.tensors import PLAIN_TYPES, view_of
-from reprosum.torch._mode import dispatch
-from reprosum.torch._sharded.presence import is_sharded, local
+from reprosum.torch._host.dtensors import is_sharded, local
+from reprosum.torch._mode import dispatch, hooks
 
 # A weight, its gradient, mean and square; its step counter.
 _Group = tuple[Sequence[Tensor], Tensor]
@@ -98,7 +98,7 @@ def _agrees(original: Callable[..., None]) -> bool:
 def step(original: Callable[..., None], *lists: list[Tensor], **options: Any) -> None:
     """The lists are of weights, gradients, means, squares, greatest squares and step counters."""
     is_unwatched = registry.is_only_our_mode_on() and not compat.has_function_mode()
-    is_unwatched &= not (dispatch.observers or torch.is_grad_enabled())
+    is_unwatched &= not (hooks.observers or torch.is_grad_enabled())
     mode = dispatch.current()
     if not (mode and is_unwatched and len(lists) == 6 and _is_plain(options) and _agrees(original)):
         original(*lists, **options)

@@ -11,8 +11,8 @@ from typing import Any, Self, TypeVar
 import torch
 
 from reprosum._libraries.torch import compat
-from reprosum.torch import _interrupts
-from reprosum.torch._dispatch_keys import ABOVE_AUTOGRAD
+from reprosum.torch._host import interrupts
+from reprosum.torch._host.dispatch_keys import ABOVE_AUTOGRAD
 from reprosum.torch._mode import threads
 from reprosum.torch._mode.dispatch import Block, Dispatcher, Policy, current, on_this_thread
 
@@ -127,7 +127,7 @@ class reproducible(Session):
         mode = self._blocks.get(block)
         if isinstance(error, KeyboardInterrupt) and mode is not None and mode is on_this_thread():
             # It may have cut short the end of a block inside this one, torch's own included.
-            _interrupts.end_abandoned_blocks(error)
+            interrupts.end_abandoned_blocks(error)
             torch.set_grad_enabled(block.had_grad)
             if mode.batch is not None and mode.batch is not block.batch:
                 mode.batch.close()

@@ -11,25 +11,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from reprosum._libraries.torch import compat
+from reprosum._libraries.torch import compat, registry
 from reprosum._libraries.torch.tensors import SCALAR_TYPES
-from reprosum.torch import _interrupts
-from reprosum.torch._dispatch_keys import ABOVE_AUTOGRAD, IMPLICIT
-from reprosum.torch._mode import subnormals
+from reprosum.torch._host import interrupts, patches
+from reprosum.torch._host.dispatch_keys import ABOVE_AUTOGRAD, IMPLICIT
+from reprosum.torch._host.dtensors import is_sharded_type
+from reprosum.torch._host.scopes import Scopes
+from reprosum.torch._mode import hooks, subnormals
 from reprosum.torch._mode.advice import advised
+from reprosum.torch._mode.hooks import OpenBatch, ShardFollower, observers
 from reprosum.torch._mode.routes import BUILT_FROM_OPS, Route, Way, route_of
-from reprosum.torch._ops import integers, keys
-from reprosum.torch._ops.arithmetic import are_plain
+from reprosum.torch._ops import keys
 from reprosum.torch._ops.captures import is_captured
-from reprosum.torch._ops.duplicates import with_duplicates_added
+from reprosum.torch._ops.elementwise import integers
+from reprosum.torch._ops.elementwise.arithmetic import are_plain
+from reprosum.torch._ops.sparse.duplicates import with_duplicates_added
 from reprosum.torch._ops.table import Unsupported, has_floats
-from reprosum.torch._scopes import Scopes
-from reprosum.torch._sharded import presence
 
 # By id, since an op hashes in Python. route_of() keeps each alive.
 _routes: dict[int, Route] = {}
-# While a trace is open, this holds what runs each op for it: (op, run, arguments, options).
-observers: list[Callable[..., Any]] = []
 _ARITHMETIC = {f"aten.{name}{suffix}" for name in ("add", "sub", "mul") for suffix in ("", "_")}
 _SAFE, _REPLACED = Way.SAFE, Way.REPLACED  # members are slow to look up
 _ARGUMENT_ERRORS = ValueError, TypeError, IndexError, RuntimeError, ZeroDivisionError
@@ -47,7 +47,7 @@ class Policy(NamedTuple):
 class Block:
     policy: Policy
     had_grad: bool = True
-    batch: Any = None  # the global_batch() that was open already
+    batch: OpenBatch | None = None  # the global_batch() that was open already
 
 
 def _has_own_dispatch(kind: Any) -> bool:
@@ -93,7 +93,7 @@ def _warn_if_outside(mode: "Dispatcher", _: Any) -> None:
         warnings.warn(message, stacklevel=2)
 
 
-class Dispatcher(compat.DispatchMode):
+class Dispatcher(compat.DispatchMode, registry.ExactMode):
     """One serves all the blocks that are open in a thread, and autograd's threads with it."""
 
     supports_higher_order_operators = True
@@ -105,8 +105,8 @@ class Dispatcher(compat.DispatchMode):
         self.has_warned_of_backward, self.batches = False, keys.batches.own
         self.batches.modes_entered += 1
         self.newest: weakref.ref[Tensor] | None = None
-        self.batch: Any = None  # the recorder of an open global_batch()
-        self.shards: Any = None  # what follows the local shards of DTensors, once there are any
+        self.batch: OpenBatch | None = None
+        self.shards: ShardFollower | None = None  # until there are any
         self.had_autograd_threads = torch.autograd.is_multithreading_enabled()
         self.knows_torchs_threads = False  # whether they flush subnormals
 
@@ -133,7 +133,7 @@ class Dispatcher(compat.DispatchMode):
                 self.watch_newest()
             if types and any(map(_has_own_dispatch, types)):
                 others = filter(_has_own_dispatch, types)
-                if not (self.blocks.open and all(map(presence.is_sharded_type, others))):
+                if not (self.blocks.open and all(map(is_sharded_type, others))):
                     return NotImplemented  # a subclass first turns the op into plain tensors' ones
                 out = self.run_sharded(op, args, kwargs)
             elif not self.blocks.open:  # the process was disabled from another thread
@@ -146,7 +146,7 @@ class Dispatcher(compat.DispatchMode):
                 self.batch.note(op, args, kwargs, out)
             return out
         except BaseException as error:
-            _interrupts.mend(error, had_grad, modes)
+            interrupts.mend(error, had_grad, modes)
             raise
 
     def run(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -164,12 +164,10 @@ class Dispatcher(compat.DispatchMode):
         return out
 
     def run_sharded(self, op: Any, args: Any, kwargs: Any) -> Any:
-        from reprosum.torch._sharded import dispatch, shards
-
-        shards.install()
+        hooks.dtensor_runner.prepare()
         if (route := route_of(op)).way in BUILT_FROM_OPS:
             return self.follow(op, route, args, kwargs)
-        return dispatch.follow(op, self.run, args, kwargs)
+        return hooks.dtensor_runner.follow(op, self.run, args, kwargs)
 
     def follow(self, op: Any, route: Route, args: Any, kwargs: Any) -> Any:
         if route.requantises and integers.is_quantised(*args):
@@ -291,9 +289,19 @@ def current() -> Dispatcher | None:
     return mode if mode is not None and mode.blocks.open else None
 
 
+def open_batch() -> OpenBatch | None:
+    mode = current()
+    return None if mode is None else mode.batch
+
+
+def wrap_for_good(patch: patches.Patch, replacement: Callable[..., Any]) -> patches.Function:
+    """Apply in_the_mode to one of the listed functions, once. Return the original."""
+    return patches.wrap(patch, lambda original: in_the_mode(original, replacement))
+
+
 def in_the_mode(original: Any, replacement: Callable[..., Any]) -> Any:
     """Wrap a function of torch's. The replacement gets the original, and then its arguments."""
-    replacement = _interrupts.mended(replacement)
+    replacement = interrupts.mended(replacement)
 
     @functools.wraps(original)
     def either(*arguments: Any, **options: Any) -> Any:

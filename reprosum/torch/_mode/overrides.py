@@ -17,7 +17,7 @@ from torch.optim import optimizer
 
 from reprosum._libraries.torch import compat
 from reprosum.torch._mode import adam, checkpoints, parallel, unfused
-from reprosum.torch._mode.dispatch import current, in_the_mode
+from reprosum.torch._mode.dispatch import current, in_the_mode, open_batch
 from reprosum.torch._mode.routes import BUILT_FROM_OPS, route_of
 from reprosum.torch._ops import captures
 
@@ -58,7 +58,7 @@ def _max_pool(_: Any, *arguments: Any) -> Any:
 
 def _run_backward(engine: Any, /, *arguments: Any, **options: Any) -> Any:
     """The user may have turned autograd's threads on again since the mode began."""
-    batch = getattr(current(), "batch", None)
+    batch = open_batch()
     with torch.autograd.set_multithreading_enabled(False):
         if batch is None:
             return engine(*arguments, **options)
@@ -67,8 +67,8 @@ def _run_backward(engine: Any, /, *arguments: Any, **options: Any) -> Any:
 
 def _verify_batch_size(original: Any, size: Any) -> None:
     """One value per channel is enough if other ranks have more."""
-    batch = getattr(current(), "batch", None)
-    if batch is None or batch.state.ranks.size == 1:
+    batch = open_batch()
+    if batch is None or not batch.spans_ranks:
         original(size)
 
 

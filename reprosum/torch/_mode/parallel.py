@@ -13,10 +13,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from reprosum._libraries.torch import compat
-from reprosum.torch._batch.ranks import Ranks
-from reprosum.torch._batch.synced_norm import AcrossRanks
 from reprosum.torch._collectives import ddp_hook
-from reprosum.torch._mode.dispatch import current
+from reprosum.torch._exact.ranks import Ranks
+from reprosum.torch._exact.synced_norm import AcrossRanks
+from reprosum.torch._mode.dispatch import current, open_batch
 
 _hooked: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -27,7 +27,7 @@ def _exact_in_the_mode(group: Any, bucket: GradBucket) -> torch.futures.Future[t
 
 
 def ddp_forward(original: Any, ddp: Any, /, *inputs: Any, **options: Any) -> Any:
-    if getattr(current(), "batch", None) is not None:
+    if open_batch() is not None:
         # The batch sums over the ranks itself, and some of them may have no part.
         if ddp.device_ids:
             given = inputs, options
@@ -64,7 +64,7 @@ class _Synced(TorchFunctionMode):
 
 def sync_batch_norm(_: Any, module: Any, x: Tensor) -> Any:
     """Inside global_batch(), every batch norm spans the ranks already."""
-    is_synced = module.training and getattr(current(), "batch", None) is None
+    is_synced = module.training and open_batch() is None
     ranks = Ranks(module.process_group) if is_synced else None
     with _Synced(ranks) if ranks and ranks.size > 1 else contextlib.nullcontext():
         return super(torch.nn.SyncBatchNorm, module).forward(x)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from reprosum.torch import _followers
+from reprosum.torch._host import followers, patches
 from reprosum.torch._mode import threads
 from reprosum.torch._mode.block import Session
 from reprosum.torch._mode.dispatch import Dispatcher, on_this_thread
@@ -84,21 +84,23 @@ class _Call:
 
 @functools.cache
 def _follow_threads_and_children() -> None:
-    _followers.follow(_process.in_new_thread)
+    followers.follow(_process.in_new_thread)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_process.in_forked_child)
-    prepare = spawn.get_preparation_data
+    patches.wrap(patches.Patch.SPAWN, _with_the_mode)
 
+
+def _with_the_mode(prepare: patches.Function) -> patches.Function:
     def prepare_with_the_mode(name: str) -> dict[str, Any]:
         """A spawned child unpickles this first, before it runs the script's top level again."""
-        data = prepare(name)
+        data: dict[str, Any] = prepare(name)
         if _process.session is not None:
             policy = _process.session._policy
             enabled = functools.partial(enable, policy.unsupported, allow=sorted(policy.allowed))
             data["reprosum"] = _Call(spawn.prepare, {"sys_path": list(sys.path)}), _Call(enabled)
         return data
 
-    spawn.get_preparation_data = prepare_with_the_mode
+    return prepare_with_the_mode
 
 
 def enable(unsupported: str = "raise", *, allow: Iterable[str] = ()) -> Session:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 
 from reprosum._libraries.torch import compat
-from reprosum.torch._dispatch_keys import IMPLICIT, has_kernel
+from reprosum.torch._host.dispatch_keys import IMPLICIT, has_kernel
 from reprosum.torch._mode import collectives
 from reprosum.torch._mode.spellings import spelled
-from reprosum.torch._ops.duplicates import KEEP_DUPLICATES, SELECTIONS
-from reprosum.torch._ops.integers import KEEP_LEVELS
+from reprosum.torch._ops.elementwise.integers import KEEP_LEVELS
 from reprosum.torch._ops.safe import SAFE
+from reprosum.torch._ops.sparse.duplicates import KEEP_DUPLICATES, SELECTIONS
 from reprosum.torch._ops.table import (
     COMPOSITES,
     REPLACED,

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reprosum.torch._ops.arithmetic import are_plain
 from reprosum.torch._ops.common import converted
+from reprosum.torch._ops.elementwise.arithmetic import are_plain
 from reprosum.torch._ops.table import REPLACED, UPDATES, Kind, Rule, Test, always, call, require
 from reprosum.torch._sparse import to_dense
 

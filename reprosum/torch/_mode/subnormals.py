@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from reprosum._libraries.torch import compat
-from reprosum.torch._dispatch_keys import untraced
+from reprosum.torch._host.dispatch_keys import untraced
 
 SETTING = "torch.set_flush_denormal"
 _LEAST = 5e-324

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from reprosum._libraries.torch import compat
-from reprosum.torch import _interrupts
-from reprosum.torch._dispatch_keys import ABOVE_AUTOGRAD
+from reprosum.torch._host import interrupts
+from reprosum.torch._host.dispatch_keys import ABOVE_AUTOGRAD
 from reprosum.torch._mode import above_autograd, overrides  # noqa: F401
 from reprosum.torch._mode.dispatch import Dispatcher, on_this_thread
 
@@ -36,7 +36,7 @@ def join() -> Dispatcher:
     """Return this thread's dispatcher, which does nothing until a block is open in it."""
     mode = on_this_thread()
     if mode is None:
-        _interrupts.finish(_restack, mode := Dispatcher(), True, _users_modes())
+        interrupts.finish(_restack, mode := Dispatcher(), True, _users_modes())
     return mode
 
 
@@ -45,4 +45,4 @@ def leave_if_idle() -> None:
     mode = on_this_thread()
     if mode is not None and not mode.blocks.open:
         mode.watch_newest()
-        _interrupts.finish(_restack, mode, False, _users_modes())
+        interrupts.finish(_restack, mode, False, _users_modes())

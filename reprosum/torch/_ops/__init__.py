@@ -1,44 +1,10 @@
-"""The rules of reproducible(). Importing a module enters its own in the table."""
+"""The rules of reproducible(), in a folder for each kind. The files here are their machinery.
 
-from reprosum.torch._ops import (  # noqa: F401
-    activations,
-    arithmetic,
-    assignment,
-    attention,
-    complexes,
-    contractions,
-    convolution,
-    ctc,
-    distances,
-    distributions,
-    duplicates,
-    embeddings,
-    factors,
-    folding,
-    fourier,
-    functions,
-    grids,
-    histograms,
-    integers,
-    interpolation,
-    layers,
-    linalg,
-    losses,
-    matmul,
-    normalisation,
-    ordering,
-    pooling,
-    quantisation,
-    randomness,
-    ranges,
-    ranking,
-    recurrent,
-    reductions,
-    scatters,
-    softmax,
-    sparse,
-    sparse_functions,
-    special,
-    statistics,
-    updates,
-)
+Importing a module enters its rules in the table.
+"""
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

@@ -32,10 +32,10 @@ def may_hold(mask: Tensor) -> bool:
 
 def defer_unless(condition: Tensor, error: type[Exception], text: str) -> None:
     """Have the call that follows a replay raise, if the condition was false in that replay."""
-    from reprosum.cuda.scatter import faults
+    from reprosum.cuda import backend as cuda
 
     report = view_of((~condition.bool()).long().expand(2).contiguous())
-    faults.defer(report.gpu, report.address, (error, text))
+    cuda.defer_fault(report.gpu, report.address, (error, text))
 
 
 def _write(buffer: Tensor, values: Any) -> None:
@@ -99,9 +99,9 @@ class Capture:
             torch.cuda.synchronize(self.ordinal)
 
     def refresh(self) -> None:
-        from reprosum.cuda.runtime import driver, gpu
+        from reprosum.cuda import backend as cuda
 
-        gpu.raise_posted_fault(driver.context_of(self.ordinal))
+        cuda.raise_posted_fault(cuda.context_of(self.ordinal))
         with compat.without_modes():
             keys = np.array([draw() for draw in self.draws], np.float64)
             for number, page in enumerate(self.pages):

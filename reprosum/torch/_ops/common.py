@@ -12,14 +12,15 @@ from reprosum._core.elementwise.formula import Formula
 from reprosum._engine.backends import backend_of
 from reprosum._jobs.kinds import Reduce
 from reprosum._libraries.torch import compat, gpu_route, reductions, registry
-from reprosum._libraries.torch.tensors import NUMPY_DTYPES, plain_view, view_of
+from reprosum._libraries.torch.memory import NUMPY_DTYPES
+from reprosum._libraries.torch.tensors import plain_view, view_of
 from reprosum.cpu import backend as cpu
 from reprosum.torch._ops.captures import is_captured
 from reprosum.torch._ops.table import Unsupported, is_inexact, open_capture, require
 
 HALVES = frozenset([torch.float16, torch.bfloat16])
-WIDE = torch.float64
-FLOATS = frozenset([*HALVES, torch.float32, WIDE])
+DOUBLE = torch.float64
+FLOATS = frozenset([*HALVES, torch.float32, DOUBLE])
 _READ_AS_THEY_ARE = FLOATS | {torch.bool}
 # The values of a loss's `reduction`.
 NONE, MEAN, SUM = range(3)
@@ -37,7 +38,7 @@ def _operand(x: Any, device: torch.device) -> Any:
     if x.device != device:
         require(x.ndim == 0 and x.is_cpu)
         return float(x)
-    return view_of(x if x.is_floating_point() or x.itemsize < 8 else x.to(WIDE))
+    return view_of(x if x.is_floating_point() or x.itemsize < 8 else x.to(DOUBLE))
 
 
 def apply(formula: Formula, *operands: Any, dtype: torch.dtype | None = None) -> Tensor:
@@ -129,7 +130,7 @@ def converted(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     """Convert as torch does on x86: float64 goes to 16 bits through float32."""
     if dtype is None:
         return x
-    return (x.float() if x.dtype == WIDE and dtype in HALVES else x).to(dtype)
+    return (x.float() if x.dtype == DOUBLE and dtype in HALVES else x).to(dtype)
 
 
 def floating(*operands: Any) -> torch.dtype:

@@ -17,11 +17,11 @@ from torch import Tensor
 from reprosum._core.elementwise.formula import Formula
 from reprosum._core.elementwise.philox import WORD, philox
 from reprosum._libraries.torch import compat
-from reprosum.torch._interrupts import undone
+from reprosum.torch._host.interrupts import undone
+from reprosum.torch._host.scopes import Scopes
 from reprosum.torch._ops.captures import is_captured
-from reprosum.torch._ops.common import WIDE, apply
+from reprosum.torch._ops.common import DOUBLE, apply
 from reprosum.torch._ops.table import Unsupported, open_capture
-from reprosum.torch._scopes import Scopes
 
 Integers = NDArray[np.int64]
 
@@ -245,7 +245,7 @@ class Stream:
                 "the same ids and step"
             )
         if batch is None:
-            lines, places = (x.to(WIDE) for x in _by_position(shape, device, 0))
+            lines, places = (x.to(DOUBLE) for x in _by_position(shape, device, 0))
             if is_captured(places):
                 return lines, places, *_key_of_each_replay(generator, places.device)
             return lines, places, *_next_key(generator, innermost)
@@ -258,7 +258,7 @@ class Stream:
             row_size = max(math.prod(shape) // max(len(batch.ids), 1), 1)
             keys = words.reshape(2, shape[0], *[1] * (len(shape) - 1))
             operands = [*_by_position(shape, device, row_size), *keys]
-        return tuple(torch.as_tensor(x).to(device, WIDE) for x in operands)
+        return tuple(torch.as_tensor(x).to(device, DOUBLE) for x in operands)
 
     def draw(self, formula: Formula, dtype: torch.dtype, *parameters: Any) -> Tensor:
         return apply(formula, *self.operands, *parameters, dtype=dtype)

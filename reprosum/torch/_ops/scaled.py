@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from reprosum.torch._ops.common import WIDE
+from reprosum.torch._ops.common import DOUBLE
 
 # A float64 in [0.5, 1), or zero or not finite, and the power of two that scales it. Products of
 # these round as float64 does, but no order of factors can overflow them.
@@ -25,7 +25,7 @@ def joined(x: Scaled) -> Tensor:
     out, exponents = x[0], x[1].clamp(-1100, 1100)
     third = exponents // 3
     for step in third, third, exponents - 2 * third:
-        out = out * ((step + 1023) << 52).view(WIDE)
+        out = out * ((step + 1023) << 52).view(DOUBLE)
     return out
 
 

@@ -10,14 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-import reprosum as rs
+from reprosum._api import functions as rs
 from reprosum._core.elementwise import arithmetic
 from reprosum._libraries.torch.tensors import view_of
-from reprosum.cpu.layers import bags
-from reprosum.cpu.scatter.indices import sort_by_cell
-from reprosum.cpu.sums.ladder import open_outputs
+from reprosum.cpu import backend as cpu
 from reprosum.torch._ops.captures import may_hold
-from reprosum.torch._ops.common import WIDE, apply, beside, can_fuse, total
+from reprosum.torch._ops.common import DOUBLE, apply, beside, can_fuse, total
 from reprosum.torch._ops.table import require
 
 # Fewer terms than this do not repay compiling the CPU's kernel.
@@ -60,9 +58,9 @@ def sum_runs(rows: Tensor, offsets: Tensor, taps: Taps, divisors: Tensor | None)
     out = rows.new_empty(len(offsets) - 1, rows.shape[1])
     starts, sources = (view_of(x.long().contiguous()) for x in (offsets, taps.sources))
     given = taps.weights, None if divisors is None else divisors.clamp(min=1)
-    weights, counts = (None if x is None else view_of(x.to(WIDE).contiguous()) for x in given)
-    if bags.add_rows(view_of(rows), starts, sources, weights, counts, view_of(out)):
-        is_open = torch.from_numpy(open_outputs(view_of(out)).any(1))
+    weights, counts = (None if x is None else view_of(x.to(DOUBLE).contiguous()) for x in given)
+    if cpu.bags.add_rows(view_of(rows), starts, sources, weights, counts, view_of(out)):
+        is_open = torch.from_numpy(cpu.open_outputs(view_of(out)).any(1))
         left = taps.where(is_open[taps.cells])
         left = left._replace(cells=(is_open.cumsum(0) - 1)[left.cells])
         divisors = None if divisors is None else divisors[is_open]
@@ -77,7 +75,7 @@ def gather_sums(rows: Tensor, taps: Taps, cells: int, divisors: Tensor | None = 
     (least, most), counts = taps.sources.aminmax(), torch.bincount(taps.cells, minlength=cells)
     require(least >= 0 and most < len(rows) and len(counts) == cells)
     if (taps.cells.diff() < 0).any():
-        order = torch.from_numpy(sort_by_cell(view_of(taps.cells), cells)[2]).long()
+        order = torch.from_numpy(cpu.sort_by_cell(view_of(taps.cells), cells)[2]).long()
         taps = Taps._make(None if x is None else x.index_select(0, order) for x in taps)
     return sum_runs(rows, functional.pad(counts.cumsum(0), (1, 0)), taps, divisors)
 
@@ -122,7 +120,7 @@ def _split_product(x: Tensor, factor: float) -> list[Tensor]:
     Both have the product's sign, and are zero only if it is, so that infinities behave.
     """
     high, low = (
-        apply(f, x, factor, *one, dtype=WIDE)
+        apply(f, x, factor, *one, dtype=DOUBLE)
         for f, one in ((arithmetic.times, [1]), (arithmetic.product_error, []))
     )
     is_finite = high.isfinite()

@@ -13,15 +13,15 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from reprosum._libraries.torch import compat
-from reprosum.torch._batch.plain import tensors_in
+from reprosum.torch._host.bookkeeping import tensors_in
+from reprosum.torch._host.dtensors import local
+from reprosum.torch._mode.hooks import RunOp
 from reprosum.torch._ops import keys
 from reprosum.torch._ops.safe import SAFE_GROUPS
 from reprosum.torch._sharded import labels, layouts
 from reprosum.torch._sharded.labels import Axes, Labels
 from reprosum.torch._sharded.layouts import Placements
 from reprosum.torch._sharded.sums import EXCHANGES
-
-Run = Callable[[Any, Any, Any], Any]  # (op, arguments, options), on plain tensors
 
 # These do no arithmetic, so torch's own strategies serve.
 _LEFT_TO_TORCH = {*SAFE_GROUPS["Creation"], *SAFE_GROUPS["Copies"], "is_same_size", "is_pinned"}
@@ -66,10 +66,10 @@ def _placements(chosen: list[Any], of_x: Labels) -> Placements:
     )
 
 
-def _alike(op: Any, run: Run, tensors: list[Any], arguments: Any, options: Any) -> Any:
+def _alike(op: Any, run: RunOp, tensors: list[Any], arguments: Any, options: Any) -> Any:
     """An elementwise op on tensors of one layout needs no plan, whatever that layout is."""
     first = next(x for x in tensors if x.ndim)
-    out = run(op, *_mapped(lambda x: getattr(x, "_local_tensor", x), (arguments, options)))
+    out = run(op, *_mapped(local, (arguments, options)))
     if op._schema.is_mutable:
         return None if out is None else _written(op, arguments, options)[0]
     return _mapped(lambda x: layouts.wrap(x, first.device_mesh, first.placements, first.shape), out)
@@ -97,7 +97,7 @@ def _common_mesh(op: Any, tensors: list[Any]) -> Any:
     return max(sharded or given, key=lambda x: x.device_mesh.size()).device_mesh
 
 
-def _by_labels(op: Any, run: Run, tensors: list[Any], arguments: Any, options: Any) -> Any:
+def _by_labels(op: Any, run: RunOp, tensors: list[Any], arguments: Any, options: Any) -> Any:
     mesh, written = _common_mesh(op, tensors), _written(op, arguments, options)
     axes = labels.axes_of(op, tensors, arguments, options)
     chosen, waiting = _chosen(tensors, axes, written, mesh), list(axes.operands)
@@ -109,18 +109,18 @@ def _by_labels(op: Any, run: Run, tensors: list[Any], arguments: Any, options: A
         sizes.update(zip(of_x, x.shape, strict=False))
         placements = _placements(chosen, of_x)
         is_foreign = isinstance(x, DTensor) and x.device_mesh != mesh
-        values = layouts.local_as(x._local_tensor if is_foreign else x, mesh, placements)
+        values = layouts.local_as(local(x) if is_foreign else x, mesh, placements)
         copies[id(x)] = values, placements
         return values
 
     given, placements = _mapped(shard, (arguments, options)), _placements(chosen, axes.result)
-    cuts = layouts.cuts_of([sizes.get(x, 1) for x in axes.result], mesh, placements)
-    with keys.window(cuts or ()):
+    ranges = layouts.ranges_of([sizes.get(x, 1) for x in axes.result], mesh, placements)
+    with keys.window(ranges or ()):
         out = run(op, *given)
 
     def wrapped(x: Tensor) -> Any:
-        pairs = enumerate(x.shape) if not cuts else zip(axes.result, x.shape, strict=True)
-        shape = [sizes[at] if cuts and at is not None and at in chosen else n for at, n in pairs]
+        pairs = enumerate(x.shape) if not ranges else zip(axes.result, x.shape, strict=True)
+        shape = [sizes[at] if ranges and at is not None and at in chosen else n for at, n in pairs]
         return layouts.wrap(x, mesh, placements, shape)
 
     for target in written:
@@ -128,12 +128,12 @@ def _by_labels(op: Any, run: Run, tensors: list[Any], arguments: Any, options: A
         own = getattr(target, "placements", layouts.replicated(mesh))
         if own != used and getattr(target, "device_mesh", mesh) == mesh:
             changed = layouts.local_as(layouts.wrap(values, mesh, used, target.shape), mesh, own)
-            getattr(target, "_local_tensor", target).copy_(changed)
+            local(target).copy_(changed)
     targets = {id(copies[id(target)][0]): target for target in written}
     return _mapped(lambda x: targets[id(x)] if id(x) in targets else wrapped(x), out)
 
 
-def _one_by_one(op: Any, run: Run, arguments: Any, options: Any) -> Any:
+def _one_by_one(op: Any, run: RunOp, arguments: Any, options: Any) -> Any:
     """Take a _foreach op's tensors in turn."""
     if labels.name_of(op) == "norm":
         given = {"dtype": arguments[2]} if len(arguments) > 2 else options
@@ -155,7 +155,7 @@ def _by_torch(op: Any, arguments: Any, options: Any) -> Any:
     return None
 
 
-def follow(op: Any, run: Run, arguments: Any, options: Any) -> Any:
+def follow(op: Any, run: RunOp, arguments: Any, options: Any) -> Any:
     name, tensors = labels.name_of(op), tensors_in(*arguments, *options.values())
     sharded: list[Any] = [x for x in tensors if isinstance(x, DTensor)]
     if not sharded:

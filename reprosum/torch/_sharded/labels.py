@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from reprosum.torch._dispatch_keys import is_tagged_pointwise
+from reprosum.torch._host.dispatch_keys import is_tagged_pointwise
 
 Labels = tuple[Hashable, ...]
 

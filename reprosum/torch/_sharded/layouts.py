@@ -10,11 +10,12 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from reprosum._libraries.torch import compat
 from reprosum.torch._collectives import reduce_flat
+from reprosum.torch._host.dtensors import local
 
 Placements = tuple[Any, ...]
 
 
-class Cut(NamedTuple):
+class ShardRange(NamedTuple):
     """A shard is the part of an axis of this total length that begins at start."""
 
     axis: int
@@ -39,13 +40,15 @@ def box(shape: Sequence[int], mesh: Any, placements: Placements) -> list[range]:
     return ranges
 
 
-def cuts_of(shape: Sequence[int], mesh: Any, placements: Placements) -> tuple[Cut, ...] | None:
+def ranges_of(
+    shape: Sequence[int], mesh: Any, placements: Placements
+) -> tuple[ShardRange, ...] | None:
     """None stands for a shard that is not one box."""
     if any(type(each) not in (Shard, Replicate, Partial) for each in placements):
         return None
     axes = sorted({each.dim for each in placements if type(each) is Shard})
     ranges = box(shape, mesh, placements)
-    return tuple(Cut(axis, ranges[axis].start, shape[axis]) for axis in axes)
+    return tuple(ShardRange(axis, ranges[axis].start, shape[axis]) for axis in axes)
 
 
 def replicated(mesh: Any) -> Placements:
@@ -60,14 +63,14 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
-def wrap(local: Tensor, mesh: Any, placements: Placements, shape: Sequence[int]) -> Any:
+def wrap(shard: Tensor, mesh: Any, placements: Placements, shape: Sequence[int]) -> Any:
     """The result is contiguous, so that all ranks agree on its strides."""
     meta = compat.lazily(compat.TENSOR_META)(
-        torch.Size(shape), contiguous_strides(shape), local.dtype
+        torch.Size(shape), contiguous_strides(shape), shard.dtype
     )
     spec = compat.lazily(compat.SHARDING_SPEC)(mesh, tuple(placements), meta)
     make: Any = DTensor
-    return make(local.contiguous(), spec, requires_grad=False)
+    return make(shard.contiguous(), spec, requires_grad=False)
 
 
 @contextlib.contextmanager
@@ -90,7 +93,7 @@ def summed(x: Any, op: Any = "a DTensor") -> Any:
             f"{op} has no reproducible form for the placements {x.placements}: only a sum or a "
             "mean that is pending over one dimension of the mesh can be rounded once"
         )
-    values = x._local_tensor.clone(memory_format=torch.contiguous_format)
+    values = local(x).clone(memory_format=torch.contiguous_format)
     reduce_flat(values.view(-1), first.reduce_op == "avg", x.device_mesh.get_group(at))
     return wrap(values, x.device_mesh, placements, x.shape)
 
@@ -100,7 +103,7 @@ def local_as(x: Tensor, mesh: Any, placements: Placements) -> Tensor:
     now, values = replicated(mesh), x
     if isinstance(x, DTensor):
         if x.placements == placements:
-            return x._local_tensor
+            return local(x)  # type: ignore[no-any-return]
         # gloo has no all-to-all that torch uses, so a change of axis goes by way of the whole.
         now = tuple(
             new
@@ -109,10 +112,10 @@ def local_as(x: Tensor, mesh: Any, placements: Placements) -> Tensor:
             for old, new in zip(x.placements, placements, strict=True)
         )
         axes = [each.dim for each in placements if not each.is_replicate()]
-        if len(set(axes)) < len(axes) or cuts_of(x.shape, mesh, placements) is None:
+        if len(set(axes)) < len(axes) or ranges_of(x.shape, mesh, placements) is None:
             now = placements
-        values = (x if now == x.placements else x.redistribute(placements=now))._local_tensor
-    elif cuts_of(x.shape, mesh, placements) is None:
+        values = local(x if now == x.placements else x.redistribute(placements=now))
+    elif ranges_of(x.shape, mesh, placements) is None:
         return local_as(wrap(x, mesh, now, x.shape), mesh, placements)
     rest = tuple(
         Replicate() if old == new else new for old, new in zip(now, placements, strict=True)

@@ -1,23 +1,10 @@
-"""Recognises a DTensor without importing it."""
+"""What may be asked of this package before anyone has imported DTensor, which is slow."""
 
-import sys
 from typing import Any
 
-from torch import Tensor
-
-
-def is_sharded_type(kind: type) -> bool:
-    module: Any = sys.modules.get("torch.distributed.tensor")
-    return issubclass(kind, getattr(module, "DTensor", ()))
-
-
-def is_sharded(x: Any) -> bool:
-    return type(x) is not Tensor and is_sharded_type(type(x))
-
-
-def local(x: Any) -> Any:
-    """Return this rank's shard of a DTensor. Anything else stays as it is."""
-    return x._local_tensor if is_sharded(x) else x
+from reprosum.torch._host.dtensors import is_sharded
+from reprosum.torch._mode import hooks
+from reprosum.torch._mode.hooks import RunOp
 
 
 def whole(x: Any) -> Any:
@@ -27,3 +14,18 @@ def whole(x: Any) -> Any:
     from reprosum.torch._sharded import layouts
 
     return layouts.whole(x)
+
+
+class Runner:
+    def prepare(self) -> None:
+        from reprosum.torch._sharded import shards
+
+        shards.install()
+
+    def follow(self, op: Any, run: RunOp, arguments: Any, options: Any) -> Any:
+        from reprosum.torch._sharded import dispatch
+
+        return dispatch.follow(op, run, arguments, options)
+
+
+hooks.dtensor_runner = Runner()

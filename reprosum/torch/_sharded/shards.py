@@ -11,85 +11,90 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import Shard
 from torch.utils.weak import WeakIdKeyDictionary
 
 from reprosum._libraries.torch import compat
-from reprosum.torch._batch.plain import tensors_in
+from reprosum.torch._host.bookkeeping import tensors_in
+from reprosum.torch._host.patches import Patch
 from reprosum.torch._mode import dispatch
 from reprosum.torch._ops import keys
 from reprosum.torch._sharded import labels, layouts
-from reprosum.torch._sharded.layouts import Cut
+from reprosum.torch._sharded.layouts import ShardRange
 
-Cuts = tuple[Cut, ...] | None  # None if we have lost track
+Ranges = tuple[ShardRange, ...] | None  # None if we have lost track
 
 _RESHAPES = {"view", "_unsafe_view", "reshape", "_reshape_alias", "unsqueeze", "squeeze"}
 _DRAWING = {*labels.ELEMENTWISE_DRAWS, "dropout", "scaled_dot_product_attention"}
 
 
-def _reshaped(cut: Cut, old: Any, new: Any, is_unsqueezed_at: int | None) -> Cut | None:
+def _reshaped(
+    held: ShardRange, old: Any, new: Any, is_unsqueezed_at: int | None
+) -> ShardRange | None:
     """The shard must stay the outermost factor of one axis."""
     if is_unsqueezed_at is not None:
-        return cut._replace(axis=cut.axis + (is_unsqueezed_at <= cut.axis))
-    before, size = math.prod(old[: cut.axis]), old[cut.axis]
+        return held._replace(axis=held.axis + (is_unsqueezed_at <= held.axis))
+    before, size = math.prod(old[: held.axis]), old[held.axis]
     found = [at for at in range(len(new)) if math.prod(new[:at]) == before]
-    if cut.axis in found and old[: cut.axis] == new[: cut.axis]:
-        found = [cut.axis]
+    if held.axis in found and old[: held.axis] == new[: held.axis]:
+        found = [held.axis]
     for axis in [at for at in found if new[at] == size] or [at for at in found if new[at] > 1]:
         if new[axis] == size:
-            return cut._replace(axis=axis)
-        if size and not (cut.start * new[axis] % size or cut.total * new[axis] % size):
-            return Cut(axis, cut.start * new[axis] // size, cut.total * new[axis] // size)
+            return held._replace(axis=axis)
+        if size and not (held.start * new[axis] % size or held.total * new[axis] % size):
+            return ShardRange(axis, held.start * new[axis] // size, held.total * new[axis] // size)
     return None
 
 
-def _moved(cut: Cut, name: str, x: Tensor, out: Tensor, arguments: Any) -> Cut | None:
+def _moved(
+    held: ShardRange, name: str, x: Tensor, out: Tensor, arguments: Any
+) -> ShardRange | None:
     if name in _RESHAPES:
         at = arguments[1] % out.ndim if name == "unsqueeze" else None
-        return _reshaped(cut, x.shape, out.shape, at)
-    axis = cut.axis + out.ndim - x.ndim
+        return _reshaped(held, x.shape, out.shape, at)
+    axis = held.axis + out.ndim - x.ndim
     if name in ("t", "transpose"):
         first, second = (each % x.ndim for each in arguments[1:] or (0, -1))
-        axis = {first: second, second: first}.get(cut.axis, cut.axis)
+        axis = {first: second, second: first}.get(held.axis, held.axis)
     elif name == "permute":
-        axis = [each % x.ndim for each in arguments[1]].index(cut.axis)
+        axis = [each % x.ndim for each in arguments[1]].index(held.axis)
     elif name in ("select", "unbind"):
         gone = (*arguments, 0)[1] % x.ndim
-        axis = -1 if gone == cut.axis else cut.axis - (gone < cut.axis)
+        axis = -1 if gone == held.axis else held.axis - (gone < held.axis)
     elif name == "stack":
-        axis = cut.axis + ((*arguments, 0)[1] % out.ndim <= cut.axis)
+        axis = held.axis + ((*arguments, 0)[1] % out.ndim <= held.axis)
     elif name in ("matmul", "mm", "bmm", "linear"):
-        is_inner = cut.axis == x.ndim - (1 if x is arguments[0] or name == "linear" else 2)
+        is_inner = held.axis == x.ndim - (1 if x is arguments[0] or name == "linear" else 2)
         axis = -1 if is_inner else axis
     elif out.ndim < x.ndim:
         axis = -1
-    is_kept = 0 <= axis < out.ndim and out.shape[axis] == x.shape[cut.axis]
-    return cut._replace(axis=axis) if is_kept else None
+    is_kept = 0 <= axis < out.ndim and out.shape[axis] == x.shape[held.axis]
+    return held._replace(axis=axis) if is_kept else None
 
 
 class Shards:
     def __init__(self) -> None:
-        self.cuts: Any = WeakIdKeyDictionary()
+        self.ranges: Any = WeakIdKeyDictionary()
 
-    def _after(self, name: str, x: Tensor, out: Tensor, arguments: Any) -> Cuts:
-        moved = [_moved(cut, name, x, out, arguments) for cut in self.cuts[x] or []]
+    def _after(self, name: str, x: Tensor, out: Tensor, arguments: Any) -> Ranges:
+        moved = [_moved(held, name, x, out, arguments) for held in self.ranges[x] or []]
         return None if None in moved or not moved else tuple(sorted(filter(None, moved)))
 
-    def _window(self, op: Any, x: Tensor) -> tuple[Cut, ...]:
-        cuts: Cuts = self.cuts[x]
-        if cuts is None or labels.name_of(op) not in _DRAWING:
+    def _window(self, op: Any, x: Tensor) -> tuple[ShardRange, ...]:
+        ranges: Ranges = self.ranges[x]
+        if ranges is None or labels.name_of(op) not in _DRAWING:
             raise NotImplementedError(
                 f"{op.overloadpacket} has no reproducible form on this local shard of a DTensor "
                 "with the placement Shard, since its global positions are not known; keep the "
                 "DTensor, with use_local_output=False"
             )
-        return cuts
+        return ranges
 
     def follow(self, op: Any, run: Callable[[], Any], arguments: Any) -> Any:
-        known = [x for x in tensors_in(*arguments) if x in self.cuts]
+        known = [x for x in tensors_in(*arguments) if x in self.ranges]
         if not known or op.namespace not in ("aten", "reprosum"):
             for x in known if "reduce" in op.name() else ():  # a sum over ranks is no shard
-                self.cuts.pop(x, None)
+                self.ranges.pop(x, None)
             return run()
         name = labels.name_of(op)
         draws = torch.Tag.nondeterministic_seeded in op.tags
@@ -100,16 +105,16 @@ class Shards:
         for result in tensors_in(out):
             if result.ndim and not any(result is x for x in tensors_in(*arguments)):
                 found = (self._after(name, x, result, arguments) for x in known)
-                self.cuts[result] = next(filter(None, found), None)
+                self.ranges[result] = next(filter(None, found), None)
         return out
 
 
 def _to_local(original: Any, x: Any, **options: Any) -> Tensor:
     out: Tensor = original(x, **options)
-    mode, cuts = dispatch.current(), layouts.cuts_of(x.shape, x.device_mesh, x.placements)
-    if mode is not None and cuts != ():
-        mode.shards = mode.shards or Shards()
-        mode.shards.cuts[out] = cuts
+    mode, ranges = dispatch.current(), layouts.ranges_of(x.shape, x.device_mesh, x.placements)
+    if mode is not None and ranges != ():
+        mode.shards = shards = mode.shards if isinstance(mode.shards, Shards) else Shards()
+        shards.ranges[out] = ranges
     return out
 
 
@@ -123,15 +128,15 @@ def _from_local(
     """torch takes all shards to be of one size."""
     x, mesh = local_tensor, device_mesh
     shards = getattr(dispatch.current(), "shards", None)
-    cuts = None if shards is None else shards.cuts.get(x)
+    ranges = None if shards is None else shards.ranges.get(x)
     axes = sorted({each.dim % x.ndim for each in placements or () if type(each) is Shard})
     if (
-        cuts
+        ranges
         and mesh is not None
         and options.get("shape") is None
-        and axes == [c.axis for c in cuts]
+        and axes == [c.axis for c in ranges]
     ):
-        totals = {cut.axis: cut.total for cut in cuts}
+        totals = {held.axis: held.total for held in ranges}
         shape = torch.Size(totals.get(axis, size) for axis, size in enumerate(x.shape))
         options |= {"shape": shape, "stride": layouts.contiguous_strides(shape)}
         x = x.contiguous()
@@ -140,12 +145,8 @@ def _from_local(
 
 @functools.cache
 def install() -> None:
-    """These stay for good, and are torch's own outside the mode."""
-    kind: Any = DTensor
-    kind.to_local = dispatch.in_the_mode(kind.to_local, _to_local)
-    kind.from_local = staticmethod(dispatch.in_the_mode(kind.from_local, _from_local))
+    dispatch.wrap_for_good(Patch.TO_LOCAL, _to_local)
+    dispatch.wrap_for_good(Patch.FROM_LOCAL, _from_local)
     # A collective's result is waited for at once, so that our rules get plain tensors.
-    functional = compat.lazily(compat.FUNCTIONAL_COLLECTIVES)
-    functional._maybe_wrap_tensor = dispatch.in_the_mode(
-        functional._maybe_wrap_tensor, lambda _, x: functional.wait_tensor(x)
-    )
+    wait = compat.lazily(compat.WAIT_FOR_A_COLLECTIVE)
+    dispatch.wrap_for_good(Patch.COLLECTIVE_RESULT, lambda _, x: wait(x))

@@ -14,36 +14,40 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from reprosum._engine import rationals
 from reprosum._jobs.kinds import Reduce
-from reprosum._libraries.torch.tensors import NUMPY_DTYPES, from_host
-from reprosum.torch._batch import bins, cells
-from reprosum.torch._batch.pieces import Piece, Product, Terms
-from reprosum.torch._batch.ranks import Ranks
-from reprosum.torch._batch.rounding import rounded
-from reprosum.torch._batch.tally import Tally
-from reprosum.torch._ops.common import WIDE
+from reprosum._libraries.torch.memory import NUMPY_DTYPES
+from reprosum._libraries.torch.tensors import from_host
+from reprosum.torch._exact import bins, cells
+from reprosum.torch._exact.pending import PendingSum
+from reprosum.torch._exact.ranks import Ranks
+from reprosum.torch._exact.rounding import rounded
+from reprosum.torch._exact.summands import Matmuls, Summand, Terms
+from reprosum.torch._host.dtensors import local
+from reprosum.torch._ops.common import DOUBLE
 from reprosum.torch._sharded import labels, layouts
 
 # What an all-reduce sends and receives for each output: an estimate and its bound, or about 4 bins.
 _ESTIMATE_BYTES, _BINS_BYTES = 2 * 17, 2 * 32
 
 
-def _only_cut(x: Any, axes: list[int]) -> int | None:
+def _only_sharding(x: Any, axes: list[int]) -> int | None:
     """Return the one dimension of the mesh that shards x, if it does so along one of these axes."""
-    cuts = [
+    shardings = [
         (at, each)
         for at, each in enumerate(getattr(x, "placements", ()))
         if not each.is_replicate()
     ]
-    is_one = len(cuts) == 1 and type(cuts[0][1]) is Shard and cuts[0][1].dim in axes
-    return cuts[0][0] if is_one and x.is_floating_point() else None
+    is_one = len(shardings) == 1 and type(shardings[0][1]) is Shard and shardings[0][1].dim in axes
+    return shardings[0][0] if is_one and x.is_floating_point() else None
 
 
-def _over_ranks(x: Any, at: int, pieces: list[Piece], shape: Any, dtype: Any, count: int) -> Any:
-    tally, mesh = Tally(shape, dtype, x.device), x.device_mesh
-    for piece in pieces:
-        if all(each.numel() for each in piece.tensors()):
-            tally.add(piece)
-    (out,) = rounded([tally], count, Ranks(mesh.get_group(at)))
+def _over_ranks(
+    x: Any, at: int, summands: list[Summand], shape: Any, dtype: Any, count: int
+) -> Any:
+    pending, mesh = PendingSum(shape, dtype, x.device), x.device_mesh
+    for summand in summands:
+        if all(each.numel() for each in summand.tensors()):
+            pending.add(summand)
+    (out,) = rounded([pending], count, Ranks(mesh.get_group(at)))
     return layouts.wrap(out, mesh, layouts.replicated(mesh), shape)
 
 
@@ -52,14 +56,16 @@ def _matmul(a: Any, b: Any, bias: Any = None, dtype: Any = None, fold: int = 0) 
         return None
     shape, dtype, given = (*a.shape[:-1], b.shape[1]), dtype or a.dtype, [a, b]
     found = [
-        (x, at) for x, axis in ((a, a.ndim - 1), (b, 0)) if (at := _only_cut(x, [axis])) is not None
+        (x, at)
+        for x, axis in ((a, a.ndim - 1), (b, 0))
+        if (at := _only_sharding(x, [axis])) is not None
     ]
     is_real = all(x is None or x.is_floating_point() for x in (a, b, bias))
     if not (found and is_real and dtype.is_floating_point and a.shape[-1] == b.shape[0]):
         return None
     # Gathering moves the operands, and then the result, which has been computed in shards.
     gathered = sum(x.nbytes for x in given) + math.prod(shape) * dtype.itemsize
-    cost = 2 * _BINS_BYTES if WIDE in (a.dtype, b.dtype, dtype) else _ESTIMATE_BYTES
+    cost = 2 * _BINS_BYTES if DOUBLE in (a.dtype, b.dtype, dtype) else _ESTIMATE_BYTES
     if not 0 < cost * math.prod(shape) < gathered:
         return None
     (x, at), mesh = found[0], found[0][0].device_mesh
@@ -69,15 +75,15 @@ def _matmul(a: Any, b: Any, bias: Any = None, dtype: Any = None, fold: int = 0) 
         return layouts.local_as(y, mesh, placements)
 
     where, pair = cells.whole(shape), (along(a, a.ndim - 1), along(b, 0).T)
-    pieces: list[Piece] = [Product(where, [pair], 0, a.ndim - 1)]
+    summands: list[Summand] = [Matmuls(where, [pair], 0, a.ndim - 1)]
     if bias is not None:
         added = layouts.local_as(bias, mesh, layouts.replicated(mesh)).expand(shape)
-        pieces += [Terms(where, added)] if mesh.get_local_rank(at) == 0 else []
-    return _over_ranks(x, at, pieces, shape, dtype, 1)
+        summands += [Terms(where, added)] if mesh.get_local_rank(at) == 0 else []
+    return _over_ranks(x, at, summands, shape, dtype, 1)
 
 
 def _total(x: Any, axes: list[int], keeps_them: bool, dtype: Any, is_mean: bool) -> Any:
-    at, count = _only_cut(x, axes), math.prod(x.shape[axis] for axis in axes)
+    at, count = _only_sharding(x, axes), math.prod(x.shape[axis] for axis in axes)
     if (
         at is None
         or not dtype.is_floating_point
@@ -87,7 +93,7 @@ def _total(x: Any, axes: list[int], keeps_them: bool, dtype: Any, is_mean: bool)
         return None
     kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     shape = [size for axis, size in enumerate(kept) if keeps_them or axis not in axes]
-    terms = Terms(cells.whole(kept), x._local_tensor)
+    terms = Terms(cells.whole(kept), local(x))
     return _over_ranks(x, at, [terms], shape, dtype, count if is_mean else 1)
 
 
@@ -111,7 +117,7 @@ def _norm(x: Any, order: Any = 2, dim: Any = None, keepdim: bool = False, dtype:
     is_plain = order == 2 and dim is None and not keepdim and dtype in (None, x.dtype)
     if not (is_plain and isinstance(x, DTensor) and x.is_floating_point()):
         return None
-    values, mesh = x._local_tensor.reshape(-1, 1), x.device_mesh
+    values, mesh = local(x).reshape(-1, 1), x.device_mesh
     (square,) = bins.sums_along(values, values, (1, 1))
     for at, placement in enumerate(x.placements):
         if not placement.is_replicate():
@@ -122,7 +128,7 @@ def _norm(x: Any, order: Any = 2, dim: Any = None, keepdim: bool = False, dtype:
 
 def _embedding(table: Any, indices: Any, *_: Any) -> Any:
     """One rank has each row, and the others add zeros to its bytes."""
-    at, mesh = _only_cut(table, [0]), getattr(table, "device_mesh", None)
+    at, mesh = _only_sharding(table, [0]), getattr(table, "device_mesh", None)
     if at is None or mesh is None or 2 * indices.numel() > len(table):
         return None
     indices = layouts.local_as(indices, mesh, layouts.replicated(mesh))
@@ -130,8 +136,8 @@ def _embedding(table: Any, indices: Any, *_: Any) -> Any:
         return None  # the op itself will say so, on every rank
     own = layouts.box(table.shape, mesh, table.placements)[0]
     is_own = (indices >= own.start) & (indices < own.stop)
-    out = table._local_tensor.new_zeros(*indices.shape, table.shape[1])
-    out[is_own] = table._local_tensor[indices[is_own] - own.start]
+    out = local(table).new_zeros(*indices.shape, table.shape[1])
+    out[is_own] = local(table)[indices[is_own] - own.start]
     dist.all_reduce(out.view(torch.uint8), group=mesh.get_group(at))
     return layouts.wrap(out, mesh, layouts.replicated(mesh), out.shape)
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import torch
 
-import reprosum
+from reprosum._api.version import __version__
 from reprosum._traces.file import Writer
-from reprosum.torch import _followers
+from reprosum.torch._host import followers
 
 _registering = threading.Lock()
 
@@ -29,7 +29,7 @@ def trace(path: str | os.PathLike[str]) -> Iterator[None]:
         recorder.catch_all_ops()
     writer = Writer(
         path,
-        reprosum=reprosum.__version__,
+        reprosum=__version__,
         torch=str(torch.__version__),
         cpu=torch.backends.cpu.get_cpu_capability(),
         threads=torch.get_num_threads(),
@@ -50,8 +50,8 @@ def trace(path: str | os.PathLike[str]) -> Iterator[None]:
         return watched(next(numbers)) if is_traced else contextlib.nullcontext()
 
     with contextlib.closing(writer), watched(next(numbers)):
-        _followers.follow(follow)
+        followers.follow(follow)
         try:
             yield
         finally:
-            _followers.unfollow(follow)
+            followers.unfollow(follow)

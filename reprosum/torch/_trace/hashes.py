@@ -12,8 +12,9 @@ from torch import Tensor
 
 from reprosum._core.formats import infinity_bits
 from reprosum._jobs.dtypes import encoding_of, is_integral, part_dtype
-from reprosum._libraries.torch import compat, tensors
-from reprosum.cpu.runtime import nans, pool
+from reprosum._libraries.torch import compat
+from reprosum._libraries.torch.memory import NUMPY_DTYPES
+from reprosum.cpu import backend as cpu
 from reprosum.torch._fingerprint import canonical_bits
 
 # Part of the format. A piece stays in the cache between the search for NaN and the hashing.
@@ -35,14 +36,14 @@ def of_text(text: str) -> str:
 @functools.cache
 def _nan_search(dtype: torch.dtype) -> tuple[Any, ...] | None:
     """Return the real dtype, the kernel and its constants, if the dtype has NaNs."""
-    whole = tensors.NUMPY_DTYPES.get(dtype)
+    whole = NUMPY_DTYPES.get(dtype)
     if whole is None or is_integral(whole):
         return None
     real = part_dtype(whole) if whole.kind == "c" else whole
     fmt = encoding_of(real).format
     sign = 1 << fmt.bits - 1
     patterns = np.array([sign, sign - 1 - infinity_bits(fmt)], f"u{real.itemsize}")
-    return real, nans.has_nan[()].run, *patterns.repeat(64 // fmt.bits).view(np.int64).tolist()
+    return real, cpu.has_nan[()].run, *patterns.repeat(64 // fmt.bits).view(np.int64).tolist()
 
 
 def _of_piece(address: int, size: int, search: Any) -> bytes:
@@ -66,7 +67,7 @@ def _of_memory(x: Tensor, address: int) -> bytes:
             [_of_piece(held + at, min(_PIECE_BYTES, size - at), search) for at in starts]
         )
 
-    return xxhash.xxh3_64_digest(b"".join(pool.run_all(of_task, range(0, size, _TASK_BYTES))))
+    return xxhash.xxh3_64_digest(b"".join(cpu.run_all(of_task, range(0, size, _TASK_BYTES))))
 
 
 def _of_dense(x: Tensor) -> bytes:

@@ -4,20 +4,20 @@ import functools
 import os
 import sys
 import weakref
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import reprosum
 from reprosum._libraries.torch import compat
 
 Place = tuple[str, str]  # a module and a source line
 
 _CALL_OF_A_MODULE = compat.call_of_a_module.__code__
 _START_OF_BACKWARD = compat.start_of_backward.__code__
-_LIBRARIES = tuple(os.path.dirname(x.__file__ or "") + os.sep for x in (torch, reprosum))
+_LIBRARIES = f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}"
 # A backward op has no place if this many nodes were made after its own.
 _NODES_REMEMBERED = 1 << 18
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from reprosum._libraries.torch import compat, registry
 from reprosum._traces.file import Writer, opening
-from reprosum.torch._dispatch_keys import IMPLICIT, KEY_OF_TRACES, SpareKey, has_kernel
-from reprosum.torch._mode import dispatch
+from reprosum.torch._host.dispatch_keys import IMPLICIT, KEY_OF_TRACES, SpareKey, has_kernel
+from reprosum.torch._mode import dispatch, hooks
 from reprosum.torch._trace import hashes, places
 
 # It lies beside the dispatch modes: above them in some releases of torch, and below in others.
@@ -89,12 +89,12 @@ def watch(writer: Writer, thread: int) -> None:
         compat.set_slot(_SLOT, own := Watcher())
     own.traces[writer] = thread
     BELOW_AUTOGRAD.turn(True)
-    dispatch.observers.append(_observe)
+    hooks.observers.append(_observe)
     registry.watchers.append(_is_watching)
 
 
 def unwatch(writer: Writer) -> None:
-    dispatch.observers.pop()
+    hooks.observers.pop()
     registry.watchers.pop()
     if (own := watcher()) is not None:
         own.traces.pop(writer, None)

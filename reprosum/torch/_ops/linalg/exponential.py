@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-import reprosum as rs
+from reprosum._api import functions as rs
 from reprosum._core.elementwise import functions
 from reprosum.torch._ops import scaled
-from reprosum.torch._ops.common import WIDE, apply, rounded
+from reprosum.torch._ops.common import DOUBLE, apply, rounded
 from reprosum.torch._ops.linalg.matrices import identity, product, require_matrices, widened
 from reprosum.torch._ops.table import recipe
 
@@ -29,7 +29,7 @@ def _series(x: Tensor) -> Tensor:
 @recipe("linalg_matrix_exp")
 def matrix_exp(a: Tensor) -> Tensor:
     """Each matrix has its own number of squarings, which the range of float64 bounds."""
-    require_matrices(a.to(WIDE) if a.is_floating_point() else a)
+    require_matrices(a.to(DOUBLE) if a.is_floating_point() else a)
     if a.numel() == 0 or a.shape[-1] == 1:
         return apply(functions.exp, a)
     x = widened(a)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from reprosum._core.elementwise import functions
-from reprosum.cpu.linalg import panels as steps
+from reprosum.cpu import backend as cpu
 from reprosum.torch._ops import scaled
-from reprosum.torch._ops.common import WIDE, apply, total
+from reprosum.torch._ops.common import DOUBLE, apply, total
 from reprosum.torch._ops.linalg.matrices import (
     PANEL,
     by_columns,
@@ -49,7 +49,7 @@ class _Factors(NamedTuple):
 
 def _order(pivots: Tensor, rows: int) -> Tensor:
     order = pivots.new_empty(len(pivots), 1, rows)
-    on_host(steps.exchange, order, pivots, pivots.shape[1])
+    on_host(cpu.panels.exchange, order, pivots, pivots.shape[1])
     return order[:, 0]
 
 
@@ -68,7 +68,7 @@ def _factor(a: Tensor, may_pivot: bool = True) -> _Factors:
     for at in panels(size):
         done, rest, later = slice(at.start), slice(at.start, None), slice(at.stop, None)
         subtract_product(x[:, rest, at], x[:, rest, done], x[:, done, at])
-        on_host(steps.eliminate, x[:, rest, at].mT, pivots[:, at], may_pivot, changed=2)
+        on_host(cpu.panels.eliminate, x[:, rest, at].mT, pivots[:, at], may_pivot, changed=2)
         for others in x[:, rest, done], x[:, rest, later]:
             if others.numel():
                 _exchange_rows(others, pivots[:, at])
@@ -76,8 +76,8 @@ def _factor(a: Tensor, may_pivot: bool = True) -> _Factors:
         if at.stop < x.shape[2]:
             substitute(x[:, at, at], x[:, at, later], False, True)
         pivots[:, at] += at.start
-    if a.dtype != WIDE:
-        on_host(steps.clear_noise, x.mT, _NOISE)
+    if a.dtype != DOUBLE:
+        on_host(cpu.panels.clear_noise, x.mT, _NOISE)
     return _Factors(x, pivots)
 
 

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from reprosum._libraries.torch.matmul import matmul
-from reprosum.cpu.linalg import lines
-from reprosum.cpu.runtime.jit import Kernel
-from reprosum.torch._ops.common import WIDE, require_alike
+from reprosum.cpu import backend as cpu
+from reprosum.torch._ops.common import DOUBLE, require_alike
 from reprosum.torch._ops.table import Unsupported, require
 
 # The columns of a panel. Bits depend on it.
@@ -23,14 +22,14 @@ def require_matrices(*given: Tensor, square: bool = True) -> None:
     if any(x.layout is not torch.strided for x in given):
         raise Unsupported("for sparse tensors")
     require_alike(*given)
-    require(given[0].dtype in (torch.float32, WIDE) and all(x.ndim >= 2 for x in given))
+    require(given[0].dtype in (torch.float32, DOUBLE) and all(x.ndim >= 2 for x in given))
     require(not square or given[0].shape[-1] == given[0].shape[-2])
 
 
 def widened(x: Tensor, batch: Any = None) -> Tensor:
     """Return a contiguous copy in the working form, perhaps broadcast first."""
     x = x if batch is None else x.expand(*batch, -1, -1)
-    out = x.new_empty(x.shape, dtype=WIDE).copy_(x)
+    out = x.new_empty(x.shape, dtype=DOUBLE).copy_(x)
     return out.view(x.shape[:-2].numel(), *x.shape[-2:])
 
 
@@ -41,12 +40,12 @@ def by_columns(x: Tensor, batch: Any, dtype: torch.dtype) -> Tensor:
 
 
 def identity(like: Tensor, rows: int, columns: int | None = None) -> Tensor:
-    eye = torch.eye(rows, rows if columns is None else columns, dtype=WIDE, device=like.device)
+    eye = torch.eye(rows, rows if columns is None else columns, dtype=DOUBLE, device=like.device)
     return eye.expand(len(like), -1, -1)
 
 
 def product(a: Tensor, b: Tensor, base: Tensor | None = None) -> Tensor:
-    return matmul(a, b, base, WIDE, 0)
+    return matmul(a, b, base, DOUBLE, 0)
 
 
 def subtract_product(x: Tensor, a: Tensor, b: Tensor) -> None:
@@ -59,10 +58,10 @@ def panels(size: int, backwards: bool = False) -> Iterator[slice]:
         yield slice(start, min(start + PANEL, size))
 
 
-def on_host(step: Kernel, *given: Any, changed: int = 1) -> int:
+def on_host(step: cpu.Kernel, *given: Any, changed: int = 1) -> int:
     """Run a narrow step on the CPU, whatever the device. It changes its first few operands."""
     held = [x.cpu().contiguous() if isinstance(x, Tensor) else x for x in given]
-    count = lines.run(step, *(x.numpy() if isinstance(x, Tensor) else x for x in held))
+    count = cpu.run_on_matrices(step, *(x.numpy() if isinstance(x, Tensor) else x for x in held))
     for x, copy in zip(given[:changed], held, strict=False):
         if copy is not x:
             x.copy_(copy)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from reprosum.cpu.linalg import panels as steps
+from reprosum.cpu import backend as cpu
 from reprosum.torch._ops.linalg.matrices import (
     by_columns,
     identity,
@@ -50,7 +50,7 @@ def reflections_of(a: Tensor) -> Reflections:
     x = widened(a.mT).mT
     found = Reflections(x, x.new_empty(len(x), min(a.shape[-2:])))
     for at in panels(min(a.shape[-2:])):
-        on_host(steps.reflect, x[:, at.start :, at].mT, found.factors[:, at], changed=2)
+        on_host(cpu.panels.reflect, x[:, at.start :, at].mT, found.factors[:, at], changed=2)
         found.apply_panel(at, x[:, at.start :, at.stop :], True)
     return found
 

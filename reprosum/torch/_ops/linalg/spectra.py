@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import reprosum as rs
-from reprosum.cpu.linalg import rotations
+from reprosum._api import functions as rs
+from reprosum.cpu import backend as cpu
 from reprosum.torch._ops import scaled
-from reprosum.torch._ops.common import WIDE, rounded
+from reprosum.torch._ops.common import DOUBLE, rounded
 from reprosum.torch._ops.linalg.matrices import (
     by_columns,
     identity,
@@ -42,7 +42,7 @@ def _make_orthogonal(x: Tensor, measured: int) -> Tensor:
     rows = x.cpu().contiguous()
     room, is_active = rows.new_empty(x.shape[:2]), rows.new_ones(len(x), dtype=torch.int64)
     for _ in range(MAX_SWEEPS):
-        if not on_host(rotations.sweep, rows, room, is_active, measured):
+        if not on_host(cpu.rotations.sweep, rows, room, is_active, measured):
             return rows.to(x.device)
     raise _Failure(f"Jacobi's method did not converge in {MAX_SWEEPS} sweeps")
 
@@ -71,7 +71,7 @@ def _refined(a: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
 
 def _finished(a: Tensor, left: Tensor, right: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
     """Return the values and the vectors. A right one's first largest element is positive."""
-    if dtype == WIDE:
+    if dtype == DOUBLE:
         left, right = _refined(a, left, right)
     values = product(product(left, a)[:, :, None], right[..., None])[..., 0, 0]
     if not right.numel():
@@ -144,7 +144,7 @@ def _pseudoinverse(a: Tensor, absolute: Any, relative: Any) -> tuple[Tensor, Ten
     """Also return the singular values, and which of them count. All have a's own batch."""
     u, values, v = (x.reshape(*a.shape[:-2], *x.shape[1:]) for x in _decomposed(a))
     absolute, relative = (
-        torch.as_tensor(x, dtype=WIDE, device=a.device)[..., None] for x in (absolute, relative)
+        torch.as_tensor(x, dtype=DOUBLE, device=a.device)[..., None] for x in (absolute, relative)
     )
     counts = values > torch.maximum(absolute, relative * values[..., :1])
     divisors = values.masked_fill(~counts, math.inf)[..., None, :]
@@ -159,7 +159,7 @@ def _usual_cutoff(a: Tensor) -> float:
 def pinv(a: Tensor, *, atol: Any = None, rtol: Any = None, hermitian: bool = False) -> Tensor:
     require_matrices(a, square=hermitian)
     if rtol is None:
-        rtol = _usual_cutoff(a) if atol is None else _usual_cutoff(a) * (atol <= 0).to(WIDE)
+        rtol = _usual_cutoff(a) if atol is None else _usual_cutoff(a) * (atol <= 0).to(DOUBLE)
     out = _pseudoinverse(_symmetric(a) if hermitian else a, 0 if atol is None else atol, rtol)[0]
     return out.to(a.dtype)
 

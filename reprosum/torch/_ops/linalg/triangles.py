@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from reprosum.cpu.linalg import panels as steps
+from reprosum.cpu import backend as cpu
 from reprosum.torch._ops.linalg.matrices import (
     by_columns,
     identity,
@@ -23,7 +23,7 @@ def substitute(a: Tensor, x: Tensor, is_upper: bool, is_unit: bool = False) -> T
     for rows in panels(a.shape[-1], is_upper):
         solved = slice(rows.stop, None) if is_upper else slice(rows.start)
         subtract_product(x[:, rows], a[:, rows, solved], x[:, solved])
-        on_host(steps.substitute, x[:, rows], a[:, rows, rows], is_upper, is_unit)
+        on_host(cpu.panels.substitute, x[:, rows], a[:, rows, rows], is_upper, is_unit)
     return x
 
 
@@ -64,7 +64,7 @@ def cholesky_ex(
     for rows in panels(a.shape[-1]):
         panel, above = x[:, rows, rows.start :], x[:, : rows.start, rows.start :]
         subtract_product(panel, above[..., : panel.shape[1]].mT, above)
-        on_host(steps.cholesky, panel, failures, changed=2)
+        on_host(cpu.panels.cholesky, panel, failures, changed=2)
         info = torch.where((info == 0) & (failures > 0), failures + rows.start, info)
     info = info.int().view(batch)
     if check_errors:

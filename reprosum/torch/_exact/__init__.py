@@ -1,0 +1,1 @@
+"""Exact sums over tensors and over ranks, held unrounded until they are asked for."""

@@ -1,0 +1,1 @@
+"""Rules that compute each element by itself."""

@@ -1,0 +1,1 @@
+"""Rules that write or add through an index."""

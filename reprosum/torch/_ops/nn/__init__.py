@@ -1,0 +1,1 @@
+"""Rules for the layers and losses of neural networks."""

@@ -1,0 +1,148 @@
+"""Embeddings, and bags of them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from reprosum._api import functions as rs
+from reprosum._core.elementwise import arithmetic
+from reprosum.torch._ops.common import DOUBLE, apply
+from reprosum.torch._ops.reductions.extremes import choose
+from reprosum.torch._ops.table import exact, recipe, require
+from reprosum.torch._ops.weighted import Taps, gather_sums, suits_kernel, sum_runs
+
+_SUM, _MEAN, MAX = range(3)
+
+
+@exact("embedding_dense_backward")
+def embedding_backward(
+    grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool
+) -> Any:
+    terms, reduce = grad.reshape(indices.numel(), grad.shape[-1]), "mean" if by_frequency else "sum"
+    out = rs.scatter(terms, indices.reshape(-1), 0, rows, reduce)
+    if padding >= 0:
+        out[padding] = 0
+    return out
+
+
+def _bags_of(indices: Tensor, offsets: Tensor) -> Tensor:
+    starts = offsets.new_zeros(len(indices) + 1, dtype=torch.int64)
+    starts[0] = -1
+    return starts.index_add_(0, offsets, starts.new_ones(len(offsets)))[:-1].cumsum(0)
+
+
+def _maxima(weight: Tensor, taps: Taps, bags: int) -> tuple[Tensor, Tensor]:
+    """Return each bag's maximum, and the row of its first term that has it. An empty bag has 0."""
+    terms, shape = weight[taps.sources], (bags, weight.shape[1])
+    index = taps.cells[:, None].expand(terms.shape)
+    places = torch.arange(len(terms), device=terms.device)
+    out = choose(
+        torch.scatter_reduce, terms.new_zeros(shape), 0, index, terms, "amax", include_self=False
+    )
+    places = places[:, None].masked_fill(terms < out[taps.cells], len(terms))
+    first = index.new_full(shape, len(terms)).scatter_reduce_(0, index, places, "amin")
+    return out, torch.cat([taps.sources, taps.sources.new_zeros(1)])[first]
+
+
+@exact("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    by_frequency: bool = False,
+    mode: int = _SUM,
+    sparse: bool = False,
+    scales: Tensor | None = None,
+    has_last_offset: bool = False,
+    padding: int = -1,
+) -> tuple[Tensor, ...]:
+    require(
+        weight.ndim == 2 and indices.ndim == offsets.ndim == 1 and not indices.is_floating_point()
+    )
+    least, most = map(int, indices.aminmax()) if len(indices) else (0, -1)
+    require(least >= 0 and most < len(weight) and (offsets.diff() >= 0).all())
+    require(len(offsets) == 0 or (offsets[0] == 0 and offsets[-1] <= len(indices)))
+    require(scales is None or (scales.dtype == weight.dtype and scales.shape == indices.shape))
+    bags, cells = len(offsets) - has_last_offset, _bags_of(indices, offsets)
+    taps = Taps(cells, indices.long(), scales)
+    if least <= padding <= most or (len(cells) and not 0 <= cells[-1] < bags):
+        taps = taps.where((indices != padding) & (cells >= 0) & (cells < bags))
+    if taps.cells is cells and not has_last_offset:
+        ends = functional.pad(offsets.long(), (0, 1), value=len(cells))
+    else:
+        ends = torch.searchsorted(taps.cells, torch.arange(bags + 1, device=cells.device))
+    sizes = chosen = ends.diff()
+    divisors = sizes if mode == _MEAN else None
+    if mode == MAX:
+        out, chosen = _maxima(weight, taps, bags)
+    elif suits_kernel(weight, taps.sources, scales):
+        out = sum_runs(weight, ends, taps, divisors)
+    else:
+        out = gather_sums(weight, taps, bags, divisors)
+    dtype = torch.promote_types(indices.dtype, offsets.dtype)
+    return out, cells.to(dtype), sizes.to(dtype), chosen.to(dtype, copy=True)
+
+
+def _divided(taps: Taps, divisors: Tensor) -> Taps:
+    weights = torch.ones_like(divisors) if taps.weights is None else taps.weights
+    return taps._replace(weights=weights.to(DOUBLE) / divisors)
+
+
+def backward_taps(
+    bags: int, indices: Tensor, offsets: Tensor, sizes: Tensor, mode: int, scales: Any, padding: int
+) -> Taps:
+    """Return the terms that the bags give the table's rows, for a sum or a mean."""
+    cells = _bags_of(indices, offsets)
+    is_used = (indices != padding) & (cells >= 0) & (cells < bags)
+    taps = Taps(indices.long(), cells, scales).where(is_used)
+    return _divided(taps, sizes[taps.sources]) if mode == _MEAN else taps
+
+
+@recipe("_embedding_bag_backward")
+def embedding_bag_backward(
+    grad: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    cells: Tensor,
+    sizes: Tensor,
+    chosen: Tensor,
+    rows: int,
+    by_frequency: bool,
+    mode: int,
+    sparse: bool,
+    scales: Tensor | None,
+    padding: int = -1,
+) -> Any:
+    """It is exact, except that a mean or a frequency becomes a float64 weight."""
+    if mode == MAX:
+        filled = sizes[: len(grad)] > 0
+        return rs.scatter_add(grad.new_zeros(rows, grad.shape[1]), 0, chosen[filled], grad[filled])
+    taps = backward_taps(len(grad), indices, offsets, sizes, mode, scales, padding)
+    if by_frequency:
+        taps = _divided(taps, torch.bincount(indices)[taps.cells])
+    if not sparse:
+        return gather_sums(grad, taps, rows)
+    factors = 1 if taps.weights is None else taps.weights[:, None]
+    values = apply(arithmetic.times, grad[taps.sources], factors, 1)
+    return torch.sparse_coo_tensor(
+        taps.cells[None], values, (rows, grad.shape[1]), check_invariants=False
+    )
+
+
+@exact("_embedding_bag_per_sample_weights_backward")
+def scales_backward(
+    grad: Tensor,
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    cells: Tensor,
+    mode: int,
+    padding: int = -1,
+) -> Any:
+    cells = _bags_of(indices, offsets)
+    kept = (indices != padding) & (cells >= 0) & (cells < len(grad))
+    out = grad.new_zeros(len(indices))
+    out[kept] = rs.matmul(grad[cells[kept], None], weight[indices[kept], :, None]).view(-1)
+    return out

@@ -1,0 +1,1 @@
+"""Rules for sums, products, statistics and selections along axes."""

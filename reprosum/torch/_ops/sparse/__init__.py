@@ -1,0 +1,1 @@
+"""Rules in which a sparse tensor's entries are added."""
