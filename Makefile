@@ -21,11 +21,11 @@ demo: $(READY)
 	$(BIN)/python -m reprosum demo
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "not soak" $(ARGS)
 
 # All but the emulator, other processes and the long sweeps.
 test-quick: $(READY)
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow" --hypothesis-profile=quick $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow and not soak" --hypothesis-profile=quick $(ARGS)
 
 # The versions on today's GPU machines, which need no GPU to compile and emulate. It takes 7 GB.
 test-gpu-stack:
@@ -66,6 +66,7 @@ test-arm:
 	PYTHON=$(PYTHON) tools/selftest_on_arm.sh build/arm
 
 soak: $(READY)
+	$(BIN)/python -m pytest -q -n 2 -m soak
 	$(BIN)/python -m tools.soak $(ARGS)
 
 # Weakens each error bound in turn, and checks that a test notices.

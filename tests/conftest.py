@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import reprosum as rs
 from reprosum.cpu.runtime import tiers
+from tests import tiers as tiers_of_tests
 from tests.backends import BACKENDS, open_backend
 from tests.routes import EAGER_THREADS, MULTIPLIERS, STRATEGIES, Ran, patched
 
@@ -27,11 +28,15 @@ _PROCESS_STARTERS = {"run_python", "run_script", "launch", "subprocess"}
 _LONGEST = {"test_sweep.py", "test_layouts.py", "test_fusions.py", "test_batch_trainer.py"}
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Whatever uses the GPU emulator, starts a process or has a complex oracle is slow."""
     # Short files come last, so that the workers end together.
     items.sort(key=lambda x: (x.path.parent.name == "torch") * (1 + (x.path.name not in _LONGEST)))
+    is_soak = tiers_of_tests.matcher(tiers_of_tests.SOAK)
     for item in items:
+        if is_soak(item.nodeid):
+            item.add_marker(pytest.mark.soak)
         code = getattr(getattr(item, "function", None), "__code__", None)
         starts_process = _PROCESS_STARTERS & set(getattr(code, "co_names", ()))
         if (

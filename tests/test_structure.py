@@ -15,7 +15,7 @@ ORDERS = {
     "reprosum": "_traces _core _jobs cpu cuda _engine _libraries _api numba torch __init__ "
     "torch_scatter transformers _selftest _precompile _run _demo __main__",
     "reprosum.torch": "_host _sparse _ops _collectives _exact _gradients _mode _samples "
-    "_sharded _batch _trace _data _fan_out _fingerprint __init__",
+    "_sharded _fingerprint _batch _trace _data _fan_out __init__",
 }
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): ast.parse(path.read_text())

@@ -40,7 +40,8 @@ def test_no_other_module_reads_an_attribute_that_is_not_listed():
     listed = set(re.findall(r"\w+", inspect.getsource(compat)))
     of_python = {"_replace", "_make", "_fields", "_asdict", "_getframe"}
     of_numba = {"_codegen", "_data_layout", "_finalize_dynamic_globals", "_function_pass_manager"}
-    of_transformers = {"_add_dataloader", "_remove_dataloader", "_prepare_inputs"}
+    of_numba |= {"_engine"}
+    of_transformers = {"_evaluated", "_add_dataloader", "_remove_dataloader", "_prepare_inputs"}
     found = set(_foreign_private_attributes())
     unlisted = found - listed - of_python - of_numba - of_transformers
     assert "_version" in found and [x for x in unlisted if not hasattr(torch.ops.aten, x)] == []

@@ -10,11 +10,12 @@ from torch import Tensor
 from reprosum._api import functions as rs
 from reprosum._core.elementwise import arithmetic, functions, layers
 from reprosum.torch._ops.common import DOUBLE, apply, axes_of, converted
-from reprosum.torch._ops.elementwise import (
-    complexes,  # noqa: F401 - their rules grow here
-    special,  # noqa: F401 - their rules grow here
+from reprosum.torch._ops.elementwise import (  # noqa: F401 - their rules grow here
+    activations,
+    complexes,
+    special,
 )
-from reprosum.torch._ops.reductions import sums as reductions
+from reprosum.torch._ops.reductions import extremes, sums  # noqa: F401 - and theirs
 from reprosum.torch._ops.sparse.algebra import require_plain_layouts
 from reprosum.torch._ops.table import REPLACED, call, exact, extend, recipe, require
 from reprosum.torch._sparse import (
@@ -79,7 +80,7 @@ def sparse_sum(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any 
     return in_layout(merged(out), x.layout)
 
 
-exact("_sparse_sum", "_sparse_csr_sum", when=reductions.gives_floats)(sparse_sum)
+exact("_sparse_sum", "_sparse_csr_sum", when=sums.gives_floats)(sparse_sum)
 
 
 class _Lines:
