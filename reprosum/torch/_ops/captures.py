@@ -56,11 +56,12 @@ class Capture:
 
     @staticmethod
     def _buffer(shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """In the graph's own pool, an earlier op of the same graph could overwrite it."""
+        """Allocate outside the graph's own pool, where its earlier ops could overwrite it."""
         with torch.cuda.stream(torch.cuda.default_stream(device)):
             return torch.empty(shape, dtype=dtype, device=device)
 
     def constant(self, x: Tensor, device: torch.device) -> Tensor:
+        """Return a buffer on the device, which gets x's values when the capture ends."""
         buffer = self._buffer(x.shape, x.dtype, device)
         if x.numel():
             self.constants.append((buffer, to_numpy(x).copy()))
@@ -90,7 +91,7 @@ class Capture:
         return self.pages[slot // _KEYS_A_PAGE][slot % _KEYS_A_PAGE]
 
     def finish(self) -> None:
-        """Capturing ran nothing, so it leaves the generators as they were."""
+        """Write the constants, and set the generators back, since capturing ran nothing."""
         for generator, state in self.states.items():
             generator.set_state(state)
         for buffer, values in self.constants:
@@ -99,6 +100,7 @@ class Capture:
             torch.cuda.synchronize(self.ordinal)
 
     def refresh(self) -> None:
+        """Before a replay, raise any fault that an earlier one left, and draw new keys."""
         from reprosum.cuda import backend as cuda
 
         cuda.raise_posted_fault(cuda.context_of(self.ordinal))
@@ -117,7 +119,7 @@ def current() -> Capture | None:
 
 
 def _follow_graphs(kind: Any) -> None:
-    """These wrappers stay, since a graph may be replayed outside the mode."""
+    """Wrap capture_end and replay for good, since a graph may be replayed outside the mode."""
     capture_end, replay = kind.capture_end, kind.replay
 
     @functools.wraps(capture_end)
@@ -139,7 +141,7 @@ def _follow_graphs(kind: Any) -> None:
 
 
 def begin(original: Any, graph: Any, /, *arguments: Any, **options: Any) -> None:
-    """Stands in for CUDAGraph.capture_begin."""
+    """Stand in for CUDAGraph.capture_begin, and open a Capture for the graph."""
     if not hasattr(torch.cuda.CUDAGraph.replay, _ATTRIBUTE):
         _follow_graphs(torch.cuda.CUDAGraph)
     original(graph, *arguments, **options)

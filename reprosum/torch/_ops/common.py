@@ -27,6 +27,7 @@ NONE, MEAN, SUM = range(3)
 
 
 def _operand(x: Any, device: torch.device) -> Any:
+    """Return what a kernel on this device takes for x: a view or a float."""
     if not isinstance(x, Tensor):
         if isinstance(x, complex):
             raise Unsupported("for complex numbers")
@@ -167,7 +168,7 @@ def require_alike(*tensors: Tensor | None) -> None:
 
 
 def axes_of(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:
-    """None and no axes both mean all."""
+    """Return dim as sorted axes, counted from the front. None and no axes both mean all."""
     listed = [dim] if isinstance(dim, int) else dim or range(x.ndim)
     rank = max(x.ndim, 1)
     require(all(-rank <= axis < rank for axis in listed))
@@ -192,9 +193,10 @@ def formatted_like(out: Tensor, x: Tensor) -> Tensor:
 
 
 def as_meta(x: Tensor | None) -> Tensor | None:
-    """On such a stand-in, torch checks an op's arguments and gives its result's shape."""
+    """Return a meta tensor like x, on which torch checks an op and gives its result's shape."""
     return None if x is None else torch.empty(x.shape, dtype=x.dtype, device="meta")
 
 
 def each_axis(values: Sequence[int], count: int) -> list[int]:
+    """Return a value for each of count axes, repeating a lone one."""
     return list(values) * count if len(values) == 1 else list(values)

@@ -39,6 +39,8 @@ def _ranks(owners: Integers) -> Integers:
 
 @dataclasses.dataclass(eq=False)
 class Batch:
+    """One samples() block: the ids of its samples, and how rows belong to them."""
+
     ids: Integers
     salt: tuple[int, int]  # two words of the seed and step; torch's generator keeps only 32 bits
     is_ragged: bool = False
@@ -102,7 +104,7 @@ class _PerThread(threading.local):
 
 
 class _SharedGenerator:
-    """torch has one CPU generator. Blocks that overlap, in threads or tasks, take turns with it."""
+    """Lets blocks that overlap, in threads or tasks, take turns with torch's one CPU generator."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -110,7 +112,10 @@ class _SharedGenerator:
         self.waiting: dict[Batch | None, Tensor] = {}
 
     def hand_to(self, batch: Batch | None) -> None:
-        """After an interrupt at any line, the next call still finds every state."""
+        """Put the holder's state aside, and restore this block's.
+
+        After an interrupt at any line, the next call still finds every state.
+        """
         if batch is not self.holder:
             self.waiting.setdefault(self.holder, torch.default_generator.get_state())
             self.holder = batch
@@ -143,6 +148,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def _next_key(generator: torch.Generator | None, batch: Batch | None) -> tuple[int, int]:
+    """Draw one op's key from a generator, or from torch's default one."""
     if generator is None or generator.device.type == "cpu":
         with shared_generator.lock:
             shared_generator.hand_to(batch)
@@ -154,6 +160,8 @@ def _next_key(generator: torch.Generator | None, batch: Batch | None) -> tuple[i
 
 
 def _key_of_each_replay(generator: torch.Generator | None, device: torch.device) -> Any:
+    """Return a key's two words as tensors, which each replay of the graph fills anew."""
+
     def draw() -> tuple[int, int]:
         return _next_key(generator, batches.innermost(batches.own))
 
@@ -167,7 +175,10 @@ def _key_of_each_replay(generator: torch.Generator | None, device: torch.device)
 
 
 def _by_position(shape: Sequence[int], device: Any, row_size: int) -> list[Tensor]:
-    """Element i of a row, in C order, has the counter i."""
+    """Return the two parts of each element's counter.
+
+    Element i of a row, in C order, has the counter i.
+    """
     width = shape[-1] if shape else 1
     places = torch.arange(width, device=device).view(tuple(shape[-1:]))
     lines = torch.arange(math.prod(shape[:-1]), device=device).view((*shape[:-1], 1)[: len(shape)])
@@ -176,9 +187,10 @@ def _by_position(shape: Sequence[int], device: Any, row_size: int) -> list[Tenso
 
 
 def _by_coordinates(shape: Sequence[int], ranks: Integers, words: Integers) -> list[Any]:
-    """The last two coordinates make the counter, and each other one is chained into the key.
+    """Return the counters and keys of a ragged batch.
 
-    The first coordinate is the row's rank in its sample.
+    The last two coordinates make the counter, and each other one is chained into the key. The first
+    coordinate is the row's rank in its sample.
     """
     coordinates = list(np.ix_(ranks, *map(np.arange, shape[1:])))
     keys: Any = words.reshape(2, *coordinates[0].shape)
@@ -198,7 +210,7 @@ def _by_coordinates(shape: Sequence[int], ranks: Integers, words: Integers) -> l
 
 @contextlib.contextmanager
 def window(cuts: Sequence[Any]) -> Iterator[None]:
-    """Draw for a shard of a larger tensor. Each cut is an axis, a start and a total length."""
+    """Draw for a shard of a larger tensor. Each range is an axis, a start and a total length."""
     set_cuts = functools.partial(setattr, batches, "cuts")
     return undone(lambda: set_cuts(cuts or batches.cuts), functools.partial(set_cuts, batches.cuts))
 

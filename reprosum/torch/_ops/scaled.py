@@ -21,7 +21,7 @@ def times(a: Scaled, b: Scaled) -> Scaled:
 
 
 def joined(x: Scaled) -> Tensor:
-    """Only the last of three steps can round, unless the result is zero."""
+    """Return x as one float64. Only the last of three steps can round, unless the result is 0."""
     out, exponents = x[0], x[1].clamp(-1100, 1100)
     third = exponents // 3
     for step in third, third, exponents - 2 * third:

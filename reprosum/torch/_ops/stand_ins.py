@@ -14,6 +14,7 @@ from reprosum._libraries.torch import compat, registry
 
 
 def stand_in(shape: Any, like: Tensor) -> Tensor:
+    """Return a tensor of this shape whose elements all share one place in memory."""
     return like.new_empty_strided(shape, [0] * len(shape))
 
 

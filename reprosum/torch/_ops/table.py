@@ -26,6 +26,8 @@ class Kind(enum.Enum):
 
 
 class Rule(NamedTuple):
+    """What the mode runs in place of an op, and when."""
+
     compute: Callable[..., Any]
     kind: Kind
     when: Test  # if this is false of the arguments, torch's own result is uniquely defined
@@ -59,6 +61,8 @@ def always(*_: Any, **__: Any) -> bool:
 
 
 def _declarer(table: dict[str, Rule], kind: Kind) -> Callable[..., Callable[[Function], Function]]:
+    """Return a decorator that enters a function in this table, under each of the ops' names."""
+
     def declare(*names: str, when: Test = has_floats) -> Callable[[Function], Function]:
         def enter(function: Function) -> Function:
             table.update(dict.fromkeys(names, Rule(function, kind, when)))
@@ -94,6 +98,8 @@ def extend(*names: str, when: Test) -> Callable[[Function], Function]:
 
 
 def update(*names: str) -> Callable[[Function], Function]:
+    """Enter a shortcut for these in-place ops in UPDATES."""
+
     def enter(function: Function) -> Function:
         UPDATES.update(dict.fromkeys(names, function))
         return function
@@ -112,6 +118,7 @@ def require(condition: Any) -> None:
 
 
 def open_capture(need: str) -> captures.Capture:
+    """Return the capture in progress, or refuse the op, saying what it needs one for."""
     capture = captures.current()
     if capture is None:
         raise Unsupported(

@@ -48,6 +48,7 @@ def _ending_with(x: Tensor, value: int) -> Tensor:
 
 
 def suits_kernel(rows: Tensor, sources: Tensor, weights: Tensor | None) -> bool:
+    """Say whether the CPU's kernel can take these sums, and would repay it."""
     is_vast = rows.stride(1) != 1 and len(rows) > len(sources)  # and would be copied
     return len(sources) * rows.shape[1] >= FUSED_FROM and not is_vast and can_fuse(rows, weights)
 
@@ -69,7 +70,7 @@ def sum_runs(rows: Tensor, offsets: Tensor, taps: Taps, divisors: Tensor | None)
 
 
 def gather_sums(rows: Tensor, taps: Taps, cells: int, divisors: Tensor | None = None) -> Tensor:
-    """Return (cell, column) from (row, column). Only plain sums may have divisors, one a cell."""
+    """Return (cell, column) from (row, column). Sums without weights may have a divisor a cell."""
     if not suits_kernel(rows, taps.sources, taps.weights):
         return _by_padding(rows, taps, cells, divisors)
     (least, most), counts = taps.sources.aminmax(), torch.bincount(taps.cells, minlength=cells)
@@ -81,9 +82,10 @@ def gather_sums(rows: Tensor, taps: Taps, cells: int, divisors: Tensor | None = 
 
 
 def _by_padding(rows: Tensor, taps: Taps, cells: int, divisors: Tensor | None) -> Tensor:
-    """Cells with about as many taps are padded alike, with a row of zeros, and summed together.
+    """Do as gather_sums by tensor ops.
 
-    The taps and the divisors may be on the host.
+    The taps and the divisors may be on the host. Cells with about as many taps are padded alike,
+    with a row of zeros, and summed together.
     """
     if len(taps.sources) < len(rows):  # the table may be vast
         used, sources = taps.sources.unique(return_inverse=True)

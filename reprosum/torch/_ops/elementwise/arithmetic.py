@@ -48,7 +48,10 @@ def are_plain(x: Any, y: Any, alpha: Any = 1) -> bool:
 
 
 def _mixes_halves(x: Any, y: Any) -> bool:
-    """Devices differ in whether they first round the other operand to 16 bits."""
+    """Say whether two dtypes meet in a 16-bit result.
+
+    Devices differ in whether they first round the other operand to 16 bits.
+    """
     return (
         getattr(x, "dtype", None) != getattr(y, "dtype", None) and torch.result_type(x, y) in HALVES
     )
@@ -59,7 +62,10 @@ def _is_sparse(x: Any) -> bool:
 
 
 def as_tensors(x: Any, y: Any, dtype: torch.dtype) -> list[Tensor]:
-    """Put both on the device: CUDA would divide by a scalar through its reciprocal."""
+    """Return both as tensors of this dtype on one device.
+
+    CUDA would divide by a scalar through its reciprocal.
+    """
     like = x if not isinstance(y, Tensor) or (isinstance(x, Tensor) and not x.is_cpu) else y
     return [
         beside(converted(z, dtype), like)
@@ -70,6 +76,7 @@ def as_tensors(x: Any, y: Any, dtype: torch.dtype) -> list[Tensor]:
 
 
 def _in_float32(function: Any, x: Any, y: Any, dtype: torch.dtype, **options: Any) -> Tensor:
+    """Call torch's function in at least float32, and round its result to dtype."""
     out = function(*as_tensors(x, y, torch.float32 if dtype in HALVES else dtype), **options)
     return out.to(dtype)  # type: ignore[no-any-return]
 
@@ -171,7 +178,7 @@ def _remainder(function: Any, x: Any, y: Any) -> Tensor:
 
 @recipe("round", when=lambda x, decimals=0: decimals != 0)
 def round_to_decimals(x: Tensor, *, decimals: int) -> Tensor:
-    """These are torch's steps on a CPU."""
+    """Scale, round and scale back, in the steps that torch takes on a CPU."""
     require(x.is_floating_point())
     size = float(10 ** abs(decimals)) if abs(decimals) <= sys.float_info.max_10_exp else math.inf
     wide, scale = as_tensors(

@@ -13,6 +13,7 @@ from reprosum.torch._ops.table import always, is_inexact, recipe, require
 
 
 def unary(formula: Formula, *constants: float) -> Any:
+    """Return the rule that applies a formula to one operand and these constants."""
     return lambda x: apply(formula, x, *constants, dtype=floating(x))
 
 
@@ -53,6 +54,7 @@ def tan(x: Tensor) -> Tensor:
 
 
 def _other_leg(x: Tensor) -> Tensor:
+    """Return sqrt(1 - x * x) in float64."""
     wide = apply(arithmetic.times, x, 1, 1, dtype=DOUBLE)
     return apply(arithmetic.sqrt, (1 - wide) * (1 + wide))
 
@@ -95,7 +97,10 @@ def logit_backward(grad: Tensor, x: Tensor, epsilon: float | None = None) -> Ten
 
 @recipe("pow", when=lambda x, y: is_inexact(torch.result_type(x, y)))
 def power(x: Any, y: Any) -> Tensor:
-    """A few exponents that are Python numbers take a shorter way, as they do in torch."""
+    """Raise x to y.
+
+    A few exponents that are Python numbers take a shorter way, as they do in torch.
+    """
     dtype = torch.result_type(x, y)
     if isinstance(y, int | float) and y in (0.5, -0.5):
         return apply(arithmetic.sqrt if y > 0 else arithmetic.rsqrt, x, dtype=dtype)

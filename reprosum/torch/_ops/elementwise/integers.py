@@ -21,13 +21,14 @@ KEEP_LEVELS = {
 
 
 def is_quantised(*arguments: Any) -> bool:
+    """Say whether an op's first tensor is quantised."""
     first = arguments[0] if arguments else None
     first = first[0] if type(first) is list and first else first
     return getattr(first, "is_quantized", False)
 
 
 def may_hide_floats(op: Any, arguments: Any, options: Any) -> bool:
-    """Say this of an op that has no rule and is given no tensor of floats."""
+    """Say whether an op with no rule and no tensor of floats may still compute in floats."""
     if op.namespace != "aten":  # its kernel is out of sight
         return any(isinstance(x, Tensor) for x in compat.tree_leaves((arguments, options)))
     for x in (*arguments, *options.values()):
@@ -37,12 +38,16 @@ def may_hide_floats(op: Any, arguments: Any, options: Any) -> bool:
 
 
 def truncates(source: torch.dtype | None, target: torch.dtype | None) -> bool:
+    """Say whether this conversion takes floats to integers."""
     is_integer = target is not None and not (target.is_floating_point or target.is_complex)
     return is_integer and target != torch.bool and getattr(source, "is_floating_point", False)
 
 
 def truncated(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """C leaves a float that does not fit undefined. It gets x86's result, by 32 or 64 bits."""
+    """Prepare floats for a conversion to integers that is the same on every machine.
+
+    C leaves a float that does not fit undefined. It gets x86's result, by 32 or 64 bits.
+    """
     if x.layout is not torch.strided or x.is_nested:
         return x
     if dtype == torch.uint64:
@@ -54,7 +59,10 @@ def truncated(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 @exact("_int_mm", when=always)
 def integer_product(a: Tensor, b: Tensor) -> Tensor:
-    """Some CPUs' 8-bit products saturate. In float64 every partial sum is exact."""
+    """Multiply 8-bit matrices in float64, where every partial sum is exact.
+
+    Some CPUs' 8-bit products saturate.
+    """
     require(
         a.ndim == b.ndim == 2 and a.dtype in (torch.int8, torch.uint8) and b.dtype == torch.int8
     )

@@ -57,7 +57,7 @@ def power(x: Tensor, exponent: Any) -> Tensor:
 
 @extend("sum", when=_is_sparse)
 def sparse_sum(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-    """The result is dense if no sparse axis is left."""
+    """Sum along any axes. The result is dense if no sparse axis is left."""
     if dim is None and not keepdim:
         return rs.sum(converted(x._values() if x.is_sparse else x.values(), dtype))
     require_plain_layouts(x)
@@ -102,7 +102,7 @@ class _Lines:
 
 
 def _softmax(name: str, x: Tensor, dim: int, widens: bool) -> Tensor:
-    """These are the steps of the dense recipe, and a missing entry counts as -inf."""
+    """Take the steps of the dense softmax or its logarithm. A missing entry counts as -inf."""
     require(x.is_sparse and x.ndim and not widens)
     x, (dim,) = _coalesced(x), axes_of(x, dim)
     if dim >= x.sparse_dim():

@@ -14,7 +14,10 @@ _LEAST_SCALE = 6.1e-5
 
 
 class _Grid(NamedTuple):
-    """The scale and the zero point are float32, and broadcast to the tensor."""
+    """The values that a tensor is rounded to.
+
+    The scale and the zero point are float32, and broadcast to the tensor.
+    """
 
     scale: Tensor
     zero: Tensor
@@ -29,10 +32,11 @@ class _Grid(NamedTuple):
         return (levels >= self.low) & (levels <= self.high)
 
     def steps(self, levels: Tensor) -> Tensor:
-        """A NaN goes to the lowest level."""
+        """Return the clamped levels less the zero point. A NaN goes to the lowest level."""
         return levels.nan_to_num(self.low).clamp_(self.low, self.high) - self.zero + 0.0
 
     def snapped(self, x: Tensor, adds_first: bool = False) -> tuple[Tensor, Tensor]:
+        """Return x on the grid, and a mask of where it was in range."""
         levels = self.levels(x, adds_first)
         return (self.steps(levels) * self.scale).to(x.dtype), self.holds(levels)
 

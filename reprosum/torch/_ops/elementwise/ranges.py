@@ -63,7 +63,10 @@ def logspace(
 
 
 def _window(name: str) -> Callable[[Function], Function]:
-    """A shape takes the points' places, the period's length, and its own parameters."""
+    """Enter the rule of a window, given its shape.
+
+    A shape takes the points' places, the period's length, and its own parameters.
+    """
 
     def enter(shape: Function) -> Function:
         @recipe(f"{name}_window", when=always)
@@ -104,7 +107,7 @@ def hann(places: Tensor, period: int) -> Tensor:
 
 @_window("blackman")
 def blackman(places: Tensor, period: int) -> Tensor:
-    """In this form, nothing cancels at the ends."""
+    """Compute it from Hann's window, so that nothing cancels at the ends."""
     square = hann(places, period)
     return square * apply(formulas.add_multiple, 0.36, square, 0.64)
 

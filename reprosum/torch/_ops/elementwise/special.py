@@ -38,7 +38,10 @@ def ldexp(x: Tensor, exponents: Tensor) -> Tensor:
 
 
 def _zeta(s: Tensor, q: Tensor, factor: float, dtype: torch.dtype) -> Tensor:
-    """For a negative q, the terms below zero are the difference of two more such sums."""
+    """Return factor times Hurwitz's zeta function.
+
+    For a negative q, the terms below zero are the difference of two more such sums.
+    """
     out = apply(gamma.zeta, s, q, factor, dtype=dtype)
     if (q < 0).any():
         wide = q.to(DOUBLE)

@@ -19,6 +19,7 @@ from reprosum.torch._ops.table import exact, has_floats, ordered, require
 
 
 def _repeats(index: Tensor, dim: int = 0) -> bool:
+    """Say whether any line of the index along dim may name a cell twice."""
     if index.ndim == 0 or index.numel() < 2:
         return False
     if is_captured(index):  # it may, in some replay
@@ -58,6 +59,7 @@ def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
 
 
 def _from_the_front(index: Tensor, size: int) -> Tensor:
+    """Check an index's range, and make its negative entries count from the front."""
     if is_captured(index):  # what is out of range stays so, for the scatter to report
         return torch.where(index < 0, index + size, index)
     least, most = map(int, index.aminmax()) if index.numel() else (0, -1)
@@ -128,6 +130,7 @@ def index_put(
 def _flat_put(
     x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False
 ) -> tuple[Any, ...]:
+    """Turn put's arguments into index_put's."""
     require(index.numel() == source.numel() and index.dtype == torch.int64)
     return x.reshape(-1), [index.reshape(-1)], source.reshape(-1), accumulate
 

@@ -22,7 +22,10 @@ def unfold_backward(grad: Tensor, shape: list[int], dim: int, size: int, step: i
 
 @exact("col2im")
 def col2im(columns: Tensor, size: list[int], *window: list[int]) -> Tensor:
-    """im2col of the pixels' numbers says where each term goes; padding goes to cell 0."""
+    """Add each window's terms into their pixels.
+
+    im2col of the pixels' numbers says where each term goes; padding goes to cell 0.
+    """
     numbers = torch.arange(1, math.prod(size) + 1, dtype=torch.float64, device=columns.device)
     cells = torch.ops.aten.im2col(numbers.view(1, *size), *window).long()
     require(columns.ndim in (2, 3) and columns.shape[-1] == cells.shape[-1])

@@ -35,7 +35,10 @@ def even_edges(x: Tensor, bins: list[int], *, range: Any = None, **_: Any) -> li
 def between_edges(
     x: Tensor, edges: list[Tensor], *, weight: Tensor | None = None, density: bool = False
 ) -> Tensor:
-    """A bin holds its lower edge, and the last one its upper edge too."""
+    """Sum the weights in each bin.
+
+    A bin holds its lower edge, and the last one its upper edge too.
+    """
     require_alike(x, weight, *edges)
     require(x.ndim >= 2 and len(edges) == x.shape[-1] and all(y.ndim == 1 < len(y) for y in edges))
     require(weight is None or weight.shape == x.shape[:-1])

@@ -33,6 +33,7 @@ for _function in rs.scatter_add, rs.scatter_add_, rs.index_add, rs.index_add_:
 
 
 def numbered(x: Tensor) -> Tensor:
+    """Return each element's position in C order."""
     return torch.arange(x.numel(), device=x.device).view(x.shape)
 
 
@@ -43,7 +44,7 @@ def reached(src: Tensor, index: Tensor) -> Tensor:
 
 
 def products_of_cells(terms: Tensor, cells: Tensor, count: int) -> Tensor:
-    """A recipe: sort each cell's terms, then multiply in float64 with steps of 1, 2, 4..."""
+    """Multiply each cell's terms: sorted, in float64, with steps of 1, 2, 4..."""
     if terms.is_complex():
         raise Unsupported("for a product of complex numbers")
     bits = terms.double().view(torch.int64)  # integers sort several times as fast
@@ -150,9 +151,10 @@ def segment_reduce(
 def segment_product_backward(
     grad: Tensor, out: Tensor, data: Tensor, reduce: str, *, initial: Any = None, **segments: Any
 ) -> Tensor:
-    """torch divides the product by each factor, but for a zero it multiplies the rest in order.
+    """Return the gradient of each segment's product.
 
-    There it is given their signs alone, and then scaled by the product of their sizes.
+    torch divides the product by each factor, but for a zero it multiplies the rest in order. There
+    it is given their signs alone, and then scaled by the product of their sizes.
     """
     backward = functools.partial(aten._segment_reduce_backward, reduce=reduce, **segments)
     is_special, initial = (data == 0) | data.isnan(), 1 if initial is None else initial

@@ -24,7 +24,10 @@ SPARSE_RATIO = 4
 
 
 def _suits(x: Tensor, terms: int) -> bool:
-    """How many cells are named cannot be asked while a graph is captured."""
+    """Say whether x is dense, and has many more elements than there are terms.
+
+    It never suits while a graph is captured, when the number of cells named cannot be asked.
+    """
     is_dense = x.layout is torch.strided and not x.is_nested and not is_captured(x)
     return is_dense and x.numel() > SPARSE_RATIO * terms > 0 and 0 not in x.stride()
 
@@ -93,7 +96,7 @@ def subtract(x: Tensor, y: Any, alpha: Any = 1) -> bool:
 
 
 def _by_slices(rule: Any, x: Tensor, dim: int, index: Tensor, *rest: Any, **options: Any) -> bool:
-    """The index has an entry for each slice of the source."""
+    """Update x by a rule whose index has an entry for each slice of the source."""
     if not (_suits(x, rest[0].numel()) and index.ndim == 1 and index.dtype in INDEX_DTYPES):
         return False
     source, others = rest[0].movedim(dim, 0), rest[1:]
@@ -106,7 +109,10 @@ update("index_reduce")(functools.partial(_by_slices, scatters.index_reduce))
 
 
 def _by_elements(rule: Any, x: Tensor, dim: int, index: Tensor, *rest: Any, **options: Any) -> bool:
-    """The index is of torch.scatter's kind. Each line of it is sorted, but a repeated line once."""
+    """Update x by a rule whose index is of torch.scatter's kind.
+
+    Each line of the index is sorted, but a repeated line once.
+    """
     if not (_suits(x, index.numel()) and index.ndim == x.ndim and index.dtype in INDEX_DTYPES):
         return False
     lines = index.movedim(dim, -1)

@@ -11,7 +11,7 @@ from reprosum.torch._ops.table import composite, has_floats, require
 
 @composite("einsum", when=lambda equation, tensors, path=None: path is not None)
 def einsum(equation: str, tensors: list[Tensor], path: Any) -> Any:
-    """Without opt_einsum's path, torch works from left to right."""
+    """Drop opt_einsum's path, so that torch works from left to right."""
     return torch.ops.aten.einsum(equation, tensors)
 
 
@@ -21,7 +21,7 @@ def _is_chain(tensors: list[Tensor]) -> bool:
 
 @composite("linalg_multi_dot", when=_is_chain)
 def multi_dot(tensors: list[Tensor]) -> Tensor:
-    """Only the ends may be vectors."""
+    """Multiply from left to right. Only the ends may be vectors."""
     first, *middle, last = tensors
     require(first.ndim in (1, 2) and last.ndim in (1, 2))
     ends = first[None] if first.ndim == 1 else first, last[:, None] if last.ndim == 1 else last
@@ -41,7 +41,10 @@ def _arranged(a: Tensor, b: Tensor, of_a: list[int], of_b: list[int]) -> tuple[T
 
 
 def _rounds_products(a: Tensor, b: Tensor, of_a: list[int], of_b: list[int]) -> bool:
-    """For a single output, torch uses dot only if both factors happen to be contiguous."""
+    """Say whether torch would round each product before it adds them.
+
+    For a single output, it uses dot only if both factors happen to be contiguous.
+    """
     if not (has_floats(a, b) and 0 < len(of_a) == len(of_b) <= min(a.ndim, b.ndim)):
         return False
     a, b = _arranged(a, b, of_a, of_b)

@@ -28,7 +28,10 @@ def _series(x: Tensor) -> Tensor:
 
 @recipe("linalg_matrix_exp")
 def matrix_exp(a: Tensor) -> Tensor:
-    """Each matrix has its own number of squarings, which the range of float64 bounds."""
+    """Scale down, sum the series, and square.
+
+    Each matrix has its own number of squarings, which the range of float64 bounds.
+    """
     require_matrices(a.to(DOUBLE) if a.is_floating_point() else a)
     if a.numel() == 0 or a.shape[-1] == 1:
         return apply(functions.exp, a)

@@ -72,7 +72,10 @@ def _divisor(x: Tensor, sizes: list[int], normalisation: int) -> float:
 
 
 def _laid_out(out: Tensor, x: Tensor, dims: list[int], fixed: int) -> Tensor:
-    """torch puts the other axes first. Each group keeps x's order, but for the last few dims."""
+    """Give a result the strides that torch would.
+
+    It puts the other axes first. Each group keeps x's order, but for the last `fixed` dims.
+    """
     free = dims[: len(dims) - fixed]
     groups = [axis for axis in range(x.ndim) if axis not in dims], free
     order = [axis for group in groups for axis in sorted(group, key=lambda a: -x.stride()[a])]
@@ -81,7 +84,7 @@ def _laid_out(out: Tensor, x: Tensor, dims: list[int], fixed: int) -> Tensor:
 
 
 def _along_each(x: Tensor, dims: list[int], is_inverse: bool, *last: Any) -> Tensor:
-    """Take the axes from the last. Only the final one rounds to a dtype and divides."""
+    """Transform along each axis, from the last. Only the final one rounds and divides."""
     for dim in sorted(dims, reverse=True):
         x = _along(x, dim, is_inverse, *(last if dim == min(dims) else ()))
     return x

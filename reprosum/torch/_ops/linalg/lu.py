@@ -34,7 +34,7 @@ class _Factors(NamedTuple):
     pivots: Tensor  # counted from 0
 
     def info(self, like: Tensor) -> Tensor:
-        """The place of the first zero pivot, from 1, or 0."""
+        """Return the place of the first zero pivot, from 1, or 0."""
         is_zero = self.both.diagonal(0, 1, 2) == 0
         info = torch.zeros(len(is_zero), dtype=torch.int32, device=like.device)
         if is_zero.any():
@@ -48,6 +48,7 @@ class _Factors(NamedTuple):
 
 
 def _order(pivots: Tensor, rows: int) -> Tensor:
+    """Return the order in which the pivots' exchanges leave the rows."""
     order = pivots.new_empty(len(pivots), 1, rows)
     on_host(cpu.panels.exchange, order, pivots, pivots.shape[1])
     return order[:, 0]
@@ -82,7 +83,7 @@ def _factor(a: Tensor, may_pivot: bool = True) -> _Factors:
 
 
 def _solve(factors: _Factors, sides: Tensor, is_transposed: bool = False) -> Tensor:
-    """The right sides may be overwritten."""
+    """Return the solutions for these right sides, which may be overwritten."""
     both, order = factors.both, _order(factors.pivots, sides.shape[1])[..., None].expand_as(sides)
     both = both.contiguous() if both.shape[1] <= PANEL and not is_transposed else both  # only once
     if not is_transposed:

@@ -23,7 +23,10 @@ _PLAIN_OR_NONE = frozenset([*PLAIN_TYPES, type(None)])
 
 
 def _with_scaled_base(a: Tensor, b: Tensor, base: Tensor, beta: complex) -> Tensor:
-    """What is not finite goes in as a bias instead, where it meets no zeros."""
+    """Return a @ b + beta * base, by joining base to a and a scaled identity to b.
+
+    What is not finite goes in as a bias instead, where it meets no zeros.
+    """
     out, is_finite = torch.empty_like(base, memory_format=torch.contiguous_format), base.isfinite()
     finite, rest = base.masked_fill(~is_finite, 0), base.masked_fill(is_finite, 0)
     specials = rest * (beta / abs(beta)) if may_hold(rest) else None
@@ -38,13 +41,17 @@ def _with_scaled_base(a: Tensor, b: Tensor, base: Tensor, beta: complex) -> Tens
 
 
 def _resolved(x: Tensor) -> Tensor:
-    """torch hands a product its lazy conjugates and negatives, which most ops down here ignore."""
+    """Carry out a lazy conjugate or negative.
+
+    torch hands those to a product, and most ops down here ignore them.
+    """
     return x.resolve_conj().resolve_neg() if x.is_conj() or x.is_neg() else x
 
 
 def _product(
     a: Tensor, b: Tensor, ndim: int, base: Tensor | None = None, beta: Any = 0, alpha: Any = 1
 ) -> Tensor:
+    """Return alpha * a @ b + beta * base, for factors of ndim axes."""
     require(
         a.ndim == b.ndim == ndim and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
     )
@@ -70,7 +77,10 @@ def _product(
 
 
 def _as(dtype: torch.dtype | None, *operands: Tensor) -> Sequence[Tensor]:
-    """CUDA's out_dtype asks for a float32 result of 16-bit factors, which widen exactly."""
+    """Convert the operands to an op's out_dtype, if it has one.
+
+    On CUDA that asks for a float32 result of 16-bit factors, which widen exactly.
+    """
     if dtype is None:
         return operands
     a, b = operands[-2:]
@@ -141,7 +151,10 @@ def addbmm(base: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1)
 def grouped_mm(
     a: Tensor, b: Tensor, ends: Tensor | None = None, bias: Tensor | None = None, dtype: Any = None
 ) -> Tensor:
-    """The ends cut a matrix that meets a batch, or the inner axis of two matrices, into groups."""
+    """Multiply group by group.
+
+    The ends divide a matrix that meets a batch, or the inner axis of two matrices.
+    """
     require(bias is None and dtype in (None, a.dtype) and (ends is None) == (a.ndim == b.ndim == 3))
     if ends is None:
         return bmm(a, b)
@@ -165,7 +178,10 @@ def _are_dense_floats(*tensors: Any) -> bool:
 
 
 def _unwatched(function: Any) -> Any:
-    """Its views and our op would each cost a trip through the mode, which has nothing to add."""
+    """Wrap a function so that it runs outside the mode when nothing else is watching.
+
+    Its views and our op would each cost a trip through the mode, which has nothing to add.
+    """
 
     def compute(*tensors: Tensor | None) -> Any:
         if not (_PLAIN_OR_NONE.issuperset(map(type, tensors)) and registry.is_only_our_mode_on()):

@@ -16,7 +16,7 @@ PANEL = 64
 
 
 def require_matrices(*given: Tensor, square: bool = True) -> None:
-    """The first may have to be square."""
+    """Check for dense real matrices of one dtype and device. `square` applies to the first."""
     if any(x.is_complex() for x in given):
         raise Unsupported("for complex numbers")
     if any(x.layout is not torch.strided for x in given):

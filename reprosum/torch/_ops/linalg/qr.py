@@ -26,7 +26,7 @@ class Reflections(NamedTuple):
     factors: Tensor
 
     def apply_panel(self, at: slice, x: Tensor, is_transposed: bool) -> None:
-        """x holds the rows from the panel's first on."""
+        """Apply a panel's reflections to x, which holds the rows from the panel's first on."""
         if x.numel():
             vectors, factors = self.packed[:, at.start :, at].tril(-1), self.factors[:, at, None]
             vectors.diagonal(0, 1, 2).fill_(1)

@@ -39,6 +39,7 @@ def _near_one(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _make_orthogonal(x: Tensor, measured: int) -> Tensor:
+    """Rotate pairs of rows until their first `measured` columns are orthogonal."""
     rows = x.cpu().contiguous()
     room, is_active = rows.new_empty(x.shape[:2]), rows.new_ones(len(x), dtype=torch.int64)
     for _ in range(MAX_SWEEPS):
@@ -48,11 +49,12 @@ def _make_orthogonal(x: Tensor, measured: int) -> Tensor:
 
 
 def _straightened(rows: Tensor) -> Tensor:
-    """One step of Newton and Schulz towards orthonormal rows."""
+    """Take one step of Newton and Schulz towards orthonormal rows."""
     return product(product(-rows, rows.mT, identity(rows, rows.shape[1])) * 0.5, rows, rows)
 
 
 def _small(numerators: Tensor, gaps: Tensor) -> Tensor:
+    """Return the quotients that are small enough to be corrections, and 0 for the others."""
     return torch.where(numerators.abs() < _MOST_CORRECTION * gaps.abs(), numerators / gaps, 0)
 
 
@@ -91,7 +93,10 @@ def _symmetric(x: Tensor) -> Tensor:
 
 @recipe("_linalg_eigh")
 def eigh(a: Tensor, triangle: str = "L", wants_vectors: bool = True) -> tuple[Tensor, Tensor]:
-    """A shift makes the matrix positive and well conditioned, so its rows turn into its vectors."""
+    """Return the eigenvalues in rising order, and their vectors.
+
+    A shift makes the matrix positive and well conditioned, so its rows turn into its vectors.
+    """
     require_matrices(a)
     require(triangle.upper() in ("L", "U"))
     x, powers, is_lost = _near_one(_symmetric(widened(a if triangle.upper() == "L" else a.mT)))
@@ -141,7 +146,10 @@ def svd(
 
 
 def _pseudoinverse(a: Tensor, absolute: Any, relative: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """Also return the singular values, and which of them count. All have a's own batch."""
+    """Return the pseudoinverse, the singular values, and which of them count.
+
+    All have a's own batch.
+    """
     u, values, v = (x.reshape(*a.shape[:-2], *x.shape[1:]) for x in _decomposed(a))
     absolute, relative = (
         torch.as_tensor(x, dtype=DOUBLE, device=a.device)[..., None] for x in (absolute, relative)
@@ -168,7 +176,10 @@ def pinv(a: Tensor, *, atol: Any = None, rtol: Any = None, hermitian: bool = Fal
 def least_squares(
     a: Tensor, b: Tensor, cutoff: float | None = None, *, driver: str | None = None
 ) -> tuple[Tensor, ...]:
-    """The driver only decides which results are given, and "gels" that no value is cut off."""
+    """Solve by the pseudoinverse.
+
+    The driver only decides which results are given, and "gels" that no value is cut off.
+    """
     driver, is_vector = (driver or "gelsy").lower(), b.ndim == 1 or b.shape == a.shape[:-1]
     sides = b[..., None] if is_vector else b
     require_matrices(a, sides, square=False)

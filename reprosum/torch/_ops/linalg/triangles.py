@@ -57,7 +57,7 @@ def triangular_solve(
 def cholesky_ex(
     a: Tensor, *, upper: bool = False, check_errors: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """It works on the upper factor, whose rows are the lower one's columns."""
+    """Factor a panel at a time, in the upper factor, whose rows are the lower one's columns."""
     require_matrices(a)
     x, batch = widened(a if upper else a.mT), a.shape[:-2]
     info, failures = x.new_zeros(2, len(x), dtype=torch.int64)

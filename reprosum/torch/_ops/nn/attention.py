@@ -29,6 +29,7 @@ def _causal_mask(q: Tensor, k: Tensor) -> Tensor:
 
 
 def _whole(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, form: Form) -> Tensor:
+    """Attend by separate ops, with all the scores in memory."""
     scores, mask = (q @ k.mT) * form.scale, _causal_mask(q, k) if form.is_causal else mask
     if mask is not None:
         scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
@@ -64,7 +65,10 @@ def _whole_backward(heads: Heads, turned_k: Tensor, fills: Any, grads: Any) -> l
 
 
 class _InBlocks(torch.autograd.Function):
-    """The operands come in the order in which the separate ops would give them gradients."""
+    """Attention as one node of the graph.
+
+    The operands come in the order in which the separate ops would give them gradients.
+    """
 
     @staticmethod
     def forward(ctx: Any, v: Tensor, q: Tensor, turned_k: Tensor, mask: Any, *rest: Any) -> Any:
@@ -90,7 +94,10 @@ class _InBlocks(torch.autograd.Function):
 
 
 def _suits_blocks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, form: Form) -> bool:
-    """A gradient that is summed over a broadcast, or is as large as the scores, needs them all."""
+    """Say whether attention is large enough for blocks, and can do without all its scores.
+
+    A gradient that is summed over a broadcast, or is as large as the scores, needs them all.
+    """
     if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[:-1].numel() * k.shape[-2] < BLOCKS_FROM:
         return False
     shape = (*q.shape[:-1], k.shape[-2])
@@ -118,7 +125,10 @@ def _in_blocks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, form: Form)
 
 
 def ungrouped(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-    """This precedes any cast, autocast's too, as it does in a model that repeats them itself."""
+    """Repeat the heads of the keys and values until there are as many as the queries have.
+
+    This precedes any cast, autocast's too, as it does in a model that repeats them itself.
+    """
     return [query, *(x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))]
 
 

@@ -64,7 +64,7 @@ def _groups(heads: Heads, scores_each: int) -> Iterator[Any]:
 
 
 def _blocks(heads: Heads, axis: int, may_skip: bool) -> Iterator[tuple[slice, slice]]:
-    """Cut the queries (-2) or the keys (-1). Yield (queries, keys), less what is all masked."""
+    """Split the queries (-2) or the keys (-1). Yield (queries, keys), less what is all masked."""
     side, size, other = _side(heads), heads.shape[axis], heads.shape[-3 - axis]
     for start in range(0, size, side):
         own, first, last = slice(start, min(start + side, size)), 0, other
@@ -87,6 +87,7 @@ def _blocks(heads: Heads, axis: int, may_skip: bool) -> Iterator[tuple[slice, sl
 
 
 def _hide(heads: Heads, block: Tensor, rows: slice, columns: slice, value: float) -> Tensor:
+    """Fill the masked places of a block with value, in place."""
     if heads.form.is_causal:
         left = max(rows.start - columns.start, 0)
         corner = block[..., : max(columns.stop - rows.start, 0), left:]
@@ -105,6 +106,7 @@ def _scores(heads: Heads, rows: slice, columns: slice) -> Tensor:
 
 
 def _coins(heads: Heads, rows: slice, columns: slice) -> Tensor | None:
+    """Return 1 where dropout keeps a weight and 0 elsewhere, or None without dropout."""
     if not heads.draws:
         return None
     draws = [x[..., rows, columns] if isinstance(x, Tensor) else x for x in heads.draws]
@@ -139,7 +141,7 @@ def forward(every: Heads) -> Tensor:
 
 
 def _stays_finite(heads: Heads, grad: Tensor) -> bool:
-    """If so, a masked score adds nothing to any gradient."""
+    """Say whether no step can overflow. If so, a masked score adds nothing to any gradient."""
     q, k, v, g = map(_largest, (*heads[:3], grad))
     most = q * k * heads.q.shape[-1] + g * v * grad.shape[-1] / (1 - heads.form.dropout)
     return 4 * most * (abs(heads.form.scale) + 1) < torch.finfo(grad.dtype).max

@@ -118,7 +118,7 @@ def _images(x: Tensor) -> Any:
 def _correlate(
     out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
 ) -> None:
-    """weight is (group, output, input, *kernel)."""
+    """Fill out with the correlation of x and weight, which is (group, output, input, *kernel)."""
     if sides := _depthwise_axes(x, weight, geometry, out, bias):
         given = view_of(weight.contiguous()), None if bias is None else view_of(bias)
         if cpu.depthwise.correlate(_images(x), *given, _images(out), *sides):
@@ -142,7 +142,10 @@ def _correlate(
 def _correlate_transposed(
     out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
 ) -> None:
-    """The outputs whose positions are alike modulo the stride meet every few taps, backwards."""
+    """Fill out with a transposed convolution, as one correlation for each phase.
+
+    The outputs whose positions are alike modulo the stride meet every few taps, backwards.
+    """
     stride, _, dilation, groups = geometry
     spacing = [d // math.gcd(s, d) for s, d in zip(stride, dilation, strict=True)]
     for phase in itertools.product(*map(range, map(min, stride, out.shape[2:]))):
@@ -160,7 +163,10 @@ def _correlate_transposed(
 
 
 def _weight_gradient(out: Tensor, x: Tensor, grad: Tensor, geometry: Geometry) -> None:
-    """Each element's terms, from every sample and position, are in one product."""
+    """Fill out with the weight's gradient.
+
+    Each element's terms, from every sample and position, are in one product.
+    """
     sides = out.is_contiguous() and _depthwise_axes(x, out, geometry, grad)
     if sides and cpu.depthwise.filter_slopes(_images(x), _images(grad), view_of(out), *sides):
         return

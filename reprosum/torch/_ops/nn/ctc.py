@@ -13,7 +13,7 @@ from reprosum.torch._ops.table import composite, recipe, require
 
 
 class Lattice(NamedTuple):
-    """A sample's states are its labels, with a blank before, between and after them."""
+    """The states of each sample: its labels, with a blank before, between and after them."""
 
     labels: Tensor  # (sample, state)
     scores: Tensor  # (time, sample, state); -inf outside the sample's own
@@ -98,7 +98,10 @@ def ctc_loss_backward(
     blank: int,
     zeroes: bool = False,
 ) -> Tensor:
-    """The backward variables are the forward ones of each sample's lattice, turned round."""
+    """Return the gradient of log_probs.
+
+    The backward variables are the forward ones of each sample's lattice, turned round.
+    """
     labels, scores, times, states = lattice = _lattice(log_probs, targets, times, lengths, blank)
     likelihood, alphas = _forward(lattice)
     steps, places = (torch.arange(size, device=grad.device) for size in scores.shape[::2])

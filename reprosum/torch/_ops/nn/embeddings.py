@@ -28,6 +28,7 @@ def embedding_backward(
 
 
 def _bags_of(indices: Tensor, offsets: Tensor) -> Tensor:
+    """Return the bag of each index, or -1 for one before the first offset."""
     starts = offsets.new_zeros(len(indices) + 1, dtype=torch.int64)
     starts[0] = -1
     return starts.index_add_(0, offsets, starts.new_ones(len(offsets)))[:-1].cumsum(0)
@@ -115,7 +116,10 @@ def embedding_bag_backward(
     scales: Tensor | None,
     padding: int = -1,
 ) -> Any:
-    """It is exact, except that a mean or a frequency becomes a float64 weight."""
+    """Return the table's gradient.
+
+    It is exact, except that a mean or a frequency becomes a float64 weight.
+    """
     if mode == MAX:
         filled = sizes[: len(grad)] > 0
         return rs.scatter_add(grad.new_zeros(rows, grad.shape[1]), 0, chosen[filled], grad[filled])

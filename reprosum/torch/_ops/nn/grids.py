@@ -18,7 +18,7 @@ _ZEROS, _BORDER, _REFLECTION = range(3)
 
 
 class Neighbours(NamedTuple):
-    """Each is (point, tap)."""
+    """The pixels around each point of a grid. Each tensor is (point, tap)."""
 
     sources: Tensor
     is_inside: Tensor
@@ -76,7 +76,10 @@ def _crossed(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _neighbours(x: Tensor, grid: Tensor, *options: Any) -> Neighbours:
-    """A source counts the pixels of all samples. The grid's last coordinate is the first axis's."""
+    """Return each point's neighbours along all axes.
+
+    A source counts the pixels of all samples. The grid's last coordinate is the first axis's.
+    """
     points = grid.reshape(-1, grid.shape[-1])
     samples = torch.arange(len(x), device=x.device).repeat_interleave(math.prod(grid.shape[1:-1]))[
         :, None

@@ -24,7 +24,7 @@ def _step(source: int, size: int, scale: float | None, is_aligned: bool) -> floa
 
 
 def _nearest(offset: float, source: int, size: int, scale: float | None, _: bool) -> Taps:
-    """Which pixel is the nearest follows torch's float32 arithmetic."""
+    """Return taps that copy the nearest pixel, as torch's float32 arithmetic finds it."""
     step = torch.tensor(_step(source, size, scale, False), dtype=torch.float32)
     places = (torch.arange(size).float() + offset) * step
     return copying(places.long().clamp(max=source - 1))
@@ -40,7 +40,7 @@ def triangle(distance: Tensor) -> Tensor:
 
 
 def cubic(distance: Tensor, a: float = -0.75) -> Tensor:
-    """Keys's kernel."""
+    """Evaluate Keys's cubic kernel."""
     t = distance.abs()
     near, far = ((a + 2) * t - (a + 3)) * t * t + 1, (((t - 5) * t + 8) * t - 4) * a
     return torch.where(t < 1, near, far.masked_fill(t >= 2, 0))
@@ -65,6 +65,7 @@ def _cubic(source: int, size: int, scale: float | None, is_aligned: bool) -> Tap
 def _smoothed(
     radius: int, kernel: Any, source: int, size: int, scale: float | None, is_aligned: bool
 ) -> Taps:
+    """Return antialiasing taps: the kernel is stretched by the step, and its weights normalised."""
     step = _step(source, size, None if source == size else scale, is_aligned)
     centres, stretch = (torch.arange(size).to(DOUBLE) + 0.5) * step, max(step, 1)
     ends = [(centres + side * radius * stretch + 0.5).long().clamp(0, source) for side in (-1, 1)]
@@ -75,6 +76,8 @@ def _smoothed(
 
 
 def _declare(name: str, count: int, axis: Axis, copies: bool = False) -> None:
+    """Enter the rules of an interpolation along count axes, and of its backward pass."""
+
     def taps(source_sizes: Any, sizes: list[int], options: tuple[Any, ...]) -> list[Taps]:
         require(len(sizes) == count == len(source_sizes) and min(*sizes, *source_sizes) > 0)
         is_aligned, *scales = (False, *options) if copies else options

@@ -14,6 +14,7 @@ from reprosum.torch._ops.table import exact, recipe, require
 
 
 def reduced(formula: Formula, reduction: int, dtype: torch.dtype, *operands: Any) -> Any:
+    """Apply a loss's formula, and then its reduction."""
     if reduction == NONE:
         return apply(formula, *operands, dtype=dtype)
     function = rs.mean if reduction == MEAN else rs.sum
@@ -78,7 +79,10 @@ def _weighted(
 
 @exact("nll_loss_forward", "nll_loss2d_forward")
 def nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
-    """Only a weighted mean is a recipe: the quotient of two exact sums, each in float64."""
+    """Return the loss and the total weight.
+
+    Only a weighted mean is a recipe: the quotient of two exact sums, each in float64.
+    """
     axis, classes = _targets(x, target)
     if _is_plain_mean(x, classes, weight, reduction, ignored):
         return rs.mean(x.gather(axis, classes).neg_()), x.new_full((), classes.numel())

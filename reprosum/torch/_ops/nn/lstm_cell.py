@@ -24,13 +24,14 @@ _DTYPES = torch.float32, torch.float64
 
 
 def _run(chain: chains.Chain, width: int, tensors: list[Tensor]) -> None:
-    """A tensor of all four gates counts as four arrays. The results are contiguous."""
+    """Run a chain, to which a tensor of all four gates is four arrays. Results are contiguous."""
     views = [view_of(x if x.stride(1) == 1 else x.contiguous()) for x in tensors]
     arrays = [x[:, at : at + width] for x in views for at in range(0, x.shape[1], width)]
     backend_of(arrays[0]).run_chain(chain, arrays, width, chains.Numbers())
 
 
 def _slopes(saved: Any, to_hidden: Tensor, to_memory: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return the gradients of the gates and of the previous memory, by one kernel."""
     rows, width = to_hidden.shape
     to_memory = torch.full_like(to_hidden, -0.0) if to_memory is None else to_memory
     outs = to_hidden.new_empty(rows, 4 * width), to_hidden.new_empty(rows, width)

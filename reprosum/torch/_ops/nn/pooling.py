@@ -54,13 +54,18 @@ def _adaptive(source_sizes: Any, sizes: Any, *_: Any) -> Windows:
 
 
 def _declare(name: str, count: int, find: Any) -> None:
+    """Enter the rules of an average pooling along count axes, and of its backward pass."""
+
     def forward(x: Tensor, *options: Any) -> Tensor:
         sizes = getattr(torch.ops.aten, name)(as_meta(x), *options).shape[-count:]
         axes, divisors = find(x.shape[-count:], sizes, *options)
         return resample(-x if (divisors < 0).any() else x, axes, sizes, divisors.abs())
 
     def backward(grad: Tensor, x: Tensor, *options: Any) -> Tensor:
-        """It is exact if the windows share a divisor. Otherwise those become float64 weights."""
+        """Share out each window's gradient.
+
+        It is exact if the windows share a divisor. Otherwise those become float64 weights.
+        """
         sizes = x.shape[-count:]
         axes, divisors = find(sizes, grad.shape[-count:], *options)
         axes, distinct = [taps.reversed() for taps in axes], divisors.unique()
@@ -73,7 +78,7 @@ def _declare(name: str, count: int, find: Any) -> None:
 
 
 def _max_backward(count: int, grad: Tensor, x: Tensor, *options: Any) -> Tensor:
-    """The last option is each maximum's place in its plane."""
+    """Add each gradient at its maximum's place in the plane, which the last option gives."""
     terms, places = grad.flatten(-count), options[-1].flatten(-count)
     zeros = grad.new_zeros(x.shape).flatten(-count)
     return formatted_like(rs.scatter_add(zeros, -1, places, terms).view(x.shape), x)

@@ -56,7 +56,10 @@ def _one_step(cell: Cell, x: Tensor, hidden: Any, *parameters: Tensor | None) ->
 def _sweep(
     cell: Cell, x: Tensor, sizes: list[int], state: State, parameters: list[Any], is_reversed: bool
 ) -> tuple[Tensor, State]:
-    """x has the first sizes[t] sequences' inputs for each step t in turn."""
+    """Run one layer in one direction, and return its outputs and final state.
+
+    x has the first sizes[t] sequences' inputs for each step t in turn.
+    """
     weight, recurrent, bias, recurrent_bias, *projection = parameters
     steps, outputs = linear(x, weight, bias).split(sizes), []
     for given in reversed(steps) if is_reversed else steps:

@@ -64,7 +64,10 @@ def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
 
 @recipe("_softmax_backward_data")
 def softmax_backward(grad: Tensor, out: Tensor, dim: int, dtype: torch.dtype) -> Any:
-    """CUDA fuses a widening cast into the softmax, which the CPU undoes after."""
+    """Return the input's gradient in dtype.
+
+    CUDA fuses a widening cast into the softmax, which the CPU undoes after.
+    """
     return _along(pooled.SLOPES, dim, grad, out).to(dtype)
 
 

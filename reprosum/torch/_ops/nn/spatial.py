@@ -47,6 +47,7 @@ def resample_backward(grad: Tensor, axes: Sequence[Taps], sizes: Sequence[int]) 
 
 
 def copying(sources: Tensor) -> Taps:
+    """Return taps that copy each source to a cell of its own."""
     return Taps(torch.arange(len(sources)), sources)
 
 

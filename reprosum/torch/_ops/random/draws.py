@@ -19,7 +19,7 @@ _ALL_BITS = 1 << 64
 
 
 def _stream(x: Tensor, generator: Any) -> Stream:
-    """The parts of a complex number are two elements."""
+    """Return a stream of x's shape, in which the parts of a complex number are two elements."""
     return Stream((*x.shape, 2) if x.is_complex() else x.shape, x.device, generator)
 
 
@@ -36,7 +36,7 @@ def _real_dtype(x: Tensor) -> torch.dtype:
 
 @recipe("uniform", when=always)
 def uniform(x: Tensor, low: float = 0.0, high: float = 1.0, *, generator: Any = None) -> Tensor:
-    """A value that rounds up to the end of the range becomes its start."""
+    """Draw from [low, high). A value that rounds up to the end of the range becomes its start."""
     require(0 <= high - low <= torch.finfo(_real_dtype(x)).max)
     values = _stream(x, generator).draw(philox.uniform, _real_dtype(x), low, high)
     return _as_dtype_of(x, values.masked_fill_(values == high, low))
@@ -111,7 +111,7 @@ def _bits(stream: Stream) -> Tensor:
 
 @recipe("random", when=always)
 def integers(x: Tensor, *bounds: Any, generator: Any = None) -> Tensor:
-    """The remainder of 63 bits is as even as torch's own."""
+    """Draw integers as remainders of 63 bits, which are as even as torch's own."""
     if x.is_floating_point():
         last = int(2 / torch.finfo(x.dtype).eps)
         first = -int(torch.finfo(x.dtype).max)

@@ -25,6 +25,7 @@ def _differences(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _whole(x: Tensor, y: Tensor, order: float) -> Any:
+    """Compute the distances by separate ops, with all the differences in memory."""
     differences = _differences(x, y)
     if order == 0:  # that norm has no gradient, but cdist has zeros, as these sums of nothing do
         zeros = x[..., :0].sum(-1)[..., :, None] + y[..., :0].sum(-1)[..., None, :]
@@ -64,7 +65,7 @@ def _in_blocks(x: Tensor, y: Tensor, order: float) -> Tensor:
 
 
 def _slopes(differences: Tensor, norms: Tensor, grad: Tensor, order: float) -> Tensor:
-    """The steps of torch's derivative of a norm, for a finite order from 1 up."""
+    """Take the steps of torch's derivative of a norm, for a finite order from 1 up."""
     grad, norms = grad[..., None], norms[..., None]
     if order == 1:
         return differences.sgn() * grad
@@ -81,7 +82,10 @@ def _to_points(points: Tensor, side: int, slopes: Tensor) -> Tensor:
 
 
 def _gradient(x: Tensor, y: Tensor, side: int, norms: Tensor, grad: Tensor, order: float) -> Tensor:
-    """A block of one side's points meets all of the other's, so each sum is whole."""
+    """Return the gradient of x (side 0) or of y (side 1).
+
+    A block of one side's points meets all of the other's, so each sum is whole.
+    """
     step, found = _step(_shape(x, y), side - 3), []
     cuts = (y if side else x).split(step, -2), *(z.split(step, side - 2) for z in (norms, grad))
     for block, own_norms, own_grad in zip(*cuts, strict=True):

@@ -39,7 +39,7 @@ def _as_rows(lines: Tensor) -> Tensor:
 def product(
     x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor:
-    """The factors are sorted first."""
+    """Multiply the factors in pairs, after sorting them."""
     axes, x = axes_of(x, dim), converted(x, dtype)
     if _suits_kernel(lines := _lines(x, dim)):
         cpu.products.multiply(
@@ -100,7 +100,7 @@ class _Others(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        """The Hessian is symmetric, and holds the products without two factors."""
+        """Multiply by the Hessian: the products without two factors. It is symmetric."""
         (x,) = ctx.saved_tensors
         is_same = torch.eye(len(x), dtype=torch.bool, device=x.device)[
             (..., *[None] * (x.ndim - 1))
@@ -115,7 +115,7 @@ _others: Any = _Others.apply
 
 
 class _Prod(torch.autograd.Function):
-    """Along the first axis, which is not empty."""
+    """The product along the first axis, which is not empty."""
 
     generate_vmap_rule = True
 

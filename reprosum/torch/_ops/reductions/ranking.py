@@ -28,7 +28,7 @@ def _first(found: Any, k: int, dim: int) -> tuple[Tensor, ...]:
 
 
 def _before(x: Tensor, y: Tensor, largest: bool = False) -> Tensor:
-    """NaN is greater than any number."""
+    """Say where x sorts before y. NaN is greater than any number."""
     x, y = (y, x) if largest else (x, y)
     return (x < y) | (y.isnan() & ~x.isnan()) if y.isnan().any() else x < y
 
@@ -65,7 +65,10 @@ def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = 
 
 
 def _ranked(x: Tensor, rank: Any, dim: int, keepdim: bool, select: Any) -> tuple[Tensor, ...]:
-    """select returns torch's own answer, which has the right value but any of its places."""
+    """Return the value of this rank in a stable sort, and its place.
+
+    select returns torch's own answer, which has the right value but any of its places.
+    """
     if x.ndim == 0:
         return tuple(sort(x, dim))
     if _can_select(x, dim):
@@ -88,7 +91,7 @@ def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[T
 
 @ordered("median", when=lambda x, *_: x.numel() > 0)
 def median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    """NaN sorts last, and the first of them is the median."""
+    """Return the lower median. NaN sorts last, and if there are any, the first is the median."""
     if dim is None:
         return median(x.reshape(-1), 0)[0]
     size, missing = x.shape[dim] if x.ndim else 1, x.isnan().sum(dim, True)
@@ -106,7 +109,7 @@ def nanmedian(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
 
 @ordered("mode", when=lambda x, *_: x.numel() > 0)
 def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
-    """It is the least of the commonest values, at the last place that holds it."""
+    """Return the least of the commonest values, and the last place that holds it."""
     if x.ndim == 0:
         return tuple(sort(x, dim))
     values, places = sort(x.movedim(dim, -1))

@@ -60,7 +60,7 @@ recipe("std_mean")(_with_mean(std))
 def vector_norm(
     x: Tensor, order: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
-    """It is exact for the orders 0, 2 and infinity, and for 1 if x is real."""
+    """Return a norm, which is exact for the orders 0, 2 and infinity, and for 1 if x is real."""
     require(dtype is None or torch.promote_types(dtype, x.dtype).to_real() == dtype.to_real())
     if x.layout is not torch.strided:
         raise Unsupported("for sparse tensors")

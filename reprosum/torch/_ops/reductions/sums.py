@@ -15,7 +15,7 @@ def gives_floats(x: Tensor, *_: Any, dtype: torch.dtype | None = None, **__: Any
 
 
 def _terms(x: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """torch casts the terms first."""
+    """Convert dense terms to dtype before they are added, as torch does."""
     if x.layout is not torch.strided:
         raise Unsupported("for sparse tensors")
     return converted(x, dtype)

@@ -30,7 +30,10 @@ def require_plain_layouts(*given: Tensor) -> None:
 
 
 def add(x: Tensor, y: Tensor, alpha: complex) -> Tensor:
-    """y is sparse. A result in COO holds the entries of both, still apart."""
+    """Return x + alpha * y for a sparse y.
+
+    A result in COO holds the entries of both, still apart.
+    """
     coordinates, values = entries(y)
     require(x.shape == y.shape)
     if x.layout is not torch.strided:
@@ -57,7 +60,7 @@ def _meetings(taps: Taps, starts: Tensor, counts: Tensor) -> Iterator[Taps]:
 
 
 def _sparse_product(taps: Taps, right: list[Tensor], shape: tuple[int, int]) -> Tensor:
-    """The right factor is a stack of sparse matrices."""
+    """Return the coalesced product of the taps and a stack of sparse matrices."""
     factor = torch.cat([from_entries(*entries(x), x.shape) for x in right])
     (rows, columns), values = entries(factor)
     order, counts = rows.argsort(stable=True), torch.bincount(rows, minlength=len(factor))
@@ -109,7 +112,10 @@ def _sampled_dots(
 
 @exact("sparse_sampled_addmm")
 def sampled_product(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    """This is how torch finds the gradient of a CSR factor."""
+    """Return beta * x + alpha * a @ b at x's entries.
+
+    This is how torch finds the gradient of a CSR factor.
+    """
     if x.ndim != 2 or a.ndim != 2 or x.layout is not torch.sparse_csr:
         raise Unsupported("except for one matrix in CSR")
     require(x.dtype == a.dtype == b.dtype and (len(a), b.shape[1]) == x.shape)
@@ -126,7 +132,10 @@ def _row_counts(a: Tensor, reduce: str) -> Tensor | None:
 
 
 def _extremes(a: Tensor, b: Tensor, reduce: str) -> tuple[Tensor, Tensor]:
-    """Also return the entry that gave each: of equal ones, that of the lowest column."""
+    """Return the greatest or least product of each row and column, and the entry that gave it.
+
+    Of equal ones, that is the entry of the lowest column.
+    """
     (cells, sources), values = entries(a)
     count, found = len(values), []
     keys = (sources * count + torch.arange(count, device=b.device))[:, None]

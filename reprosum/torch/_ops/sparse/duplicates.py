@@ -36,11 +36,12 @@ for _name in "to_sparse", "to_sparse_csr", "to_sparse_csc":
 
 
 def _is_broadcast(x: Tensor, factor: Any) -> bool:
-    """torch coalesces a factor to which it adds axes."""
+    """Say whether a dense factor adds axes to x, in which case torch coalesces x."""
     return isinstance(factor, Tensor) and factor.layout is torch.strided and factor.ndim > x.ndim
 
 
 def _adds_inside(name: str, x: Tensor, rest: Any, options: Any) -> bool:
+    """Say whether torch's kernel for this op would add x's duplicates."""
     if name in SELECTIONS:
         return x.sparse_dim() == 1 and (rest[0] if rest else 0) % x.ndim == 0
     if name == "sparse_mask":
@@ -68,7 +69,10 @@ def with_duplicates_added(name: str, arguments: Any, options: Any) -> Any:
 
 
 def multiply(x: Any, y: Any) -> Any:
-    """y has duplicates. If x has too, torch adds up the one with more entries, in float64."""
+    """Return x * y, where y has duplicates.
+
+    If x has too, torch adds up the one with more entries, in float64.
+    """
     if y.is_sparse and _is_broadcast(y, x):
         return torch.mul(x, merged(y, True))
     if not (may_have_duplicates(x) and x.is_sparse and y.is_sparse):
