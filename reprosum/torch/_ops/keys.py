@@ -87,7 +87,7 @@ class Batches(Scopes[Batch]):
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.cuts: Sequence[Any] = ()  # see window()
+        self.ranges: Sequence[Any] = ()  # see window()
         self.own = self.in_force = Batches()  # the second is that of the mode whose rule is running
         # While a checkpoint repeats a forward pass: the block that is open, and the one that was.
         self.repeated: tuple[Batch | None, Batch | None] = None, None
@@ -209,15 +209,17 @@ def _by_coordinates(shape: Sequence[int], ranks: Integers, words: Integers) -> l
 
 
 @contextlib.contextmanager
-def window(cuts: Sequence[Any]) -> Iterator[None]:
+def window(ranges: Sequence[Any]) -> Iterator[None]:
     """Draw for a shard of a larger tensor. Each range is an axis, a start and a total length."""
-    set_cuts = functools.partial(setattr, batches, "cuts")
-    return undone(lambda: set_cuts(cuts or batches.cuts), functools.partial(set_cuts, batches.cuts))
+    set_ranges = functools.partial(setattr, batches, "ranges")
+    return undone(
+        lambda: set_ranges(ranges or batches.ranges), functools.partial(set_ranges, batches.ranges)
+    )
 
 
 def key_for_positions() -> tuple[int, int] | None:
     """Draw the key that a Stream would on the CPU, if its counters would be the positions."""
-    if batches.cuts or batches.of_rows(batches.in_force) is not None:
+    if batches.ranges or batches.of_rows(batches.in_force) is not None:
         return None
     batches.in_force.draws_outside += 1
     return _next_key(None, batches.innermost(batches.in_force))
@@ -229,14 +231,16 @@ class Stream:
     def __init__(
         self, shape: Sequence[int], device: Any, generator: Any, has_rows: bool = True
     ) -> None:
-        batch, cuts, whole = batches.of_rows(batches.in_force), batches.cuts, list(shape)
+        batch, ranges, whole = batches.of_rows(batches.in_force), batches.ranges, list(shape)
         batches.in_force.draws_outside += batch is None
-        if cuts and batch is not None and shape[0] == len(batch.ids):
-            cuts = [cut for cut in cuts if cut[0]]  # the ids already tell this rank's rows apart
-        for axis, _, total in cuts:
+        if ranges and batch is not None and shape[0] == len(batch.ids):
+            ranges = [
+                each for each in ranges if each[0]
+            ]  # the ids already tell this rank's rows apart
+        for axis, _, total in ranges:
             whole[axis] = total
         self.operands = self._operands(whole, device, generator, has_rows)
-        for axis, start, total in cuts:
+        for axis, start, total in ranges:
             at = axis - len(shape)
             self.operands = tuple(
                 x.narrow(at, start, shape[at])

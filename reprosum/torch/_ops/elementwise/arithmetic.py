@@ -21,8 +21,7 @@ from reprosum.torch._ops.common import (
     floating,
 )
 from reprosum.torch._ops.elementwise import integers
-from reprosum.torch._ops.sparse import algebra as sparse
-from reprosum.torch._ops.sparse import duplicates
+from reprosum.torch._ops.sparse import algebra, duplicates
 from reprosum.torch._ops.table import (
     Unsupported,
     always,
@@ -33,18 +32,18 @@ from reprosum.torch._ops.table import (
 )
 from reprosum.torch._sparse import may_have_duplicates
 
-_PLAIN = frozenset([torch.float32, torch.float64])
+_SAFE_DTYPES = frozenset([torch.float32, torch.float64])
 
 
 def are_plain(x: Any, y: Any, alpha: Any = 1) -> bool:
     """Recognise quickly the sums and products that are safe, which are most of a model's ops."""
-    if alpha != 1 or not isinstance(x, Tensor) or x.dtype not in _PLAIN:
+    if alpha != 1 or not isinstance(x, Tensor) or x.dtype not in _SAFE_DTYPES:
         return False
     if not isinstance(y, Tensor):
         return type(y) is float
     if y.layout is torch.strided:
-        return y.dtype in _PLAIN
-    return y.dtype in _PLAIN and not (y.is_sparse or may_have_duplicates(y))
+        return y.dtype in _SAFE_DTYPES
+    return y.dtype in _SAFE_DTYPES and not (y.is_sparse or may_have_duplicates(y))
 
 
 def _mixes_halves(x: Any, y: Any) -> bool:
@@ -75,7 +74,9 @@ def as_tensors(x: Any, y: Any, dtype: torch.dtype) -> list[Tensor]:
     ]
 
 
-def _in_float32(function: Any, x: Any, y: Any, dtype: torch.dtype, **options: Any) -> Tensor:
+def _in_at_least_float32(
+    function: Any, x: Any, y: Any, dtype: torch.dtype, **options: Any
+) -> Tensor:
     """Call torch's function in at least float32, and round its result to dtype."""
     out = function(*as_tensors(x, y, torch.float32 if dtype in HALVES else dtype), **options)
     return out.to(dtype)  # type: ignore[no-any-return]
@@ -90,7 +91,7 @@ def _add_differs(x: Any, y: Any, alpha: Any = 1) -> bool:
 def add(x: Any, y: Any, alpha: Any = 1) -> Tensor:
     dtype = torch.result_type(x, y)
     if _is_sparse(y):
-        return sparse.add(x, y, alpha)
+        return algebra.add(x, y, alpha)
     if not dtype.is_complex:
         return apply(formulas.add_multiple, x, y, alpha, dtype=dtype)
     x, y = as_tensors(x, y, dtype)
@@ -124,7 +125,7 @@ def multiply(x: Any, y: Any) -> Tensor:
         return duplicates.multiply(x, y)  # type: ignore[no-any-return]
     dtype = torch.result_type(x, y)
     if not dtype.is_complex:
-        return _in_float32(torch.mul, x, y, dtype)
+        return _in_at_least_float32(torch.mul, x, y, dtype)
     x, y = as_tensors(x, y, dtype)
     real = apply(formulas.sum_of_products, x.real, y.real, x.imag, y.imag, -1)
     return torch.complex(real, apply(formulas.sum_of_products, x.real, y.imag, x.imag, y.real, 1))
@@ -141,14 +142,16 @@ def _quotient_differs(x: Any, y: Any, rounding_mode: str | None = None) -> bool:
 def divide(x: Any, y: Any, rounding_mode: str | None = None) -> Tensor:
     dtype = floating(x, y)
     if not dtype.is_complex:
-        return _in_float32(torch.div, x, y, dtype, rounding_mode=rounding_mode)
+        return _in_at_least_float32(torch.div, x, y, dtype, rounding_mode=rounding_mode)
     require(rounding_mode is None)
     if isinstance(y, complex) or (isinstance(y, Tensor) and y.is_complex()):
         x, y = as_tensors(x, y, dtype)
         parts = (x.real, x.imag), (x.imag, -x.real)
         return torch.complex(*(apply(special.real_quotient, *z, y.real, y.imag) for z in parts))
     x = x.to(dtype)
-    return torch.complex(*(_in_float32(torch.div, z, y, dtype.to_real()) for z in (x.real, x.imag)))
+    return torch.complex(
+        *(_in_at_least_float32(torch.div, z, y, dtype.to_real()) for z in (x.real, x.imag))
+    )
 
 
 @recipe("floor_divide", when=lambda x, y: _quotient_differs(x, y, "floor"))
@@ -156,24 +159,24 @@ def floor_divide(x: Any, y: Any) -> Tensor:
     return divide(x, y, "floor")
 
 
-def _is_complex(x: Tensor) -> bool:
+def is_complex(x: Tensor) -> bool:
     return x.is_complex()
 
 
-@exact("abs", when=_is_complex)
+@exact("abs", when=is_complex)
 def modulus(x: Tensor) -> Tensor:
     if x.dtype == torch.complex64 and not x.isnan().any():
         return apply(special.hypot, x.real, x.imag)
     return torch.empty_like(x.real).copy_(rs.norm(x[..., None], dim=-1))
 
 
-@recipe("sgn", when=_is_complex)
+@recipe("sgn", when=is_complex)
 def direction(x: Tensor) -> Tensor:
     return divide(x, modulus(x).masked_fill(x == 0, 1))
 
 
 def _remainder(function: Any, x: Any, y: Any) -> Tensor:
-    return _in_float32(function, x, y, torch.result_type(x, y))
+    return _in_at_least_float32(function, x, y, torch.result_type(x, y))
 
 
 @recipe("round", when=lambda x, decimals=0: decimals != 0)
@@ -181,12 +184,12 @@ def round_to_decimals(x: Tensor, *, decimals: int) -> Tensor:
     """Scale, round and scale back, in the steps that torch takes on a CPU."""
     require(x.is_floating_point())
     size = float(10 ** abs(decimals)) if abs(decimals) <= sys.float_info.max_10_exp else math.inf
-    wide, scale = as_tensors(
+    values, scale = as_tensors(
         x,
         torch.tensor(size, dtype=DOUBLE, device="cpu"),
         DOUBLE if x.dtype == DOUBLE else torch.float32,
     )
-    out = (wide * scale).round_() / scale if decimals > 0 else (wide / scale).round_() * scale
+    out = (values * scale).round_() / scale if decimals > 0 else (values / scale).round_() * scale
     return out.to(x.dtype)
 
 

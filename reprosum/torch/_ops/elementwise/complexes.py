@@ -9,16 +9,12 @@ from torch import Tensor
 from reprosum._core.elementwise import arithmetic, functions, special
 from reprosum.torch._ops.common import DOUBLE, apply, floating, rounded
 from reprosum.torch._ops.elementwise import functions as _real_rules  # noqa: F401
-from reprosum.torch._ops.elementwise.arithmetic import as_tensors, divide, multiply
+from reprosum.torch._ops.elementwise.arithmetic import as_tensors, divide, is_complex, multiply
 from reprosum.torch._ops.table import always, extend, recipe
 
 _COMPLEX = torch.complex128
 # Powers up to this are found by multiplying.
 _MOST_FACTORS = 3
-
-
-def _is_complex(x: Tensor) -> bool:
-    return x.is_complex()
 
 
 def _joined(real: Tensor, imaginary: Tensor, dtype: torch.dtype) -> Tensor:
@@ -33,7 +29,7 @@ def angle(x: Tensor) -> Tensor:
     return out.masked_fill_(x.isnan(), math.nan)
 
 
-@extend("exp", when=_is_complex)
+@extend("exp", when=is_complex)
 def exp(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     size = apply(functions.exp, x.real, dtype=DOUBLE)
     cosine, sine = (apply(each, x.imag, dtype=DOUBLE) for each in (functions.cos, functions.sin))
@@ -43,26 +39,26 @@ def exp(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return _joined(next(parts), next(parts), dtype or x.dtype)
 
 
-@extend("log", when=_is_complex)
+@extend("log", when=is_complex)
 def log(x: Tensor) -> Tensor:
     return torch.complex(apply(special.log_hypot, x.real, x.imag), angle(x))
 
 
-@extend("sqrt", when=_is_complex)
+@extend("sqrt", when=is_complex)
 def sqrt(x: Tensor) -> Tensor:
-    wide = x.to(_COMPLEX)
-    size = apply(special.hypot, wide.real, wide.imag)
-    larger = apply(arithmetic.sqrt, size * 0.5 + wide.real.abs() * 0.5)
+    z = x.to(_COMPLEX)
+    size = apply(special.hypot, z.real, z.imag)
+    larger = apply(arithmetic.sqrt, size * 0.5 + z.real.abs() * 0.5)
     larger = larger.masked_fill_(size == math.inf, math.inf)
-    smaller = (wide.imag.abs() / (larger + larger)).masked_fill_(larger == 0, 0)
-    smaller = smaller.masked_fill_(wide.imag.isinf(), math.inf)
+    smaller = (z.imag.abs() / (larger + larger)).masked_fill_(larger == 0, 0)
+    smaller = smaller.masked_fill_(z.imag.isinf(), math.inf)
     real, imaginary = (
         torch.where(x.real < 0, *pair) for pair in ((smaller, larger), (larger, smaller))
     )
-    return _joined(real, imaginary.copysign(wide.imag), x.dtype)
+    return _joined(real, imaginary.copysign(z.imag), x.dtype)
 
 
-@recipe("reciprocal", when=_is_complex)
+@recipe("reciprocal", when=is_complex)
 def reciprocal(x: Tensor) -> Tensor:
     return divide(1, x)
 

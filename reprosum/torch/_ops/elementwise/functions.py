@@ -55,8 +55,8 @@ def tan(x: Tensor) -> Tensor:
 
 def _other_leg(x: Tensor) -> Tensor:
     """Return sqrt(1 - x * x) in float64."""
-    wide = apply(arithmetic.times, x, 1, 1, dtype=DOUBLE)
-    return apply(arithmetic.sqrt, (1 - wide) * (1 + wide))
+    x64 = apply(arithmetic.times, x, 1, 1, dtype=DOUBLE)
+    return apply(arithmetic.sqrt, (1 - x64) * (1 + x64))
 
 
 @recipe("asin", when=always)

@@ -52,9 +52,9 @@ def truncated(x: Tensor, dtype: torch.dtype) -> Tensor:
         return x
     if dtype == torch.uint64:
         return x.where((x > -1) & (x.double() < 2.0**64), 0)
-    wide = torch.int64 if dtype in (torch.int64, torch.uint8, torch.uint32) else torch.int32
-    x, least = x if x.dtype == DOUBLE else x.float(), float(torch.iinfo(wide).min)
-    return torch.where(x.abs() < -least, x, least).to(wide)
+    through = torch.int64 if dtype in (torch.int64, torch.uint8, torch.uint32) else torch.int32
+    x, least = x if x.dtype == DOUBLE else x.float(), float(torch.iinfo(through).min)
+    return torch.where(x.abs() < -least, x, least).to(through)
 
 
 @exact("_int_mm", when=always)

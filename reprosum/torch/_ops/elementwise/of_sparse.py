@@ -16,7 +16,7 @@ from reprosum.torch._ops.elementwise import (  # noqa: F401 - their rules grow h
     special,
 )
 from reprosum.torch._ops.reductions import extremes, sums  # noqa: F401 - and theirs
-from reprosum.torch._ops.sparse.algebra import require_plain_layouts
+from reprosum.torch._ops.sparse.algebra import require_supported_layouts
 from reprosum.torch._ops.table import REPLACED, call, exact, extend, recipe, require
 from reprosum.torch._sparse import (
     entries,
@@ -60,7 +60,7 @@ def sparse_sum(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any 
     """Sum along any axes. The result is dense if no sparse axis is left."""
     if dim is None and not keepdim:
         return rs.sum(converted(x._values() if x.is_sparse else x.values(), dtype))
-    require_plain_layouts(x)
+    require_supported_layouts(x)
     require(x.is_sparse or keepdim)
     (coordinates, values), axes = entries(x), axes_of(x, dim)
     rank = len(coordinates)

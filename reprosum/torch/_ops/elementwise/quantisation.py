@@ -75,7 +75,9 @@ def per_channel(
     return _grid(x, scale, zero, low, high, axis).snapped(x, zero.is_floating_point())
 
 
-def _learnt(x: Tensor, scale: Tensor, zero: Tensor, axis: int | None, low: int, high: int) -> _Grid:
+def _learnt_grid(
+    x: Tensor, scale: Tensor, zero: Tensor, axis: int | None, low: int, high: int
+) -> _Grid:
     return _grid(x, scale, zero.round().clamp(low, high), low, high, axis)
 
 
@@ -83,7 +85,7 @@ def _learnt(x: Tensor, scale: Tensor, zero: Tensor, axis: int | None, low: int, 
 def learnable(
     x: Tensor, scale: Tensor, zero: Tensor, axis: int | None, low: int, high: int, _: float = 1
 ) -> Tensor:
-    return _learnt(x, scale, zero, axis, low, high).snapped(x)[0]
+    return _learnt_grid(x, scale, zero, axis, low, high).snapped(x)[0]
 
 
 @recipe("_fake_quantize_learnable_per_channel_affine_backward")
@@ -97,11 +99,13 @@ def learnable_backward(
     high: int,
     factor: float = 1,
 ) -> tuple[Tensor, ...]:
-    grid = _learnt(x, scale, zero, axis, low, high)
-    levels, wide = grid.levels(x), grad.to(DOUBLE) * factor
+    grid = _learnt_grid(x, scale, zero, axis, low, high)
+    levels, scaled_grad = grid.levels(x), grad.to(DOUBLE) * factor
     is_inside, steps = grid.holds(levels), grid.steps(levels).to(DOUBLE)
-    to_scale = wide * torch.where(is_inside, steps - x.to(DOUBLE) / grid.scale.expand_as(x), steps)
-    to_zero = (-wide * grid.scale).masked_fill_(is_inside, 0)
+    to_scale = scaled_grad * torch.where(
+        is_inside, steps - x.to(DOUBLE) / grid.scale.expand_as(x), steps
+    )
+    to_zero = (-scaled_grad * grid.scale).masked_fill_(is_inside, 0)
     axes = [each for each in range(x.ndim) if axis is None or each != axis % x.ndim]
     sums = (total(terms, axes, scale.dtype).view(-1) for terms in (to_scale, to_zero))
     return grad * is_inside, *sums
@@ -115,7 +119,9 @@ recipe("_fake_quantize_learnable_per_tensor_affine_backward")(
 )
 
 
-def _fitted(least: float, most: float, low: int, high: int, is_symmetric: bool) -> list[float]:
+def _fitted_parameters(
+    least: float, most: float, low: int, high: int, is_symmetric: bool
+) -> list[float]:
     """Return the scale and the zero point that cover a range, and zero."""
     require(-math.inf < least <= most < math.inf)
     half, is_centred = (high - low) // 2, is_symmetric and least < 0 < most
@@ -157,7 +163,7 @@ def observe_and_quantise(
     if not quantises:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     ranges = zip(least.view(-1).tolist(), most.view(-1).tolist(), strict=True)
-    found = [_fitted(*each, low, high, is_symmetric) for each in ranges]
+    found = [_fitted_parameters(*each, low, high, is_symmetric) for each in ranges]
     for each, values in zip(
         (scale, zero), torch.tensor(found, dtype=DOUBLE, device="cpu").T, strict=True
     ):

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reprosum._core.elementwise import arithmetic as formulas
-from reprosum._core.elementwise import functions, special
+from reprosum._core.elementwise import arithmetic, functions, special
 from reprosum.torch._ops.common import DOUBLE, apply, rounded
 from reprosum.torch._ops.table import Function, Unsupported, always, is_inexact, recipe, require
 
@@ -23,7 +22,7 @@ def arange(*numbers: Any, dtype: Any = None, device: Any = None, **_: Any) -> Te
     require(step != 0 and math.isfinite(start + end) and (end - start) * step >= 0)
     steps = torch.arange(math.ceil((end - start) / step), device=device)
     return apply(
-        formulas.add_multiple, start, steps, step, dtype=dtype or torch.get_default_dtype()
+        arithmetic.add_multiple, start, steps, step, dtype=dtype or torch.get_default_dtype()
     )
 
 
@@ -36,10 +35,10 @@ def linspace(
     if dtype.is_complex:
         raise Unsupported("for complex numbers")
     if dtype.is_floating_point:
-        return apply(formulas.evenly_spaced, start, end, places, steps - 1, dtype=dtype)
-    return apply(formulas.evenly_spaced, int(start), int(end), places, steps - 1, dtype=DOUBLE).to(
-        dtype
-    )
+        return apply(arithmetic.evenly_spaced, start, end, places, steps - 1, dtype=dtype)
+    return apply(
+        arithmetic.evenly_spaced, int(start), int(end), places, steps - 1, dtype=DOUBLE
+    ).to(dtype)
 
 
 @recipe("logspace", when=always)
@@ -96,7 +95,7 @@ def _cosine(places: Tensor, period: int) -> Tensor:
 
 @_window("hamming")
 def hamming(places: Tensor, period: int, alpha: float = 0.54, beta: float = 0.46) -> Tensor:
-    return apply(formulas.add_multiple, alpha, _cosine(places, period), -beta)
+    return apply(arithmetic.add_multiple, alpha, _cosine(places, period), -beta)
 
 
 @_window("hann")
@@ -109,18 +108,18 @@ def hann(places: Tensor, period: int) -> Tensor:
 def blackman(places: Tensor, period: int) -> Tensor:
     """Compute it from Hann's window, so that nothing cancels at the ends."""
     square = hann(places, period)
-    return square * apply(formulas.add_multiple, 0.36, square, 0.64)
+    return square * apply(arithmetic.add_multiple, 0.36, square, 0.64)
 
 
 @_window("bartlett")
 def bartlett(places: Tensor, period: int) -> Tensor:
-    return apply(formulas.scaled_difference, period, (2 * places - period).abs(), 1, period)
+    return apply(arithmetic.scaled_difference, period, (2 * places - period).abs(), 1, period)
 
 
 @_window("kaiser")
 def kaiser(places: Tensor, period: int, beta: float = 12.0) -> Tensor:
     squares = apply(
-        formulas.scaled_difference, places * (period - places), 0, beta * beta, period**2
+        arithmetic.scaled_difference, places * (period - places), 0, beta * beta, period**2
     )
     peak = apply(special.bessel_series, places.new_full((1,), beta * beta / 4))
     return apply(special.bessel_series, squares) / peak

@@ -44,10 +44,10 @@ def _zeta(s: Tensor, q: Tensor, factor: float, dtype: torch.dtype) -> Tensor:
     """
     out = apply(gamma.zeta, s, q, factor, dtype=dtype)
     if (q < 0).any():
-        wide = q.to(DOUBLE)
+        q64 = q.to(DOUBLE)
         above, below, beyond = (
             apply(gamma.zeta, s, start, factor, dtype=DOUBLE)
-            for start in (wide - wide.floor(), wide.ceil() - wide, 1 - wide)
+            for start in (q64 - q64.floor(), q64.ceil() - q64, 1 - q64)
         )
         whole = above + (1 - s % 2 * 2) * (below - beyond)
         out = torch.where(q < 0, rounded(whole, dtype).masked_fill(s != s.floor(), math.nan), out)

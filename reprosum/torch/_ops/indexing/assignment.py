@@ -18,15 +18,19 @@ from reprosum.torch._ops.indexing.scatters import (
 from reprosum.torch._ops.table import exact, has_floats, ordered, require
 
 
+def stored_lines(index: Tensor, dim: int) -> Tensor:
+    """Return an index with dim last, and only one line along each axis that is broadcast."""
+    lines = index.movedim(dim, -1)
+    return lines[tuple(slice(None if step else 1) for step in lines.stride()[:-1])]
+
+
 def _repeats(index: Tensor, dim: int = 0) -> bool:
     """Say whether any line of the index along dim may name a cell twice."""
     if index.ndim == 0 or index.numel() < 2:
         return False
     if is_captured(index):  # it may, in some replay
         return True
-    lines = index.movedim(dim, -1)
-    lines = lines[tuple(slice(None if step else 1) for step in lines.stride()[:-1])]
-    return not lines.sort().values.diff().all()
+    return not stored_lines(index, dim).sort().values.diff().all()
 
 
 def _scatter_differs(

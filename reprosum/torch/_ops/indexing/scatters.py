@@ -20,7 +20,7 @@ aten = torch.ops.aten
 INDEX_DTYPES = torch.int32, torch.int64
 
 
-def _checked(function: Any) -> Any:
+def _with_index_check(function: Any) -> Any:
     def compute(x: Tensor, dim: int, index: Tensor, src: Tensor, **options: Any) -> Any:
         require(index.dtype in INDEX_DTYPES or index.numel() == 0)
         return function(x, dim, index, src, **options)
@@ -29,7 +29,7 @@ def _checked(function: Any) -> Any:
 
 
 for _function in rs.scatter_add, rs.scatter_add_, rs.index_add, rs.index_add_:
-    exact(_function.__name__)(_checked(_function))
+    exact(_function.__name__)(_with_index_check(_function))
 
 
 def numbered(x: Tensor) -> Tensor:
@@ -50,14 +50,14 @@ def products_of_cells(terms: Tensor, cells: Tensor, count: int) -> Tensor:
     bits = terms.double().view(torch.int64)  # integers sort several times as fast
     order = torch.where(bits < 0, ~bits ^ torch.iinfo(torch.int64).min, bits).argsort(stable=True)
     order = order[cells[order].argsort(stable=True)]
-    cells, wide = cells[order], terms[order].double()
+    cells, factors = cells[order], terms[order].double()
     sizes = torch.bincount(cells, minlength=count)
     ranks = numbered(cells) - (sizes.cumsum(0) - sizes)[cells]
     while ranks.any():  # each term of even rank takes in the next, if that is of its cell
-        wide = wide * wide.roll(-1).masked_fill(ranks.roll(-1) == 0, 1)
+        factors = factors * factors.roll(-1).masked_fill(ranks.roll(-1) == 0, 1)
         (kept,) = (ranks & 1 == 0).nonzero(as_tuple=True)
-        wide, ranks = wide[kept], ranks[kept] >> 1
-    return terms.new_ones(count).masked_scatter(sizes > 0, rounded(wide, terms.dtype))
+        factors, ranks = factors[kept], ranks[kept] >> 1
+    return terms.new_ones(count).masked_scatter(sizes > 0, rounded(factors, terms.dtype))
 
 
 @exact("scatter_reduce")

@@ -115,8 +115,7 @@ def _by_elements(rule: Any, x: Tensor, dim: int, index: Tensor, *rest: Any, **op
     """
     if not (_suits(x, index.numel()) and index.ndim == x.ndim and index.dtype in INDEX_DTYPES):
         return False
-    lines = index.movedim(dim, -1)
-    lines = lines[tuple(slice(None if step else 1) for step in lines.stride()[:-1])].contiguous()
+    lines = assignment.stored_lines(index, dim).contiguous()
     named = lines.long().sort().values
     cells, slots = (
         y.movedim(-1, dim).expand(index.shape) for y in (named, torch.searchsorted(named, lines))
@@ -140,9 +139,9 @@ def scatter_reduce(
         if reduce == "sum" and include_self and add_few_rows(x, rows, src):
             return True
         return _by_slices(scatters.index_reduce, x, 0, rows, src, reduce, include_self=include_self)
-    is_plain = reduce == "sum" and include_self and x.dtype == src.dtype
+    only_adds = reduce == "sum" and include_self and x.dtype == src.dtype
     is_apart = x.untyped_storage().data_ptr() != src.untyped_storage().data_ptr()
-    if is_plain and is_apart and _suits(x, index.numel()):
+    if only_adds and is_apart and _suits(x, index.numel()):
         rs.scatter_add_(x, dim, index, src)
         return True
     rule = scatters.scatter_reduce

@@ -47,7 +47,7 @@ class _Factors(NamedTuple):
         return by_columns(self.both, batch, like.dtype), pivots, self.info(like)
 
 
-def _order(pivots: Tensor, rows: int) -> Tensor:
+def _row_order(pivots: Tensor, rows: int) -> Tensor:
     """Return the order in which the pivots' exchanges leave the rows."""
     order = pivots.new_empty(len(pivots), 1, rows)
     on_host(cpu.panels.exchange, order, pivots, pivots.shape[1])
@@ -58,7 +58,7 @@ def _exchange_rows(x: Tensor, pivots: Tensor) -> None:
     moved = torch.cat([torch.ones_like(pivots).cumsum(1) - 1, pivots], 1)
     places, sources = (
         y[..., None].expand(-1, -1, x.shape[2])
-        for y in (moved, _order(pivots, x.shape[1]).gather(1, moved))
+        for y in (moved, _row_order(pivots, x.shape[1]).gather(1, moved))
     )
     x.scatter_(1, places, x.gather(1, sources))  # a place that is named twice gets one value
 
@@ -84,7 +84,10 @@ def _factor(a: Tensor, may_pivot: bool = True) -> _Factors:
 
 def _solve(factors: _Factors, sides: Tensor, is_transposed: bool = False) -> Tensor:
     """Return the solutions for these right sides, which may be overwritten."""
-    both, order = factors.both, _order(factors.pivots, sides.shape[1])[..., None].expand_as(sides)
+    both, order = (
+        factors.both,
+        _row_order(factors.pivots, sides.shape[1])[..., None].expand_as(sides),
+    )
     both = both.contiguous() if both.shape[1] <= PANEL and not is_transposed else both  # only once
     if not is_transposed:
         return substitute(both, substitute(both, sides.gather(1, order), False, True), True)
@@ -92,7 +95,7 @@ def _solve(factors: _Factors, sides: Tensor, is_transposed: bool = False) -> Ten
     return torch.empty_like(x).scatter_(1, order, x)
 
 
-def _spread(x: Tensor, own: Any, batch: Any) -> Tensor:
+def _broadcast_batch(x: Tensor, own: Any, batch: Any) -> Tensor:
     """Broadcast a working batch."""
     rest = x.shape[1:]
     return x.reshape((*own, *rest)).expand((*batch, *rest)).reshape(batch.numel(), *rest)
@@ -130,7 +133,7 @@ def lu_unpack(
         lower, upper = both[..., :size].tril(-1).contiguous(), both[..., :size, :].triu()
         lower.diagonal(0, -2, -1).fill_(1)
     if wants_order:
-        order = _order(_given_pivots(both, pivots), rows)[:, None]
+        order = _row_order(_given_pivots(both, pivots), rows)[:, None]
         permutation = both.new_zeros(len(order), rows, rows).scatter_(1, order, 1)
         permutation = permutation.view(*batch, rows, rows)
     return permutation, lower, upper.contiguous()
@@ -147,7 +150,9 @@ def lu_solve(
     both: Tensor, pivots: Tensor, b: Tensor, *, left: bool = True, adjoint: bool = False
 ) -> Tensor:
     matrix, sides, batch = system(both, b if left else b.mT)
-    factors = _Factors(matrix, _spread(_given_pivots(both, pivots), both.shape[:-2], batch))
+    factors = _Factors(
+        matrix, _broadcast_batch(_given_pivots(both, pivots), both.shape[:-2], batch)
+    )
     x = by_columns(_solve(factors, sides, adjoint == left), batch, b.dtype)
     return x if left else x.mT
 
@@ -161,7 +166,7 @@ def solve(
     require_matrices(a, sides)
     require((left or not is_vector) and a.shape[-1] == sides.shape[-2])
     factors, batch = _factor(a), torch.broadcast_shapes(a.shape[:-2], sides.shape[:-2])
-    spread = _Factors._make(_spread(x, a.shape[:-2], batch) for x in factors)
+    spread = _Factors._make(_broadcast_batch(x, a.shape[:-2], batch) for x in factors)
     x = by_columns(_solve(spread, widened(sides, batch), not left), batch, b.dtype)
     both, pivots, info = factors.as_results(a)
     x = x[..., 0] if is_vector else x if left else x.mT

@@ -12,7 +12,7 @@ from reprosum._libraries.torch import compat, registry
 from reprosum._libraries.torch.matmul import matmul
 from reprosum._libraries.torch.tensors import PLAIN_TYPES
 from reprosum.torch._ops.captures import may_hold
-from reprosum.torch._ops.sparse import algebra as sparse
+from reprosum.torch._ops.sparse import algebra
 from reprosum.torch._ops.table import exact, exact_composite, is_inexact, require
 from reprosum.torch._ops.weighted import scaled_parts
 from reprosum.torch._sparse import in_layout
@@ -30,10 +30,12 @@ def _with_scaled_base(a: Tensor, b: Tensor, base: Tensor, beta: complex) -> Tens
     out, is_finite = torch.empty_like(base, memory_format=torch.contiguous_format), base.isfinite()
     finite, rest = base.masked_fill(~is_finite, 0), base.masked_fill(is_finite, 0)
     specials = rest * (beta / abs(beta)) if may_hold(rest) else None
-    wide = torch.complex128 if base.is_complex() else torch.float64
+    scale_dtype = torch.complex128 if base.is_complex() else torch.float64
     for at in range(0, base.shape[-1], _IDENTITY):
         columns = ..., slice(at, at + _IDENTITY)
-        scales = torch.full(finite[columns].shape[-1:], beta, dtype=wide, device=b.device).diag()
+        scales = torch.full(
+            finite[columns].shape[-1:], beta, dtype=scale_dtype, device=b.device
+        ).diag()
         right = torch.cat([b[columns], scales.expand(*b.shape[:-2], -1, -1)], -2)
         bias = None if specials is None else specials[columns]
         out[columns] = matmul(torch.cat([a, finite[columns]], -1), right, bias, base.dtype, 0)
@@ -64,7 +66,7 @@ def _product(
     layout = base.layout if base is not None else a.layout if a.is_sparse else torch.sparse_csr
     base = None if beta == 0 else base
     if any(x is not None and x.layout is not torch.strided for x in (a, b, base)):
-        out = sparse.product(a, b, alpha, base, beta)
+        out = algebra.product(a, b, alpha, base, beta)
         return in_layout(out, layout) if out.is_sparse else out
     if alpha == 0:
         a, b = a[..., :0], b[..., :0, :]
@@ -76,7 +78,7 @@ def _product(
     return _with_scaled_base(a, b, base, beta)
 
 
-def _as(dtype: torch.dtype | None, *operands: Tensor) -> Sequence[Tensor]:
+def _in_out_dtype(dtype: torch.dtype | None, *operands: Tensor) -> Sequence[Tensor]:
     """Convert the operands to an op's out_dtype, if it has one.
 
     On CUDA that asks for a float32 result of 16-bit factors, which widen exactly.
@@ -105,13 +107,13 @@ def mv(a: Tensor, x: Tensor) -> Tensor:
 
 @exact("mm", "_sparse_sparse_matmul")
 def mm(a: Tensor, b: Tensor, out_dtype: Any = None) -> Tensor:
-    a, b = _as(out_dtype, a, b)
+    a, b = _in_out_dtype(out_dtype, a, b)
     return _product(a, b, 2)
 
 
 @exact("bmm")
 def bmm(a: Tensor, b: Tensor, out_dtype: Any = None) -> Tensor:
-    a, b = _as(out_dtype, a, b)
+    a, b = _in_out_dtype(out_dtype, a, b)
     return _product(a, b, 3)
 
 
@@ -124,7 +126,7 @@ def addmv(base: Tensor, a: Tensor, x: Tensor, *, beta: Any = 1, alpha: Any = 1) 
 def addmm(
     base: Tensor, a: Tensor, b: Tensor, out_dtype: Any = None, *, beta: Any = 1, alpha: Any = 1
 ) -> Tensor:
-    base, a, b = _as(out_dtype, base, a, b)
+    base, a, b = _in_out_dtype(out_dtype, base, a, b)
     return _product(a, b, 2, base, beta, alpha)
 
 
@@ -137,7 +139,7 @@ def addr(base: Tensor, x: Tensor, y: Tensor, *, beta: Any = 1, alpha: Any = 1) -
 def baddbmm(
     base: Tensor, a: Tensor, b: Tensor, out_dtype: Any = None, *, beta: Any = 1, alpha: Any = 1
 ) -> Tensor:
-    base, a, b = _as(out_dtype, base, a, b)
+    base, a, b = _in_out_dtype(out_dtype, base, a, b)
     return _product(a, b, 3, base, beta, alpha)
 
 
@@ -177,7 +179,7 @@ def _are_dense_floats(*tensors: Any) -> bool:
     return is_inexact(dtype)
 
 
-def _unwatched(function: Any) -> Any:
+def _outside_the_mode(function: Any) -> Any:
     """Wrap a function so that it runs outside the mode when nothing else is watching.
 
     Its views and our op would each cost a trip through the mode, which has nothing to add.
@@ -193,4 +195,4 @@ def _unwatched(function: Any) -> Any:
 
 
 for _function in rs.matmul, rs.linear:
-    exact_composite(_function.__name__, when=_are_dense_floats)(_unwatched(_function))
+    exact_composite(_function.__name__, when=_are_dense_floats)(_outside_the_mode(_function))

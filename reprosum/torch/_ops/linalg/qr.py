@@ -73,7 +73,7 @@ def packed_qr(a: Tensor) -> tuple[Tensor, Tensor]:
     return by_columns(packed, batch, a.dtype), factors.to(a.dtype).view(*batch, factors.shape[1])
 
 
-def _given(packed: Tensor, factors: Tensor) -> Reflections:
+def _given_reflections(packed: Tensor, factors: Tensor) -> Reflections:
     require_matrices(packed, factors[..., None], square=False)
     require(factors.shape[:-1] == packed.shape[:-2] and factors.shape[-1] <= min(packed.shape[-2:]))
     return Reflections(widened(packed), widened(factors[..., None])[..., 0])
@@ -81,7 +81,7 @@ def _given(packed: Tensor, factors: Tensor) -> Reflections:
 
 @recipe("linalg_householder_product")
 def householder_product(packed: Tensor, factors: Tensor) -> Tensor:
-    given = _given(packed, factors)
+    given = _given_reflections(packed, factors)
     require(packed.shape[-1] <= packed.shape[-2])
     return by_columns(given.first_columns(packed.shape[-1]), packed.shape[:-2], packed.dtype)
 
@@ -90,7 +90,7 @@ def householder_product(packed: Tensor, factors: Tensor) -> Tensor:
 def times_q(
     packed: Tensor, factors: Tensor, x: Tensor, left: bool = True, transpose: bool = False
 ) -> Tensor:
-    given, x = _given(packed, factors), x if left else x.mT
+    given, x = _given_reflections(packed, factors), x if left else x.mT
     require_matrices(packed, x, square=False)
     require(x.shape[:-1] == packed.shape[:-1])
     out = given.times(widened(x), transpose == left)

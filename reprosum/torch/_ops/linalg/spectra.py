@@ -53,7 +53,7 @@ def _straightened(rows: Tensor) -> Tensor:
     return product(product(-rows, rows.mT, identity(rows, rows.shape[1])) * 0.5, rows, rows)
 
 
-def _small(numerators: Tensor, gaps: Tensor) -> Tensor:
+def _small_quotients(numerators: Tensor, gaps: Tensor) -> Tensor:
     """Return the quotients that are small enough to be corrections, and 0 for the others."""
     return torch.where(numerators.abs() < _MOST_CORRECTION * gaps.abs(), numerators / gaps, 0)
 
@@ -64,10 +64,10 @@ def _refined(a: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     right = left if is_symmetric else _straightened(right)
     core = product(product(left, a), right.mT)
     values = core.diagonal(0, 1, 2)[..., None]
-    shared = _small((core + core.mT) * 0.5, values - values.mT)
+    shared = _small_quotients((core + core.mT) * 0.5, values - values.mT)
     if is_symmetric:
         return (left := product(shared, left, left)), left
-    opposed = _small((core.mT - core) * 0.5, values + values.mT)
+    opposed = _small_quotients((core.mT - core) * 0.5, values + values.mT)
     return product(shared + opposed, left, left), product(shared - opposed, right, right)
 
 

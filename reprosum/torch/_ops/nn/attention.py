@@ -12,7 +12,7 @@ from reprosum._libraries.torch import compat, registry
 from reprosum._libraries.torch.matmul import gradients
 from reprosum.torch._ops import keys
 from reprosum.torch._ops.common import require_alike
-from reprosum.torch._ops.nn import attention_blocks as blocks
+from reprosum.torch._ops.nn import attention_blocks
 from reprosum.torch._ops.nn.attention_blocks import Form, Heads
 from reprosum.torch._ops.nn.composites import at_least_float32
 from reprosum.torch._ops.stand_ins import Filler, is_unwatched, plus, result_of, stand_in
@@ -40,7 +40,7 @@ def _whole_backward(heads: Heads, turned_k: Tensor, fills: Any, grads: Any) -> l
     """Take the steps that autograd would for _whole, in its order, to q, turned_k and v."""
     (q, k, v, mask, _, form), (grad, to_shares, to_weights), to_v = heads, grads, None
     with compat.without_python_dispatch(), torch.no_grad():
-        *values, is_kept = blocks.all_weights(heads)
+        *values, is_kept = attention_blocks.all_weights(heads)
     shares = weights = fills[0](values[0])
     if is_kept is not None:
         weights = fills[1](values[1])
@@ -77,7 +77,7 @@ class _InBlocks(torch.autograd.Function):
         ctx.fillers = Filler(), Filler()
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(q, turned_k, v, mask, *stand_ins)
-        return blocks.forward(heads), *stand_ins
+        return attention_blocks.forward(heads), *stand_ins
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
@@ -86,7 +86,7 @@ class _InBlocks(torch.autograd.Function):
         is_first_order = grads[1] is grads[2] is None and not torch.is_grad_enabled()
         if is_first_order and grads[0] is not None and is_unwatched(grads[0]):
             with compat.without_python_dispatch():
-                to_q, to_k, to_v = blocks.backward(heads, grads[0])
+                to_q, to_k, to_v = attention_blocks.backward(heads, grads[0])
             return to_v, to_q, to_k.mT, None, None, None
         fills = [functools.partial(ctx.fillers[i], stand_ins[i]) for i in range(2)]
         found = _whole_backward(heads, turned_k, fills, grads)

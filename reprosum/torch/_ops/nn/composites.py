@@ -26,15 +26,15 @@ def rms_norm(
         if epsilon is None
         else epsilon
     )
-    wide = x.to(DOUBLE)
-    out = wide / ((wide * wide).mean(list(range(-len(shape), 0)), keepdim=True) + epsilon).sqrt()
+    x64 = x.to(DOUBLE)
+    out = x64 / ((x64 * x64).mean(list(range(-len(shape), 0)), keepdim=True) + epsilon).sqrt()
     return (out if weight is None else out * weight).to(x.dtype)
 
 
 @composite("_weight_norm")
 def weight_norm(direction: Tensor, size: Tensor, dim: int = 0) -> Tensor:
-    wide = direction.to(DOUBLE)
-    return (wide * (size / torch.norm_except_dim(wide, 2, dim))).to(direction.dtype)
+    direction64 = direction.to(DOUBLE)
+    return (direction64 * (size / torch.norm_except_dim(direction64, 2, dim))).to(direction.dtype)
 
 
 @composite("bilinear")

@@ -181,7 +181,7 @@ def _weight_gradient(out: Tensor, x: Tensor, grad: Tensor, geometry: Geometry) -
         part.copy_(matmul(grads[tile[0]], lines.mT, None, out.dtype, 0).view(part.shape))
 
 
-def _new(shape: torch.Size, x: Tensor, weight: Tensor) -> Tensor:
+def _new_result(shape: torch.Size, x: Tensor, weight: Tensor) -> Tensor:
     formats = {compat.suggest_memory_format(y) for y in (x, weight)} - {torch.contiguous_format}
     layout = formats.pop() if formats else torch.contiguous_format
     return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
@@ -207,7 +207,7 @@ def convolution(
     require(x.ndim == weight.ndim and groups > 0 and min(*stride, *dilation) > 0 <= min(padding))
     require(x.shape[1] == (len(weight) if transposed else weight.shape[1] * groups))
     options = stride, padding, dilation, transposed, output_padding, groups
-    out = _new(
+    out = _new_result(
         torch.ops.aten.convolution(*map(as_meta, (x, weight, bias)), *options).shape, x, weight
     )
     require(0 not in out.shape[2:] and (bias is None or bias.shape == out.shape[1:2]))
@@ -243,14 +243,14 @@ def convolution_backward(
     to_weight = None
     to_bias = None
     if wanted[0]:
-        to_x = _new(x.shape, x, weight)
+        to_x = _new_result(x.shape, x, weight)
         compute = _correlate if transposed else _correlate_transposed
         if x.numel() and grad.numel():
             compute(to_x, grad, weight.unflatten(0, (groups, -1)), None, geometry)
         else:
             to_x.zero_()
     if wanted[1]:
-        to_weight = _new(weight.shape, x, weight).zero_()
+        to_weight = _new_result(weight.shape, x, weight).zero_()
         if x.numel() and grad.numel():
             _weight_gradient(
                 to_weight, grad if transposed else x, x if transposed else grad, geometry

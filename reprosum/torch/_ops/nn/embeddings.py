@@ -34,6 +34,11 @@ def _bags_of(indices: Tensor, offsets: Tensor) -> Tensor:
     return starts.index_add_(0, offsets, starts.new_ones(len(offsets)))[:-1].cumsum(0)
 
 
+def _is_used(indices: Tensor, cells: Tensor, bags: int, padding: int) -> Tensor:
+    """Say which indices lie in a bag and are not padding."""
+    return (indices != padding) & (cells >= 0) & (cells < bags)
+
+
 def _maxima(weight: Tensor, taps: Taps, bags: int) -> tuple[Tensor, Tensor]:
     """Return each bag's maximum, and the row of its first term that has it. An empty bag has 0."""
     terms, shape = weight[taps.sources], (bags, weight.shape[1])
@@ -69,7 +74,7 @@ def embedding_bag(
     bags, cells = len(offsets) - has_last_offset, _bags_of(indices, offsets)
     taps = Taps(cells, indices.long(), scales)
     if least <= padding <= most or (len(cells) and not 0 <= cells[-1] < bags):
-        taps = taps.where((indices != padding) & (cells >= 0) & (cells < bags))
+        taps = taps.where(_is_used(indices, cells, bags, padding))
     if taps.cells is cells and not has_last_offset:
         ends = functional.pad(offsets.long(), (0, 1), value=len(cells))
     else:
@@ -96,8 +101,7 @@ def backward_taps(
 ) -> Taps:
     """Return the terms that the bags give the table's rows, for a sum or a mean."""
     cells = _bags_of(indices, offsets)
-    is_used = (indices != padding) & (cells >= 0) & (cells < bags)
-    taps = Taps(indices.long(), cells, scales).where(is_used)
+    taps = Taps(indices.long(), cells, scales).where(_is_used(indices, cells, bags, padding))
     return _divided(taps, sizes[taps.sources]) if mode == _MEAN else taps
 
 
@@ -146,7 +150,7 @@ def scales_backward(
     padding: int = -1,
 ) -> Any:
     cells = _bags_of(indices, offsets)
-    kept = (indices != padding) & (cells >= 0) & (cells < len(grad))
+    kept = _is_used(indices, cells, len(grad), padding)
     out = grad.new_zeros(len(indices))
     out[kept] = rs.matmul(grad[cells[kept], None], weight[indices[kept], :, None]).view(-1)
     return out

@@ -134,8 +134,8 @@ def grid_sample_backward(
             gather_sums(grads, _taps(found).reversed(), len(rows)), len(x), x.shape[2:]
         )
     step = max(TILE_TERMS // max(found.sources.shape[1] * rows.shape[1], 1), 1)
-    pieces = zip(found.sources.split(step), grads.split(step), strict=True)
-    dots = torch.cat([rs.matmul(rows[at], g[:, :, None], dtype=DOUBLE)[..., 0] for at, g in pieces])
+    tiles = zip(found.sources.split(step), grads.split(step), strict=True)
+    dots = torch.cat([rs.matmul(rows[at], g[:, :, None], dtype=DOUBLE)[..., 0] for at, g in tiles])
     terms = (torch.stack(found.slopes, 1) * dots[:, None]).masked_fill(~found.is_inside[:, None], 0)
     return to_x, total(terms, [2], grid.dtype).view(grid.shape)
 

@@ -21,7 +21,7 @@ def _outer(lengths: list[Tensor]) -> Tensor:
     return functools.reduce(lambda a, b: (a[:, None] * b).view(-1), lengths)
 
 
-def _fixed(
+def _fixed_windows(
     source_sizes: Any,
     sizes: Any,
     kernel: list[int],
@@ -43,7 +43,7 @@ def _fixed(
     return axes, counts if divisor is None else torch.full_like(counts, divisor)
 
 
-def _adaptive(source_sizes: Any, sizes: Any, *_: Any) -> Windows:
+def _adaptive_windows(source_sizes: Any, sizes: Any, *_: Any) -> Windows:
     axes, lengths = [], []
     for source, size in zip(source_sizes, sizes, strict=True):
         edges = torch.arange(size + 1) * source
@@ -94,8 +94,8 @@ def _unpool(x: Tensor, places: Tensor, sizes: list[int], *_: Any) -> Tensor:
 
 
 for _count in 2, 3:
-    _declare(f"avg_pool{_count}d", _count, _fixed)
-    _declare(f"_adaptive_avg_pool{_count}d", _count, _adaptive)
+    _declare(f"avg_pool{_count}d", _count, _fixed_windows)
+    _declare(f"_adaptive_avg_pool{_count}d", _count, _adaptive_windows)
     _names = f"max_pool{_count}d_with_indices", f"adaptive_max_pool{_count}d"
     exact(*(f"{name}_backward" for name in _names))(functools.partial(_max_backward, _count))
     ordered(f"max_unpool{_count}d")(_unpool)

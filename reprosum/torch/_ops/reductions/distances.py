@@ -87,8 +87,8 @@ def _gradient(x: Tensor, y: Tensor, side: int, norms: Tensor, grad: Tensor, orde
     A block of one side's points meets all of the other's, so each sum is whole.
     """
     step, found = _step(_shape(x, y), side - 3), []
-    cuts = (y if side else x).split(step, -2), *(z.split(step, side - 2) for z in (norms, grad))
-    for block, own_norms, own_grad in zip(*cuts, strict=True):
+    splits = (y if side else x).split(step, -2), *(z.split(step, side - 2) for z in (norms, grad))
+    for block, own_norms, own_grad in zip(*splits, strict=True):
         differences = _differences(x, block) if side else _differences(block, y)
         found.append(_to_points(block, side, _slopes(differences, own_norms, own_grad, order)))
     return torch.cat(found, -2)

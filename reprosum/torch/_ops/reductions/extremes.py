@@ -37,7 +37,7 @@ def choose(function: Callable[..., Tensor], *arguments: Any, **options: Any) -> 
     return out.masked_fill_(is_zero, 0.0).masked_fill_(is_zero & (ranks < 0), -0.0)
 
 
-def _like(x: Tensor, other: Any) -> list[Tensor]:
+def _promoted(x: Tensor, other: Any) -> list[Tensor]:
     dtype = torch.result_type(x, other)
     given = (
         other if isinstance(other, Tensor) else torch.full((), other, dtype=dtype, device=x.device)
@@ -46,7 +46,7 @@ def _like(x: Tensor, other: Any) -> list[Tensor]:
 
 
 def _pairwise(function: Any, formula: Formula, x: Tensor, y: Any) -> Tensor:
-    x, y = _like(x, y)
+    x, y = _promoted(x, y)
     if max(x.numel(), y.numel()) >= FORMULA_FROM and can_fuse(x, y):
         return apply(formula, x, y)
     return choose(function, x, y)
@@ -64,7 +64,7 @@ def minimum(x: Tensor, y: Any) -> Tensor:
 
 for _name in "fmax", "fmin":
     ordered(_name)(
-        functools.partial(lambda f, x, y: choose(f, *_like(x, y)), getattr(torch, _name))
+        functools.partial(lambda f, x, y: choose(f, *_promoted(x, y)), getattr(torch, _name))
     )
 
 

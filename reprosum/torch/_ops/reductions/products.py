@@ -47,8 +47,8 @@ def product(
         )
         out = flat.resize_(lines.shape[1:])
     else:
-        wide = apply(arithmetic.times, lines, 1, 1, dtype=DOUBLE)
-        out = rounded(scaled.joined(scaled.in_pairs(wide.sort(0).values)), x.dtype).contiguous()
+        factors = apply(arithmetic.times, lines, 1, 1, dtype=DOUBLE)
+        out = rounded(scaled.joined(scaled.in_pairs(factors.sort(0).values)), x.dtype).contiguous()
     return out.unsqueeze(axes[0]) if keepdim and axes else out
 
 
@@ -69,8 +69,8 @@ def _products_of_others(x: Tensor) -> Tensor:
         rows = _as_rows(x)
         cpu.products.multiply_others(view_of(rows), view_of(out := torch.empty_like(rows)))
         return out.view(*x.shape[1:], len(x)).movedim(-1, 0).to(x.dtype)
-    wide = x.to(DOUBLE)
-    sizes, order = wide.abs().sort(0)
+    factors = x.to(DOUBLE)
+    sizes, order = factors.abs().sort(0)
     after = _products_before(sizes.flip(0))
     others = scaled.joined(
         scaled.times(_products_before(sizes), (after[0].flip(0), after[1].flip(0)))
@@ -79,7 +79,7 @@ def _products_of_others(x: Tensor) -> Tensor:
     places = torch.ones_like(order).cumsum(0) - 1
     firsts = places.masked_fill(sizes == sizes.roll(1, 0), 0).cummax(0).values
     others = torch.zeros_like(others).scatter(0, order, others.gather(0, firsts))
-    is_negative = wide.signbit().sum(0) % 2 != wide.signbit()
+    is_negative = factors.signbit().sum(0) % 2 != factors.signbit()
     return torch.where(is_negative, -others, others).to(x.dtype)
 
 

@@ -23,7 +23,7 @@ def _can_select(x: Tensor, dim: int) -> bool:
     return is_long and x.dtype != torch.bool and not is_captured(x)
 
 
-def _first(found: Any, k: int, dim: int) -> tuple[Tensor, ...]:
+def _first_k(found: Any, k: int, dim: int) -> tuple[Tensor, ...]:
     return tuple(y.narrow(dim, 0, k).contiguous() for y in found)
 
 
@@ -49,18 +49,18 @@ def _best_places(x: Tensor, last: Tensor, k: int, dim: int, largest: bool) -> Te
 def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     require(0 <= k <= (x.shape[dim] if x.ndim else 1))
     if not (k and _can_select(x, dim)) or 2 * k + _SPARE > x.shape[dim]:
-        return _first(sort(x, dim, largest), k, dim) if x.ndim else sort(x)
+        return _first_k(sort(x, dim, largest), k, dim) if x.ndim else sort(x)
     # torch's own choice stands if it has no ties, and is only put in order if it has them all.
     values, places = found = x.topk(k + k // 4 + _SPARE // 2, dim, largest)
     beats = torch.gt if largest else torch.lt
     if beats(values.narrow(dim, 0, k), values.narrow(dim, 1, k)).all():
-        return _first(found, k, dim)
+        return _first_k(found, k, dim)
     last = values.narrow(dim, k - 1, 1)
     if beats(last, values.narrow(dim, -1, 1)).all():
         places = places.sort(dim).values
     else:
         places = _best_places(x, last, k, dim, largest)
-    values, order = _first(sort(x.gather(dim, places), dim, largest), k, dim)
+    values, order = _first_k(sort(x.gather(dim, places), dim, largest), k, dim)
     return values, places.gather(dim, order)
 
 

@@ -25,8 +25,10 @@ def _variance(x: Tensor, dim: Any, correction: Any, keepdim: bool, dtype: torch.
     ddof = 1 if correction is None else correction
     if ddof < count and ddof * 2**DDOF_BITS % 1 == 0:
         return rs.var(x, dim, ddof=ddof, dtype=dtype, keepdim=keepdim)
-    plain = rs.var(x, dim, ddof=0, dtype=DOUBLE, keepdim=keepdim)
-    return apply(arithmetic.scaled_difference, plain, 0, count, max(count - ddof, 0), dtype=dtype)
+    uncorrected = rs.var(x, dim, ddof=0, dtype=DOUBLE, keepdim=keepdim)
+    return apply(
+        arithmetic.scaled_difference, uncorrected, 0, count, max(count - ddof, 0), dtype=dtype
+    )
 
 
 @exact("var")
@@ -120,11 +122,11 @@ def _widened(x: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 def _scan(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int, dtype: Any) -> Tensor:
     """Combine each element, in float64, with the one 1, 2, 4... places before it."""
-    wide, step = _widened(x, dtype).contiguous(), 1
-    lines = wide.movedim(dim, 0)
+    running, step = _widened(x, dtype).contiguous(), 1
+    lines = running.movedim(dim, 0)
     while x.ndim and step < len(lines):
         lines[step:], step = combine(lines[:-step], lines[step:]), 2 * step
-    return rounded(wide, dtype or x.dtype)
+    return rounded(running, dtype or x.dtype)
 
 
 @recipe("cumprod", when=gives_floats)

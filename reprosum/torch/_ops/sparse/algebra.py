@@ -22,7 +22,7 @@ from reprosum.torch._sparse import (
 _EXTREMES = {"max": "amax", "amax": "amax", "min": "amin", "amin": "amin"}
 
 
-def require_plain_layouts(*given: Tensor) -> None:
+def require_supported_layouts(*given: Tensor) -> None:
     for x in given:
         is_matrix = x.layout in (torch.sparse_csr, torch.sparse_csc) and x.ndim == 2
         if not (is_matrix or x.is_sparse or x.layout is torch.strided):
@@ -37,7 +37,7 @@ def add(x: Tensor, y: Tensor, alpha: complex) -> Tensor:
     coordinates, values = entries(y)
     require(x.shape == y.shape)
     if x.layout is not torch.strided:
-        require_plain_layouts(x)
+        require_supported_layouts(x)
         (ours, own), values = entries(x), values if alpha == 1 else call("mul", values, alpha)
         out = from_entries(torch.cat([ours, coordinates], 1), torch.cat([own, values]), x.shape)
         return out if x.is_sparse else in_layout(merged(out), x.layout)
@@ -92,7 +92,7 @@ def product(a: Tensor, b: Tensor, alpha: complex, base: Tensor | None, beta: com
     joined = Taps._make(map(torch.cat, zip(*taps, strict=True)))
     if not is_sparse[1]:
         return gather_sums(b if base is None else torch.cat([b, base]), joined, a.shape[0])
-    require_plain_layouts(a, b)
+    require_supported_layouts(a, b)
     return _sparse_product(joined, [b] if base is None else [b, base], (len(a), b.shape[1]))
 
 

@@ -78,6 +78,6 @@ def multiply(x: Any, y: Any) -> Any:
     if not (may_have_duplicates(x) and x.is_sparse and y.is_sparse):
         return torch.mul(x, y)
     dtype = torch.result_type(x, y)
-    wide = [z.to(torch.promote_types(dtype, torch.float64)) for z in (x, y)]
-    larger, smaller = wide if x._nnz() >= y._nnz() else wide[::-1]
+    promoted = [z.to(torch.promote_types(dtype, torch.float64)) for z in (x, y)]
+    larger, smaller = promoted if x._nnz() >= y._nnz() else promoted[::-1]
     return (coalesce(larger) * smaller).to(dtype)
