@@ -17,7 +17,7 @@ from reprosum._libraries.protocol import Library
 
 
 def _dtype_name(dtype: Any) -> str:
-    """Take any library's dtype, whichever the accumulator's is."""
+    """Return the name of a floating or complex dtype, which may be of any library."""
     name = str(dtype).removeprefix("torch.")
     if name not in serial.DTYPES and type(dtype).__module__ != "torch":
         name = ndarrays.named_dtype(dtype).name
@@ -40,7 +40,7 @@ def _view(x: Any, name: str) -> tuple[Library, Any]:
     return library, library.view_of(library.operand(x, name), name)
 
 
-def _place(view: Any) -> str:
+def _device_name(view: Any) -> str:
     return "the CPU" if isinstance(view, np.ndarray) else f"GPU {view.gpu.ordinal}"
 
 
@@ -76,9 +76,9 @@ class Accumulator:
         is_complex = self._dtype.startswith("complex")
         if bins and is_complex:
             raise ValueError(f"fold is {fold}, but it is for real floating sums, not {self._dtype}")
-        self._sums = Sums.of_nothing(self._settle(like), _shape(shape), is_complex, bins)
+        self._sums = Sums.of_nothing(self._adopt(like), _shape(shape), is_complex, bins)
 
-    def _settle(self, like: Any) -> Any:
+    def _adopt(self, like: Any) -> Any:
         """Take an array's library and device, but keep no hold on its memory."""
         like = np.empty(0) if like is None else like
         self._library = _view(like, "like")[0]
@@ -111,9 +111,9 @@ class Accumulator:
         return object.__sizeof__(self) + self._sums.__sizeof__()
 
     def _require_here(self, view: Any, name: str) -> None:
-        if _place(view) != _place(self._sums.like):
-            here = _place(self._sums.like)
-            raise ValueError(f"{name} is on {_place(view)}, but the accumulator is on {here}")
+        if _device_name(view) != _device_name(self._sums.like):
+            here = _device_name(self._sums.like)
+            raise ValueError(f"{name} is on {_device_name(view)}, but the accumulator is on {here}")
 
     def _terms(self, x: Any, name: str) -> Any:
         view = _view(x, name)[1]
@@ -180,7 +180,9 @@ class Accumulator:
             raise ValueError(f"other is {other!r}, which does not match {self!r}")
         ours, theirs = self._current(), other._current()
         ours.merge(
-            theirs if _place(theirs.like) == _place(ours.like) else theirs.copy_to(ours.like)
+            theirs
+            if _device_name(theirs.like) == _device_name(ours.like)
+            else theirs.copy_to(ours.like)
         )
         return self
 
@@ -220,7 +222,7 @@ class Accumulator:
 
     def _open(self, data: bytes, like: Any) -> None:
         sums, self._dtype = serial.read(data)
-        view = self._settle(like)
+        view = self._adopt(like)
         self._sums = sums if isinstance(view, np.ndarray) else sums.copy_to(view)
 
     def __getstate__(self) -> tuple[bytes, str, str]:

@@ -20,12 +20,12 @@ def _terms(a: Any, values: Any) -> list[Any]:
         raise TypeError(f"values has dtype {terms.dtype}, which cannot be added to {a.dtype}")
     if is_number or library.kind_of(own) in "biu":
         return [portable.cast(terms, own)]
-    pieces = portable.exactly_beside(terms, own)
-    return [portable.cast(x, library.promote(own, library.dtype_of(x))) for x in pieces]
+    addends = portable.exactly_beside(terms, own)
+    return [portable.cast(x, library.promote(own, library.dtype_of(x))) for x in addends]
 
 
 def _key(x: Any) -> Any:
-    """Indexing would drop a mask, and knows nothing of pandas."""
+    """Check one index, and convert a foreign array such as pandas'. Indexing would drop a mask."""
     ndarrays.require_no_mask(x, "indices")
     is_foreign = hasattr(x, "__array__") and portable.module_of(x) is np
     return ndarrays.as_array(x, "indices") if is_foreign else x
@@ -39,7 +39,7 @@ def _spread(terms: Any, shape: tuple[int, ...]) -> Any:
 
 
 def _add_rows(a: Any, indices: Any, terms: Any) -> bool:
-    """Say whether one array of integers that are in range, and not negative, has done it."""
+    """Add whole rows, if the index is one array of integers from 0 in range. Say whether it was."""
     is_array = hasattr(indices, "ndim") and library_of(indices).kind_of(indices.dtype) in ("i", "u")
     if is_array and a.ndim and terms.dtype == a.dtype and (is_tensor(a) or not is_tensor(indices)):
         rows = _spread(terms, (*indices.shape, *a.shape[1:]))
@@ -77,15 +77,17 @@ def add_at(a: Any, indices: Any, values: Any) -> None:
     """
     if not (isinstance(a, np.ndarray) or is_tensor(a) or ndarrays.is_cupy(a)):
         raise TypeError(f"a has type {type(a).__name__}; only an array can be updated in place")
-    pieces = _terms(portable.checked(a, "a"), values)
-    if portable.module_of(a) is np and np.may_share_memory(a, pieces[0]):
-        pieces[0] = pieces[0].copy()
+    addends = _terms(portable.checked(a, "a"), values)
+    if portable.module_of(a) is np and np.may_share_memory(a, addends[0]):
+        addends[0] = addends[0].copy()
     indices = tuple(map(_key, indices)) if isinstance(indices, tuple) else _key(indices)
-    if len(pieces) == 1 and _add_rows(a, indices, pieces[0]):
+    if len(addends) == 1 and _add_rows(a, indices, addends[0]):
         return
     shape, cells = tuple(a.shape), _cells(tuple(a.shape), indices)
-    terms = portable.module_of(a).concatenate([_spread(x, cells.shape).reshape(-1) for x in pieces])
-    cells = np.tile(cells.reshape(-1), len(pieces))
+    terms = portable.module_of(a).concatenate(
+        [_spread(x, cells.shape).reshape(-1) for x in addends]
+    )
+    cells = np.tile(cells.reshape(-1), len(addends))
     is_flat = a.is_contiguous() if is_tensor(a) else a.flags.c_contiguous
     if is_flat and terms.dtype == a.dtype:
         index_add_(a.reshape(-1), 0, cells, terms)

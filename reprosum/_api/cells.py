@@ -15,7 +15,7 @@ from reprosum.cpu import backend as cpu
 
 
 def fitted(index: Any, shape: tuple[int, ...], dim: int) -> Any:
-    """A vector goes along dim. Any other index gets axes of size 1 at its end."""
+    """Give an index src's dimensions. A vector goes along dim; others end in new axes of 1."""
     index = index[(*[None] * dim, ...)] if index.ndim == 1 else index
     index = index[(..., *[None] * (len(shape) - index.ndim))]
     pairs = zip(index.shape, shape, strict=False)
@@ -27,7 +27,10 @@ def fitted(index: Any, shape: tuple[int, ...], dim: int) -> Any:
 
 
 class ByCell(NamedTuple):
-    """The axes along which the index varies are merged into the rows, with dim first."""
+    """A scatter seen as rows, each of which goes to one cell.
+
+    The axes along which the index varies are merged into the rows, with dim first.
+    """
 
     index: Any  # each row's cell
     size: int  # of the result along dim

@@ -20,7 +20,7 @@ def _operands(named: dict[str, Any]) -> list[Any]:
 
 
 def _arranged(x: Any, labels: Labels, order: Labels) -> Any:
-    """A label that x lacks gets an axis of size 1."""
+    """Put the axes of x in this order. A label that x lacks gets an axis of size 1."""
     x = x[(..., *[None] * (len(order) - len(labels)))]
     labels = [*labels, *(label for label in order if label not in labels)]
     sources = tuple(labels.index(label) for label in order)
@@ -28,7 +28,10 @@ def _arranged(x: Any, labels: Labels, order: Labels) -> Any:
 
 
 def _contract(a: Any, b: Any, labels: list[Labels], out: Labels, sizes: Any, dtype: Any) -> Any:
-    """An axis that only one factor has, and is summed, is inside the one rounding too."""
+    """Multiply two labelled operands as one matmul.
+
+    An axis that only one factor has, and is summed, is inside the one rounding too.
+    """
     (of_a, of_b), inner = labels, [label for label in sizes if label not in out]
     batch = [label for label in out if label in of_a and label in of_b]
     rows, columns = ([x for x in out if x in own and x not in batch] for own in labels)

@@ -37,7 +37,7 @@ def _misfit(given: dict[str, Any], reason: str) -> ValueError:
 def _multiply(
     library: Library, given: dict[str, Any], b_is_transposed: bool, dtype: Any, fold: Any
 ) -> Any:
-    """given holds the two factors, and perhaps a bias, by name."""
+    """Check and multiply the two factors in `given`, which may also hold a bias, by name."""
     library.require_one_device(given)
     (a, b, *bias), common = _promoted(library, list(given.values()))
     result = arguments.result_dtype(library, common, "the product", dtype, False)
@@ -75,8 +75,8 @@ def dot(x: Any, y: Any, *, dtype: Any = None, fold: int | None = None) -> Any:
     >>> float(reprosum.dot([1e200, 1.0, 1e200], [1e200, 3.0, -1e200]))
     3.0
     """
-    is_plain = dtype is fold is None and getattr(x, "ndim", 0) == getattr(y, "ndim", 0) == 1
-    if is_plain and (found := usual.product(x, y)) is not None:
+    is_usual = dtype is fold is None and getattr(x, "ndim", 0) == getattr(y, "ndim", 0) == 1
+    if is_usual and (found := usual.product(x, y)) is not None:
         return found
     library, given = library_of_all({"x": x, "y": y}, is_lazy=True)
     if given["x"].ndim != 1 or given["y"].ndim != 1:

@@ -93,8 +93,8 @@ def sum(
     99.0
     """
     keep = keepdims or keepdim
-    is_plain = dtype is fold is where is initial is out is None
-    if is_plain and (found := usual.reduce(x, axis, dim, keep, _SUM)) is not None:
+    is_usual = dtype is fold is where is initial is out is None
+    if is_usual and (found := usual.reduce(x, axis, dim, keep, _SUM)) is not None:
         return found
     return _sum(x, axis, dim, keep, dtype, fold, Reduce.SUM, where, initial, out)
 

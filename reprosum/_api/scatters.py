@@ -146,8 +146,8 @@ def index_add(
     array([[1., 1.],
            [2., 2.]])
     """
-    is_plain = _are_defaults(0, alpha, fold)
-    if is_plain and (found := usual.add(input, dim, index, source, Call.INDEX_ADD)) is not None:
+    is_usual = _are_defaults(0, alpha, fold)
+    if is_usual and (found := usual.add(input, dim, index, source, Call.INDEX_ADD)) is not None:
         return found
     return checked_once(_add, (input, index, source), Call.INDEX_ADD, False, dim, alpha, fold)
 
@@ -158,8 +158,8 @@ def index_add_(
     """Do `index_add` in place, and return `input`. After an error it is unchanged."""
     if _are_defaults(dim, alpha, fold) and usual.add_few_rows(input, index, source):
         return input
-    is_plain = _are_defaults(0, alpha, fold)
-    if is_plain and usual.add(input, dim, index, source, Call.INDEX_ADD, True) is not None:
+    is_usual = _are_defaults(0, alpha, fold)
+    if is_usual and usual.add(input, dim, index, source, Call.INDEX_ADD, True) is not None:
         return input
     return updated_once(_add, (input, index, source), Call.INDEX_ADD, True, dim, alpha, fold)
 
@@ -242,8 +242,8 @@ def scatter(
     >>> reprosum.scatter([1.0, 2.0, 4.0], [2, 0, 2], reduce="mean")
     array([2. , 0. , 2.5])
     """
-    is_plain = dtype is fold is axis is None
-    if is_plain and (found := usual.scatter(src, index, dim, dim_size, reduce)) is not None:
+    is_usual = dtype is fold is axis is None
+    if is_usual and (found := usual.scatter(src, index, dim, dim_size, reduce)) is not None:
         return found
     is_extreme = isinstance(reduce, str) and reduce in ("min", "max")
     if is_extreme or _dimensions(index) > 1:

@@ -33,6 +33,7 @@ def present(x: Any, where: Any, dtype: Any, out: Any) -> tuple[Any, Any, Any]:
 
 
 def zeroed(x: Any, where: Any) -> Any:
+    """Return x with zeros in place of the elements that `where` leaves out."""
     x = portable.checked(x, "x", is_lazy=True)
     module = portable.module_of(x)
     return module.where(mask_for(x, where), x, module.zeros_like(x))
@@ -45,7 +46,7 @@ def _along_lines(x: Any, axis: Axis, dim: Axis, keep: bool, reduce: Callable[...
 
 
 def _of_selected(reduce: Reduction, x: Any, where: Any, axis: Axis, dim: Axis, keep: bool) -> Any:
-    """Outputs that have equally many terms are reduced together."""
+    """Reduce the elements that `where` picks. Outputs with equally many terms go together."""
     x = portable.checked(x, "x")
     mask, module = mask_for(x, where), portable.module_of(x)
 
@@ -68,7 +69,7 @@ def _of_selected(reduce: Reduction, x: Any, where: Any, axis: Axis, dim: Axis, k
 def with_initial(
     reduce: Reduction, x: Any, initial: Any, dtype: Any, axis: Axis, dim: Axis, keep: bool
 ) -> Any:
-    """As in NumPy, the initial value is first converted to the result's dtype."""
+    """Reduce with one more term, which as in NumPy is first converted to the result's dtype."""
     x = portable.checked(x, "x")
     first, library = portable.beside(initial, x, "initial"), library_of(x)
     if first.ndim:
@@ -88,7 +89,7 @@ def with_initial(
 
 
 def dtype_for(out: Any, dtype: Any) -> Any:
-    """A result is rounded once, to the dtype of `out`."""
+    """Return the result's dtype. With `out` it is that array's, so that there is one rounding."""
     if out is None:
         return dtype
     if not (isinstance(out, np.ndarray) or is_tensor(out) or ndarrays.is_cupy(out)):
@@ -101,6 +102,7 @@ def dtype_for(out: Any, dtype: Any) -> Any:
 
 
 def delivered(result: Any, out: Any) -> Any:
+    """Write the result to `out` and return that, or just return the result."""
     if out is None:
         return result
     if portable.module_of(out) is not portable.module_of(result):

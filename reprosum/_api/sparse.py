@@ -21,7 +21,7 @@ _TILE = 1 << 21
 
 
 def is_sparse(x: Any) -> bool:
-    """Every call of sum and matmul asks, so the usual answers come first."""
+    """Say whether x is sparse. Every sum and matmul asks, so the usual answers come first."""
     if type(x) is np.ndarray:
         return False
     torch = sys.modules.get("torch")
@@ -57,7 +57,7 @@ def total(x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, fold: Any) -> A
 def by_entries(
     matmul: Matmul, rows: Any, sources: Any, values: Any, dense: Any, count: int, dtype: Any
 ) -> Any:
-    """Row rows[i] gets values[i] * dense[sources[i]]. Rows of one length make one batch."""
+    """Add values[i] * dense[sources[i]] to row rows[i]. Rows of one length make one batch."""
     lengths, order = np.bincount(rows, minlength=count), np.argsort(rows, kind="stable")
     starts, by_length = lengths.cumsum() - lengths, np.argsort(lengths, kind="stable")
     sizes, firsts = np.unique(lengths[by_length], return_index=True)
@@ -96,7 +96,7 @@ def _by_kernel(matmul: Matmul, a: Any, x: Any, dtype: Any) -> Any:
 
 
 def _sparse_times_dense(matmul: Matmul, a: Any, b: Any, is_turned: bool, dtype: Any) -> Any:
-    """b is 2-D. If is_turned, it is the transpose of a that multiplies it."""
+    """Return a @ b, or a.T @ b if is_turned, for a sparse a and a 2-D b."""
     if (
         a.ndim == 2
         and (out := _by_kernel(matmul, a.T if is_turned and not is_tensor(a) else a, b, dtype))
@@ -123,7 +123,7 @@ def _sparse_times_dense(matmul: Matmul, a: Any, b: Any, is_turned: bool, dtype: 
 
 
 def product(matmul: Matmul, a: Any, b: Any, dtype: Any) -> Any:
-    """One factor is sparse, with one or two dimensions. The result is dense."""
+    """Return the dense product of two factors, one of them sparse, of one or two dimensions."""
     if is_sparse(a) and is_sparse(b):
         raise TypeError("a and b are both sparse, but one of them must be dense")
     sparse, is_turned = (b, True) if is_sparse(b) else (a, False)

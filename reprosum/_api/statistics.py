@@ -45,9 +45,9 @@ def _moment(
 def _statistic(
     x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, options: Any, where: Any, out: Any
 ) -> Any:
-    """The options are the kind and the ddof."""
-    is_plain = dtype is where is out is None
-    if is_plain and (found := usual.reduce(x, axis, dim, keep, *options)) is not None:
+    """Return a variance, a deviation or a norm. The options are the kind and the ddof."""
+    is_usual = dtype is where is out is None
+    if is_usual and (found := usual.reduce(x, axis, dim, keep, *options)) is not None:
         return found
     return selections.reduced(_moment, x, axis, dim, keep, dtype, options, where, out)
 

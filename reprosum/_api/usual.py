@@ -21,11 +21,11 @@ _ALL_AXES = [tuple(range(ndim)) for ndim in range(65)]
 _SUM = Reduce.SUM
 _KINDS = {"sum": Reduce.SUM, "add": Reduce.SUM, "mean": Reduce.MEAN}
 _SCATTER, _INDEX_ADD, _BINCOUNT = Call.SCATTER, Call.INDEX_ADD, Call.BINCOUNT
-_plain_job = functools.cache(Scatter)
+_usual_job = functools.cache(Scatter)
 
 
 def reduce(x: Any, axis: Axis, dim: Axis, keep: bool, kind: Reduce, ddof: Any = None) -> Any:
-    """With a ddof, the kind is a moment."""
+    """Sum or average x, or with a ddof take the moment that the kind names."""
     if (found := usual_views(x)) is None:
         return None
     library, needs_grad, (view,) = found
@@ -106,7 +106,7 @@ def add(input: Any, dim: Any, index: Any, src: Any, call: Call, in_place: bool =
         return None
     if dim and ours[:dim] != theirs[:dim]:
         return None
-    job = _plain_job(call, dim)
+    job = _usual_job(call, dim)
     if in_place:
         if needs_grad or not (base.flags.forc and library.is_writable(input)):
             return None
@@ -122,7 +122,7 @@ def add(input: Any, dim: Any, index: Any, src: Any, call: Call, in_place: bool =
 
 
 def add_few_rows(target: Any, index: Any, src: Any, alpha: float = 1.0) -> bool:
-    """Say whether a small index_add_ along the first axis is done."""
+    """Try a small index_add_ along the first axis, and say whether it is done."""
     if (found := usual_views(target, src, index)) is None:
         return False
     library, needs_grad, (table, terms, entries) = found

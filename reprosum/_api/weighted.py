@@ -14,7 +14,7 @@ from reprosum._libraries.choice import is_tensor, library_of
 
 
 def _weights_for(x: Any, weights: Any, axis: Axis) -> Any:
-    """As in NumPy, they have the shape of x, or that of the axes in the order given."""
+    """Broadcast weights to x. As in NumPy, they have its shape, or that of the axes as given."""
     if tuple(weights.shape) == tuple(x.shape):
         return weights
     listed: Any = [] if axis is None else [axis] if not isinstance(axis, tuple | list) else axis

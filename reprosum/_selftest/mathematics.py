@@ -10,18 +10,18 @@ from torch import Tensor, fft, linalg, special
 aten = torch.ops.aten
 
 
-def _wide(x: Tensor) -> Tensor:
-    """Most of these ops have no 16-bit form."""
+def _promoted(x: Tensor) -> Tensor:
+    """Convert 16-bit floats to float32, since most of these ops have no 16-bit form."""
     return x.float() if x.itemsize < 4 else x
 
 
 def _tall(x: Tensor) -> Tensor:
-    """A matrix that is wider than one panel."""
-    return torch.randn(69, 67, dtype=_wide(x).dtype, device=x.device)
+    """Return a random matrix that is wider than one panel."""
+    return torch.randn(69, 67, dtype=_promoted(x).dtype, device=x.device)
 
 
 def _elimination(x: Tensor, _: Tensor) -> Any:
-    a, small = _tall(x)[:67], _wide(x)[0, :2, :, :5]
+    a, small = _tall(x)[:67], _promoted(x)[0, :2, :, :5]
     factors = linalg.lu_factor(small)
     solved = linalg.lu_solve(*factors, small.mT), linalg.solve(a, a[0]), linalg.inv(small)
     return solved, linalg.lu(a), torch.lu_unpack(*factors), small.det(), small.slogdet()
@@ -35,23 +35,23 @@ def _triangles(x: Tensor, _: Tensor) -> Any:
 
 
 def _reflections(x: Tensor, _: Tensor) -> Any:
-    packed = torch.geqrf(small := _wide(x)[0, 0].T)
+    packed = torch.geqrf(small := _promoted(x)[0, 0].T)
     return linalg.qr(_tall(x)), linalg.householder_product(*packed), torch.ormqr(*packed, small)
 
 
 def _spectra(x: Tensor, y: Tensor) -> Any:
-    a, b = _wide(x)[0, :2], _wide(y)[0, :2]
+    a, b = _promoted(x)[0, :2], _promoted(y)[0, :2]
     solved = linalg.pinv(a), linalg.lstsq(a, b).solution
     return linalg.svd(a), linalg.eigh(a[..., :5]), solved, linalg.matrix_exp(a[..., :5])
 
 
 def _transforms(x: Tensor, _: Tensor) -> Any:
-    z = fft.rfftn(_wide(x)[0])
+    z = fft.rfftn(_promoted(x)[0])
     return z, fft.irfft(z, 7), fft.fft(z[0], 67), fft.ifft(z[0], 400, norm="ortho")
 
 
 def _of_complexes(x: Tensor, y: Tensor) -> Any:
-    z = torch.complex(_wide(x)[0], _wide(y)[0])
+    z = torch.complex(_promoted(x)[0], _promoted(y)[0])
     return z.exp(), z.log(), z.sqrt(), z.angle(), z.reciprocal(), z / z.flip(0), z**z, z**-2
 
 
@@ -63,7 +63,7 @@ def _tables(x: Tensor, _: Tensor) -> Any:
 
 
 def _histograms(x: Tensor, y: Tensor) -> Any:
-    points, weights = _wide(x).view(-1, 2), _wide(y).view(-1, 2)[:, 0].abs()
+    points, weights = _promoted(x).view(-1, 2), _promoted(y).view(-1, 2)[:, 0].abs()
     counts, edges = torch.histogramdd(points, [3, 4], weight=weights, density=True)
     return counts, torch.histogramdd(points, edges).hist, points.histogram(9)
 

@@ -1,7 +1,7 @@
-"""The checks of reproducible(): every recipe, in a wide, an ordinary and a narrow dtype.
+"""The checks of reproducible(): every recipe, in float64, float32 and bfloat16.
 
 Gradients are taken only where the derivative is ours, or an op of its own, so that the hashes hold
-across its releases.
+across torch's releases.
 """
 
 import functools
@@ -46,7 +46,7 @@ def _sampled(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _sparse_mean(x: Tensor, y: Tensor) -> Any:
-    """CUDA lacks this op, but inside the mode it has the rule."""
+    """Average over a CSR matrix's rows. CUDA lacks this op, but inside the mode it has the rule."""
     with warnings.catch_warnings(action="ignore"):  # of CSR's beta state
         return torch.sparse.mm(x[0, 0].detach().relu().to_sparse_csr(), y[0, 0].T, "mean")
 

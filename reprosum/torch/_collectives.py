@@ -37,9 +37,9 @@ def _bytes(flat: Tensor) -> Tensor:
 
 
 def reduce_shards(flat: Tensor, sizes: list[int], mean: bool, group: Any) -> Tensor:
-    """Each rank receives everyone's terms for its shard, of these sizes, and returns their sum.
+    """Return the sum over ranks of this rank's shard. The shards have these sizes.
 
-    Values travel as bytes, which every backend takes.
+    Each rank receives everyone's terms for its own. They travel as bytes, which any backend takes.
     """
     ranks, own = len(sizes), sizes[dist.get_rank(group)]
     if flat.numel() == 0:
@@ -54,7 +54,10 @@ def reduce_shards(flat: Tensor, sizes: list[int], mean: bool, group: Any) -> Ten
 
 
 def reduce_flat(flat: Tensor, mean: bool, group: Any) -> None:
-    """Each rank sums one shard and sends it to the others: the traffic of a ring all-reduce."""
+    """Replace a vector by its exact sum or mean over the ranks.
+
+    Each rank sums one shard and sends it to the others: the traffic of a ring all-reduce.
+    """
     shards = flat.tensor_split(dist.get_world_size(group))
     shards[dist.get_rank(group)].copy_(reduce_shards(flat, [*map(len, shards)], mean, group))
     sent: list[Any] = [

@@ -25,9 +25,8 @@ class _FanOut(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         terms = torch.stack([grad.to_dense().to(ctx.home) for grad in grads])
-        return reductions.reduce(terms, None, (0,), terms.dtype, Reduce.SUM, 0), *[
-            None
-        ] * ctx.copies
+        total = reductions.reduce(terms, None, (0,), terms.dtype, Reduce.SUM, 0)
+        return total, *[None] * ctx.copies
 
 
 def fan_out(x: Tensor, n_or_devices: int | Sequence[Any]) -> tuple[Tensor, ...]:

@@ -24,7 +24,7 @@ def _state(module: torch.nn.Module, all_buffers: bool) -> list[Tensor]:
 
 
 def _text_of(x: Any) -> bytes:
-    """The kind and the length come first, so that no two sequences of values read alike."""
+    """Encode a scalar after its kind and length, so that no two sequences of values read alike."""
     if isinstance(x, str | bytes):
         kind, text = (
             ("str", x.encode(errors="surrogatepass")) if isinstance(x, str) else ("bytes", x)
@@ -40,7 +40,7 @@ def _text_of(x: Any) -> bytes:
     return b"%s[%d]%s" % (kind.encode(), len(text), text)
 
 
-def _pieces(given: Any, all_buffers: bool) -> Iterator[Any]:
+def _chunks(given: Any, all_buffers: bool) -> Iterator[Any]:
     """Yield the bytes to hash."""
     if isinstance(given, np.ndarray):
         given = tensors.from_host(ndarrays.operand(given, "module_or_tensors"), torch.device("cpu"))
@@ -58,10 +58,10 @@ def _pieces(given: Any, all_buffers: bool) -> Iterator[Any]:
         yield _text_of(given)
     elif isinstance(given, set | frozenset):  # whose order changes from run to run
         for item in sorted(given, key=lambda each: fingerprint([each])):
-            yield from _pieces(item, all_buffers)
+            yield from _chunks(item, all_buffers)
     elif isinstance(given, Iterable):
         for item in given.values() if isinstance(given, Mapping) else given:
-            yield from _pieces(item, all_buffers)
+            yield from _chunks(item, all_buffers)
     else:
         raise TypeError(
             f"module_or_tensors holds a {type(given).__name__}, which is not a tensor, a number, "
@@ -97,6 +97,6 @@ def fingerprint(module_or_tensors: Any, *, all_buffers: bool = False) -> str:
     if isinstance(module_or_tensors, str):
         raise TypeError("module_or_tensors holds a str and nothing else; if it is a path, load it")
     digest = hashlib.sha256()
-    for piece in _pieces(module_or_tensors, all_buffers):
-        digest.update(piece)
+    for chunk in _chunks(module_or_tensors, all_buffers):
+        digest.update(chunk)
     return digest.hexdigest()

@@ -41,7 +41,7 @@ def gradient_dtype(parameter: Tensor) -> torch.dtype:
 
 
 def laid_out_like(grad: Tensor, parameter: Tensor) -> Tensor:
-    """Fused optimisers need the parameter's strides."""
+    """Give a gradient the parameter's strides, which fused optimisers need."""
     if grad.stride() == parameter.stride():
         return grad
     return torch.empty_like(parameter, dtype=grad.dtype).copy_(grad)

@@ -29,7 +29,10 @@ def _repeats_a_cell(x: Tensor) -> bool:
 
 
 def may_have_duplicates(x: Any, *_: Any, **__: Any) -> bool:
-    """torch forbids them in compressed layouts, but does not check, and graphs bring them."""
+    """Say whether two of a sparse tensor's floats may share a cell.
+
+    torch forbids them in compressed layouts, but does not check, and graphs bring them.
+    """
     if not isinstance(x, Tensor) or x.layout is torch.strided:
         return False
     if not (x.is_floating_point() or x.is_complex()):
@@ -40,6 +43,7 @@ def may_have_duplicates(x: Any, *_: Any, **__: Any) -> bool:
 
 
 def merged(x: Tensor, keeps_minus_zero: bool = False) -> Tensor:
+    """Return a coalesced copy, in which the entries of each cell are added exactly."""
     coordinates, values = entries(x)
     distinct, slots = positions(coordinates, x.shape).unique(return_inverse=True)
     kept = coordinates.new_empty(len(coordinates), len(distinct)).index_copy_(1, slots, coordinates)
@@ -65,5 +69,5 @@ def from_entries(coordinates: Tensor, values: Tensor, shape: Any) -> Tensor:
 
 
 def in_layout(x: Tensor, layout: torch.layout) -> Tensor:
-    """x is coalesced."""
+    """Convert a coalesced tensor to this layout."""
     return x.to_dense() if layout is torch.strided else x.to_sparse(layout=layout)

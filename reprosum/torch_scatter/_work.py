@@ -31,7 +31,7 @@ class _Gather(torch.autograd.Function):
 
 
 class _Recipe(torch.autograd.Function):
-    """`slope` gets the gradient, the argument and the result."""
+    """A function and its derivative. `slope` gets the gradient, the argument and the result."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, compute: Callable[[Tensor], Tensor], slope: Any) -> Tensor:
@@ -98,7 +98,7 @@ def _product(rows: ByCell, x: Tensor, base: Tensor | None, _: bool) -> Tensor:
         return products_of_cells(y.reshape(-1), cells.view(-1), shape[0] * shape[1]).view(shape)
 
     def slope(grad: Tensor, y: Tensor, _: Tensor) -> Tensor:
-        """Each term's is the product of the others."""
+        """Return each term's gradient, from the product of the others."""
         is_zero = y == 0
         factors = y.masked_fill(is_zero, 1).double()
         others = _gather(_product(rows, factors, None, False), rows.index) / factors
@@ -108,18 +108,17 @@ def _product(rows: ByCell, x: Tensor, base: Tensor | None, _: bool) -> Tensor:
     return _recipe(x, multiply, slope)
 
 
-def _widened(x: Tensor) -> Tensor:
+def _promoted(x: Tensor) -> Tensor:
     if not x.is_floating_point():
         raise ValueError(f"src has dtype {x.dtype}, but must be of a floating-point type")
     return x.float() if x.dtype in HALVES else x
 
 
 def _std(rows: ByCell, x: Tensor, _: Tensor | None, is_unbiased: bool) -> Tensor:
-    wide = _widened(x).double()
-    deviations = wide - _gather(_sums(rows, wide, "mean"), rows.index)
-    variance = _sums(rows, deviations * deviations) / (_counts(rows) - int(is_unbiased)).clamp(
-        min=1
-    )
+    promoted = _promoted(x).double()
+    deviations = promoted - _gather(_sums(rows, promoted, "mean"), rows.index)
+    squares = _sums(rows, deviations * deviations)
+    variance = squares / (_counts(rows) - int(is_unbiased)).clamp(min=1)
     return _recipe(
         variance,
         lambda y: apply(arithmetic.sqrt, y),
@@ -145,15 +144,15 @@ def _log(x: Tensor) -> Tensor:
 
 def _logsumexp(rows: ByCell, x: Tensor, base: Tensor | None, _: bool) -> Tensor:
     is_empty = _counts(rows) == 0
-    rows, wide = _with_base(rows, _widened(x), base)
-    peaks = _peaks(rows, wide)
+    rows, promoted = _with_base(rows, _promoted(x), base)
+    peaks = _peaks(rows, promoted)
     peaks = peaks.masked_fill(peaks.isinf(), 0)
-    out = (_log(_sums(rows, _exponentials(wide, peaks[rows.index]))) + peaks).to(x.dtype)
+    out = (_log(_sums(rows, _exponentials(promoted, peaks[rows.index]))) + peaks).to(x.dtype)
     return out.masked_fill(is_empty, 0) if base is None else out
 
 
-def _shares(rows: ByCell, x: Tensor) -> Tensor:
-    """Each tile's gathered rows stay in the cache, and only the result takes new memory."""
+def _tiled_softmax(rows: ByCell, x: Tensor) -> Tensor:
+    """Return the softmax, in tiles whose gathered rows stay in the cache and take little memory."""
     out, peaks = torch.empty_like(x), _peaks(rows, x)
     step = max(_TILE // max(x.shape[1], 1), 1)
     tiles = [slice(at, at + step) for at in range(0, len(x), step)]
@@ -166,16 +165,16 @@ def _shares(rows: ByCell, x: Tensor) -> Tensor:
 
 
 def _softmax(rows: ByCell, x: Tensor, is_logarithm: bool) -> Tensor:
-    wide = _widened(x)
+    promoted = _promoted(x)
     if is_logarithm:
-        peaks = _peaks(rows, wide).index_select(0, rows.index)
-        logarithms = _log(_sums(rows, _exponentials(wide, peaks)))
-        return ((wide - peaks) - _gather(logarithms, rows.index)).to(x.dtype)
+        peaks = _peaks(rows, promoted).index_select(0, rows.index)
+        logarithms = _log(_sums(rows, _exponentials(promoted, peaks)))
+        return ((promoted - peaks) - _gather(logarithms, rows.index)).to(x.dtype)
 
     def slope(grad: Tensor, _: Tensor, out: Tensor) -> Tensor:
         return out * (grad - _gather(_sums(rows, grad * out), rows.index))
 
-    return _recipe(wide, lambda y: _shares(rows, y), slope).to(x.dtype)
+    return _recipe(promoted, lambda y: _tiled_softmax(rows, y), slope).to(x.dtype)
 
 
 _REDUCTIONS = {

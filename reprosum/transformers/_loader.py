@@ -27,7 +27,10 @@ def _as_it_is(part: Any) -> Any:
 
 
 def _on_global_generators(collate: Any) -> tuple[Any, int]:
-    """Given a seed, the masking collator draws from a generator of its own. Return that seed."""
+    """Return a collator that draws from the global generators, and the seed that it had.
+
+    Given a seed, the masking collator would draw from a generator of its own.
+    """
     if isinstance(collate, RemoveColumnsCollator):
         collate = copy.copy(collate)
         collate.data_collator, seed = _on_global_generators(collate.data_collator)
@@ -59,7 +62,7 @@ class Loader:
         self.sampler: Any = None
         if not isinstance(self.dataset, IterableDataset):
             self.sampler = self._seedable(plain.batch_sampler.sampler, data_seed)
-            self._indexed = self._torchs(
+            self._indexed = self._data_loader(
                 parts.IndexedParts(self.source),
                 plain.num_workers,
                 sampler=self._tickets,
@@ -68,13 +71,13 @@ class Loader:
 
     @staticmethod
     def _seedable(sampler: Any, data_seed: int | None) -> Any:
-        """This is accelerate's order, which follows the seed and the epoch."""
+        """Give a random sampler accelerate's order, which follows the seed and the epoch."""
         if not isinstance(sampler, RandomSampler):
             return sampler
         settings = sampler.data_source, sampler.replacement, sampler.num_samples
         return SeedableRandomSampler(*settings, sampler.generator, data_seed=data_seed)
 
-    def _torchs(self, dataset: Any, workers: int, **options: Any) -> Any:
+    def _data_loader(self, dataset: Any, workers: int, **options: Any) -> Any:
         options |= {name: getattr(self._plain, name) for name in _WORKERS_OPTIONS}
         options |= {"num_workers": workers, "pin_memory": self._plain.pin_memory}
         return DataLoader(dataset, None, collate_fn=_as_it_is, **options)
@@ -106,7 +109,10 @@ class Loader:
             )
 
     def _order(self) -> list[Any]:
-        """A sampler that has a generator of its own is first run through the epochs before."""
+        """Return this epoch's indices.
+
+        A sampler that has a generator of its own is first run through the epochs before.
+        """
         can_jump = hasattr(self.sampler, "set_epoch")
         is_replayed = not can_jump and isinstance(
             getattr(self.sampler, "generator", None), torch.Generator
@@ -123,9 +129,9 @@ class Loader:
             self._require_alike(nests.digest(order), "the order of the samples")
         return order
 
-    def _streamed(self, torchs: Iterator[Part]) -> Iterator[Part]:
+    def _streamed(self, loaded: Iterator[Part]) -> Iterator[Part]:
         checked = None
-        for part in torchs:
+        for part in loaded:
             if checked != (checked := part.ticket[:2]):
                 self._require_alike(part.digest, "the samples of the iterable dataset")
             self._epoch = part.ticket.epoch + 1
@@ -135,7 +141,7 @@ class Loader:
         skipped, self._skipped = self._skipped, 0
         if self.sampler is None:
             stream = parts.StreamedParts(self.source, self.split, self._epoch, skipped)
-            return self._streamed(iter(self._torchs(stream, min(self._plain.num_workers, 1))))
+            return self._streamed(iter(self._data_loader(stream, min(self._plain.num_workers, 1))))
         self._tickets[:] = parts.tickets_of_epoch(self.split, self._epoch, self._order(), skipped)
         return iter(self._indexed)  # type: ignore[no-any-return]
 

@@ -11,7 +11,7 @@ from reprosum.torch._batch.unreduced import Means
 
 
 class Smoothing:
-    """Trainer's own smoother takes its two means by hand."""
+    """Smooths labels by cross_entropy, since Trainer's own smoother takes its two means by hand."""
 
     def __init__(self, epsilon: float) -> None:
         self.epsilon = epsilon
@@ -29,7 +29,7 @@ def _is_count(x: Any) -> bool:
 
 
 class Unreducer:
-    """One serves a whole run, in which each mean must keep its factor."""
+    """Recovers unreduced losses. One serves a whole run, in which each mean keeps its factor."""
 
     def __init__(self) -> None:
         self._factors: list[float] | None = None

@@ -5,8 +5,6 @@ from typing import Any
 
 import transformers
 
-_names = str.split
-
 # Our own loader, batch or evaluation takes these in hand.
 HANDLED = [
     "per_device_train_batch_size",
@@ -173,7 +171,7 @@ def _default(field: dataclasses.Field[Any]) -> Any:
 
 
 def require_known(trainer: Any) -> None:
-    """The options that a subclass adds are its own business, and the rehearsal's."""
+    """Refuse unsupported or unknown options. Those of a subclass are left to the rehearsal."""
     args, accelerator = trainer.args, trainer.accelerator
     # accelerate's launcher can turn these on behind the arguments' back.
     in_force = {

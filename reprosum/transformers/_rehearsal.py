@@ -36,7 +36,7 @@ class _Outcome(NamedTuple):
 
 
 class _Rehearsed(global_batch):
-    """It runs on this rank alone, and touches no `.grad` and no parameter's hook."""
+    """A batch that runs on this rank alone, and touches no `.grad` and no parameter's hook."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(model, NO_GROUP)
@@ -113,7 +113,10 @@ def _difference(together: _Outcome, apart: _Outcome) -> str:
 
 
 class Rehearsals:
-    """All ranks rehearse the same samples at the same time, since a loss may hold a collective."""
+    """Holds each rehearsal when it is due.
+
+    All ranks rehearse the same samples at the same time, since a loss may hold a collective.
+    """
 
     def __init__(self, source: Source, part_size: int) -> None:
         self._source, self._part_size, self._ranks = source, part_size, Ranks(None)
@@ -129,7 +132,10 @@ class Rehearsals:
         return bool(max(sizes) - min(sizes) > self._spread)
 
     def _chosen(self, own: list[tuple[int, Sample]]) -> list[Sample]:
-        """Where memory allows only parts of one sample, two large ones might not fit."""
+        """Return two samples, of different sizes if there are any.
+
+        Where memory allows only parts of one sample, two large ones might not fit.
+        """
         everyones = (x for each in self._ranks.gather("samples", own) for x in each)
         own = sorted(everyones, key=lambda x: x[0])
         larger = [x for x in own if x[0] > own[0][0]] or own[1:]
@@ -138,7 +144,7 @@ class Rehearsals:
         return [own[0][1], larger[-1 if self._part_size > 1 else 0][1]] if larger else []
 
     def _compare(self, model: Any, samples: list[Sample], run: RunPart, step: int) -> bool:
-        """Say whether padding took part."""
+        """Raise unless the samples agree together and apart. Say whether padding took part."""
         collate = self._source.collate
         with generators.kept():
             collation.examine(collate, samples)

@@ -59,7 +59,7 @@ class Trainer(transformers.Trainer):
 
     @contextlib.contextmanager
     def _taking_over(self, name: str, replace: Callable[[Any], Any]) -> Iterator[None]:
-        """A subclass may build its own loader, so we replace what comes out, before accelerate."""
+        """Replace the loader that a method builds, even a subclass's, before accelerate gets it."""
         build = getattr(self, name)
 
         def build_ours(*arguments: Any, **options: Any) -> Any:
@@ -85,10 +85,8 @@ class Trainer(transformers.Trainer):
         loader = self._loader(
             plain, args.train_batch_size, args.gradient_accumulation_steps, is_even
         )
-        batch, drops = (
-            loader.split.batch,
-            args.dataloader_drop_last or plain.batch_sampler.drop_last,
-        )
+        batch = loader.split.batch
+        drops = args.dataloader_drop_last or plain.batch_sampler.drop_last
         if plain.batch_sampler.batch_size != args.train_batch_size:
             raise _options.refusal("a loader whose batch size is not per_device_train_batch_size")
         if drops and hasattr(plain.dataset, "__len__") and loader.count() % batch:
@@ -122,14 +120,17 @@ class Trainer(transformers.Trainer):
 
     @contextlib.contextmanager
     def _as_samples(self, ids: Any, step: int) -> Iterator[None]:
-        """What a model draws from Python or NumPy is at least the same in each part of a step."""
+        """Enter samples(), and seed Python and NumPy alike for each part of a step."""
         with generators.kept():
             generators.reseed("model", self.args.seed, step)
             with rt.samples(ids, step=step, seed=self.args.seed, ragged=True):
                 yield
 
     def _run_part(self, model: Any, batch: Any, ids: range, inputs: Any) -> None:
-        """A sample's id is its position in the global batch. Without a batch, nothing is added."""
+        """Run one part's forward and backward passes.
+
+        A sample's id is its position in the global batch. Without a batch, nothing is added.
+        """
         if (rows := find_batch_size(inputs)) != len(ids):
             raise NotImplementedError(
                 "reprosum's Trainer needs one row for each sample, so it cannot pack them, but the "
@@ -144,7 +145,7 @@ class Trainer(transformers.Trainer):
                 batch.backward(losses, count)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        """The last step of an accumulation runs all of its parts."""
+        """Run all the parts of an accumulation at its last step, and nothing at the others."""
         self._steps_left -= 1
         if self._steps_left:
             return torch.zeros((), device=self.args.device)
@@ -160,7 +161,7 @@ class Trainer(transformers.Trainer):
         return batch.loss
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
-        """The loss is the exact sum over all samples, divided by their count."""
+        """Evaluate, with the loss as the exact sum over all samples divided by their count."""
         if not isinstance(dataloader, Evaluated):
             raise _options.refusal("evaluation_loop() by itself; call evaluate() or predict()")
         self._unreduce_evaluated, self._total, self._count = Unreducer(), _no_total(), 0

@@ -41,7 +41,7 @@ def _named_parameters(given: Any) -> tuple[list[Tensor], list[str]]:
 
 
 def _hand_over(parameters: list[Tensor], grads: dict[int, Tensor]) -> None:
-    """A parameter's hooks run once, on the gradient of the whole batch."""
+    """Write each `.grad`. A parameter's hooks run once, on the gradient of the whole batch."""
     for number in grads:
         with bookkeeping_on(parameters[number]):
             grads[number] = Sharding.gradient(parameters[number], grads[number])
@@ -139,7 +139,7 @@ class global_batch:
 
     @contextlib.contextmanager
     def _filling_in(self) -> Iterator[None]:
-        """For a forward pass that gets no backward one, and that batch norm must not count."""
+        """Mark a forward pass that gets no backward one, and that batch norm must not count."""
         assert self._recorder is not None
         turn = functools.partial(setattr, self._recorder.state, "is_filling_in")
         return undone(lambda: turn(True), lambda: turn(False))

@@ -7,6 +7,8 @@ from reprosum.torch._batch.state import State
 
 
 class Buffers:
+    """Finds the buffers that a batch changes, and copies them to the ranks that had no part."""
+
     def __init__(self, state: State, model: torch.nn.Module | None) -> None:
         self._state, self._model = state, model
         self._before = {name: (x, x._version) for name, x in self._named().items()}

@@ -36,7 +36,7 @@ def _size(node: Any, result: int) -> int:
 
 
 def _saved(node: Any, name: str) -> Tensor | None:
-    """Reading what a checkpoint has dropped would run that part of the model again."""
+    """Return a tensor that a node saved, or None if reading it might rerun a checkpoint."""
     return None if compat.packed_by(node, name).unpack_hook else compat.saved_by(node, name)
 
 
@@ -52,6 +52,7 @@ def _has_padding(node: Any, is_ragged: bool) -> bool:
 
 
 def default_count(losses: Tensor, batch: Batch | None) -> int:
+    """Return the number of losses, or raise if that would follow the split."""
     if batch is not None and losses.numel() == len(batch.ids):
         return losses.numel()
     nodes, is_reduced = _same_size_nodes(losses)

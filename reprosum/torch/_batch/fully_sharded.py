@@ -22,7 +22,7 @@ def _held(each: Any) -> Tensor:
 
 class FullySharded:
     def __init__(self, parameters: list[Tensor]) -> None:
-        """Replaces each of the parameters that is unsharded just now by its shard."""
+        """Find FSDP's groups, and replace each parameter that is unsharded now by its shard."""
         numbers = {id(x): number for number, x in enumerate(parameters)}
         modules: list[Any] = [
             x for x in list(compat.lazily(compat.COMPOSED_MODULES)) if isinstance(x, FSDPModule)
@@ -68,7 +68,7 @@ class FullySharded:
 
     @contextlib.contextmanager
     def unsharded(self, numbers: Iterable[int]) -> Iterator[None]:
-        """A transform's graph may have saved weights whose memory has since been freed."""
+        """Gather these parameters, since a transform's graph may have saved freed weights."""
         wanted = {self.shards[number] for number in numbers if number in self.shards}
         groups = [group for group in self.groups if wanted & set(group.fsdp_params)]
         for group in groups:

@@ -36,6 +36,8 @@ def _products(values: Tensor, factors: Tensor, where: Tensor) -> list[Summand]:
 
 
 class Gradients:
+    """Holds a pending sum for each parameter and each transform, and rounds them at the end."""
+
     def __init__(self, parameters: list[Tensor], names: list[str], sharding: Sharding) -> None:
         self.parameters, self.names, self.sharding = parameters, names, sharding
         self.holds_a_part = False  # whose sums FSDP's ranks have yet to share out
@@ -49,7 +51,7 @@ class Gradients:
         self._by_parameter: dict[int, PendingSum] = {}
         self._by_transform: dict[Identity, _TransformedSum] = {}
         self._of_this_part: dict[Any, Transform] = {}
-        self._uses: set[frozenset[Identity]] = set()  # what was transformed within one part
+        self._by_part: set[frozenset[Identity]] = set()  # what each part transformed
 
     def names_in(self, origin: Origin) -> str:
         numbers = [x.parameters if isinstance(x, Transformed) else [x] for x, _ in origin]
@@ -91,10 +93,9 @@ class Gradients:
         for source, where in origin:
             if isinstance(source, int):
                 if source in self.sharding.local_parts:
+                    local_part = self.sharding.local_parts[source]
                     with bookkeeping():
-                        where = self.sharding.local_parts[source].own_cells(
-                            where, self._pending(source).device
-                        )
+                        where = local_part.own_cells(where, self._pending(source).device)
                 self.add_own_terms(source, where, summands)
             elif where.numel():
                 transform = self._transform(source)
@@ -105,7 +106,7 @@ class Gradients:
     def add_own_terms(
         self, number: int, where: Tensor, summands: Callable[[Tensor], Iterable[Summand]]
     ) -> None:
-        """The cells are those of this rank's part of a parameter."""
+        """Add terms to a parameter's sum, at cells that are those of this rank's part of it."""
         with bookkeeping():
             pending = self._pending(number)
             found = list(summands(where)) if where.numel() and pending.totals.cells else []
@@ -118,14 +119,14 @@ class Gradients:
                 self._budget.add(pending, summand.to(pending.device))
 
     def end_part(self) -> None:
-        self._uses.add(frozenset(x.identity for x in self._of_this_part.values()))
+        self._by_part.add(frozenset(x.identity for x in self._of_this_part.values()))
         self._of_this_part = {}
         self.holds_a_part = bool(self.sharding.fsdp) and self.sharding.ranks.size > 1
         if not self.sharding.fsdp:
             self._join_prefixes(lambda _, own: [own])
 
     def share_out(self) -> None:
-        """Sharing out is slow, so it waits until some rank holds more than its share would take."""
+        """Share out the sums, but only once some rank is over its budget, since that is slow."""
         own = set(self._by_parameter), self._budget.is_exceeded()
         numbers, are_full = zip(
             *self.sharding.ranks.gather("the sums to share out", own), strict=True
@@ -159,13 +160,15 @@ class Gradients:
                     prefix = cells.whole(large.shape)[tuple(map(slice, small.shape))]
                     bins.merge_at(self._sum_of(large).pending.totals, prefix, pending.totals)
                 self._budget.sums.pop(pending, None)
-        self._uses = {frozenset(largest.get(x, x) for x in use) for use in self._uses}
+        self._by_part = {frozenset(largest.get(x, x) for x in part) for part in self._by_part}
         return [identity for identity in known if identity not in largest]
 
-    def _require_alike_parts(self, known: list[Identity], uses: list[Any], ranks: Ranks) -> None:
+    def _require_alike_parts(
+        self, known: list[Identity], parts: list[frozenset[Identity]], ranks: Ranks
+    ) -> None:
         for numbers in dict.fromkeys(identity.parameters for identity in known):
             kin = {identity for identity in known if identity.parameters == numbers}
-            if not any(kin <= use for use in uses):
+            if not any(kin <= part for part in parts):
                 message = (
                     f"the parts transformed {self._named(numbers)} in different ways before any "
                     "sample met the result, so the gradient would depend on the split. The "
@@ -174,15 +177,13 @@ class Gradients:
                 ranks.fail(NotImplementedError(message))
 
     def _send_back(self, count: int, ranks: Ranks) -> None:
-        """A transform's gradient joins each parameter's sum as one more term, times the count."""
+        """Add each transform's gradient, times the count, to its parameters' sums as one term."""
         known = self._join_prefixes(ranks.gather)
         if not known:
             return
-        held = {
-            key for key, held_sum in self._by_transform.items() if held_sum.transform is not None
-        }
-        said = ranks.gather("the parts' transforms", (held, self._uses))
-        self._require_alike_parts(known, [use for _, uses in said for use in uses], ranks)
+        held = {key for key, x in self._by_transform.items() if x.transform is not None}
+        said = ranks.gather("the parts' transforms", (held, self._by_part))
+        self._require_alike_parts(known, [part for _, parts in said for part in parts], ranks)
         with bookkeeping():
             grads = rounded([self._sum_of(identity).pending for identity in known], count, ranks)
         for identity in known:

@@ -53,6 +53,7 @@ def _culprit(state: State, node: Any, parents: dict[Any, Any]) -> tuple[str, str
 
 
 def require_no_leak(state: State, roots: list[Any]) -> dict[Any, Any]:
+    """Refuse a graph that reaches a parameter other than by a use of ours. Return its nodes."""
     parents = _walk(roots)
     for node in parents:
         if isinstance(node, compat.LeafNode) and id(node.variable) in state.origins.numbers:

@@ -87,14 +87,17 @@ def _in_order(graph: dict[Any, Any]) -> list[Any]:
 
 
 def _two_probes(grad: Tensor, is_live: Tensor, count: int) -> list[Tensor]:
-    """In any layout, the first and the last element are of different samples if any are."""
+    """Return two gradients, each of which is zero outside its own samples.
+
+    In any layout, the first and the last element are of different samples if any are.
+    """
     ours, theirs = torch.zeros(2, *grad.shape, dtype=torch.bool, device=grad.device)
     if len(grad) == count and count not in grad.shape[1:]:
         ours[count // 2] = True
         theirs = ~ours
-    elif len(origins := is_live.reshape(-1).nonzero()) > 1:
-        ours.view(-1)[origins[-1]] = theirs.view(-1)[origins[0]] = True
-        if not grad.numel() % count and origins[-1] >= grad.numel() // count:
+    elif len(live := is_live.reshape(-1).nonzero()) > 1:
+        ours.view(-1)[live[-1]] = theirs.view(-1)[live[0]] = True
+        if not grad.numel() % count and live[-1] >= grad.numel() // count:
             theirs.view(count, -1)[0] = True  # most likely, all of the first sample's
     uneven = torch.linspace(1, 2, grad.numel(), device=grad.device).view(grad.shape)
     return [(grad * uneven * mask).to(grad.dtype) for mask in (ours, theirs)]
@@ -105,9 +108,9 @@ def _is_one_samples(is_reached: Tensor, count: int, batch: Batch | None) -> bool
     axes = [at for at, size in enumerate(is_reached.shape) if size == count]
     if not axes and is_reached.ndim and not len(is_reached) % count:
         is_reached, axes = is_reached.reshape(count, -1), [0]
-    origins = is_reached.nonzero().cpu().numpy()
+    reached = is_reached.nonzero().cpu().numpy()
     rows = [x for x in (batch.rows if batch else ()) if (len(x),) == is_reached.shape[:1]]
-    owners = [*(origins[:, at] for at in axes), *(x[origins[:, 0]] for x in rows)]
+    owners = [*(reached[:, at] for at in axes), *(x[reached[:, 0]] for x in rows)]
     return any(x.min() == x.max() for x in owners)
 
 
@@ -161,9 +164,10 @@ def _is_due(state: State, kinds: frozenset[str]) -> bool:
 
 
 def check(state: State, losses: Tensor, graph: dict[Any, Any], batch: Batch | None) -> None:
-    """Without samples(), a row of the losses may be a token or a node of one sample.
+    """Raise if a part's samples depend on each other. Only some parts are checked.
 
-    Those meet inside the model, so only what follows its last layers is checked then.
+    Without samples(), a row of the losses may be a token or a node of one sample. Those meet inside
+    the model, so only what follows its last layers is checked then.
     """
     count = len(batch.ids) if batch else len(losses) if losses.ndim else 1
     kinds = frozenset(node.name() for node in graph)

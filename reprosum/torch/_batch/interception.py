@@ -62,6 +62,7 @@ def _broadcasts(op: Any) -> bool:
 
 
 def _is_first(samples: list[Tensor]) -> bool:
+    """Say whether no weight lies behind any of these samples."""
     return all(x.grad_fn is None for x in samples)
 
 
@@ -125,6 +126,7 @@ def _enter_all(state: State, op: Any, arguments: Any, weights: Weights, is_first
 def _run_detached(
     state: State, op: Any, run: Callable[..., Any], arguments: Any, options: Any, weights: Weights
 ) -> Any:
+    """Run an op on detached weights, and attach a node that will collect their terms."""
     label, positions = str(op.overloadpacket), RULES[_name(op)].positions
     tensors = {at: x for at, x in enumerate(arguments) if isinstance(x, Tensor)}
     is_first = _is_first([x for x in tensors.values() if x not in weights])
@@ -160,6 +162,7 @@ def _run_detached(
 
 
 def _selected(state: State, op: Any, arguments: Any, options: Any, weights: Weights) -> Any:
+    """Run an op that picks a weight's elements by samples' indices, and record that use."""
     with bookkeeping_on(arguments[0]):
         table = arguments[0].detach()
     out = op(table, *arguments[1:], **options)
@@ -191,7 +194,7 @@ def _require_whole_samples(state: State, op: Any, given: list[Tensor], weights: 
 
 
 def _share_literal_indices(state: State, given: list[Tensor]) -> None:
-    """Weights that are written into each other at listed places make a weight."""
+    """Share indices from Python lists, so that weights written into each other stay a weight."""
     others = [x for x in given if not state.provenance.is_shared(x)]
     if all(state.provenance.is_literal(x) and not x.is_floating_point() for x in others):
         for x in others:
@@ -199,6 +202,7 @@ def _share_literal_indices(state: State, given: list[Tensor]) -> None:
 
 
 def _intercept(state: State, op: Any, arguments: Any, options: Any) -> Any:
+    """Run an op. If it moves weights, keep their origins; if they meet samples, record the use."""
     name, given = _name(op), tensors_in(*arguments, *options.values())
     run = batch_norm.runner(state, op, arguments) if name == "native_batch_norm" else op
     needy = [x for x in given if x.requires_grad] if torch.is_grad_enabled() else []
@@ -227,9 +231,12 @@ def _intercept(state: State, op: Any, arguments: Any, options: Any) -> Any:
         if not op._schema.is_mutable:
             return _run_detached(state, op, run, arguments, options, weights)
         # The product saves its factors, so it gets a copy of the one that is overwritten.
-        target, plain_op = arguments[0], getattr(getattr(torch.ops.aten, name), op._overloadname)
+        target, out_of_place = (
+            arguments[0],
+            getattr(getattr(torch.ops.aten, name), op._overloadname),
+        )
         copy = _intercept(state, torch.ops.aten.clone.default, (target,), {})
-        result = _intercept(state, plain_op, (copy, *arguments[1:]), options)
+        result = _intercept(state, out_of_place, (copy, *arguments[1:]), options)
         return _intercept(state, torch.ops.aten.copy_.default, (target, result), {})
     if name in _ONE_TO_ONE or _broadcasts(op):
         is_first = _is_first([x for x in given if x not in weights])
@@ -255,7 +262,7 @@ def _catch(op: Any, casts: list[Any], keys: Any, *arguments: Any, **options: Any
 
 
 def _catch_instance_norm(op: Any, keys: Any, *arguments: Any) -> Any:
-    """torch builds it from a batch norm that has a channel for each sample."""
+    """Flag an instance norm, which torch builds from a batch norm with a channel a sample."""
     state = _open_state()
     if state is None:
         return op.redispatch(keys.remove(BATCH_KEY.key), *arguments)

@@ -83,6 +83,8 @@ def _rearranged(op: Any, name: str, arguments: Any, source: Tensor, where: Tenso
 
 
 class Origins:
+    """Finds each weight's origin, and keeps it on the weight's node."""
+
     def __init__(self, parameters: list[Tensor]) -> None:
         self.numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
         self._token = object()  # a node may outlive its block
@@ -103,9 +105,8 @@ class Origins:
         source: int | Transformed = numbers[0]
         if node is not None:
             values = whole(x)
-            with bookkeeping_on(
-                x
-            ):  # on torch 2.11 a bare Python node would not keep its graph alive
+            # On torch 2.11 a bare Python node would not keep its graph alive.
+            with bookkeeping_on(x):
                 edge = get_gradient_edge(x)
             with bookkeeping():
                 source = Transformed(edge, values.clone(), numbers, leaves)

@@ -54,7 +54,7 @@ def _storage(x: Tensor) -> Any:
 
 
 def _is_in_a_module() -> bool:
-    """A checkpoint runs part of a module again during backward()."""
+    """Say whether a module is running. A checkpoint runs part of one again during backward()."""
     frame: Any = sys._getframe()
     while frame is not None and frame.f_code is not compat.call_of_a_module.__code__:
         frame = frame.f_back
@@ -114,7 +114,7 @@ class Provenance:
                     self._shared.add(_storage(x))
 
     def _note_draw(self, op: Any, results: list[Tensor]) -> None:
-        """A data loader may draw too, and a lazy module for its weights."""
+        """Note a model's draw by position. A loader may draw too, and a lazy module."""
         seen, self._draws_seen = self._draws_seen, batches.own.draws_outside
         if seen == self._draws_seen or any(isinstance(x, torch.nn.Parameter) for x in results):
             return

@@ -74,7 +74,7 @@ class Recorder(Owner):
         self._hook = register_module_forward_pre_hook(self._adopt)
 
     def close(self) -> None:
-        """It may follow any part of open(), or another call."""
+        """Undo open(). It may follow any part of that, or another close()."""
         if self._hook is not None:
             self._hook.remove()
         self.state.close()
@@ -108,13 +108,15 @@ class Recorder(Owner):
             if rest[3]:
                 state.gradients.is_collecting = False
                 return engine(roots, *rest, **options)
-            use = tuple(map(self._entered_root, roots))
-            nodes = [x.node if isinstance(x, GradientEdge) else x.grad_fn for x in use]
+            entered = tuple(map(self._entered_root, roots))
+            nodes = [x.node if isinstance(x, GradientEdge) else x.grad_fn for x in entered]
             nodes = [node for node in nodes if node is not None]
             if compat.running_node() is not None:  # a reentrant checkpoint
                 graph.require_no_leak(state, nodes)
-                return engine(use, *rest, **options)
-            return self._run_part(lambda: engine(use, *rest, **options), tensors_in(use), nodes)
+                return engine(entered, *rest, **options)
+            return self._run_part(
+                lambda: engine(entered, *rest, **options), tensors_in(entered), nodes
+            )
         finally:
             state.gradients.is_collecting = was_collecting
 
@@ -167,6 +169,7 @@ class Recorder(Owner):
         return self.losses[dtype]
 
     def _agree(self) -> list[_RankSummary]:
+        """Gather what each rank did, and raise on all of them if it would follow the split."""
         state, ranks = self.state, self.state.ranks
         own = describe(state.gradients.parameters), state.parts, self.count, self.ways
         draws = state.provenance.draw_by_position, self._sizes_followed
@@ -222,14 +225,9 @@ class Recorder(Owner):
         grads = state.gradients.rounded(count or 1, ranks)
         with bookkeeping():
             self._buffers.hand_to_idle_ranks(parts)
-            dtypes = {dtype for each in said for dtype in each.dtypes} or {
-                torch.get_default_dtype()
-            }
-            total = PendingSum(
-                (),
-                max(dtypes, key=lambda x: (x.itemsize, str(x))),
-                state.gradients.parameters[0].device,
-            )
+            dtypes = {x for each in said for x in each.dtypes} or {torch.get_default_dtype()}
+            largest = max(dtypes, key=lambda x: (x.itemsize, str(x)))
+            total = PendingSum((), largest, state.gradients.parameters[0].device)
             for pending in self.losses.values():
                 total.totals.merge(pending.totals)
             (loss,) = rounded([total], count or 1, ranks)

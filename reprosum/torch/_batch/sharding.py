@@ -1,4 +1,4 @@
-"""How a batch's parameters and ranks are laid out. For a plain model there is nothing to it."""
+"""How a batch's parameters and ranks are laid out. For an unsharded model there is nothing to it."""
 
 import contextlib
 import sys
@@ -20,7 +20,7 @@ _groups: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDiction
 
 
 def _private_group(purpose: str, members: list[int], parent: Any, device: torch.device) -> Ranks:
-    """News of a failure must not be taken for the data that another rank is waiting for."""
+    """Give these ranks their own group, so that news of a failure is never taken for data."""
     if len(members) == 1:
         return Ranks.alone()
     known, key = _groups.setdefault(dist.group.WORLD, {}), (purpose, *sorted(members))
@@ -31,7 +31,10 @@ def _private_group(purpose: str, members: list[int], parent: Any, device: torch.
 
 
 class Sharding:
-    """`ranks` have other samples and the same cells. `peers` have the same samples."""
+    """Sorts the ranks into two groups, and finds this rank's part of each parameter.
+
+    `ranks` have other samples and the same cells. `peers` have the same samples.
+    """
 
     def __init__(self, parameters: list[Tensor], names: list[str], group: Any) -> None:
         self.fsdp: Any = None
@@ -49,16 +52,11 @@ class Sharding:
                 skipped = shard.mesh_info.mesh.ndim if shard else 0
                 self.local_parts[number] = LocalPart(parameters[number], names[number], skipped)
             with bookkeeping():
-                self._split(
-                    group or dist.group.WORLD, self.local_parts[sharded[0]].mesh.device_type
-                )
+                device_type = self.local_parts[sharded[0]].mesh.device_type
+                self._split(group or dist.group.WORLD, device_type)
 
     def _split(self, group: Any, device_type: str) -> None:
-        found = {
-            local_part.peers
-            for local_part in self.local_parts.values()
-            if len(local_part.peers) > 1
-        }
+        found = {x.peers for x in self.local_parts.values() if len(x.peers) > 1}
         if len(found) > 1:
             raise NotImplementedError(
                 f"global_batch() needs one mesh for tensor parallelism, but has {sorted(found)}"

@@ -36,15 +36,12 @@ class State:
             self.anchor = torch.zeros((), device="cpu", requires_grad=True)
 
     def close(self) -> None:
-        """A graph may outlive the block, and should not keep the sums alive."""
-        gradients = self.gradients
-        self.is_open, self.gradients = (
-            False,
-            Gradients(gradients.parameters, gradients.names, self.sharding),
-        )
+        """Drop the sums, which a graph that outlives the block would keep alive."""
+        empty = Gradients(self.gradients.parameters, self.gradients.names, self.sharding)
+        self.is_open, self.gradients = False, empty
 
     def before_all_gather(self, shards: list[Any]) -> None:
-        """Ranks that have run out of parts must still send FSDP their shards."""
+        """Call in the ranks that have run out of parts, which must still send FSDP their shards."""
         number = self.sharding.fsdp and self.sharding.fsdp.number_of_group(shards)
         if number is None or self.is_finishing:
             return
@@ -72,7 +69,7 @@ class State:
             self.samples[batch.ids.tobytes()] = batch
 
     def samples_of_this_part(self) -> Batch | None:
-        """Its samples() block may have ended before backward() is called."""
+        """Return the part's samples() block, if it had just one. That may have ended by now."""
         self.note_samples()
         return next(iter(self.samples.values())) if len(self.samples) == 1 else None
 

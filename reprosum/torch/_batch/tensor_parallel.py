@@ -12,7 +12,10 @@ from reprosum.torch._sharded import layouts
 
 
 class LocalPart:
-    """The first `skipped` dimensions of the mesh are FSDP's, and are whole during a step."""
+    """This rank's part of a DTensor parameter.
+
+    The first `skipped` dimensions of the mesh are FSDP's, and are whole during a step.
+    """
 
     def __init__(self, parameter: Any, name: str, skipped: int) -> None:
         self.mesh, self.full = parameter.device_mesh, tuple(parameter.shape)

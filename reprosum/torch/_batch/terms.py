@@ -41,7 +41,10 @@ def _rule(*names: str, at: tuple[int, ...]) -> Callable[[Function], Function]:
 
 
 def _product(where: Tensor, left: Tensor, right: Tensor) -> Summands:
-    """left @ right.mT. A batch axis along which the cells stay the same joins the inner one."""
+    """Yield the terms of left @ right.mT.
+
+    A batch axis along which the cells stay the same joins the inner one.
+    """
     if right.layout is not torch.strided:
         where, left, right = where.mT, right, left
     if left.layout is not torch.strided and left.ndim == left.sparse_dim() == 2:
@@ -63,7 +66,7 @@ def _product(where: Tensor, left: Tensor, right: Tensor) -> Summands:
 
 
 def _without_idle_rows(x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-    """Padding, and positions that no loss reads, have a gradient of zeros."""
+    """Drop the rows whose gradient is zeros: padding, and positions that no loss reads."""
     if not (x.numel() and grad.numel()) or x.shape[:-1] != grad.shape[:-1]:
         return x, grad
     is_idle = grad[..., 0] == 0
@@ -146,7 +149,10 @@ def _convolution(
 
 
 def _affine(is_weight: bool, where: Tensor, grad: Tensor, x: Tensor, statistics: Any) -> Summands:
-    """`statistics` returns the mean and the inverse deviation that backward() uses."""
+    """Yield the terms of a norm's weight or bias.
+
+    `statistics` returns the mean and the inverse deviation that backward() uses.
+    """
     if is_weight and x.numel():
         unit = apply(layers.normalise, x, *statistics(), 1, 0, dtype=DOUBLE)
         grad = apply(arithmetic.times, unit, grad, 1)

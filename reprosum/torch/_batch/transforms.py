@@ -31,7 +31,7 @@ class Identity(NamedTuple):
     digest: bytes
 
     def could_be_a_prefix_of(self, other: "Identity") -> bool:
-        """As `exp(table[:5])` is of `exp(table[:9])`, in a part with longer samples."""
+        """Say whether the shapes fit, as those of `exp(table[:5])` and `exp(table[:9])` do."""
         ours, theirs = ((x.parameters, x.dtype, len(x.shape)) for x in (self, other))
         fits = all(a <= b for a, b in zip(self.shape, other.shape, strict=False))
         return ours == theirs and fits and self.shape != other.shape
@@ -48,7 +48,7 @@ def _probe(shape: Sequence[int], like: Tensor, seed: int = 0) -> Tensor:
 
 
 def _bits(x: Tensor) -> Tensor:
-    """Zeros of either sign are alike, and so are all NaN."""
+    """Return x as integers, in which zeros of either sign are alike, and so are all NaN."""
     x = x.to_dense().nan_to_num() + 0.0
     return x.contiguous().view(_INTEGERS[x.itemsize])
 
@@ -91,7 +91,7 @@ def _without_hooks(parameters: list[Tensor]) -> Iterator[None]:
 
 
 class Transform:
-    """One part's instance. It may have been expanded, so repeated slices count as one."""
+    """One part's transformed tensor. It may have been expanded, so repeated slices count as one."""
 
     def __init__(self, source: Transformed) -> None:
         self._edge, self.values = source.edge, source.values

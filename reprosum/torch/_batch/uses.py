@@ -20,6 +20,8 @@ from reprosum.torch._sharded.presence import whole
 
 @dataclasses.dataclass(eq=False)
 class WeightUse:
+    """One op's use of weights on samples."""
+
     state: State
     op: str
     origins: dict[int, Origin]  # by the weight's position among the op's arguments
@@ -112,12 +114,9 @@ class GradientReader(torch.autograd.Function):
 def _add_where_sharded(use: WeightUse, at: int, grad: Tensor, arguments: list[Any]) -> bool:
     """Take a parallel linear layer's terms where they lie, if it is one."""
     gradients, (source, where), *others = use.state.gradients, *use.origins[at]
-    local_part = (
-        gradients.sharding.local_parts.get(source)
-        if isinstance(source, int) and not others
-        else None
-    )
-    if local_part is None or use.op != "reprosum.matmul" or not isinstance(source, int):
+    if others or use.op != "reprosum.matmul" or not isinstance(source, int):
+        return False
+    if (local_part := gradients.sharding.local_parts.get(source)) is None:
         return False
     if (found := local_part.product_operands(at, where, grad, arguments[0])) is None:
         return False
@@ -158,7 +157,7 @@ def _hand_over_terms(use: WeightUse, call: Call, grad: Tensor, arguments: list[A
 
 
 def _with_graph(use: WeightUse, call: Call, grad: Tensor, samples: Any) -> list[Tensor | None]:
-    """The samples' gradients depend on the weights, so the op is run again with those attached."""
+    """Return the samples' gradients with their graph, by rerunning the op on attached weights."""
     with BATCH_KEY.skipped(), without_autocast():
         aliases = [x.view_as(x) if x.requires_grad else x for x in samples]
         arguments = call.filled(aliases)

@@ -64,7 +64,7 @@ def _run(collate: Callable[..., Any], samples: list[Sample]) -> tuple[Any, Any, 
 
 
 def collated(collate: Callable[..., Any], samples: list[Sample]) -> Any:
-    """It moves the global generators."""
+    """Collate samples, each with random numbers of its own. It moves the global generators."""
     whole, before, after = _run(collate, samples)
     if before == after or len(samples) == 1:
         return whole

@@ -31,7 +31,7 @@ def position() -> tuple[Any, ...]:
 
 @contextlib.contextmanager
 def kept() -> Iterator[None]:
-    """Leave them as they are now."""
+    """Restore the generators when the block ends."""
     torchs, pythons = torch.default_generator.get_state(), random.getstate()
     numpys = np.random.get_state()
 

@@ -16,7 +16,7 @@ def _is_flat(x: Any) -> bool:
 
 
 def leaves(x: Any) -> Iterator[Any]:
-    """A list of numbers is one leaf, and so is an image."""
+    """Yield the values in a nest. A list of numbers is one leaf, and so is an image."""
     if isinstance(x, Tensor | str | bytes | numbers.Number):
         yield x
     elif _is_flat(x) or hasattr(x, "__array_interface__"):
@@ -41,7 +41,7 @@ def size(x: Any) -> int:
 
 
 def copied(x: Any) -> Any:
-    """A deep copy of a tensor that is a slice would take the whole data set with it."""
+    """Copy a nest. A deep copy of a tensor that is a slice would take the whole data set along."""
     if isinstance(x, Tensor):
         return x.detach().clone()
     if isinstance(x, MutableMapping):

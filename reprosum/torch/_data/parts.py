@@ -29,7 +29,7 @@ class Share(NamedTuple):
 
 
 class Split(NamedTuple):
-    """In each round, every rank takes a part of `size` samples."""
+    """How a batch is dealt out: in each round, every rank takes a part of `size` samples."""
 
     batch: int
     size: int
@@ -89,7 +89,10 @@ class Source:
 
     @contextlib.contextmanager
     def reading(self, epoch: int) -> Iterator[None]:
-        """A spawned worker does not start in the mode, where torch draws other numbers."""
+        """Set the dataset's epoch and enter the mode, and restore the generators afterwards.
+
+        A spawned worker does not start in the mode, where torch draws other numbers.
+        """
         with contextlib.ExitStack() as stack:
             if current() is None:
                 stack.enter_context(
@@ -138,7 +141,10 @@ class IndexedParts(Dataset[Part]):
 
 
 class StreamedParts(IterableDataset[Part]):
-    """Every rank reads the whole stream, in at most one worker, and keeps its own samples."""
+    """The parts of an iterable dataset.
+
+    Every rank reads the whole stream, in at most one worker, and keeps its own samples.
+    """
 
     def __init__(self, source: Source, split: Split, epoch: int, skipped: int) -> None:
         self.source, self.split, self.epoch, self.skipped = source, split, epoch, skipped
@@ -158,7 +164,7 @@ class StreamedParts(IterableDataset[Part]):
             yield batch
 
     def __iter__(self) -> Iterator[Part]:
-        """A stream may have no length, so the batches to skip may run on into later epochs."""
+        """Yield an epoch's parts. A stream may have no length, so a skip may span epochs."""
         skipped = self.skipped
         for epoch in itertools.count(self.epoch):
             count = 0

@@ -59,7 +59,10 @@ def merge_at(totals: ExactTotals, where: Tensor, other: ExactTotals, shift: int 
 
 
 def add_terms(totals: ExactTotals, where: Tensor, terms: Tensor, shift: int = 0) -> None:
-    """`where` has the terms' dimensions, and size 1 along those that are summed."""
+    """Add each term to its cell.
+
+    `where` has the terms' dimensions, and size 1 along those that are summed.
+    """
     summed = [axis for axis, size in enumerate(where.shape) if size == 1]
     order = [*summed, *(axis for axis in range(where.ndim) if axis not in summed)]
     is_whole = where.is_meta and where.is_contiguous() and where.numel() == totals.cells
@@ -88,7 +91,7 @@ def _finite_bands(x: Tensor) -> tuple[list[tuple[Tensor, int]], bool]:
 
 
 def _slices(lines: Tensor, width: int) -> tuple[list[Tensor], Tensor]:
-    """Cut lines into slices, each of integers up to 2 ** width times a unit, and a sparse rest."""
+    """Split lines into slices, each of integers up to 2 ** width times a unit, and a sparse rest."""
     slices = []
     while int(lines.count_nonzero()) > _SPARSE * lines.numel():
         tops = torch.maximum(lines.amax(-1, keepdim=True), -lines.amin(-1, keepdim=True))
@@ -110,7 +113,7 @@ def _add_sparse(totals: ExactTotals, sparse: Tensor, dense: Tensor, are_long: bo
 
 
 def require_true_float64(x: Tensor) -> None:
-    """Call this before relying on torch's own float64 product."""
+    """Raise unless torch's own float64 product, on this device, can be relied on."""
     if x.is_cuda:
         from reprosum.cuda.backend import require_classical_products  # loads numba-cuda
 

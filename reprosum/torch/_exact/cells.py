@@ -28,6 +28,7 @@ def _offsets(where: Tensor, device: torch.device) -> list[Tensor]:
 
 
 def listed(where: Tensor, device: torch.device) -> Tensor:
+    """Return the cells as an int64 tensor on this device."""
     if not where.is_meta:
         return where.to(device)
     return functools.reduce(torch.add, _offsets(where, device))
@@ -83,7 +84,10 @@ def _window(planes: Tensor, where: Tensor) -> Tensor:
 
 
 def add_at(planes: Tensor, where: Tensor, values: Tensor) -> None:
-    """planes is (plane, cell), with adjacent cells. values has a where's worth for each plane."""
+    """Add values to the cells of each plane.
+
+    planes is (plane, cell), with adjacent cells. values has a where's worth for each plane.
+    """
     if is_distinct(where):
         _window(planes, where).add_(values.view(len(planes), *where.shape))
         return

@@ -79,9 +79,8 @@ class PendingSum:
         totals = bins.no_totals(len(rows) * width, self.device)
         for summand in self._summands():
             if isinstance(summand, TableRows):
-                TableRows(torch.searchsorted(rows, summand.rows), summand.values).add_exactly(
-                    totals
-                )
+                slots = torch.searchsorted(rows, summand.rows)
+                TableRows(slots, summand.values).add_exactly(totals)
         return totals
 
     def estimate(self, more_additions: int) -> Tensor:

@@ -60,7 +60,10 @@ class Ranks:
                 gather((_FAILED, f"{type(error).__name__}: {error}"), self.group)
 
     def _require_one_topic(self, said: list[tuple[str, Any]]) -> None:
-        """A rank that is done may serve the others, but may not miss a batch norm of theirs."""
+        """Raise unless the ranks are at the same exchange.
+
+        A rank that is done may serve the others, but may not miss a batch norm of theirs.
+        """
         is_served = any(topic.startswith(SERVICE) for topic, _ in said)
         busy = [
             (at, x)
@@ -79,7 +82,10 @@ class Ranks:
         return [message for other, message in said if other == topic]
 
     def wait_for_all(self, has_parts: bool, serve: Callable[[Any], None]) -> None:
-        """`serve` gets the message of each round whose topic begins with SERVICE."""
+        """Answer each round until all ranks are done.
+
+        `serve` gets the message of each round whose topic begins with SERVICE.
+        """
         while True:
             said = self._round(_DONE, has_parts)
             self._require_one_topic(said)

@@ -65,7 +65,7 @@ def rounded(
 ) -> list[Tensor]:
     """Return each sum over count. Every rank gives the same list, and they are used up.
 
-    `keep` gets each result with its number as soon as it is made, and may cut it down.
+    `keep` gets each result with its number as soon as it is made, and may return only a part of it.
     """
     for pending in sums:
         if pending.totals.nbytes and pending.totals.cells > BUCKET_WORDS:

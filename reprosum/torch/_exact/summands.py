@@ -17,7 +17,7 @@ from reprosum._jobs.tiling import tiles_within
 from reprosum.torch._exact import bins, cells
 from reprosum.torch._ops.common import DOUBLE
 
-# A block has at most this many terms a cell, and this many lines a side.
+# A tile has at most this many terms a cell, and this many lines a side.
 LONGEST_SUM, _MOST_LINES = 1024, 512
 # An estimate's gemms are this short. Its error grows with that, and so do the cells left open.
 DEPTH = 256
@@ -52,7 +52,7 @@ class Terms:
         return [self.values] if self.where.is_meta else [self.values, self.where]
 
     def worth_keeping(self, shape: tuple[int, ...]) -> "TableRows | None":
-        """A few rows of a large table take less memory than the table's bins."""
+        """Return the terms as a few rows of a large table, if they are: that is less than bins."""
         where, width = self.where, shape[-1] if len(shape) > 1 else 1
         if self.factors is not None or where.shape != self.values.shape:
             return None
@@ -87,7 +87,7 @@ class TableRows:
             bins.add_rows(totals, self.values, self.rows)
 
     def add_roughly(self, estimate: Tensor) -> int:
-        """Return the most additions that this made to one cell."""
+        """Add to an estimate, and return the most additions that this made to one cell."""
         for plane, terms in zip(estimate, (self.values, self.values.abs()), strict=True):
             plane.view(-1, terms.shape[1]).index_add_(0, self.rows, terms.to(DOUBLE))
         return int(self.rows.bincount(minlength=1).max())
@@ -139,7 +139,7 @@ class Matmuls:
         return self
 
     def layout(self) -> Any:
-        """Products with equal layouts can be joined, as a recurrent layer's many short ones are."""
+        """Return a key for the products that can be joined, such as a recurrent layer's many."""
         where = self.where
         cells = (where.shape, where.stride(), where.storage_offset()) if where.is_meta else id(self)
         return cells, self.item_axes, self.row_axes
@@ -164,7 +164,7 @@ class Matmuls:
                 length += more
         return runs
 
-    def _blocks(self, runs: list[list[Pair]]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    def _tiles(self, runs: list[list[Pair]]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Yield tiles of `where`, each with 3-D float64 factors."""
         shape, stop = self.where.shape, self.item_axes + self.row_axes
         rows, columns = shape[self.item_axes : stop], shape[stop:]
@@ -186,13 +186,13 @@ class Matmuls:
 
     def add_exactly(self, totals: ExactTotals) -> None:
         is_long = any(x.dtype == DOUBLE for x in self.tensors())
-        for where, left, right in self._blocks(self._runs()):
+        for where, left, right in self._tiles(self._runs()):
             bins.add_matmul(totals, where, left, right, is_long)
 
     def add_roughly(self, estimate: Tensor) -> int:
         runs, measured = self._runs(), None
         bins.require_true_float64(estimate)
-        for where, left, right in self._blocks(runs):
+        for where, left, right in self._tiles(runs):
             both = left.new_empty(2, len(left), left.shape[1], right.shape[1])
             both[0] = 0
             for x, y in zip(left.split(DEPTH, -1), right.split(DEPTH, -1), strict=True):

@@ -32,7 +32,7 @@ def bookkeeping() -> Iterator[None]:
 
 @contextlib.contextmanager
 def bookkeeping_on(*tensors: Any) -> Iterator[None]:
-    """Like plain(), but a DTensor keeps its own dispatch."""
+    """Do as bookkeeping(), but let a DTensor keep its own dispatch."""
     if not any(map(is_sharded, tensors)):
         with bookkeeping():
             yield

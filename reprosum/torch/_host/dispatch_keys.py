@@ -11,7 +11,7 @@ IMPLICIT = compat.Key.CompositeImplicitAutograd
 
 
 class SpareKey:
-    """An op passes through the key until it is given a kernel there.
+    """A dispatch key that an op passes through until it is given a kernel there.
 
     Kernels stay for good, since removing one could crash a thread that is dispatching.
     """
@@ -28,7 +28,7 @@ class SpareKey:
             op.fallthrough(self.key)
 
     def catch(self, op: Any, kernel: Any) -> None:
-        """The kernel gets the key set, and then the op's arguments."""
+        """Give an op a kernel, which gets the key set and then the op's arguments."""
         if op.namespace not in self._libraries:
             self._libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
         self._libraries[op.namespace].impl(op, kernel, self.name, with_keyset=True)
@@ -64,5 +64,5 @@ KEY_OF_TRACES = "Fake"
 
 
 def untraced() -> Any:
-    """For checks that run only now and then, which would make the traces of equal runs differ."""
+    """Hide ops from traces. An occasional check would make the traces of equal runs differ."""
     return compat.excluding(compat.KeySet(compat.key_named(KEY_OF_TRACES)))

@@ -14,7 +14,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def end_abandoned_blocks(error: BaseException) -> None:
-    """A generator that contextlib was interrupted around stays open while the traceback lives."""
+    """Close each generator that an interrupt in contextlib left open on the traceback."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_code.co_filename == contextlib.__file__:
             with contextlib.suppress(RuntimeError):  # it is still running
@@ -22,6 +22,7 @@ def end_abandoned_blocks(error: BaseException) -> None:
 
 
 def mend(error: BaseException, had_grad: bool, modes: int) -> None:
+    """Put back the thread's grad mode and its stack of modes after an exception."""
     end_abandoned_blocks(error)
     torch.set_grad_enabled(had_grad)
     while compat.count_modes() > modes:
@@ -29,7 +30,7 @@ def mend(error: BaseException, had_grad: bool, modes: int) -> None:
 
 
 def mended(function: Function) -> Function:
-    """For each way into our code: an exception leaves the thread's settings as they were."""
+    """Decorate a way into our code, so that an exception leaves the thread's settings unchanged."""
 
     @functools.wraps(function)
     def guarded(*arguments: Any, **options: Any) -> Any:
@@ -53,7 +54,7 @@ def finish(step: Callable[..., None], *arguments: Any) -> None:
 
 
 def undone(do: Callable[[], None], undo: Callable[[], None]) -> Iterator[None]:
-    """The body of a context manager. `undo` must cope with any part of `do`, and with a repeat."""
+    """Run `do`, yield, and run `undo`, which must cope with any part of `do` and with a repeat."""
     try:
         do()
         yield

@@ -11,7 +11,7 @@ _entered = contextvars.ContextVar("reprosum.scopes", default=())
 
 
 class Scopes(Generic[Scope]):
-    """Scopes compare by identity."""
+    """The open scopes of one kind, which compare by identity."""
 
     def __init__(self) -> None:
         self.open: list[Scope] = []

@@ -1,4 +1,4 @@
-"""Sends plain parameters of Adam and AdamW through one kernel instead of nine ops."""
+"""Sends ordinary parameters of Adam and AdamW through one kernel instead of nine ops."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ _KNOWN = {*_VARIANTS, *_NUMBERS, "decoupled_weight_decay", "grad_scale", "found_
 _REPLACED = "aten.lerp_", "aten.addcmul_", "aten.sqrt", "aten.div", "aten.addcdiv_"
 
 
-def _is_plain(options: dict[str, Any]) -> bool:
+def _are_usual(options: dict[str, Any]) -> bool:
     return (
         options.keys() == _KNOWN
         and not any(options[name] for name in _VARIANTS)
@@ -36,7 +36,7 @@ def _is_plain(options: dict[str, Any]) -> bool:
 
 
 def _fits(tensors: Sequence[Tensor]) -> bool:
-    """Say whether the kernel can take them."""
+    """Say whether the kernel can take these tensors."""
     first = tensors[0]
     for x in tensors:
         if type(x) not in PLAIN_TYPES or x.layout is not torch.strided or x.is_nested:
@@ -52,7 +52,7 @@ def _fits(tensors: Sequence[Tensor]) -> bool:
 
 
 def _shards(tensors: Any) -> Any:
-    """Adam treats each element alone, so DTensors of one layout can be updated shard by shard."""
+    """Return the shards of DTensors of one layout, which will do as Adam is elementwise."""
     if not all(map(is_sharded, tensors)) or len({x.placements for x in tensors}) > 1:
         return tensors
     return tuple(map(local, tensors))
@@ -96,11 +96,16 @@ def _agrees(original: Callable[..., None]) -> bool:
 
 
 def step(original: Callable[..., None], *lists: list[Tensor], **options: Any) -> None:
-    """The lists are of weights, gradients, means, squares, greatest squares and step counters."""
+    """Take a step of Adam, by the kernel where it can.
+
+    The lists are of weights, gradients, means, squares, greatest squares and step counters.
+    """
     is_unwatched = registry.is_only_our_mode_on() and not compat.has_function_mode()
     is_unwatched &= not (hooks.observers or torch.is_grad_enabled())
     mode = dispatch.current()
-    if not (mode and is_unwatched and len(lists) == 6 and _is_plain(options) and _agrees(original)):
+    if not (
+        mode and is_unwatched and len(lists) == 6 and _are_usual(options) and _agrees(original)
+    ):
         original(*lists, **options)
         return
     groups = zip(map(_shards, zip(*lists[:4], strict=True)), lists[5], strict=True)

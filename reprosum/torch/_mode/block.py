@@ -5,18 +5,17 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterable
-from typing import Any, Self, TypeVar
+from collections.abc import Iterable
+from typing import Any, Self
 
 import torch
 
 from reprosum._libraries.torch import compat
 from reprosum.torch._host import interrupts
 from reprosum.torch._host.dispatch_keys import ABOVE_AUTOGRAD
+from reprosum.torch._host.interrupts import Function
 from reprosum.torch._mode import threads
 from reprosum.torch._mode.dispatch import Block, Dispatcher, Policy, current, on_this_thread
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _KINDS = "replaced", "safe", "unsupported"
 
@@ -96,7 +95,7 @@ class reproducible(Session):
         super().__init__(unsupported, allow)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A module may hold a block, and be copied or saved. The copy is not open."""
+        """Copy or save a block, which a module may hold. The copy is not open."""
         state = {"_warns": self._policy.unsupported == "warn", "_allowed": self._policy.allowed}
         return reproducible, (), {**state, "_calls": self._calls}
 
@@ -117,7 +116,7 @@ class reproducible(Session):
             raise
 
     def _block_to_end(self) -> Block:
-        """The task's own block if it can be told: a generator may end on another task or thread."""
+        """Return the task's own block if we can tell: a generator may end on another thread."""
         here = on_this_thread()
         nearer = [] if here is None else [*here.blocks.open, *here.blocks.of_this_task()]
         with self._lock:

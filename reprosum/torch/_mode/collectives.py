@@ -21,7 +21,7 @@ def _operation(given: Any) -> str:
 
 
 def _adds_floats(*arguments: Any, **options: Any) -> bool:
-    """A maximum or a minimum across ranks does not depend on their order."""
+    """Say whether a collective needs our rule. A maximum or a minimum depends on no order."""
     for x in arguments:
         is_boxed = isinstance(x, torch.ScriptObject) and "ReduceOp" in x._type().qualified_name()
         if (is_boxed or isinstance(x, str)) and _operation(x) in ("max", "min"):

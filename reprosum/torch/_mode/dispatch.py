@@ -75,7 +75,10 @@ def _has_no_values(arguments: Any, options: Any) -> bool:
 
 
 def _raise_as_torch_would(op: Any, arguments: Any, options: Any) -> None:
-    """Copies on the CPU keep a target unchanged, and a GPU's context alive."""
+    """Run torch's own op, so that any error is torch's.
+
+    Copies on the CPU keep a target unchanged, and a GPU's context alive.
+    """
     with (
         ABOVE_AUTOGRAD.skipped(),
         compat.without_modes(),
@@ -94,7 +97,7 @@ def _warn_if_outside(mode: "Dispatcher", _: Any) -> None:
 
 
 class Dispatcher(compat.DispatchMode, registry.ExactMode):
-    """One serves all the blocks that are open in a thread, and autograd's threads with it."""
+    """Our mode. One serves all the blocks that are open in a thread, and autograd's threads."""
 
     supports_higher_order_operators = True
 
@@ -112,11 +115,11 @@ class Dispatcher(compat.DispatchMode, registry.ExactMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """It is marked by never_compile instead, below."""
+        """Decline torch's wrapper, since never_compile marks the method instead, below."""
         return False
 
     def watch_newest(self) -> None:
-        """A replaced op's result has its place in the graph only once the op has returned."""
+        """Watch the last replaced op's result, which gets its node only once the op returns."""
         out, self.newest = None if self.newest is None else self.newest(), None
         self.watch(out)
 
@@ -241,7 +244,7 @@ class Dispatcher(compat.DispatchMode, registry.ExactMode):
         return out
 
     def run_unknown(self, op: Any, route: Route, arguments: Any, options: Any) -> Any:
-        """An op of torch's own that has no rule is safe if no floats are involved."""
+        """Run an op of torch's own that has no rule. It is safe if no floats are involved."""
         takes_floats = (
             isinstance(op, compat.HigherOrderOp)
             or has_floats(*arguments, **options)
@@ -259,10 +262,11 @@ class Dispatcher(compat.DispatchMode, registry.ExactMode):
 
     @property
     def policy(self) -> Policy:
-        """Autograd's threads, and tasks that entered no block, follow the thread's newest."""
+        """The innermost block's. Autograd's threads and tasks with none get the thread's newest."""
         return (self.blocks.of_this_task() or self.blocks.open)[-1].policy
 
     def refuse(self, name: str, reason: str) -> None:
+        """Count an unsupported op, and raise, warn or let it pass as the policy says."""
         self.calls["unsupported", name] += 1
         message, policy = f"{name} has no reproducible form {reason}".strip(), self.policy
         if name in policy.allowed or name in policy.warned:

@@ -35,7 +35,7 @@ class ShardFollower(Protocol):
 
 class DTensorRunner(Protocol):
     def prepare(self) -> None:
-        """It is called before each op on DTensors, also one that is built from others."""
+        """Get ready for an op on DTensors, also one that is built from others."""
 
     def follow(self, op: Op, run: RunOp, arguments: Arguments, options: Options, /) -> Any:
         """Run an op on DTensors, by running ops on their shards."""

@@ -26,7 +26,10 @@ _unoptimised: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _run_script(original: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
-    """TorchScript's optimiser fuses ops into kernels below the mode, and has its own gradients."""
+    """Run a scripted function unoptimised.
+
+    TorchScript's optimiser fuses ops into kernels below the mode, and has its own gradients.
+    """
     if function not in _unoptimised:
         _forget_plan(function)
         _unoptimised.add(function)
@@ -40,7 +43,7 @@ def _forget_plan(function: Any) -> None:
 
 
 def _decompose(_: Any, op: Any, /, *arguments: Any, **options: Any) -> Any:
-    """Another mode, such as FlopCounterMode, must not swap our recipe for its pieces."""
+    """Decompose an op as we do, so that a mode such as FlopCounterMode keeps our recipe."""
     mode, route = current(), route_of(op)
     if mode is None or route.way not in BUILT_FROM_OPS:
         return NotImplemented
@@ -57,7 +60,7 @@ def _max_pool(_: Any, *arguments: Any) -> Any:
 
 
 def _run_backward(engine: Any, /, *arguments: Any, **options: Any) -> Any:
-    """The user may have turned autograd's threads on again since the mode began."""
+    """Run backward() on this thread, though the user may have turned autograd's on again."""
     batch = open_batch()
     with torch.autograd.set_multithreading_enabled(False):
         if batch is None:
@@ -66,7 +69,7 @@ def _run_backward(engine: Any, /, *arguments: Any, **options: Any) -> Any:
 
 
 def _verify_batch_size(original: Any, size: Any) -> None:
-    """One value per channel is enough if other ranks have more."""
+    """Run torch's check, unless other ranks may have more values for each channel."""
     batch = open_batch()
     if batch is None or not batch.spans_ranks:
         original(size)
@@ -115,7 +118,10 @@ _TOO_NEW = ["max_pool3d_with_indices"] if torch.__version__ < "2.13" else []
 
 
 def _changes() -> list[tuple[Any, str, Any]]:
-    """A function that torch has renamed would go back to its own ways in silence."""
+    """Return each attribute to set, or raise if torch lacks one.
+
+    A function that torch has renamed would go back to its own ways in silence.
+    """
     wanted = [x for x in _OVERRIDES if x[1] not in _TOO_NEW]
     if lost := [f"{owner.__name__}.{name}" for owner, name, _ in wanted if name not in vars(owner)]:
         compat.refuse_without(lost)
@@ -136,7 +142,7 @@ class _Installed:
         self.originals = {}
 
     def set_user(self, user: Any, is_using: bool) -> None:
-        """A second call completes one that was interrupted."""
+        """Keep the overrides on while they have users. A repeat completes an interrupted call."""
         with self.lock:
             if is_using and not self.users:
                 self._restore()

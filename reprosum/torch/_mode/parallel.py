@@ -22,7 +22,7 @@ _hooked: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _exact_in_the_mode(group: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """A hook cannot be removed, so it also stands in for DDP's own average."""
+    """Average a bucket exactly in the mode, and as DDP does outside: no hook can be removed."""
     return (allreduce_hook if current() is None else ddp_hook)(group, bucket)
 
 
@@ -63,7 +63,7 @@ class _Synced(TorchFunctionMode):
 
 
 def sync_batch_norm(_: Any, module: Any, x: Tensor) -> Any:
-    """Inside global_batch(), every batch norm spans the ranks already."""
+    """Run SyncBatchNorm exactly. Inside global_batch(), any batch norm spans the ranks already."""
     is_synced = module.training and open_batch() is None
     ranks = Ranks(module.process_group) if is_synced else None
     with _Synced(ranks) if ranks and ranks.size > 1 else contextlib.nullcontext():

@@ -25,12 +25,12 @@ class _Process:
         self.lock = threading.RLock()
 
     def _cover(self, mode: Dispatcher) -> None:
-        """The process's block is the outermost, so that any `with` decides inside it."""
+        """Open the process's block as the outermost, so that any `with` decides inside it."""
         if self.session is not None and mode not in self.session._starts:
             mode.blocks.open.insert(0, self.session._open(mode))
 
     def switch_to(self, session: Session | None) -> None:
-        """The new blocks open before the old ones close, so that no thread drops out between."""
+        """Open the new blocks and then close the old ones, so that no thread drops out between."""
         with self.lock:
             old, self.session = self.session, session
             for mode in self.members:
@@ -92,7 +92,7 @@ def _follow_threads_and_children() -> None:
 
 def _with_the_mode(prepare: patches.Function) -> patches.Function:
     def prepare_with_the_mode(name: str) -> dict[str, Any]:
-        """A spawned child unpickles this first, before it runs the script's top level again."""
+        """Add enable() to what a spawned child unpickles before it reruns the script."""
         data: dict[str, Any] = prepare(name)
         if _process.session is not None:
             policy = _process.session._policy

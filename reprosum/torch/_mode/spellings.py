@@ -36,7 +36,7 @@ def _in_place(rule: Rule, shortcut: Test | None) -> Rule:
 
 
 def _with_outs(rule: Rule, names: list[str]) -> Rule:
-    """Where an op takes a dtype or a device, the out tensor's is the default."""
+    """Return a rule's out= form. The op's dtype and device default to the out tensor's."""
     accepted = inspect.signature(rule.compute).parameters
 
     def split(options: dict[str, Any]) -> tuple[list[Tensor], dict[str, Any]]:
@@ -106,12 +106,13 @@ def _foreach(name: str, is_in_place: bool) -> Rule:
 
 
 def spelled(op: Any, name: str, table: dict[str, Rule]) -> Rule | None:
+    """Return the table's rule for an op, adapted to its spelling, if there is one."""
     is_in_place = name.endswith("_") and not name.endswith("__")
-    plain = name.removesuffix("_") if is_in_place else name
+    base = name.removesuffix("_") if is_in_place else name
     outs = [argument.name for argument in op._schema.arguments if argument.is_out]
-    if plain.startswith("_foreach_") and table is REPLACED and not outs:
-        plain = plain.removeprefix("_foreach_")
-        return _foreach(_FOREACH_NAMES.get(plain, plain), is_in_place)
+    if base.startswith("_foreach_") and table is REPLACED and not outs:
+        base = base.removeprefix("_foreach_")
+        return _foreach(_FOREACH_NAMES.get(base, base), is_in_place)
     if name in table:
         return _with_outs(table[name], outs) if outs else table[name]
-    return _in_place(table[plain], UPDATES.get(plain)) if plain in table else None
+    return _in_place(table[base], UPDATES.get(base)) if base in table else None

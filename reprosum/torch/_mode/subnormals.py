@@ -18,7 +18,10 @@ def are_flushed_here() -> bool:
 
 
 def may_take_threads(out: Any, arguments: Any) -> bool:
-    """Asking the threads sooner would start them, and a process cannot fork safely after that."""
+    """Say whether an op was large enough for torch's threads.
+
+    Asking the threads sooner would start them, and a process cannot fork safely after that.
+    """
     if type(out) is Tensor and out.numel() > _GRAIN and out.is_cpu:
         return True
     first = arguments[0] if arguments else None
@@ -26,7 +29,7 @@ def may_take_threads(out: Any, arguments: Any) -> bool:
 
 
 def are_flushed_by_torchs_threads() -> bool:
-    """A thread keeps for good the setting of the one that started it."""
+    """Test torch's threads, each of which keeps for good the setting of the one that started it."""
     with (
         compat.without_modes(),
         untraced(),

@@ -16,7 +16,10 @@ def _users_modes() -> list[Any]:
 
 
 def _restack(ours: Dispatcher, is_on: bool, others: list[Any]) -> None:
-    """Ours goes below the user's other modes, so that they see torch's ops and not our rules'."""
+    """Turn our mode on or off in this thread.
+
+    Ours goes below the user's other modes, so that they see torch's ops and not our rules'.
+    """
     overrides.installed.set_user(ours, is_on)
     for _ in [x for x in compat.mode_stack() if not x.is_infra_mode()]:
         compat.pop_mode(None)
@@ -41,7 +44,7 @@ def join() -> Dispatcher:
 
 
 def leave_if_idle() -> None:
-    """Only a thread itself can drop its dispatcher."""
+    """Drop this thread's dispatcher if no block is open. Only the thread itself can do that."""
     mode = on_this_thread()
     if mode is not None and not mode.blocks.open:
         mode.watch_newest()

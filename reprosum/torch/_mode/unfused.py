@@ -15,7 +15,7 @@ def step(
     found_inf: Tensor | None,
     **options: Any,
 ) -> None:
-    """GradScaler leaves it to a fused optimiser to unscale the gradients, and to skip a step."""
+    """Take an unfused step, but unscale and skip as GradScaler expects a fused optimiser to."""
     if found_inf is not None and found_inf.item():
         return
     if grad_scale is not None:

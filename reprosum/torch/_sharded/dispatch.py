@@ -1,6 +1,6 @@
 """Runs an op on DTensors so that it gives the bits that it would on whole tensors.
 
-No result is ever a pending sum of rounded parts, which is what torch's own strategies return.
+No result is ever a Partial sum of rounded parts, which is what torch's own strategies return.
 """
 
 import contextlib
@@ -67,7 +67,7 @@ def _placements(chosen: list[Any], of_x: Labels) -> Placements:
 
 
 def _alike(op: Any, run: RunOp, tensors: list[Any], arguments: Any, options: Any) -> Any:
-    """An elementwise op on tensors of one layout needs no plan, whatever that layout is."""
+    """Run an elementwise op on the shards of tensors of one layout, whatever that layout is."""
     first = next(x for x in tensors if x.ndim)
     out = run(op, *_mapped(local, (arguments, options)))
     if op._schema.is_mutable:
@@ -76,7 +76,7 @@ def _alike(op: Any, run: RunOp, tensors: list[Any], arguments: Any, options: Any
 
 
 def _are_alike(tensors: list[Any]) -> bool:
-    """0-d tensors are the same on every rank, so they may be of any mesh."""
+    """Say whether tensors have one layout. 0-d ones are alike on all ranks, so of any mesh."""
     shaped = [x for x in tensors if x.ndim]
     if not shaped or not all(isinstance(x, DTensor) for x in shaped):
         return False
@@ -85,7 +85,7 @@ def _are_alike(tensors: list[Any]) -> bool:
 
 
 def _common_mesh(op: Any, tensors: list[Any]) -> Any:
-    """A tensor that is the same on every rank fits any mesh."""
+    """Return the mesh to work on. A tensor that is the same on every rank fits any."""
     given = [x for x in tensors if isinstance(x, DTensor)]
     sharded = [x for x in given if not all(each.is_replicate() for each in x.placements)]
     for x in sharded[1:]:
@@ -164,13 +164,13 @@ def follow(op: Any, run: RunOp, arguments: Any, options: Any) -> Any:
     if is_outside or name in ("detach", "alias") or torch.Tag.inplace_view in op.tags:
         return op(*arguments, **options)
     with torch.no_grad():
-        if pending := [x for x in sharded if any(each.is_partial() for each in x.placements)]:
-            if any(x is y for x in pending for y in _written(op, arguments, options)):
+        if partial := [x for x in sharded if any(each.is_partial() for each in x.placements)]:
+            if any(x is y for x in partial for y in _written(op, arguments, options)):
                 raise NotImplementedError(
-                    f"{op} has no reproducible form in place on {pending[0].placements}; "
+                    f"{op} has no reproducible form in place on {partial[0].placements}; "
                     "redistribute the tensor first"
                 )
-            sums = {id(x): layouts.summed(x, op) for x in pending}
+            sums = {id(x): layouts.summed(x, op) for x in partial}
             return follow(op, run, *_mapped(lambda x: sums.get(id(x), x), (arguments, options)))
         if "_foreach_" in op.name() and (name == "norm" or len(tensors_in(arguments[0])) > 1):
             return _one_by_one(op, run, arguments, options)

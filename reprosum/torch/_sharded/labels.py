@@ -44,13 +44,13 @@ def is_elementwise(name: str) -> bool:
 
 
 def _broadcast(shape: Sequence[int], full: Sequence[int]) -> Labels:
-    """An axis that is repeated is whole."""
+    """Label the axes of a shape that broadcasts to `full`. One that is repeated is whole."""
     first = len(full) - len(shape)
     return tuple(at if size == full[at] else None for at, size in enumerate(shape, first))
 
 
 def axes_of(op: Any, tensors: list[Tensor], arguments: Any, options: Any) -> Axes:
-    """With no rule, every rank computes the whole result."""
+    """Label an op's axes. With no rule, every rank computes the whole result."""
     name = name_of(op)
     if is_elementwise(name):
         full = torch.broadcast_shapes(*(x.shape for x in tensors))

@@ -16,7 +16,7 @@ Placements = tuple[Any, ...]
 
 
 class ShardRange(NamedTuple):
-    """A shard is the part of an axis of this total length that begins at start."""
+    """Where a shard lies: it begins at `start`, along an axis of this total length."""
 
     axis: int
     start: int
@@ -43,7 +43,7 @@ def box(shape: Sequence[int], mesh: Any, placements: Placements) -> list[range]:
 def ranges_of(
     shape: Sequence[int], mesh: Any, placements: Placements
 ) -> tuple[ShardRange, ...] | None:
-    """None stands for a shard that is not one box."""
+    """Return where this rank's shard lies along each sharded axis, or None if it is not one box."""
     if any(type(each) not in (Shard, Replicate, Partial) for each in placements):
         return None
     axes = sorted({each.dim for each in placements if type(each) is Shard})
@@ -64,7 +64,7 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def wrap(shard: Tensor, mesh: Any, placements: Placements, shape: Sequence[int]) -> Any:
-    """The result is contiguous, so that all ranks agree on its strides."""
+    """Make a DTensor from a shard. It is contiguous, so that all ranks agree on its strides."""
     meta = compat.lazily(compat.TENSOR_META)(
         torch.Size(shape), contiguous_strides(shape), shard.dtype
     )
@@ -80,15 +80,15 @@ def unobserved() -> Iterator[None]:
 
 
 def summed(x: Any, op: Any = "a DTensor") -> Any:
-    """Add up a pending sum exactly."""
-    pending = [(at, each) for at, each in enumerate(x.placements) if each.is_partial()]
-    if not pending:
+    """Add up a DTensor with a Partial placement exactly."""
+    partial = [(at, each) for at, each in enumerate(x.placements) if each.is_partial()]
+    if not partial:
         return x
     placements = tuple(Replicate() if each.is_partial() else each for each in x.placements)
-    (at, first), is_inexact = pending[0], x.is_floating_point() or x.is_complex()
-    if not is_inexact or all(each.reduce_op in ("max", "min") for _, each in pending):
+    (at, first), is_inexact = partial[0], x.is_floating_point() or x.is_complex()
+    if not is_inexact or all(each.reduce_op in ("max", "min") for _, each in partial):
         return x.redistribute(placements=placements)
-    if len(pending) > 1 or type(first) is not Partial or first.reduce_op not in ("sum", "avg"):
+    if len(partial) > 1 or type(first) is not Partial or first.reduce_op not in ("sum", "avg"):
         raise NotImplementedError(
             f"{op} has no reproducible form for the placements {x.placements}: only a sum or a "
             "mean that is pending over one dimension of the mesh can be rounded once"

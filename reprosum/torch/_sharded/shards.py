@@ -31,7 +31,7 @@ _DRAWING = {*labels.ELEMENTWISE_DRAWS, "dropout", "scaled_dot_product_attention"
 def _reshaped(
     held: ShardRange, old: Any, new: Any, is_unsqueezed_at: int | None
 ) -> ShardRange | None:
-    """The shard must stay the outermost factor of one axis."""
+    """Return a range after a reshape, or None unless it stays the outermost factor of an axis."""
     if is_unsqueezed_at is not None:
         return held._replace(axis=held.axis + (is_unsqueezed_at <= held.axis))
     before, size = math.prod(old[: held.axis]), old[held.axis]
@@ -125,7 +125,7 @@ def _from_local(
     placements: Any = None,
     **options: Any,
 ) -> Any:
-    """torch takes all shards to be of one size."""
+    """Call from_local() with the true shape, since torch takes all shards to be of one size."""
     x, mesh = local_tensor, device_mesh
     shards = getattr(dispatch.current(), "shards", None)
     ranges = None if shards is None else shards.ranges.get(x)
@@ -134,7 +134,7 @@ def _from_local(
         ranges
         and mesh is not None
         and options.get("shape") is None
-        and axes == [c.axis for c in ranges]
+        and axes == [held.axis for held in ranges]
     ):
         totals = {held.axis: held.total for held in ranges}
         shape = torch.Size(totals.get(axis, size) for axis, size in enumerate(x.shape))

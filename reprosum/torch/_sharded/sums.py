@@ -113,9 +113,9 @@ def _our_reduction(x: Any, divisor: Any, axes: Any, dtype: Any, kind: int, fold:
 
 
 def _norm(x: Any, order: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
-    """The norm of a whole gradient, for clipping."""
-    is_plain = order == 2 and dim is None and not keepdim and dtype in (None, x.dtype)
-    if not (is_plain and isinstance(x, DTensor) and x.is_floating_point()):
+    """Return the norm of a whole gradient, for clipping."""
+    is_usual = order == 2 and dim is None and not keepdim and dtype in (None, x.dtype)
+    if not (is_usual and isinstance(x, DTensor) and x.is_floating_point()):
         return None
     values, mesh = local(x).reshape(-1, 1), x.device_mesh
     (square,) = bins.sums_along(values, values, (1, 1))
@@ -127,7 +127,7 @@ def _norm(x: Any, order: Any = 2, dim: Any = None, keepdim: bool = False, dtype:
 
 
 def _embedding(table: Any, indices: Any, *_: Any) -> Any:
-    """One rank has each row, and the others add zeros to its bytes."""
+    """Look up rows of a sharded table. One rank has each, and the others add zeros to its bytes."""
     at, mesh = _only_sharding(table, [0]), getattr(table, "device_mesh", None)
     if at is None or mesh is None or 2 * indices.numel() > len(table):
         return None

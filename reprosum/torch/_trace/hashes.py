@@ -17,9 +17,9 @@ from reprosum._libraries.torch.memory import NUMPY_DTYPES
 from reprosum.cpu import backend as cpu
 from reprosum.torch._fingerprint import canonical_bits
 
-# Part of the format. A piece stays in the cache between the search for NaN and the hashing.
-_PIECE_BYTES = 1 << 18
-_TASK_BYTES = 4 * _PIECE_BYTES
+# Part of the format. A chunk stays in the cache between the search for NaN and the hashing.
+_CHUNK_BYTES = 1 << 18
+_TASK_BYTES = 4 * _CHUNK_BYTES
 # All addresses from 1. A slice costs far less than a NumPy view, and leaves a tensor resizable.
 _MEMORY = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1)).cast("B")
 # The key sets of dense CPU tensors whose memory holds their values as they are.
@@ -46,7 +46,7 @@ def _nan_search(dtype: torch.dtype) -> tuple[Any, ...] | None:
     return real, cpu.has_nan[()].run, *patterns.repeat(64 // fmt.bits).view(np.int64).tolist()
 
 
-def _of_piece(address: int, size: int, search: Any) -> bytes:
+def _of_chunk(address: int, size: int, search: Any) -> bytes:
     data = _MEMORY[address - 1 : address - 1 + size]
     if search is not None:
         real, has_nan, signs, headroom = search
@@ -57,21 +57,21 @@ def _of_piece(address: int, size: int, search: Any) -> bytes:
 
 def _of_memory(x: Tensor, address: int) -> bytes:
     size, search = x.nbytes, _nan_search(x.dtype)
-    if size <= _PIECE_BYTES:
-        return _of_piece(address, size, search)
+    if size <= _CHUNK_BYTES:
+        return _of_chunk(address, size, search)
 
     def of_task(start: int) -> bytes:
-        starts = range(start, min(start + _TASK_BYTES, size), _PIECE_BYTES)
+        starts = range(start, min(start + _TASK_BYTES, size), _CHUNK_BYTES)
         held = x.data_ptr()  # after an interrupt, this closure alone keeps the tensor alive
         return b"".join(
-            [_of_piece(held + at, min(_PIECE_BYTES, size - at), search) for at in starts]
+            [_of_chunk(held + at, min(_CHUNK_BYTES, size - at), search) for at in starts]
         )
 
     return xxhash.xxh3_64_digest(b"".join(cpu.run_all(of_task, range(0, size, _TASK_BYTES))))
 
 
 def _of_dense(x: Tensor) -> bytes:
-    """An expanded axis counts once."""
+    """Hash a strided tensor. An expanded axis counts once."""
     if 0 in x.stride():
         x = x[tuple([slice(None if step else 1) for step in x.stride()])]
     x = x.cpu().resolve_conj().resolve_neg().contiguous()

@@ -54,7 +54,7 @@ def name_of(x: Tensor) -> str | None:
 
 @functools.lru_cache(1 << 14)
 def _place(module: str, file: str, line: int) -> Place:
-    """Ops at one place share one object."""
+    """Return a place, as one object that all the ops there share."""
     return module, f"{file}:{line}" if file else ""
 
 
@@ -76,7 +76,7 @@ def _on_the_stack() -> Place:
 
 
 class Places:
-    """One thread's. autograd numbers its nodes in turn, which ties each to its forward op."""
+    """Finds the places of one thread's ops. A node's number ties it to its forward op."""
 
     def __init__(self) -> None:
         self.of_nodes: list[Place] = []
@@ -94,7 +94,7 @@ class Places:
         return "" if node is None else node.name(), *place
 
     def _note(self, place: Place) -> None:
-        """The nodes of views, which are not traced, get the place of the next op."""
+        """Give a place to each new node. Those of views, which are untraced, get the next op's."""
         stop = compat.next_node_number()
         if stop > self.next:
             self.of_nodes = self.of_nodes or [("", "")] * _NODES_REMEMBERED

@@ -167,7 +167,7 @@ class _Op:
 
 
 def _cleared(out: Tensor) -> Tensor:
-    """What new memory last held would be hashed once the tensor is partly filled."""
+    """Zero new memory, whose old contents would be hashed once the tensor is partly filled."""
     if type(out) is Tensor and out.layout is torch.strided and not out.is_meta:
         with compat.without_python_dispatch():
             out.untyped_storage().fill_(0)  # type: ignore[attr-defined]
@@ -175,7 +175,10 @@ def _cleared(out: Tensor) -> Tensor:
 
 
 def _is_traced(op: Any) -> bool:
-    """A view computes nothing. lift_fresh is one in name, but is where Python's data comes in."""
+    """Say whether an op belongs in a trace.
+
+    A view computes nothing. lift_fresh is one in name, but is where Python's data comes in.
+    """
     if not isinstance(op, compat.OpOverload) or op.namespace in _UNTRACED_NAMESPACES:
         return False
     name = op.overloadpacket.__name__
@@ -212,7 +215,10 @@ _caught: set[str] = set()
 
 
 def catch_all_ops() -> None:
-    """Of a composite, or an op that is defined later, the kernels see the ops that it calls."""
+    """Give each op that is traced a kernel, once.
+
+    Of a composite, or an op that is defined later, the kernels see the ops that it calls.
+    """
     for name in set(compat.op_names()) - _caught:
         _caught.add(name)
         namespace, _, rest = name.partition("::")
