@@ -48,19 +48,25 @@ class Change:
         self.require_finished()
         self.is_unfinished = True
 
-    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.is_unfinished = kind is not None
 
 
 class Sums:
-    """parts has the totals of the real parts and, for complex sums, those of the imaginary ones."""
+    """An array of unrounded sums.
+
+    parts has the totals of the real parts and, for complex sums, those of the imaginary ones.
+    """
 
     def __init__(self, shape: tuple[int, ...], parts: list[Any]) -> None:
         self.shape, self.parts = shape, parts
 
     @functools.cached_property
     def change(self) -> Change:
-        """It is made on first use, since older pickles of a GradAccumulator lack it."""
+        """The bracket round each change.
+
+        It is made on first use, since older pickles of a GradAccumulator lack it.
+        """
         return Change()
 
     @classmethod
@@ -74,6 +80,7 @@ class Sums:
 
     @property
     def like(self) -> AnyArray:
+        """An array on the sums' device."""
         return self.parts[0].words
 
     def use_gpu(self, gpu: Any) -> None:
@@ -110,12 +117,15 @@ class Sums:
                 add()
 
     def add(self, x: AnyArray, found: TermRange | None = None) -> None:
-        """x's shape ends with ours. found may come from survey_together()."""
+        """Add x, whose shape ends with ours. found may come from survey_together()."""
         if x.size:
             self._add(x, math.prod(self.shape), None, found)
 
     def index_add(self, index: AnyArray, source: AnyArray, name: str, limit: str) -> None:
-        """name and limit describe the index and the size of our first axis, for an error."""
+        """Add each row of the source at the place on our first axis that the index names.
+
+        name and limit describe the index and the size of that axis, for an error.
+        """
         try:
             if source.size:
                 self._add(source, math.prod(self.shape[1:]), index)
@@ -125,7 +135,7 @@ class Sums:
             scatters.raise_index_error(name, index, self.shape[0], limit)
 
     def merge(self, other: "Sums") -> None:
-        """The other is on our device, and only its first axis may be shorter."""
+        """Add other sums on our device. Only their first axis may be shorter."""
         pairs = list(zip(self.parts, other.parts, strict=True))
         for part, others in pairs:
             part.make_room_for(others)
@@ -169,6 +179,7 @@ class BufferedSums:
             self.sums.parts[0].ready_to_add(terms[refused, None], refused)()
 
     def flushed(self) -> Sums:
+        """Move the buffer into the sums, and return them."""
         if self.buffer is not None:
             self.sums.add(self.buffer)
             self.buffer = None

@@ -10,21 +10,22 @@ from reprosum._engine.backends import from_parts
 from reprosum._engine.matmul import matmul
 from reprosum._jobs.dtypes import Array, DType, as_words, is_integral, part_dtype
 
-_WIDE = np.dtype(np.float64)
+_FLOAT64 = np.dtype(np.float64)
 # Between these, no step of the estimate underflows or overflows.
 _LEAST, _MOST = 2.0**-400, 2.0**400
 # The estimate's relative error is below 2**-101.
 _ERROR = 2.0**-96
 
 
-def _two_parts(x: Array, y: Array) -> tuple[Array, Array]:
+def _dot_and_remainder(x: Array, y: Array) -> tuple[Array, Array]:
     """Return each line's dot product, and what that rounding left."""
     factors = x[:, None], y[..., None]
-    high = matmul(*factors, None, _WIDE)
-    return high.reshape(-1), matmul(*factors, -high, _WIDE).reshape(-1)
+    high = matmul(*factors, None, _FLOAT64)
+    return high.reshape(-1), matmul(*factors, -high, _FLOAT64).reshape(-1)
 
 
-def _exactly(x: Array, weights: Array, dtype: DType) -> Array:
+def _average_exactly(x: Array, weights: Array, dtype: DType) -> Array:
+    """Do as average() for real terms, in rational arithmetic."""
     above, below = (
         rationals.values_of(rationals.sums_of_products(y.T, weights.T, (len(x),), False).parts[0])
         for y in (x, np.ones_like(x))
@@ -43,7 +44,7 @@ def _exactly(x: Array, weights: Array, dtype: DType) -> Array:
 
 
 def average(x: Array, weights: Array, dtype: DType) -> Array:
-    """Both are (output, term), and the weights are real."""
+    """Return each output's weighted average. Both are (output, term), and the weights are real."""
     if dtype.kind == "c":
         real = average(x.real, weights, part_dtype(dtype))
         joined: Array = from_parts(
@@ -55,17 +56,17 @@ def average(x: Array, weights: Array, dtype: DType) -> Array:
         is_integral(y.dtype) and y.size and max(-int(y.min()), int(y.max())) > 2**53
         for y in (x, weights)
     ):
-        return _exactly(x, weights, dtype)
-    x, weights = (y.astype(_WIDE) if is_integral(y.dtype) else y for y in (x, weights))
+        return _average_exactly(x, weights, dtype)
+    x, weights = (y.astype(_FLOAT64) if is_integral(y.dtype) else y for y in (x, weights))
     ones = np.broadcast_to(np.ones((), weights.dtype), x.shape)
     with np.errstate(all="ignore"):
-        above, below = _two_parts(x, weights), _two_parts(ones, weights)
+        above, below = _dot_and_remainder(x, weights), _dot_and_remainder(ones, weights)
         first = above[0] / below[0]
         terms, factors = (
             np.stack([*above, *below], 1),
             np.stack([first] * 4, 1) * [0, 0, -1, -1] + [1, 1, 0, 0],
         )
-        second = _two_parts(terms, factors)[0] / below[0]
+        second = _dot_and_remainder(terms, factors)[0] / below[0]
         low, high = (
             reductions.reduce(np.stack([first, second, first * error], 1), (1,), dtype)
             for error in (-_ERROR, _ERROR)
@@ -73,6 +74,6 @@ def average(x: Array, weights: Array, dtype: DType) -> Array:
         sizes = np.abs([above[0], below[0]])
         is_open = (as_words(low) != as_words(high)) | ~((sizes > _LEAST) & (sizes < _MOST)).all(0)
     if is_open.any():
-        low[is_open] = _exactly(x[is_open], weights[is_open], dtype)
+        low[is_open] = _average_exactly(x[is_open], weights[is_open], dtype)
     out: Array = low
     return out

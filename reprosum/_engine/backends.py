@@ -21,6 +21,7 @@ def backend_of(x: AnyArray) -> Backend[Any]:
 
 
 def from_parts(dtype: DType, real: AnyArray, imag: AnyArray | None) -> AnyArray:
+    """Return a complex array of these parts. An imag of None stands for zeros."""
     out = backend_of(real).zeros(real, real.shape, dtype)
     out.real = real
     if imag is not None:

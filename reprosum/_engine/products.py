@@ -20,6 +20,7 @@ Shifted = tuple[AnyArray, int]  # float64 values, and the bins by which they are
 
 
 def evaluated(formula: Formula, x: AnyArray, *others: AnyArray | float) -> AnyArray:
+    """Return the formula of these operands, as a new float64 array."""
     backend = backend_of(x)
     backend.evaluate(formula, out := backend.empty(x, x.shape, np.dtype(float)), (x, *others))
     return out

@@ -24,11 +24,11 @@ _ROOT_BITS = 60
 
 
 def numeric(x: Array) -> Array:
-    """NumPy cannot compute with a tensor's bfloat16, so that becomes float32."""
+    """Return x in a dtype that NumPy can compute with: a tensor's bfloat16 becomes float32."""
     return reductions.reduce(x, (), np.dtype(np.float32)) if x.dtype.kind == "V" else x
 
 
-def _floats(x: Array) -> list[Array]:
+def _as_float_terms(x: Array) -> list[Array]:
     """Return floats that add up to x. Two are both zero, or both have its sign."""
     if not is_integral(x.dtype):
         return [x]
@@ -41,14 +41,14 @@ def _floats(x: Array) -> list[Array]:
 
 
 def _add_products(totals: ExactTotals, x: Array, y: Array) -> None:
-    """The factors are real, and (row, cell)."""
+    """Add x * y to the totals. The factors are real, and (row, cell)."""
     if len(x) >= _LONG_COLUMN * totals.cells:
         for at in range(totals.cells):
             totals.add_products(x[:, at], y[:, at], at)
         return
     step = max(_TILE // totals.cells, 1)
     for start in range(0, len(x), step):
-        for pair in itertools.product(*(_floats(z[start : start + step]) for z in (x, y))):
+        for pair in itertools.product(*(_as_float_terms(z[start : start + step]) for z in (x, y))):
             for terms, shift in product_terms(*pair):
                 own = ExactTotals(np.empty((0, totals.cells), WORD))
                 own.ready_to_add(terms, None)()
@@ -57,7 +57,10 @@ def _add_products(totals: ExactTotals, x: Array, y: Array) -> None:
 
 
 def sums_of_products(x: Array, y: Array, shape: tuple[int, ...], is_complex: bool) -> Sums:
-    """The factors have one shape, which ends with this one. Neither is conjugated."""
+    """Return the unrounded sums of x * y over the leading axes.
+
+    The factors have one shape, which ends with this one. Neither is conjugated.
+    """
     sums = Sums.of_nothing(np.empty(0), shape, is_complex, 0)
     xs, ys = ([z.real, z.imag] if z.dtype.kind == "c" else [numeric(z)] for z in (x, y))
     with np.errstate(all="ignore"):

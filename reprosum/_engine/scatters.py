@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -15,12 +15,16 @@ _SCATTER_ADD, _SEGMENT_CSR = Call.SCATTER_ADD, Call.SEGMENT_CSR  # members are s
 
 
 @functools.cache
-def _line(ndim: int, dim: int) -> tuple[Any, ...]:
+def _key_along(ndim: int, dim: int) -> tuple[slice | int, ...]:
+    """Return the key that takes all of one axis, and the first entry of the others."""
     return tuple(slice(None) if axis == dim else 0 for axis in range(ndim))
 
 
 def _trimmed(job: Scatter, source: AnyArray, index: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """scatter_add's index may be smaller than its source, or be a 1-D one expanded."""
+    """Return the part of the source that the index covers, and the index without expansion.
+
+    scatter_add's index may be smaller than its source, or be a 1-D one expanded.
+    """
     if job.call != _SCATTER_ADD:
         return source, index
     if index.size == 0:
@@ -32,11 +36,11 @@ def _trimmed(job: Scatter, source: AnyArray, index: AnyArray) -> tuple[AnyArray,
         for axis in range(ndim):
             if strides[axis] and axis != dim and shape[axis] > 1:
                 return source, index
-        index = index[_line(ndim, dim)]
+        index = index[_key_along(ndim, dim)]
     return source, index
 
 
-def _cells(job: Scatter, index: AnyArray) -> int:
+def _count_cells(job: Scatter, index: AnyArray) -> int:
     try:
         needed = backend_of(index).cells_needed(index) if job.is_sized_by_index else 0
     except BadIndex:
@@ -80,7 +84,7 @@ def scatter(
 ) -> AnyArray:
     if job.call == _SEGMENT_CSR:
         return _segment(job, source, index, dtype)
-    cells = _cells(job, index) if base is None else base.shape[job.dim]
+    cells = _count_cells(job, index) if base is None else base.shape[job.dim]
     try:
         return backend_of(source).scatter(job, base, *_trimmed(job, source, index), cells, dtype)
     except BadIndex:
@@ -96,7 +100,7 @@ def update(job: Scatter, target: AnyArray, source: AnyArray, index: AnyArray) ->
 
 def count(index: AnyArray, minlength: int) -> AnyArray:
     """Return bincount without weights."""
-    return count_within(index, _cells(Scatter(Call.BINCOUNT, 0, minlength), index))
+    return count_within(index, _count_cells(Scatter(Call.BINCOUNT, 0, minlength), index))
 
 
 def count_within(index: AnyArray, cells: int) -> AnyArray:

@@ -3,7 +3,6 @@
 import hashlib
 import math
 import struct
-from typing import Any
 
 import numpy as np
 
@@ -30,8 +29,11 @@ def is_sane_shape(shape: tuple[int, ...]) -> bool:
     return len(shape) <= MAX_DIMENSIONS and math.prod(max(n, 1) for n in shape) <= MAX_CELLS
 
 
-def _write_exact(totals: ExactTotals) -> list[Any]:
-    """Changes the totals, but not their sums."""
+def _write_exact(totals: ExactTotals) -> list[bytes | Array]:
+    """Return the sections of exact totals, in canonical form.
+
+    It changes the totals, but not their sums.
+    """
     flags = [totals.flags] if totals.flags is not None and totals.flags.any() else []
     if flags:
         totals.words[:, flags[0] != 0] = 0
@@ -45,31 +47,31 @@ def _write_exact(totals: ExactTotals) -> list[Any]:
     return [_WINDOW.pack(first, stop - first, len(flags)), words, *flags]
 
 
-def _write_folds(totals: FoldTotals) -> list[Any]:
+def _write_folds(totals: FoldTotals) -> list[bytes | Array]:
     totals.words[totals.words[:, 0] < 0, 1:] = 0
     return [totals.words]
 
 
 def write(sums: Sums, dtype: str) -> bytes:
     fold, shape = sums.parts[0].fold, sums.shape
-    pieces = [_HEADER.pack(MAGIC, VERSION, DTYPES.index(dtype), fold, len(shape))]
-    pieces.append(struct.pack(f"<{len(shape)}Q", *shape))
+    sections = [_HEADER.pack(MAGIC, VERSION, DTYPES.index(dtype), fold, len(shape))]
+    sections.append(struct.pack(f"<{len(shape)}Q", *shape))
     for part in sums.copy_to(np.empty(0)).parts:
         written = _write_folds(part) if fold else _write_exact(part)
-        pieces += [
+        sections += [
             x if isinstance(x, bytes) else x.astype(_WORD, copy=False).tobytes() for x in written
         ]
-    body = b"".join(pieces)
+    body = b"".join(sections)
     return body + hashlib.sha256(body).digest()
 
 
-def _require(condition: Any, fault: str) -> None:
+def _require(condition: object, fault: str) -> None:
     if not condition:
         raise ValueError(f"data is not a sound accumulator: {fault}")
 
 
 class _Reader:
-    """Allocates only for what the data really holds."""
+    """Takes bytes and words from the front of the data, allocating only for what it holds."""
 
     def __init__(self, body: memoryview) -> None:
         self.rest = body

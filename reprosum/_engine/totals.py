@@ -41,7 +41,7 @@ class ExactTotals:
     fold = 0
 
     def __init__(self, words: AnyArray, first: int = 0, flags: AnyArray | None = None) -> None:
-        """words is (bin, cell), and carried."""
+        """Hold words that are (bin, cell), and carried."""
         self.words, self.first, self.flags = words, first, flags
         self.load = 1  # no total is larger than this many digits
 
@@ -205,7 +205,7 @@ class ExactTotals:
         return list(zip(sums, flags, strict=True))
 
     def result(self, dtype: DType, divisor: int | Array = 1) -> AnyArray:
-        """The divisor may be an int64 array, with one for each cell."""
+        """Round each sum / divisor. The divisor may be an int64 array, with one for each cell."""
         backend, words = backend_of(self.words), self.words
         if self.cells == 0:
             return backend.empty(words, (0,), dtype)
@@ -217,7 +217,10 @@ class ExactTotals:
         return backend.round_bins(words, self.first, self.flags, np.atleast_1d(divisor), dtype)
 
     def _result_in_python(self, dtype: DType, divisor: int | Array) -> Array:
-        """Only merging sums with themselves again and again leads to numbers this large."""
+        """Do as result() in Python's integers, for numbers too large for the kernels.
+
+        Only merging sums with themselves again and again leads to those.
+        """
         fmt, results = encoding_of(dtype).format, []
         for cell, (total, flags) in enumerate(self.integers()):
             count = divisor if isinstance(divisor, int) else int(divisor[cell])
@@ -230,11 +233,15 @@ class FoldTotals:
     """A carried K-fold state for each cell."""
 
     def __init__(self, words: AnyArray, terms: int = 0) -> None:
-        """words is (cell, word). No cell holds more than that many of the largest terms would."""
+        """Hold words that are (cell, word).
+
+        No cell holds more than that many of the largest terms would.
+        """
         self.words, self.terms = words, terms
         self.cells, self.fold, self.nbytes = len(words), words.shape[1] // 2, words.nbytes
 
     def count(self, terms: int) -> None:
+        """Note that many more terms, or refuse them if a carry could overflow."""
         if self.terms + terms > MAX_CARRY * TERMS_A_CARRY:
             raise OverflowError("a K-fold sum holds at most 2**73 terms; an exact one has no limit")
         self.terms += terms
@@ -265,7 +272,7 @@ class FoldTotals:
         return FoldTotals(copied(self.words, like), self.terms)
 
     def result(self, dtype: DType, divisor: int | Array = 1) -> AnyArray:
-        """The divisor is 1."""
+        """Round each sum. The divisor is 1."""
         return backend_of(self.words).round_folds(self.words, dtype)
 
 

@@ -4,9 +4,8 @@ import itertools
 import math
 import sys
 from collections.abc import Iterator
-from typing import Any
 
-from reprosum._traces.file import NotATrace, Reader, Record
+from reprosum._traces.file import NotATrace, Reader, Record, TensorFields
 
 EQUAL, DIFFERENT, NO_VERDICT = range(3)
 
@@ -19,8 +18,11 @@ def _of_thread(trace: Reader, thread: int | None) -> Iterator[Placed]:
     return ((place, record) for place, (whose, record) in numbered if whose == thread)
 
 
-def _content(tensors: list[Any]) -> list[Any]:
-    """Names and places only explain: a run of an edited or moved script can still be equal."""
+def _content(tensors: list[TensorFields]) -> list[list[str]]:
+    """Return what is compared of each tensor: all but its name.
+
+    Names and places only explain: a run of an edited or moved script can still be equal.
+    """
     return [tensor[1:] for tensor in tensors]
 
 
@@ -36,7 +38,7 @@ def _where(record: Record) -> list[str]:
     return [f"  {label}: {text}" for label, text in rows if text]
 
 
-def _differing(role: str, ours: list[Any], theirs: list[Any]) -> list[str]:
+def _differing(role: str, ours: list[TensorFields], theirs: list[TensorFields]) -> list[str]:
     pairs = itertools.zip_longest(ours, theirs, fillvalue=["", "nothing", ""])
     return [
         f"  {role} {a[0] or b[0]}: {a[1]} {a[2]} against {b[1]} {b[2]}".rstrip()

@@ -15,11 +15,15 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class NotATrace(Exception):
-    """Its message names the file and says why."""
+    """A file cannot be read as a trace. The message names the file and says why."""
+
+
+# An input or output: [name, dtype and shape, hash], the hash empty if unread.
+TensorFields = list[str]
 
 
 class Record(NamedTuple):
-    """One op. Each input and output is [name, dtype and shape, hash], the hash empty if unread."""
+    """One op of a trace."""
 
     op: str
     is_random: bool
@@ -27,19 +31,22 @@ class Record(NamedTuple):
     module: str
     line: str
     settings: str  # the hash of the arguments that are not tensors
-    inputs: list[Any]
-    outputs: list[Any]
+    inputs: list[TensorFields]
+    outputs: list[TensorFields]
 
 
-def opening(*fields: Any) -> str:
+def opening(*fields: object) -> str:
     """Return a list's first fields as text, to be kept: encoding is much of a small op's cost."""
     return f"{_encode(fields)[:-1]},"
 
 
 class Writer:
-    """Each line is one unbuffered write, so that a crash loses none and a fork repeats none."""
+    """Writes a trace file.
 
-    def __init__(self, path: str | os.PathLike[str], **about: Any) -> None:
+    Each line is one unbuffered write, so that a crash loses none and a fork repeats none.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], **about: object) -> None:
         self._file = open(os.fspath(path), "wb", buffering=0)  # noqa: SIM115
         self._lock = threading.Lock()
         self._write(_encode({"format": FORMAT, "version": VERSION, **about}))
@@ -52,7 +59,10 @@ class Writer:
                 rest = rest[self._file.write(rest) :]
 
     def add(self, thread: int, head: str, settings: str, inputs: str, outputs: str) -> None:
-        """head is the opening of a Record. The inputs and outputs are JSON, joined by commas."""
+        """Write one op's line.
+
+        head is the opening of a Record. The inputs and outputs are JSON, joined by commas.
+        """
         self._write(f'[{thread},{head[1:]}"{settings}",[{inputs}],[{outputs}]]')
 
     def close(self) -> None:
@@ -63,6 +73,7 @@ class Writer:
                 self._file.close()
 
     def abandon(self) -> None:
+        """Close a forked child's copy of the file, without marking the trace's end."""
         self._lock = threading.Lock()
         self._file.close()
 
@@ -86,7 +97,7 @@ def _parsed(line: bytes) -> Any:
         return None
 
 
-def _is_record(fields: Any) -> bool:
+def _is_record(fields: object) -> bool:
     kinds = [int, str, bool, str, str, str, str, list, list]
     if not isinstance(fields, list) or list(map(type, fields)) != kinds:
         return False
@@ -94,7 +105,7 @@ def _is_record(fields: Any) -> bool:
 
 
 def _rereadable(path: str) -> IO[bytes]:
-    """A pipe can be read only once."""
+    """Open a file, or a temporary copy of a pipe, which can be read only once."""
     file = open(path, "rb")  # noqa: SIM115
     if file.seekable():
         return file
@@ -105,12 +116,15 @@ def _rereadable(path: str) -> IO[bytes]:
 
 
 class Reader:
-    """Holds one line at a time. Where the ops end is known once they have been read that far."""
+    """Reads a trace file, one line at a time.
+
+    Where the ops end is known once they have been read that far.
+    """
 
     def __init__(self, path: str) -> None:
         self.path, self.is_whole = path, False
         self._damaged_line = 0
-        self._cut_line = b""  # what there is of a last line that a crash cut short
+        self._partial_line = b""  # what there is of a last line that a crash cut short
         try:
             self._file = _rereadable(path)
             weakref.finalize(self, self._file.close)
@@ -139,13 +153,15 @@ class Reader:
             elif line.endswith(b"\n"):
                 self._damaged_line = number + (fields == _END)
             else:
-                self._cut_line = line
+                self._partial_line = line
             return
 
     def hides_ops(self) -> bool:
-        return bool(self._damaged_line) or not _encode(_END).encode().startswith(self._cut_line)
+        """Say whether a damaged or partial line may have been an op."""
+        return bool(self._damaged_line) or not _encode(_END).encode().startswith(self._partial_line)
 
     def ending(self) -> str:
+        """Say how the file ends, as a phrase that follows its name."""
         if self._damaged_line:
             return f"is damaged at line {self._damaged_line}"
         return "ends" if self.is_whole else "is cut short"
