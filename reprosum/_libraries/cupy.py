@@ -7,12 +7,16 @@ from typing import Any
 import numpy as np
 
 from reprosum._engine import overlap, scatters
+from reprosum._jobs.dtypes import DType
 from reprosum._jobs.scatter import Scatter
 from reprosum._libraries import ndarrays
 from reprosum._libraries.protocol import Library
 from reprosum.cuda.backend import DeviceArray, Gemm, Gpu
 
 _ZERO, _ONE = np.zeros(1), np.ones(1)
+
+
+CupyArray = Any  # CuPy is imported only once one of its arrays is met
 
 
 class CupyGpu(Gpu):
@@ -27,13 +31,16 @@ class CupyGpu(Gpu):
             pointer = self.cupy.cuda.alloc(size)
         return pointer, pointer.ptr
 
-    def export(self, x: DeviceArray) -> Any:
+    def export(self, x: DeviceArray) -> CupyArray:
         pointer = x.owner + (x.address - x.owner.ptr) if x.size else None
         with self.device:
             return self.cupy.ndarray(x.shape, x.dtype, pointer)
 
     def queue_product(self, product: Gemm, owners: tuple[Any, Any, Any]) -> None:
-        """cupy.matmul would copy the transposed side. To cuBLAS, out.mT = right @ left.mT."""
+        """Call cuBLAS directly, since cupy.matmul would copy the transposed side.
+
+        To cuBLAS, out.mT = right @ left.mT.
+        """
         blas, (left, right, out, items, rows, columns, length) = self.cupy.cuda.cublas, product
         with self.device:
             blas.dgemmStridedBatched(
@@ -44,12 +51,12 @@ class CupyGpu(Gpu):
                 *(_ZERO.ctypes.data, out, columns, rows * columns, items),
             )
 
-    def convert(self, x: DeviceArray, dtype: Any) -> DeviceArray:
+    def convert(self, x: DeviceArray, dtype: DType) -> DeviceArray:
         with self.device:
             return view_of(x.copy().export().astype(dtype))
 
 
-def view_of(x: Any) -> DeviceArray:
+def view_of(x: CupyArray) -> DeviceArray:
     return DeviceArray(CupyGpu(x.device), x, x.data.ptr, x.dtype, x.shape, x.strides)
 
 
@@ -77,16 +84,16 @@ class CuPy(Library):
             return DeviceArray.empty(beside.gpu, x.shape, np.int64)
         raise TypeError(f"{name} must hold integers, but has dtype {x.dtype}")
 
-    def cast(self, x: Any, dtype: Any) -> Any:
+    def cast(self, x: Any, dtype: DType) -> Any:
         return x.gpu.convert(x, dtype)
 
-    def from_view(self, out: DeviceArray) -> Any:
+    def from_view(self, out: DeviceArray) -> CupyArray:
         return out.export()
 
-    def device_of(self, x: Any) -> str:
+    def device_of(self, x: CupyArray) -> str:
         return str(x.device.id)
 
-    def empty_on(self, device: str) -> Any:
+    def empty_on(self, device: str) -> CupyArray:
         cupy = importlib.import_module("cupy")
         with cupy.cuda.Device(int(device)):
             return cupy.ndarray((0,), np.uint8)
@@ -106,11 +113,20 @@ class CuPy(Library):
             if other != gpu:
                 raise ValueError(f"{first} is on GPU {gpu}, but {name} is on GPU {other}")
 
-    def scatter(self, job: Scatter, input: Any, src: Any, index: Any, dtype: Any) -> Any:
+    def scatter(
+        self,
+        job: Scatter,
+        input: DeviceArray | None,
+        src: DeviceArray,
+        index: DeviceArray,
+        dtype: DType,
+    ) -> CupyArray:
         self.require_one_device({"input": input, "src": src, "index": index})
         return super().scatter(job, input, src, index, dtype)
 
-    def update(self, job: Scatter, input: Any, src: Any, index: Any) -> None:
+    def update(
+        self, job: Scatter, input: DeviceArray, src: DeviceArray, index: DeviceArray
+    ) -> None:
         self.require_one_device({"input": input, job.source_name: src, "index": index})
         overlap.require_updatable(input, index=index, **{job.source_name: src})
         aligned = input.aligned()

@@ -4,6 +4,7 @@ No task changes its inputs, so any of them can be run again.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,8 +25,12 @@ FAN_IN = 8
 
 _HOST = np.empty(0)
 
+MaybeLazy = Any  # a Dask array, or a NumPy one
+
 
 class Goal(NamedTuple):
+    """How the merged sums become a result."""
+
     dtype: DType
     fold: int
     mean: bool
@@ -48,8 +53,8 @@ def _no_sums(shape: tuple[int, ...], is_complex: bool, goal: Goal) -> Sums:
     return Sums.of_nothing(_HOST, shape, is_complex, goal.fold)
 
 
-def _merge(nested: Any, goal: Goal, **_: Any) -> Partial:
-    """Only a bincount's partial sums differ in length."""
+def _merge(nested: Any, goal: Goal, **_: object) -> Partial:
+    """Add up partial sums, which Dask gives in nested lists. Only a bincount's differ in length."""
     parts = list(flatten(nested)) if isinstance(nested, list) else [nested]
     shape = max(part.sums.shape for part in parts)
     if is_integral(goal.dtype):
@@ -64,7 +69,7 @@ def _merge(nested: Any, goal: Goal, **_: Any) -> Partial:
     return Partial(sums, sum(part.counts for part in parts))
 
 
-def _finish(nested: Any, goal: Goal, **_: Any) -> Any:
+def _finish(nested: Any, goal: Goal, **_: object) -> Any:
     whole = _merge(nested, goal)
     out = whole.sums
     if not is_integral(goal.dtype):
@@ -74,7 +79,7 @@ def _finish(nested: Any, goal: Goal, **_: Any) -> Any:
     return np.moveaxis(out, 0, goal.dim).copy() if goal.dim else out if out.ndim else out[()]
 
 
-def _unchanged(chunk: Any, **_: Any) -> Any:
+def _unchanged(chunk: Partial, **_: object) -> Partial:
     return chunk
 
 
@@ -98,15 +103,18 @@ def _tree(
     )
 
 
-def _each_chunk(function: Any, goal: Goal, *arguments: Any) -> da.Array:
-    """The arguments are arrays, each followed by its axes; the first has them all."""
+def _each_chunk(function: Callable[..., Partial], goal: Goal, *arguments: Any) -> da.Array:
+    """Map chunks to partial sums.
+
+    The arguments are arrays, each followed by its axes; the first has them all.
+    """
     meta = np.empty((0,) * len(arguments[1]), goal.dtype)
     return da.blockwise(
         partial(function, goal=goal), arguments[1], *arguments, meta=meta, token="reprosum-chunk"
     )
 
 
-def _reduce_chunk(chunk: Any, axes: tuple[int, ...], skip_nan: bool, goal: Goal) -> Partial:
+def _reduce_chunk(chunk: Array, axes: tuple[int, ...], skip_nan: bool, goal: Goal) -> Partial:
     x = ndarrays.operand(chunk, "a chunk of x")
     if is_integral(goal.dtype):
         return Partial(reductions.reduce(x, axes, goal.dtype), 0)
@@ -152,7 +160,7 @@ def _dot_chunk(x: Array, y: Array, goal: Goal) -> Partial:
 
 
 def _without_empty_chunks(x: da.Array) -> da.Array:
-    """Dask cannot align arrays that have any."""
+    """Drop the empty chunks: Dask cannot align arrays that have any."""
     for axis, sizes in enumerate(x.chunks):
         if 0 in sizes:
             kept = [number for number, size in enumerate(sizes) if size] or [0]
@@ -160,7 +168,7 @@ def _without_empty_chunks(x: da.Array) -> da.Array:
     return x
 
 
-def _lazy_pair(x: Any, axis: int, vector: Any) -> tuple[da.Array, da.Array]:
+def _lazy_pair(x: MaybeLazy, axis: int, vector: MaybeLazy) -> tuple[da.Array, da.Array]:
     """Prepare two operands, of which one may be in memory, to be walked together along an axis."""
     x, vector = (_without_empty_chunks(y) if ndarrays.is_dask(y) else y for y in (x, vector))
     if not ndarrays.is_dask(x):
@@ -168,7 +176,7 @@ def _lazy_pair(x: Any, axis: int, vector: Any) -> tuple[da.Array, da.Array]:
     return x, vector if ndarrays.is_dask(vector) else da.from_array(vector, [x.chunks[axis]])
 
 
-def dot(x: Any, y: Any, dtype: DType, fold: int) -> da.Array:
+def dot(x: MaybeLazy, y: MaybeLazy, dtype: DType, fold: int) -> da.Array:
     goal, (x, y) = Goal(dtype, fold, False), _lazy_pair(x, 0, y)
     return _tree(_each_chunk(_dot_chunk, goal, x, (0,), y, (0,)), (0,), goal)
 
@@ -179,13 +187,16 @@ def _product_chunk(a: Array, b: Array, result: DType) -> Array:
     return out
 
 
-def product(a: Any, b: Any, dtype: DType) -> da.Array:
-    """A task has whole rows and columns, and fewer of them if they are long."""
+def product(a: MaybeLazy, b: MaybeLazy, dtype: DType) -> da.Array:
+    """Return a lazy a @ b.
+
+    A task has whole rows and columns, and fewer of them if they are long.
+    """
     batch, factors = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), []
     for x, inner, outer in (a, -1, -2), (b, -2, -1):
         x = _without_empty_chunks(da.asarray(x))
-        is_cut = len(x.chunks[inner]) > 1 and x.size
-        x = x.rechunk({inner: -1, outer: "auto"} if is_cut else {inner: -1})
+        has_many_chunks = len(x.chunks[inner]) > 1 and x.size
+        x = x.rechunk({inner: -1, outer: "auto"} if has_many_chunks else {inner: -1})
         factors.append(da.broadcast_to(x, (*batch, *x.shape[-2:])))
     items, meta = tuple(range(len(batch))), np.empty((0,) * (len(batch) + 2), dtype)
     rows, shared, columns = range(len(batch), len(batch) + 3)
@@ -215,7 +226,7 @@ def _scatter_chunk(src: Array, index: Array, job: Scatter, goal: Goal) -> Partia
     return Partial(sums, counts)
 
 
-def scatter(job: Scatter, src: Any, index: Any, dtype: DType) -> da.Array:
+def scatter(job: Scatter, src: MaybeLazy, index: MaybeLazy, dtype: DType) -> da.Array:
     goal, dim = Goal(dtype, job.fold, job.is_mean, True, job.dim), job.dim
     src, index = _lazy_pair(src, dim, index)
     arguments = src, tuple(range(src.ndim)), index, (dim,)

@@ -12,7 +12,7 @@ from dask.core import flatten
 from reprosum._engine import rationals, statistics
 from reprosum._engine.accumulator import Sums
 from reprosum._engine.backends import from_parts
-from reprosum._jobs.dtypes import DType, part_dtype
+from reprosum._jobs.dtypes import Array, DType, part_dtype
 from reprosum._jobs.kinds import Reduce
 from reprosum._libraries import ndarrays
 from reprosum._libraries.dask_graphs import FAN_IN
@@ -25,7 +25,7 @@ class _Partial(NamedTuple):
 
 
 class _Box:
-    """Dask would take a tuple for a task, and a list for more chunks."""
+    """Hides a _Partial from Dask, which would take a tuple for a task, and a list for chunks."""
 
     def __init__(self, held: _Partial) -> None:
         self.held = held
@@ -34,30 +34,30 @@ class _Box:
         return self.held.sums.__sizeof__() + self.held.squares.__sizeof__()
 
 
-def _nothing(shape: tuple[int, ...], is_complex: bool) -> list[Sums]:
+def _no_sums(shape: tuple[int, ...], is_complex: bool) -> list[Sums]:
     return [Sums.of_nothing(np.empty(0), shape, each, 0) for each in (is_complex, False)]
 
 
-def _of_chunk(chunk: Any, axes: tuple[int, ...]) -> _Box:
+def _of_chunk(chunk: Array, axes: tuple[int, ...]) -> _Box:
     x = np.moveaxis(ndarrays.operand(chunk, "a chunk of x"), axes, range(len(axes)))
     shape, is_complex = x.shape[len(axes) :], x.dtype.kind == "c"
-    sums, squares = _nothing(shape, is_complex)
+    sums, squares = _no_sums(shape, is_complex)
     sums.add(x)
     for part in (x.real, x.imag) if is_complex else (x,):
         squares.merge(rationals.sums_of_products(part, part, shape, False))
     return _Box(_Partial(math.prod(x.shape[: len(axes)]), sums, squares))
 
 
-def _merge(nested: Any, **_: Any) -> _Box:
+def _merge(nested: Any, **_: object) -> _Box:
     parts = [box.held for box in (flatten(nested) if isinstance(nested, list) else [nested])]
-    sums, squares = _nothing(parts[0].sums.shape, len(parts[0].sums.parts) == 2)
+    sums, squares = _no_sums(parts[0].sums.shape, len(parts[0].sums.parts) == 2)
     for part in parts:
         sums.merge(part.sums)
         squares.merge(part.squares)
     return _Box(_Partial(sum(part.terms for part in parts), sums, squares))
 
 
-def _finish(nested: Any, result: DType, kind: Reduce, ddof: float, **_: Any) -> Any:
+def _finish(nested: Any, result: DType, kind: Reduce, ddof: float, **_: object) -> Any:
     count, sums, squares = _merge(nested).held
     values = rationals.values_of(squares.parts[0])
     if kind != Reduce.NORM:

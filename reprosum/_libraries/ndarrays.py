@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-DType = np.dtype[Any]
+from reprosum._jobs.dtypes import Array, DType
 
 SUPPORTED = "bool, integers, float16, bfloat16, float32, float64, complex64 and complex128"
 _ITEM_SIZES = {"b": (1,), "i": (1, 2, 4, 8), "u": (1, 2, 4, 8), "f": (2, 4, 8), "c": (8, 16)}
@@ -28,16 +28,16 @@ def kind_of(dtype: DType) -> str | None:
     return dtype.kind if is_builtin and dtype.itemsize in _ITEM_SIZES.get(dtype.kind, ()) else None
 
 
-def is_cupy(x: Any) -> bool:
+def is_cupy(x: object) -> bool:
     return isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
-def is_dask(x: Any) -> bool:
+def is_dask(x: object) -> bool:
     return isinstance(x, getattr(sys.modules.get("dask.array"), "Array", ()))
 
 
-def require_no_mask(x: Any, name: str) -> None:
-    """np.asarray would drop it, inside a list too."""
+def require_no_mask(x: object, name: str) -> None:
+    """Refuse a masked array, inside a list too: np.asarray would drop the mask."""
     if isinstance(x, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array; pass {name}.filled(0) or {name}.compressed()")
     if isinstance(x, list | tuple) and not set(map(type, x)) <= {int, float}:
@@ -46,8 +46,11 @@ def require_no_mask(x: Any, name: str) -> None:
                 require_no_mask(each, f"{name}[{at}]")
 
 
-def _require_no_rounding(x: Any, array: NDArray[Any], name: str) -> None:
-    """Integers beside floats, in a list or a table, come out as float64."""
+def _require_no_rounding(x: Any, array: Array, name: str) -> None:
+    """Refuse x if making it this array rounded an integer.
+
+    Integers beside floats, in a list or a table, come out as float64.
+    """
     if array.real.itemsize != 8 or not (is_large := np.abs(array.real) >= 2.0**53).any():
         return
     originals = x.astype(object) if hasattr(x, "isna") else x  # or pandas goes through float64
@@ -59,7 +62,7 @@ def _require_no_rounding(x: Any, array: NDArray[Any], name: str) -> None:
             )
 
 
-def as_array(x: Any, name: str) -> NDArray[Any]:
+def as_array(x: Any, name: str) -> Array:
     """Return x as an ndarray of any dtype, without copying one."""
     if type(x) is np.ndarray:
         return x
@@ -79,7 +82,7 @@ def as_array(x: Any, name: str) -> NDArray[Any]:
     return array
 
 
-def without_missing(x: Any) -> tuple[NDArray[Any], NDArray[np.bool_]] | None:
+def without_missing(x: Any) -> tuple[Array, NDArray[np.bool_]] | None:
     """For pandas' integers that have gaps, return them with zeros there, and which are present.
 
     np.asarray would round them to float64, to have a NaN.
@@ -95,13 +98,13 @@ def require_supported(dtype: DType, name: str) -> None:
         raise TypeError(f"{name} has dtype {dtype}, but only {SUPPORTED} are supported")
 
 
-def operand(x: Any, name: str) -> NDArray[Any]:
+def operand(x: object, name: str) -> Array:
     array = as_array(x, name)
     require_supported(array.dtype, name)
     return array
 
 
-def index(x: Any, name: str) -> NDArray[Any]:
+def index(x: object, name: str) -> Array:
     array = as_array(x, name)
     if array.dtype.kind in "iu":
         return array

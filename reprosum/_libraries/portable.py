@@ -9,16 +9,17 @@ from reprosum._engine.backends import backend_of
 from reprosum._jobs.dtypes import Array
 from reprosum._libraries import ndarrays
 from reprosum._libraries.choice import is_tensor, lazy_library_of, library_of
+from reprosum._libraries.protocol import OwnArray, OwnDType
 
 
 def module_of(x: Any) -> Any:
-    """These all have NumPy's where, moveaxis, concatenate and isnan."""
+    """Return the module of x's library. All have NumPy's where, moveaxis, concatenate and isnan."""
     if is_tensor(x) or ndarrays.is_cupy(x):
         return sys.modules["torch" if is_tensor(x) else "cupy"]
     return sys.modules["dask.array"] if ndarrays.is_dask(x) else np
 
 
-def checked(x: Any, name: str, is_lazy: bool = False) -> Any:
+def checked(x: Any, name: str, is_lazy: bool = False) -> OwnArray:
     """Do as a library's operand(), but always return its own kind of array."""
     operand = (lazy_library_of(x) if is_lazy else library_of(x)).operand(x, name)
     return x if ndarrays.is_cupy(x) else operand
@@ -31,7 +32,7 @@ def to_host(x: Any, name: str) -> Array:
     return host
 
 
-def beside(x: Any, model: Any, name: str) -> Any:
+def beside(x: Any, model: OwnArray, name: str) -> OwnArray:
     """Return x, which may be a list or a number, as an array of the model's kind and device."""
     if is_tensor(x) and not is_tensor(model):
         raise TypeError(f"{name} is a tensor, but the other operand is a {type(model).__name__}")
@@ -40,7 +41,7 @@ def beside(x: Any, model: Any, name: str) -> Any:
     return from_host(ndarrays.operand(x, name), model)
 
 
-def from_host(host: Array, model: Any) -> Any:
+def from_host(host: Array, model: OwnArray) -> OwnArray:
     if module_of(model) is np:
         return host
     if is_tensor(model):
@@ -51,25 +52,25 @@ def from_host(host: Array, model: Any) -> Any:
         return module_of(model).asarray(host.astype(ndarrays.native(host.dtype)))
 
 
-def cast(x: Any, dtype: Any) -> Any:
+def cast(x: OwnArray, dtype: OwnDType) -> OwnArray:
     return x.to(dtype) if is_tensor(x) else x.astype(dtype, copy=False)
 
 
-def exactly_beside(x: Any, dtype: Any) -> list[Any]:
+def exactly_beside(x: OwnArray, dtype: OwnDType) -> list[OwnArray]:
     """Return arrays that add up to x, and that are not rounded when joined to one of this dtype."""
     library = library_of(x)
     if library.kind_of(x.dtype) not in "iu":
         return [x]
     if library.kind_of(dtype) in "biu":
         return [cast(x, dtype)]
-    wide = library.named_dtype("float64")
-    if not (abs(rough := cast(x, wide)) >= 2.0**53).any():
+    double = library.named_dtype("float64")
+    if not (abs(rough := cast(x, double)) >= 2.0**53).any():
         return [rough]
-    return [cast(x & 0x7FF, wide), cast(x - (x & 0x7FF), wide)]
+    return [cast(x & 0x7FF, double), cast(x - (x & 0x7FF), double)]
 
 
-def broadcast(x: Any, shape: tuple[int, ...]) -> Any:
-    """A tensor's gradient is an exact sum."""
+def broadcast(x: OwnArray, shape: tuple[int, ...]) -> OwnArray:
+    """Broadcast x to a shape. A tensor's gradient is an exact sum."""
     if tuple(x.shape) == shape:
         return x
     if not (is_tensor(x) and x.requires_grad):
@@ -82,12 +83,12 @@ def broadcast(x: Any, shape: tuple[int, ...]) -> Any:
     return spread(x.reshape(kept), None, axes, x.dtype, shape)
 
 
-def as_lines(x: Any, axes: tuple[int, ...]) -> Any:
+def as_lines(x: OwnArray, axes: tuple[int, ...]) -> OwnArray:
     """Return (output, term) for a reduction over these axes."""
     kept = x.ndim - len(axes)
     x = module_of(x).moveaxis(x, axes, tuple(range(kept, x.ndim)))
     return x.reshape(int(np.prod(x.shape[:kept])), int(np.prod(x.shape[kept:])))
 
 
-def scalar_if_0d(x: Any) -> Any:
+def scalar_if_0d(x: OwnArray) -> OwnArray:
     return x[()] if isinstance(x, np.ndarray) else x

@@ -55,13 +55,13 @@ def kernel_of(formula: Formula) -> Kernel:
 
 
 def evaluate(formula: Formula, out: DeviceArray, operands: Sequence[DeviceArray | float]) -> None:
-    """The operands broadcast to out."""
+    """Fill out with the formula of the operands, which broadcast to it."""
     given = [x if isinstance(x, float) else x.broadcast_to(out.shape) for x in operands]
     given += [0.0] * (MAX_OPERANDS - len(given))
     arrays = [out, *(None if isinstance(x, float) else x for x in given)]
     axes = walks.join(arrays, reorder=True)
     if len(axes) > AXES:
-        for key in out.cuts(out.ndim):
+        for key in out.split_keys(out.ndim):
             evaluate(formula, out[key], [x if isinstance(x, float) else x[key] for x in given])
         return
     shape, result, *views = walks.describe(axes, arrays)

@@ -1,6 +1,6 @@
 """Softmax, the norms and their gradients. A team sums a group's terms, and writes its results.
 
-A few long groups are cut into pieces. Then the kernel runs twice: first each piece stores its
+A few long groups are split into pieces. Then the kernel runs twice: first each piece stores its
 estimates, and then each merges them all and writes its own elements.
 """
 
@@ -34,7 +34,7 @@ from reprosum.cuda.sums.estimates import absorb_product
 
 # A group whose elements lie in shorter runs than this has one thread, beside the next group's.
 _LEAST_RUN = 8
-Maybe = DeviceArray | None
+MaybeArray = DeviceArray | None
 
 
 class Dense(NamedTuple):
@@ -89,11 +89,13 @@ def _has_all_terms(groups: Groups) -> bool:
 
 @portable
 def _is_any_open(proved: bool, team: int) -> bool:
-    """Teams that share a warp must go through the last rung together."""
+    """Say whether any team of the warp is open: they must go through the last rung together."""
     return team_max(0 if proved else 1, max(team, WARP)) != 0
 
 
-def _summers(terms_of: Callable[..., tuple[float, float]], is_squared: bool = False) -> Any:
+def _make_summers(
+    terms_of: Callable[..., tuple[float, float]], is_squared: bool = False
+) -> tuple[Callable[..., tuple[Estimate, Estimate]], Callable[..., None]]:
     """Return what estimates a group's two sums, and what takes one of them exactly.
 
     terms_of(inputs, element) gives a term of each. The second may stand for its exact square.
@@ -116,8 +118,10 @@ def _summers(terms_of: Callable[..., tuple[float, float]], is_squared: bool = Fa
             write_estimate(stored + 48 * task.piece + 24, second)
         return first, second
 
-    def take_exactly(state: Any, inputs: Any, groups: Groups, group: int, which: int) -> None:
-        """A team whose group is -1 only keeps the others company."""
+    def take_exactly(
+        state: wide.State, inputs: Any, groups: Groups, group: int, which: int
+    ) -> None:
+        """Take one of a group's sums. A team whose group is -1 only keeps the others company."""
         team = groups.share.team
         exact.clear(state)
         for position in range(member_of(team), groups.terms if group >= 0 else 0, team):
@@ -132,7 +136,7 @@ def _summers(terms_of: Callable[..., tuple[float, float]], is_squared: bool = Fa
     return portable(estimated), portable(take_exactly)
 
 
-def _rounder(take_exactly: Any) -> Any:
+def _make_rounder(take_exactly: Callable[..., None]) -> Callable[..., int]:
     """Return what gives the bits of one of a group's sums, divided."""
 
     def rounded(
@@ -156,8 +160,8 @@ def kernel_of(formula: RowFormula) -> Kernel:
     def terms_of(inputs: tuple[Dense, Dense, float], at: int) -> tuple[float, float]:
         return term(_read(inputs[0], at, 0.0), _read(inputs[1], at, inputs[2])), 0.0
 
-    estimated, take_exactly = _summers(terms_of)
-    rounded = _rounder(take_exactly)
+    estimated, take_exactly = _make_summers(terms_of)
+    rounded = _make_rounder(take_exactly)
 
     def run(groups: Groups, x: Dense, y: Dense, out: Dense) -> None:
         task, peak = own_task(groups.share, groups.terms), -math.inf
@@ -183,7 +187,7 @@ def _twice(x: Dense, at: int) -> tuple[float, float]:
     return _read(x, at, 0.0), _read(x, at, 0.0)
 
 
-_estimate_moments, _take_moment = _summers(_twice, is_squared=True)
+_estimate_moments, _take_moment = _make_summers(_twice, is_squared=True)
 
 
 @portable
@@ -255,13 +259,16 @@ def _slope_terms(given: Slopes, at: int) -> tuple[float, float]:
     return pooled.norm_terms(*_operands(given, at))
 
 
-_estimate_slopes, _take_slopes = _summers(_slope_terms)
-_rounded_slopes = _rounder(_take_slopes)
+_estimate_slopes, _take_slopes = _make_summers(_slope_terms)
+_rounded_slopes = _make_rounder(_take_slopes)
 
 
 @Kernel
 def sum_slopes(groups: Groups, given: Slopes, to_x: Dense, first: Dense, second: Dense) -> None:
-    """Without to_x, write the two sums. With it, their means are read if they are given."""
+    """Write a norm's gradient to to_x or, without it, write each group's two sums.
+
+    With to_x, the sums' means are read if they are given.
+    """
     task, means = own_task(groups.share, groups.terms), (0.0, 0.0)
     if to_x.address and first.address:
         means = _read(first, task.output, 0.0), _read(second, task.output, 0.0)
@@ -280,17 +287,19 @@ def sum_slopes(groups: Groups, given: Slopes, to_x: Dense, first: Dense, second:
         _write(to_x, at, pooled.norm_slope(*_operands(given, at), means, 0.0))
 
 
-def _dense(*arrays: Maybe) -> list[Dense]:
+def _dense(*arrays: MaybeArray) -> list[Dense]:
     return [Dense(0, 0) if x is None else Dense(x.address, walks.code_of(x.dtype)) for x in arrays]
 
 
-def _launch(kernel: Kernel, x: DeviceArray, sharing: Sharing, can_cut: bool, *rest: Any) -> None:
+def _launch(
+    kernel: Kernel, x: DeviceArray, sharing: Sharing, can_split: bool, *rest: object
+) -> None:
     gpu, count, team = x.gpu, x.size // sharing.period, 1
     if sharing.repeats >= _LEAST_RUN or sharing.period == 1:
         team = THREADS if count >= 4 * THREADS else power_of_two_within(count // 4, WARP)
     # Each piece merges all the estimates, which should not be more work than its own terms.
     pieces = min(ladder.count_pieces(gpu, sharing.period, count, team), math.isqrt(count))
-    share = Share(0, sharing.period, pieces if can_cut else 1, team, 1, 0)
+    share = Share(0, sharing.period, pieces if can_split else 1, team, 1, 0)
     if share.pieces > 1:
         states = empty(x, (sharing.period, pieces, 2), walks.ESTIMATE)
         share = share._replace(states=states.address)
@@ -298,20 +307,24 @@ def _launch(kernel: Kernel, x: DeviceArray, sharing: Sharing, can_cut: bool, *re
         gpu.launch(kernel, ladder.threads_of(share), Groups(share, sharing, count, run > 0), *rest)
 
 
-def map_rows(formula: RowFormula, x: DeviceArray, y: Maybe, out: DeviceArray) -> None:
+def map_rows(formula: RowFormula, x: DeviceArray, y: MaybeArray, out: DeviceArray) -> None:
     rows = Sharing(x.shape[-1], x.size // x.shape[-1])
     _launch(kernel_of(formula), x, rows, False, *_dense(x, y, out))
 
 
 def normalise(
-    norm: Norm, x: DeviceArray, arrays: tuple[Maybe, ...], epsilon: float, momentum: float
+    norm: Norm, x: DeviceArray, arrays: tuple[MaybeArray, ...], epsilon: float, momentum: float
 ) -> None:
     given = *_dense(x), norm.parameters, Forward(*_dense(*arrays)), epsilon, momentum
     _launch(normalise_groups, x, norm.statistics, True, *given)
 
 
 def norm_gradients(
-    norm: Norm, grad: DeviceArray, x: DeviceArray, given: tuple[Maybe, ...], outs: tuple[Maybe, ...]
+    norm: Norm,
+    grad: DeviceArray,
+    x: DeviceArray,
+    given: tuple[MaybeArray, ...],
+    outs: tuple[MaybeArray, ...],
 ) -> None:
     (mean, inverse, weight, *means), (to_x, to_weight, to_bias) = given, outs
     if mean is None:
@@ -321,8 +334,8 @@ def norm_gradients(
         mean = empty(x, (period,), float)
         ladder.climb(ladder.Work(mean, terms, divisor=x.size // period))
     if to_weight is not None or to_bias is not None:
-        plain = Slopes(norm, *_dense(grad, x, mean, inverse, None))
-        _launch(sum_slopes, x, norm.parameters, True, plain, *_dense(None, to_bias, to_weight))
+        unweighted = Slopes(norm, *_dense(grad, x, mean, inverse, None))
+        _launch(sum_slopes, x, norm.parameters, True, unweighted, *_dense(None, to_bias, to_weight))
     if to_x is not None:
         scaled = Slopes(norm, *_dense(grad, x, mean, inverse, weight))
         _launch(sum_slopes, x, norm.statistics, True, scaled, *_dense(to_x, *means))

@@ -19,6 +19,8 @@ import torch
 Op = Any
 Arguments = Sequence[Any]
 Options = dict[str, Any]
+# The `ctx` of an autograd function, which takes any attribute.
+Context = Any
 
 paths: list[str] = []
 missing: list[str] = []
@@ -31,11 +33,12 @@ def refuse_without(names: list[str]) -> NoReturn:
     )
 
 
-def refuse(*_: Any, **__: Any) -> NoReturn:
+def refuse(*_: object, **__: object) -> NoReturn:
     refuse_without(missing)
 
 
 def _private(path: str, otherwise: Any = refuse) -> Any:
+    """Return the object at this path under torch, or note that it is missing and stand in."""
     paths.append(f"torch.{path}")
     try:
         return pkgutil.resolve_name(paths[-1])
@@ -44,7 +47,7 @@ def _private(path: str, otherwise: Any = refuse) -> Any:
         return otherwise
 
 
-def _always(value: Any) -> Callable[..., Any]:
+def _always(value: object) -> Callable[..., Any]:
     return lambda *_: value
 
 
@@ -130,7 +133,10 @@ plain_pad = _private("_C._nn.pad")
 
 
 def never_compile(function: Callable[..., Any]) -> None:
-    """torch's own wrapper for that costs microseconds a call."""
+    """Have torch.compile skip a function.
+
+    torch's own wrapper for that costs microseconds a call.
+    """
     _set_frame_strategy(function.__code__, _FrameStrategy(_SKIP, _SKIP))
 
 
@@ -146,8 +152,11 @@ has_slot, get_slot = _private("_C._is_key_in_tls"), _private("_C._get_obj_in_tls
 _stash = _private("_C._stash_obj_in_tls")
 
 
-def set_slot(name: str, value: Any) -> None:
-    """torch 2.11 takes no reference to the value, but later gives one up."""
+def set_slot(name: str, value: object) -> None:
+    """Store a value in torch's thread-local state.
+
+    torch 2.11 takes no reference to the value, but later gives one up.
+    """
     references = sys.getrefcount(value)
     _stash(name, value)
     if sys.getrefcount(value) <= references:
@@ -209,12 +218,12 @@ OF_INSTANCES = {
 }
 
 
-def saved_by(node: Any, name: str) -> Any:
+def saved_by(node: object, name: str) -> Any:
     """Return what one of torch's own nodes saved for backward() under this argument's name."""
     return getattr(node, f"_saved_{name}")
 
 
-def packed_by(node: Any, name: str) -> Any:
+def packed_by(node: object, name: str) -> Any:
     """Do as saved_by, but leave it as it was packed, which runs no hook."""
     return getattr(node, f"_raw_saved_{name}")
 
@@ -226,5 +235,6 @@ def saved_names(kind: type) -> list[str]:
 
 @functools.cache
 def lazily(path: str) -> Any:
+    """Look up a private name at its first use, and refuse if it is missing."""
     found = _private(path, None)
     return refuse() if found is None else found

@@ -19,13 +19,14 @@ _ALIASES = {"set_", "_unsafe_view"}
 _IMMUTABLE = int, float, str, torch.dtype, Formula, RowFormula, FunctionType, type(None)
 
 
-def _is_immutable(option: Any) -> bool:
+def _is_immutable(option: object) -> bool:
     if isinstance(option, _IMMUTABLE):
         return True
     return isinstance(option, tuple) and all(map(_is_immutable, option))
 
 
 def _extent(x: Tensor) -> int:
+    """Return how many elements' worth of memory x spans, gaps included."""
     return 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
 
 
@@ -34,24 +35,30 @@ def _addresses_of(x: Tensor) -> range:
 
 
 def _allocator_like(x: Tensor) -> Callable[[], Tensor]:
-    """The allocator does not keep x alive."""
+    """Return what allocates a tensor of x's form. It does not keep x alive."""
     form = tuple(x.shape), x.stride()
     return functools.partial(torch.empty_strided, *form, dtype=x.dtype, device=x.device)
 
 
-def _is_view(out: Any, x: Tensor) -> bool:
-    """By their schemas `to` and `reshape` give views, but they may copy."""
+def _is_view(out: Tensor | list[Tensor], x: Tensor) -> bool:
+    """Say whether an op's result shares x's storage.
+
+    By their schemas `to` and `reshape` give views, but they may copy.
+    """
     first: Tensor = out[0] if isinstance(out, list) else out
     return first.untyped_storage().data_ptr() == x.untyped_storage().data_ptr()
 
 
 class _Watcher(compat.DispatchMode):
-    """A plan repeats our launches alone, so no op of torch's may read or write values.
+    """Spoils a recording if an op of torch's reads or writes values.
 
-    Whatever torch allocates becomes scratch, unless it is a result.
+    A plan repeats our launches alone. Whatever torch allocates becomes scratch, unless it is a
+    result.
     """
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: compat.Op, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         name, recorded = op.overloadpacket.__name__, recording.current.recording
         assert recorded
         if op.namespace != "reprosum":
@@ -59,7 +66,7 @@ class _Watcher(compat.DispatchMode):
                 recorded.spoil()
             out = op(*args, **kwargs)
             if name in _ALLOCATORS and out.is_cuda and out.numel():
-                recorded.note_block(
+                recorded.note_allocation(
                     out.untyped_storage(), out.data_ptr(), _extent(out) * out.itemsize
                 )
             elif op.is_view and not _is_view(out, args[0]):
@@ -77,7 +84,10 @@ class _Watcher(compat.DispatchMode):
 
 
 def _stand_ins(given: Sequence[Any]) -> tuple[list[Any], list[range]]:
-    """An address must tell which operand it is in. No value is read, so any memory will do."""
+    """Return operands to record with, which lie apart, and the addresses of each tensor.
+
+    An address must tell which operand it is in. No value is read, so any memory will do.
+    """
     regions: list[range] = []
     numbers, chosen = 0, list(given)
     for at, x in enumerate(given):
@@ -92,7 +102,9 @@ def _stand_ins(given: Sequence[Any]) -> tuple[list[Any], list[range]]:
     return chosen, regions
 
 
-def _prepare(gpu: TorchGpu, function: Callable[..., Any], given: Any, options: Any) -> Any:
+def _prepare(
+    gpu: TorchGpu, function: Callable[..., Any], given: tuple[Any, ...], options: tuple[Any, ...]
+) -> Any:
     """Return the plan, whether the result is a tuple, and what allocates each of its members."""
     tensors, outs = [x for x in given if isinstance(x, Tensor)], []
     if not _is_immutable(options) or any(x.is_complex() or not x.numel() for x in tensors):
@@ -121,7 +133,7 @@ def _prepare(gpu: TorchGpu, function: Callable[..., Any], given: Any, options: A
 
 
 def run(function: Callable[..., Any], given: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
-    """Keep to the terms of gpu_route.run."""
+    """Do as gpu_route.run, from a plan if the call has been seen before."""
     key, starts, numbers, found = [function, options, *map(type, options)], [], [], None
     try:
         for x in given:

@@ -21,7 +21,7 @@ class TorchGpu(Gpu):
         return owner, owner.data_ptr()
 
     def export(self, x: DeviceArray) -> torch.Tensor:
-        """To autograd, the result is not a view."""
+        """Return x as a tensor. To autograd, the result is not a view."""
         out = torch.empty(0, dtype=_TORCH_DTYPES[x.dtype], device=self.device)
         if x.size == 0:
             return out.resize_(x.shape)

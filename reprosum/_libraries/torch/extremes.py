@@ -11,7 +11,10 @@ _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def rows_by_torch(x: Tensor, index: Tensor, cells: int, is_max: bool) -> Tensor:
-    """Do as the CPU's kernel on any device. A maximum of integers is free of order."""
+    """Return the first row that has each cell's extreme, as the CPU's kernel does, on any device.
+
+    A maximum of integers is free of order.
+    """
     most = torch.iinfo(torch.int64).max
     if x.is_floating_point():
         bits = x.contiguous().view(_BITS[x.itemsize])
@@ -29,6 +32,7 @@ def rows_by_torch(x: Tensor, index: Tensor, cells: int, is_max: bool) -> Tensor:
 
 
 def of_cells(x: Tensor, index: Tensor, cells: int, is_max: bool) -> tuple[Tensor, Tensor]:
+    """Return each cell's extreme and its row. An empty cell has 0, and the row len(x)."""
     if x.is_cpu:
         values, rows = map(from_view, cpu.find_extremes(view_of(x), view_of(index), cells, is_max))
         if is_eager(x) and not needs_grad(x):

@@ -10,6 +10,7 @@ from reprosum._engine import scatters as engine
 from reprosum._jobs.dtypes import AnyArray
 from reprosum._jobs.scatter import Scatter
 from reprosum._libraries.torch import compat, gpu_route, scatters
+from reprosum._libraries.torch.compat import Context
 from reprosum._libraries.torch.registry import Op, is_eager, needs_grad
 from reprosum._libraries.torch.tensors import view_of
 
@@ -20,7 +21,7 @@ def _write(target: Tensor, src: Tensor, index: Tensor, job: Scatter) -> None:
 
 class _Update(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, target: Tensor, src: Tensor, index: Tensor, job: Scatter) -> Tensor:
+    def forward(ctx: Context, target: Tensor, src: Tensor, index: Tensor, job: Scatter) -> Tensor:
         ctx.rest = target.dtype, *job
         ctx.save_for_backward(*scatters.SCATTER_RULES.save(ctx, target, src, index))
         _write(target, src, index, job)
@@ -28,7 +29,7 @@ class _Update(torch.autograd.Function):
         return target
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         return *scatters.SCATTER_RULES.backward(ctx, grad), None
 
 
@@ -49,7 +50,7 @@ def _own_memory(x: Tensor) -> AnyArray:
     return view_of(compat.negated_view(x) if x.is_neg() else x)
 
 
-def _are_plainly_apart(target: Tensor, src: Tensor, index: Tensor) -> bool:
+def _are_contiguous_and_apart(target: Tensor, src: Tensor, index: Tensor) -> bool:
     start = target.data_ptr()
     for other in src, index:
         if not other.is_contiguous() or -other.nbytes < other.data_ptr() - start < target.nbytes:
@@ -59,7 +60,7 @@ def _are_plainly_apart(target: Tensor, src: Tensor, index: Tensor) -> bool:
 
 def update(job: Scatter, target: Tensor, src: Tensor, index: Tensor) -> None:
     eager = is_eager(target, src, index)
-    if eager and not _are_plainly_apart(target, src, index):
+    if eager and not _are_contiguous_and_apart(target, src, index):
         others = {job.source_name: _own_memory(src), "index": _own_memory(index)}
         overlap.require_updatable(_own_memory(target), **others)
     elif not eager and target is src:
@@ -87,8 +88,10 @@ def _have_own_storage(target: Tensor, index: Tensor, src: Tensor) -> bool:
     return True
 
 
-def _unversioned(target: Tensor, index: Tensor, src: Tensor, function: Op, *options: Any) -> Any:
-    """Recording a plan changes no value, so it must not change the version either."""
+def _unversioned(
+    target: Tensor, index: Tensor, src: Tensor, function: Op, *options: object
+) -> tuple[()]:
+    """Update the target without changing its version, since recording a plan changes no value."""
     with compat.without_python_dispatch():  # or the plan's watcher would make the call not eager
         function(target.data, index, src, *options)
     return ()
@@ -97,8 +100,8 @@ def _unversioned(target: Tensor, index: Tensor, src: Tensor, function: Op, *opti
 def shortcut(function: Op, given: tuple[Any, ...], options: tuple[Any, ...]) -> Tensor:
     """Do as registry.shortcut, for a function that updates its first operand, which is on a GPU."""
     target: Tensor = given[0]
-    is_plain = is_eager(*given) and not (needs_grad(*given) or target.is_inference())
-    if not (is_plain and _have_own_storage(*given)):
+    can_plan = is_eager(*given) and not (needs_grad(*given) or target.is_inference())
+    if not (can_plan and _have_own_storage(*given)):
         return function(*given, *options)
     gpu_route.run(_unversioned, given, (function, *options))
     torch.autograd.graph.increment_version(target)

@@ -1,6 +1,7 @@
 """reprosum::matmul, which serves dot and linear too. Its gradients are matmuls."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from reprosum._engine import matmul as products
 from reprosum._engine import reductions
 from reprosum._jobs.dtypes import Array
 from reprosum._jobs.kinds import Reduce
+from reprosum._libraries.torch.compat import Context
 from reprosum._libraries.torch.memory import NUMPY_DTYPES
 from reprosum._libraries.torch.reductions import for_input, reduce
 from reprosum._libraries.torch.registry import Derivatives, Op, is_eager, register
@@ -22,17 +24,19 @@ def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, fold:
     return from_view(products.matmul(view_of(a), view_of(b), added, NUMPY_DTYPES[dtype], fold))
 
 
-def _fake_matmul(a: Tensor, b: Tensor, bias: Any, dtype: torch.dtype, fold: int) -> Tensor:
+def _fake_matmul(
+    a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, fold: int
+) -> Tensor:
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     return a.new_empty((*batch, a.shape[-2], b.shape[-1]), dtype=dtype)
 
 
-def _save(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None) -> tuple[Tensor | None, ...]:
+def _save(ctx: Context, a: Tensor, b: Tensor, bias: Tensor | None) -> tuple[Tensor | None, ...]:
     ctx.bias = None if bias is None else (bias.shape, bias.dtype)
     return a, b
 
 
-def _broadcast_axes(shape: Any, full: Any) -> list[int]:
+def _broadcast_axes(shape: Sequence[int], full: Sequence[int]) -> list[int]:
     """Return the axes of `full` over which something of this shape was repeated."""
     missing = len(full) - len(shape)
     return [
@@ -45,13 +49,16 @@ def _pairs(lines: Tensor) -> Tensor:
 
 
 def _product_like(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
-    """A layer's weight comes transposed, and autograd would copy a gradient that was not."""
+    """Return left @ right.mT, transposed in memory if `like` is.
+
+    A layer's weight comes transposed, and autograd would copy a gradient that was not.
+    """
     if like.ndim == 2 and is_eager(like) and like.stride(0) == 1 != like.stride(1):
         return matmul(right, left.mT, None, like.dtype, 0).mT
     return matmul(left, right.mT, None, like.dtype, 0)
 
 
-def _gradient(left: Tensor, right: Tensor, like: Tensor, batch: Any) -> Tensor:
+def _gradient(left: Tensor, right: Tensor, like: Tensor, batch: torch.Size) -> Tensor:
     """Return left @ right.mT for an operand `like`, as one sum over the inner and repeated axes."""
     if not (left.is_complex() or right.is_complex()) and like.shape[:-2] == batch:
         return _product_like(left, right, like)
@@ -69,7 +76,9 @@ def _gradient(left: Tensor, right: Tensor, like: Tensor, batch: Any) -> Tensor:
     return _product_like(left, right, like).reshape(like.shape)
 
 
-def gradients(a: Tensor, b: Tensor, grad: Tensor, wanted: Any = (True, True)) -> tuple[Any, Any]:
+def gradients(
+    a: Tensor, b: Tensor, grad: Tensor, wanted: Sequence[bool] = (True, True)
+) -> tuple[Any, Any]:
     to_a = _gradient(grad, b.conj(), a, grad.shape[:-2]) if wanted[0] else None
     return to_a, _gradient(a.mH, grad.mT, b, grad.shape[:-2]) if wanted[1] else None
 
@@ -81,8 +90,14 @@ def _on_views(left: Array, right: Array, like: Tensor) -> Tensor:
     return from_view(products.matmul(left, right, None, left.dtype).reshape(like.shape))
 
 
-def _usual_gradients(a: Tensor, b: Tensor, grad: Tensor, bias: Any, wanted: Any) -> Any:
-    """Return the first derivatives of a layer or of a plain batch on the CPU, or else None."""
+def _usual_gradients(
+    a: Tensor,
+    b: Tensor,
+    grad: Tensor,
+    bias: tuple[torch.Size, torch.dtype] | None,
+    wanted: Sequence[bool],
+) -> tuple[Tensor | None, ...] | None:
+    """Return the first derivatives of a layer or an unbroadcast batch on the CPU, or else None."""
     left, right, up = plain_view(a), plain_view(b), plain_view(grad)
     if left is None or right is None or up is None or not (up.size and left.size):
         return None
@@ -101,11 +116,11 @@ def _usual_gradients(a: Tensor, b: Tensor, grad: Tensor, bias: Any, wanted: Any)
     )
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
     (a, b), wanted = ctx.saved_tensors, ctx.needs_input_grad
     is_first_order = not torch.is_grad_enabled() and is_eager()
     if is_first_order and (found := _usual_gradients(a, b, grad, ctx.bias, wanted)):
-        return found  # type: ignore[no-any-return]
+        return found
     to_a, to_b = gradients(a, b, grad, wanted)
     if not wanted[2]:
         return to_a, to_b, None
@@ -118,7 +133,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-def _tangent(ctx: Any, of_a: Tensor, of_b: Tensor, of_bias: Tensor | None) -> Tensor:
+def _tangent(ctx: Context, of_a: Tensor, of_b: Tensor, of_bias: Tensor | None) -> Tensor:
     a, b = ctx.saved_tensors
     return matmul(torch.cat([of_a, a], -1), torch.cat([b, of_b], -2), of_bias, ctx.rest[0], 0)
 

@@ -1,10 +1,9 @@
 """What a tensor's memory holds, in NumPy's terms."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
+from reprosum._jobs.dtypes import DType
 from reprosum._libraries.torch import compat
 
 NAMES = (
@@ -12,7 +11,7 @@ NAMES = (
     *("float16", "float32", "float64", "complex64", "complex128"),
 )
 # NumPy has no bfloat16, so its bits travel as two bytes of void.
-NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
+NUMPY_DTYPES: dict[torch.dtype, DType] = {
     **{getattr(torch, name): np.dtype(name) for name in NAMES},
     torch.bfloat16: np.dtype("V2"),
 }

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from reprosum._engine import reductions
 from reprosum._jobs.kinds import MEANS, SKIP_NAN, Reduce
+from reprosum._libraries.torch.compat import Context
 from reprosum._libraries.torch.memory import NUMPY_DTYPES
 from reprosum._libraries.torch.registry import Derivatives, Op, register
 from reprosum._libraries.torch.tensors import from_view, view_of
@@ -42,19 +42,19 @@ def _reduce(
 
 
 def fake_reduce(
-    x: Tensor, divisor: Any, axes: Sequence[int], dtype: torch.dtype, *_: Any
+    x: Tensor, divisor: Tensor | None, axes: Sequence[int], dtype: torch.dtype, *_: object
 ) -> Tensor:
     return x.new_empty([n for axis, n in enumerate(x.shape) if axis not in axes], dtype=dtype)
 
 
-def _save_reduce(ctx: Any, x: Tensor, divisor: Tensor | None) -> tuple[Tensor | None, ...]:
+def _save_reduce(ctx: Context, x: Tensor, divisor: Tensor | None) -> tuple[Tensor | None, ...]:
     ctx.shape, ctx.dtype = x.shape, x.dtype
     ctx.axes, ctx.result_dtype, kind, _ = ctx.rest
     ctx.mean = kind in MEANS
     return x if kind in SKIP_NAN else None, divisor
 
 
-def _weights(ctx: Any, like: Tensor) -> tuple[Tensor | None, Tensor | None]:
+def _skipped_and_divisor(ctx: Context, like: Tensor) -> tuple[Tensor | None, Tensor | None]:
     """Return which terms a reduction skipped, and what it divided by."""
     x, divisor = ctx.saved_tensors
     skipped = None if x is None else x.isnan()
@@ -66,14 +66,14 @@ def _weights(ctx: Any, like: Tensor) -> tuple[Tensor | None, Tensor | None]:
     return skipped, divisor
 
 
-def _reduce_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    skipped, divisor = _weights(ctx, grad)
+def _reduce_backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+    skipped, divisor = _skipped_and_divisor(ctx, grad)
     to_x = spread(for_input(grad, ctx.dtype), divisor, ctx.axes, ctx.dtype, ctx.shape)
     return to_x if skipped is None else to_x.masked_fill(skipped, 0), None
 
 
-def _reduce_tangent(ctx: Any, tangent: Tensor, _: Any) -> Tensor:
-    skipped, divisor = _weights(ctx, tangent)
+def _reduce_tangent(ctx: Context, tangent: Tensor, _: object) -> Tensor:
+    skipped, divisor = _skipped_and_divisor(ctx, tangent)
     tangent = tangent if skipped is None else tangent.masked_fill(skipped, 0)
     return reduce(tangent, divisor, ctx.axes, ctx.result_dtype, Reduce.SUM, 0)
 
@@ -91,12 +91,12 @@ def _spread(
     return grad.new_empty(shape, dtype=dtype).copy_(shares)
 
 
-def _save_spread(ctx: Any, grad: Tensor, divisor: Tensor | None) -> tuple[Tensor | None, ...]:
+def _save_spread(ctx: Context, grad: Tensor, divisor: Tensor | None) -> tuple[Tensor | None, ...]:
     ctx.dtype = grad.dtype
     return (divisor,)
 
 
-def _spread_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _spread_backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
     return reduce(grad, *ctx.saved_tensors, ctx.rest[0], ctx.dtype, Reduce.SUM, 0), None
 
 

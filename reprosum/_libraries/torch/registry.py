@@ -1,7 +1,7 @@
 """Registers ops under torch.ops.reprosum, and takes each call by the quickest safe route."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from reprosum._libraries import hooks
 from reprosum._libraries.torch import compat, gpu_route
+from reprosum._libraries.torch.compat import Context
 from reprosum._libraries.torch.tensors import PLAIN_TYPES
 
 Op = Callable[..., Tensor]
@@ -64,14 +65,20 @@ def is_eager(*tensors: Tensor | None) -> bool:
 
 
 def is_only_our_mode_on() -> bool:
-    """Our own ops are exact as they stand, so then they need not pass through it."""
+    """Say whether our dispatch mode is the only watcher.
+
+    Our own ops are exact as they stand, so then they need not pass through it.
+    """
     if compat.count_modes() != 1 or watchers or compat.missing or compat.has_transforms():
         return False
     return not compat.has_tangents() and isinstance(compat.mode_at(0), ExactMode)
 
 
 def _is_plain(x: Tensor | None) -> bool:
-    """The mode has recipes of its own for torch's complex arithmetic."""
+    """Say whether x is None or an ordinary real tensor.
+
+    The mode has recipes of its own for torch's complex arithmetic.
+    """
     return x is None or (type(x) in PLAIN_TYPES and not (x.is_complex() or compat.is_batched(x)))
 
 
@@ -92,7 +99,9 @@ class _Rest:
 def _attach(name: str, op: Op, count: int, rules: Derivatives) -> tuple[Op, Op]:
     """Register the gradient, and return the routes for eager autograd and for transforms."""
 
-    def save(ctx: Any, tensors: Any, rest: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
+    def save(
+        ctx: Context, tensors: Sequence[Tensor | None], rest: tuple[Any, ...]
+    ) -> tuple[Tensor | None, ...]:
         ctx.is_plain = all(map(_is_plain, tensors))
         ctx.rest = rest
         kept = rules.save(ctx, *tensors)
@@ -106,13 +115,13 @@ def _attach(name: str, op: Op, count: int, rules: Derivatives) -> tuple[Op, Op]:
         lib=_library,
     )
 
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
+    def forward(ctx: Context, *arguments: Any) -> Tensor:
         tensors, (compute, ctx.rest, ctx.is_plain) = arguments[:-1], arguments[-1]
         ctx.save_for_backward(*rules.save(ctx, *tensors))
         out: Tensor = compute(*tensors, *ctx.rest)
         return out
 
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         if not (is_only_our_mode_on() and ctx.is_plain and _is_plain(grad)):
             return *rules.backward(ctx, grad), None
         with compat.without_python_dispatch():

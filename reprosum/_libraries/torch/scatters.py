@@ -9,6 +9,7 @@ from torch import Tensor
 from reprosum._engine import scatters
 from reprosum._jobs.kinds import Call
 from reprosum._jobs.scatter import Scatter
+from reprosum._libraries.torch.compat import Context
 from reprosum._libraries.torch.memory import NUMPY_DTYPES
 from reprosum._libraries.torch.reductions import for_input, rescale
 from reprosum._libraries.torch.registry import Derivatives, Op, register
@@ -40,18 +41,20 @@ def _fake_scatter(
 
 
 def _adjoint(fields: Sequence[Any]) -> Scatter:
-    """Gradients are exact whatever the fold."""
+    """Return the job for a gradient, which is exact whatever the fold."""
     job = Scatter(*fields)
     alpha = job.alpha.conjugate() if isinstance(job.alpha, complex) else job.alpha
     return job._replace(size=None, alpha=alpha, fold=0)
 
 
-def _save_scatter(ctx: Any, input: Any, src: Tensor, index: Tensor) -> tuple[Tensor | None, ...]:
+def _save_scatter(
+    ctx: Context, input: Tensor | None, src: Tensor, index: Tensor
+) -> tuple[Tensor | None, ...]:
     ctx.shape, ctx.dtype = src.shape, src.dtype
     return (index,)
 
 
-def _scatter_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _scatter_backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
     to_src = None
     if ctx.needs_input_grad[1]:
         job = _adjoint(ctx.rest[1:])
@@ -59,7 +62,7 @@ def _scatter_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad if ctx.needs_input_grad[0] else None, to_src, None
 
 
-def _scatter_tangent(ctx: Any, of_input: Tensor | None, of_src: Tensor, _: Any) -> Tensor:
+def _scatter_tangent(ctx: Context, of_input: Tensor | None, of_src: Tensor, _: object) -> Tensor:
     dtype, *fields = ctx.rest
     return scatter(of_input, of_src, *ctx.saved_tensors, dtype, *Scatter(*fields)._replace(fold=0))
 
@@ -89,7 +92,10 @@ def _gather_rows(
 def _gather_segments(
     grad: Tensor, offsets: Tensor, rows: int, dtype: torch.dtype, job: Scatter
 ) -> Tensor:
-    """This reads no offset on the host. Rows outside the segments take a cell of zeros."""
+    """Give each row its segment's gradient, without reading an offset on the host.
+
+    Rows outside the segments take a cell of zeros.
+    """
     places = torch.arange(rows, device=offsets.device)
     cells = torch.searchsorted(offsets.contiguous(), places, right=True)
     margin = [0, 0] * (grad.ndim - 1 - job.dim) + [1, 1]
@@ -126,12 +132,12 @@ def _gather(
     return padded
 
 
-def _save_gather(ctx: Any, grad: Tensor, index: Tensor) -> tuple[Tensor | None, ...]:
+def _save_gather(ctx: Context, grad: Tensor, index: Tensor) -> tuple[Tensor | None, ...]:
     ctx.shape, ctx.dtype = grad.shape, grad.dtype
     return (index,)
 
 
-def _gather_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _gather_backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
     job, zeros = _adjoint(ctx.rest[2:]), None
     if job.call == Call.SCATTER_ADD:
         zeros = grad.new_zeros(ctx.shape)

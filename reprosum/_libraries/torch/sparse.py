@@ -1,24 +1,29 @@
 """A sparse tensor's stored entries, and the gradients of their product with a dense one."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from reprosum._jobs.dtypes import Array
+from reprosum._libraries.torch.compat import Context
 from reprosum._libraries.torch.matmul import matmul
 from reprosum._libraries.torch.reductions import for_input
 
 
 class _Values(torch.autograd.Function):
-    """values() would first add up duplicates. They all get one gradient, which is kept once."""
+    """Returns a sparse tensor's stored values. values() would first add up duplicates.
+
+    Duplicates all get one gradient, which is kept once.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
+    def forward(ctx: Context, x: Tensor) -> Tensor:
         ctx.indices, ctx.shape = x._indices(), x.shape
         return x._values().clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: Context, grad: Tensor) -> Tensor:
         distinct, slots = ctx.indices.unique(dim=1, return_inverse=True)
         kept = slots.new_empty(distinct.shape[1]).scatter_(
             0, slots, torch.arange(len(slots), device=slots.device)
@@ -40,14 +45,20 @@ class SparseProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, multiply: Any, rows: Any, sources: Any, values: Tensor, dense: Tensor, *rest: Any
-    ) -> Any:
+        ctx: Context,
+        multiply: Callable[..., Tensor],
+        rows: Array,
+        sources: Array,
+        values: Tensor,
+        dense: Tensor,
+        *rest: object,
+    ) -> Tensor:
         ctx.given = multiply, rows, sources
         ctx.save_for_backward(values, dense)
         return multiply(rows, sources, values, dense, *rest)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         (multiply, rows, sources), (values, dense) = ctx.given, ctx.saved_tensors
         to_values = to_dense = None
         if ctx.needs_input_grad[3]:

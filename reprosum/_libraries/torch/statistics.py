@@ -6,25 +6,25 @@ operations on real numbers, so they too are the same everywhere.
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from reprosum._engine import statistics
 from reprosum._jobs.kinds import Reduce
+from reprosum._libraries.torch.compat import Context
 from reprosum._libraries.torch.memory import NUMPY_DTYPES
 from reprosum._libraries.torch.reductions import fake_reduce, for_input, reduce, spread
 from reprosum._libraries.torch.registry import Derivatives, Op, register
 from reprosum._libraries.torch.tensors import from_view, view_of
 
 
-def _save_cumsum(ctx: Any, x: Tensor) -> tuple[Tensor | None, ...]:
+def _save_cumsum(ctx: Context, x: Tensor) -> tuple[Tensor | None, ...]:
     ctx.dtype = x.dtype
     return ()
 
 
-def _cumsum_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _cumsum_backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
     dim = ctx.rest[0]
     return (cumsum(for_input(grad, ctx.dtype).flip(dim), dim, ctx.dtype).flip(dim),)
 
@@ -44,41 +44,41 @@ def _real_float64(x: Tensor) -> Tensor:
     return _convert(torch.stack([x.real, x.imag], -1) if x.is_complex() else x, torch.float64)
 
 
-def _slopes(ctx: Any) -> tuple[Tensor, Sequence[int]]:
+def _slopes(ctx: Context) -> tuple[Tensor, Sequence[int]]:
     """Return the derivative by each real number in x, and the axes that share an output."""
     (x,), (axes, _, kind, ddof) = ctx.saved_tensors, ctx.rest
-    wide, all_axes = _real_float64(x), (*axes, x.ndim) if x.is_complex() else axes
+    reals, all_axes = _real_float64(x), (*axes, x.ndim) if x.is_complex() else axes
     if kind == Reduce.NORM:
-        norm = moment(wide, all_axes, torch.float64, Reduce.NORM, 0.0)
-        return wide / spread(
-            norm.masked_fill(norm == 0, 1), None, all_axes, wide.dtype, wide.shape
+        norm = moment(reals, all_axes, torch.float64, Reduce.NORM, 0.0)
+        return reals / spread(
+            norm.masked_fill(norm == 0, 1), None, all_axes, reals.dtype, reals.shape
         ), all_axes
-    mean = reduce(wide, None, axes, wide.dtype, Reduce.MEAN, 0)
+    mean = reduce(reals, None, axes, reals.dtype, Reduce.MEAN, 0)
     count = torch.full(
-        (), math.prod(x.shape[axis] for axis in axes), dtype=wide.dtype, device=x.device
+        (), math.prod(x.shape[axis] for axis in axes), dtype=reals.dtype, device=x.device
     )
     half = ((count - ddof) * 0.5).masked_fill(count <= ddof, math.nan)
     if kind == Reduce.DEVIATION:  # as in torch, the slope at zero is zero
         root = moment(
-            _convert(x, torch.complex128) if x.is_complex() else wide,
+            _convert(x, torch.complex128) if x.is_complex() else reals,
             axes,
             torch.float64,
             kind,
             ddof,
         )
         half = half * spread(
-            (root + root).masked_fill(root == 0, 1), None, all_axes, wide.dtype, wide.shape
+            (root + root).masked_fill(root == 0, 1), None, all_axes, reals.dtype, reals.shape
         )
-    return (wide - spread(mean, None, axes, wide.dtype, wide.shape)) / half, all_axes
+    return (reals - spread(mean, None, axes, reals.dtype, reals.shape)) / half, all_axes
 
 
-def _moment_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _moment_backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
     (x,), (slopes, axes) = ctx.saved_tensors, _slopes(ctx)
     to_x = slopes * spread(for_input(grad, slopes.dtype), None, axes, slopes.dtype, slopes.shape)
     return (_convert(torch.complex(*to_x.unbind(-1)) if x.is_complex() else to_x, x.dtype),)
 
 
-def _moment_tangent(ctx: Any, tangent: Tensor) -> Tensor:
+def _moment_tangent(ctx: Context, tangent: Tensor) -> Tensor:
     slopes, axes = _slopes(ctx)
     return reduce(slopes * _real_float64(tangent), None, axes, ctx.rest[1], Reduce.SUM, 0)
 

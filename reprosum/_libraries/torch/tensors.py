@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from reprosum._jobs.dtypes import AnyArray, Array, DType
 from reprosum._libraries import ndarrays
 from reprosum._libraries.torch import compat
 from reprosum._libraries.torch.memory import NAMES, NUMPY_DTYPES, resolved
@@ -25,7 +25,7 @@ def kind_of(dtype: torch.dtype) -> str | None:
     return _KINDS.get(dtype)
 
 
-def operand(x: Any, name: str) -> torch.Tensor:
+def operand(x: object, name: str) -> torch.Tensor:
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"{name} has type {type(x).__name__}, but beside a tensor it must be one")
     if x.layout is not torch.strided or x.is_nested:
@@ -36,7 +36,7 @@ def operand(x: Any, name: str) -> torch.Tensor:
     return x
 
 
-def from_host(x: NDArray[Any], device: torch.device) -> torch.Tensor:
+def from_host(x: Array, device: torch.device) -> torch.Tensor:
     """Copy a NumPy array, which may be read-only, byte-swapped or reversed, into a tensor."""
     return from_view(np.array(x, ndarrays.native(x.dtype), order="C")).to(device)
 
@@ -64,26 +64,26 @@ def named_dtype(dtype: Any) -> torch.dtype:
     return dtype  # type: ignore[no-any-return]
 
 
-def _first_view(x: torch.Tensor, dtype: Any) -> Any:
-    """Importing this module should compile nothing."""
+def _first_view(x: torch.Tensor, dtype: DType) -> Any:
+    """Build the viewer at its first use, so that importing this module compiles nothing."""
     global _view
     _view = cpu.viewer(torch.Tensor.__dlpack_c_exchange_api__)
     return _view(x, dtype)
 
 
-_view: Callable[[torch.Tensor, Any], Any] = _first_view
+_view: Callable[[torch.Tensor, DType], Any] = _first_view
 
 
-def to_numpy(x: torch.Tensor) -> NDArray[Any]:
+def to_numpy(x: torch.Tensor) -> Array:
     """View a CPU tensor. Tensor.numpy() would leave its storage unable to be resized."""
     (x, address), dtype = resolved(x), NUMPY_DTYPES[x.dtype]
-    view: NDArray[Any] | None = _view(x, dtype) if address else np.zeros(x.shape, dtype)
+    view: Array | None = _view(x, dtype) if address else np.zeros(x.shape, dtype)
     if view is None:
         raise ValueError(f"NumPy cannot view a tensor of {x.ndim} dimensions on {x.device}")
     return view
 
 
-def view_of(x: torch.Tensor) -> Any:
+def view_of(x: torch.Tensor) -> AnyArray:
     """Return what the engine works on: a NumPy array, or its counterpart on a GPU."""
     if x.is_cuda:
         from reprosum._libraries.torch import cuda_tensors  # loads numba-cuda
@@ -93,7 +93,7 @@ def view_of(x: torch.Tensor) -> Any:
     return to_numpy(x) if view is None else view
 
 
-def plain_view(x: Any) -> NDArray[Any] | None:
+def plain_view(x: Any) -> Array | None:
     """View an ordinary real tensor whose values lie in the CPU's memory as they are."""
     if type(x) in PLAIN_TYPES and x.is_cpu and x.layout is _STRIDED and not x.is_neg():
         dtype = _REAL_DTYPES.get(x.dtype)
@@ -101,7 +101,7 @@ def plain_view(x: Any) -> NDArray[Any] | None:
     return None
 
 
-def from_view(x: Any) -> torch.Tensor:
+def from_view(x: AnyArray) -> torch.Tensor:
     """Wrap a result of the engine's."""
     if not isinstance(x, np.ndarray):
         return x.export()  # type: ignore[no-any-return]

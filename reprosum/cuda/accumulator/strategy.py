@@ -24,6 +24,7 @@ _ONLY_HUBS = Wanted(0, 0, True, False, 0)
 
 
 def condense(x: DeviceArray) -> DeviceArray:
+    """Return x: only the CPU shortens terms before it adds them."""
     return x
 
 
@@ -34,13 +35,13 @@ def _survey(x: DeviceArray, report: DeviceArray) -> None:
     x.gpu.sweep(surveys.survey_terms, x.size, *described, report.address)
 
 
-def _found(words: list[int], hubs: DeviceArray | None) -> TermRange:
+def _term_range(words: list[int], hubs: DeviceArray | None) -> TermRange:
     bottom = surveys.FIELDS - words[surveys.BOTTOM_GAP]
     return TermRange(words[surveys.TOP], bottom, bool(words[surveys.SPECIAL]), hubs)
 
 
 def survey_terms(x: DeviceArray | None, index: DeviceArray | None, slots: int) -> TermRange:
-    """Raises BadIndex."""
+    """Return the range of the terms and the index's hubs. Raises BadIndex."""
     like = x if index is None else index
     if like is None:
         return TermRange(0, 1, False, None)
@@ -54,7 +55,7 @@ def survey_terms(x: DeviceArray | None, index: DeviceArray | None, slots: int) -
     words = report.to_host().tolist()
     if words[FAULT]:
         raise BadIndex
-    return _found(words, report[REPORT_WORDS:] if any(words[REPORT_WORDS + HUBS :]) else None)
+    return _term_range(words, report[REPORT_WORDS:] if any(words[REPORT_WORDS + HUBS :]) else None)
 
 
 def survey_each(arrays: Sequence[DeviceArray]) -> list[TermRange]:
@@ -62,13 +63,13 @@ def survey_each(arrays: Sequence[DeviceArray]) -> list[TermRange]:
     reports = zeros(arrays[0], (len(arrays), REPORT_WORDS), np.int64)
     for number, x in enumerate(arrays):
         _survey(x, reports[number])
-    return [_found(words, None) for words in reports.to_host().tolist()]
+    return [_term_range(words, None) for words in reports.to_host().tolist()]
 
 
 def _table(
     x: DeviceArray, index: DeviceArray | None, hubs: DeviceArray | None, planes: int, cells: int
 ) -> Table:
-    """The index has been checked. Without one, the one slot is a hub."""
+    """Return a table for an index that has been checked. Without one, the one slot is a hub."""
     shape, slots = (1, *x.shape, 1), cells // x.shape[1]
     copies = table.copies_for(shape) if index is None or hubs is not None else 0
     entries = zeros(x, (1,), np.int64) if index is None else index
@@ -95,7 +96,10 @@ def add_terms(
     index: DeviceArray | None,
     hubs: DeviceArray | None,
 ) -> None:
-    """The window of words holds every bit, and there are flags if a term is not finite."""
+    """Add terms to the bins.
+
+    The window of words holds every bit, and there are flags if a term is not finite.
+    """
     sums = _table(x, index, hubs, 0, words.shape[1])
     if sums.copies:
         sums.words = zeros(x, (len(words), *sums.words.shape[1:]), np.int64)
@@ -125,7 +129,7 @@ def carry_bins(words: DeviceArray) -> bool:
 def round_bins(
     words: DeviceArray, first: int, flags: DeviceArray | None, divisors: Array, dtype: DType
 ) -> DeviceArray:
-    """There is one divisor, or one a cell."""
+    """Round each cell's sum / divisor. There is one divisor, or one a cell."""
     out = empty(words, words.shape[1:], dtype)
     counts = DeviceArray.from_host(out.gpu, divisors).broadcast_to(out.shape)
     shape, result, *views = walks.walk(out, words[0], counts)

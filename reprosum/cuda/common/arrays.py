@@ -1,11 +1,12 @@
 """Strided views of device memory, with the part of NumPy's interface that the engine uses."""
 
 import math
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from reprosum._jobs.dtypes import Array, DType
 from reprosum.cuda.common import copies, walks
@@ -29,13 +30,13 @@ class DeviceArray:
     __slots__ = "address", "dtype", "gpu", "owner", "shape", "strides"
 
     def __init__(
-        self, gpu: Gpu, owner: Any, address: int, dtype: np.dtype[Any], shape: Sizes, strides: Sizes
+        self, gpu: Gpu, owner: Any, address: int, dtype: DType, shape: Sizes, strides: Sizes
     ) -> None:
         self.gpu, self.owner, self.address = gpu, owner, address
         self.dtype, self.shape, self.strides = dtype, shape, strides
 
     @classmethod
-    def empty(cls, gpu: Gpu, shape: Any, dtype: DTypeLike) -> Self:
+    def empty(cls, gpu: Gpu, shape: Sequence[int], dtype: DTypeLike) -> Self:
         shape, dtype = tuple(shape), np.dtype(dtype)
         size = math.prod(shape) * dtype.itemsize
         if size > _MAX_BYTES:
@@ -43,18 +44,18 @@ class DeviceArray:
         return cls(gpu, *gpu.allocate(size), dtype, shape, _packed_strides(shape, dtype.itemsize))
 
     @classmethod
-    def zeros(cls, gpu: Gpu, shape: Any, dtype: DTypeLike) -> Self:
+    def zeros(cls, gpu: Gpu, shape: Sequence[int], dtype: DTypeLike) -> Self:
         return cls.empty(gpu, shape, dtype).fill_bytes(0)
 
     @classmethod
-    def from_host(cls, gpu: Gpu, x: NDArray[Any]) -> Self:
+    def from_host(cls, gpu: Gpu, x: Array) -> Self:
         x = np.asarray(x, x.dtype.newbyteorder("="), order="C")
         out = cls.empty(gpu, x.shape, x.dtype)
         if x.size:
             gpu.write(out.address, x.ctypes.data, x.nbytes)
         return out
 
-    def to_host(self) -> NDArray[Any]:
+    def to_host(self) -> Array:
         """Wait for the stream, and return a copy."""
         x, out = self.contiguous(), np.empty(self.shape, self.dtype)
         if out.size:
@@ -65,7 +66,7 @@ class DeviceArray:
         return self.gpu.export(self.contiguous())
 
     def fill_bytes(self, byte: int) -> Self:
-        """The array is contiguous."""
+        """Set every byte of a contiguous array."""
         if self.size:
             self.gpu.fill(self.address, byte, self.nbytes)
         return self
@@ -81,7 +82,14 @@ class DeviceArray:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def restrided(self, shape: Any, strides: Any, offset: int = 0, dtype: Any = None) -> Self:
+    def restrided(
+        self,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        offset: int = 0,
+        dtype: DTypeLike | None = None,
+    ) -> Self:
+        """View the same memory with another layout. Strides and the offset are in bytes."""
         dtype = self.dtype if dtype is None else np.dtype(dtype)
         address = self.address + offset
         return type(self)(self.gpu, self.owner, address, dtype, tuple(shape), tuple(strides))
@@ -108,15 +116,18 @@ class DeviceArray:
     def __setitem__(self, key: Any, x: "DeviceArray") -> None:
         self[key].assign(x)
 
-    def transpose(self, order: Any) -> Self:
+    def transpose(self, order: Sequence[int]) -> Self:
         return self.restrided([self.shape[i] for i in order], [self.strides[i] for i in order])
 
-    def broadcast_to(self, shape: Any) -> Self:
+    def broadcast_to(self, shape: Sequence[int]) -> Self:
         kept = [0 if size == 1 else s for size, s in zip(self.shape, self.strides, strict=True)]
         return self.restrided(shape, [0] * (len(shape) - self.ndim) + kept)
 
     def view(self, dtype: DTypeLike) -> Self:
-        """The last axis is contiguous, if the size of an element changes."""
+        """View the bits as another dtype.
+
+        If the size of an element changes, the last axis is contiguous.
+        """
         size = np.dtype(dtype).itemsize
         if size == self.itemsize:
             return self.restrided(self.shape, self.strides, 0, dtype)
@@ -154,11 +165,14 @@ class DeviceArray:
         if len(axes) <= AXES:
             self.gpu.sweep(copies.copy, target.size, *walks.describe(axes, [target, x]), flipped)
             return
-        for key in target.cuts(target.ndim):
+        for key in target.split_keys(target.ndim):
             target[key].assign(x[key], flipped)
 
-    def cuts(self, axes: int) -> list[tuple[slice, ...]]:
-        """Return the keys that cut the shortest of the first few axes to size 1."""
+    def split_keys(self, axes: int) -> list[tuple[slice, ...]]:
+        """Return a key for each position along the shortest of the first few axes.
+
+        Axes of size 1 are passed over.
+        """
         size, axis = min((size, axis) for axis, size in enumerate(self.shape[:axes]) if size > 1)
         return [(*[slice(None)] * axis, slice(at, at + 1)) for at in range(size)]
 
@@ -168,7 +182,7 @@ class DeviceArray:
         return out
 
     def __neg__(self) -> Self:
-        """The dtype is a real floating one."""
+        """Negate an array of real floats, by flipping the sign bits."""
         return self.copy(-1 << (8 * self.itemsize - 1))
 
     def contiguous(self) -> Self:
@@ -184,11 +198,11 @@ class DeviceArray:
 broadcast_to, to_host = DeviceArray.broadcast_to, DeviceArray.to_host
 
 
-def empty(like: DeviceArray, shape: Any, dtype: DType | type) -> DeviceArray:
+def empty(like: DeviceArray, shape: Sequence[int], dtype: DType | type) -> DeviceArray:
     return DeviceArray.empty(like.gpu, shape, dtype)
 
 
-def zeros(like: DeviceArray, shape: Any, dtype: DType | type) -> DeviceArray:
+def zeros(like: DeviceArray, shape: Sequence[int], dtype: DType | type) -> DeviceArray:
     return DeviceArray.zeros(like.gpu, shape, dtype)
 
 
@@ -197,7 +211,7 @@ def from_host(like: DeviceArray, x: Array) -> DeviceArray:
 
 
 class _Unreadable(np.ndarray):
-    """A debugger that printed the elements would crash the process."""
+    """An array that never prints its elements: a debugger that did would crash the process."""
 
     def __repr__(self) -> str:
         return f"<device memory of shape {self.shape}>"

@@ -32,7 +32,10 @@ def output_at(target: Target, where: Where) -> Output:
 
 @portable
 def prove(output: Output, value: Estimate, overflow_free: bool) -> tuple[int, bool]:
-    """overflow_free says that a non-finite high can only come from a non-finite term."""
+    """Return an output's bits from an estimate of its sum, and whether they are proved.
+
+    overflow_free says that a non-finite high can only come from a non-finite term.
+    """
     if output.alpha != 1:
         value = estimate.scale(*value, output.alpha)
     if output.base:
@@ -46,7 +49,7 @@ def prove(output: Output, value: Estimate, overflow_free: bool) -> tuple[int, bo
 
 @portable
 def write_estimated(output: Output, value: Estimate, overflow_free: bool) -> int:
-    """Return 1 if the output is left open."""
+    """Write an output or mark it open. Return 1 if it is left open."""
     if output.code == ESTIMATE:
         elements.write_estimate(output.address, value)
         return 0
@@ -57,7 +60,7 @@ def write_estimated(output: Output, value: Estimate, overflow_free: bool) -> int
 
 @portable
 def write_exact(output: Output, state: wide.State) -> None:
-    """The state already includes alpha, and is spent."""
+    """Round and write an output. The state already includes alpha, and is spent."""
     base = read(output.base, output.code) if output.base else 0.0
     bits = wide.finish(state, base, output.divisor, format_of(output.code))
     write_bits(output.address, output.code, bits)

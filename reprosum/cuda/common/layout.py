@@ -62,7 +62,7 @@ class Target(NamedTuple):
 
 
 class Share(NamedTuple):
-    """Outputs first to first + outputs - 1, each cut into pieces that take a team each."""
+    """Outputs first to first + outputs - 1, each split into pieces that take a team each."""
 
     first: int
     outputs: int
@@ -81,6 +81,7 @@ class Task(NamedTuple):
 
 @portable
 def locate(shape: Shape, number: int) -> Where:
+    """Return the coordinates of the element of this number."""
     if number < shape.first:
         return number, 0, 0, 0
     number, first = divide(number, shape.first)
@@ -99,7 +100,10 @@ def at(view: View, where: Where) -> int:
 
 @portable
 def own_task(share: Share, terms: int) -> Task:
-    """Pieces interleave, so that neighbouring threads read neighbouring terms or outputs."""
+    """Return this thread's output and positions.
+
+    Pieces interleave, so that neighbouring threads read neighbouring terms or outputs.
+    """
     groups = quotient(share.outputs - 1, share.group) + 1
     piece, group = divide(quotient(thread_number(), share.team), groups)
     start = piece * share.team + member_of(share.team) if piece < share.pieces else terms
@@ -108,4 +112,5 @@ def own_task(share: Share, terms: int) -> Task:
 
 @portable
 def leads(share: Share, task: Task) -> bool:
+    """Say whether this thread is the first of a team that has work."""
     return task.piece < share.pieces and member_of(share.team) == 0

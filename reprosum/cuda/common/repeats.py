@@ -15,7 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., DeviceArray | None])
 _REGION = 1 << 58
 
 
-def _described(x: Any) -> Any:
+def _signature_of(x: object) -> tuple[object, ...]:
     if type(x) is DeviceArray:
         return x.shape, x.strides, x.dtype, x.address & 7
     return (x, *map(type, x)) if isinstance(x, tuple) else (x, type(x))
@@ -39,14 +39,17 @@ def _prepare(gpu: Gpu, function: Callable[..., Any], arguments: tuple[Any, ...])
 
 
 def planned(function: Function) -> Function:
-    """The function's arrays are on one stream, and it returns a new contiguous one or None."""
+    """Make a function replay a plan when a call is repeated.
+
+    Its arrays are on one stream, and it returns a new contiguous one or None.
+    """
 
     @functools.wraps(function)
     def call(*arguments: Any) -> DeviceArray | None:
         arrays = [x for x in arguments if type(x) is DeviceArray]
         gpu, found = arrays[0].gpu, None
         if current.recording is None:
-            signature = function, *map(_described, arguments)
+            signature = function, *map(_signature_of, arguments)
             found = plans.known(gpu, signature, _prepare, function, arguments)
         if found is None:
             return function(*arguments)

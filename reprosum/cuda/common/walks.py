@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from reprosum._jobs.dtypes import DType
 from reprosum.cuda.common.layout import AXES, NOTHING, Shape, View
 from reprosum.cuda.runtime import elements
 
@@ -19,8 +20,8 @@ _KINDS = {"u": elements.UNSIGNED, "i": elements.SIGNED, "b": elements.BOOL, "f":
 
 
 @functools.cache
-def code_of(dtype: np.dtype[Any]) -> int:
-    """A void of two bytes stands for bfloat16."""
+def code_of(dtype: DType) -> int:
+    """Return a dtype's code, as kernels take it. A void of two bytes stands for bfloat16."""
     if dtype.kind == "V":
         return elements.ESTIMATE if dtype == ESTIMATE else elements.BFLOAT16
     return _KINDS[dtype.kind] + dtype.itemsize.bit_length() - 1

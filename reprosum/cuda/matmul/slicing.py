@@ -108,7 +108,10 @@ _slice = slices.slicer(
 def prepare(
     shape: Shape, source: View, length: int, planes: Planes, team: int, level: int, is_right: bool
 ) -> None:
-    """The source's axes are (line, chunk, item, element); its lines have that length."""
+    """Fill the planes and facts of each line.
+
+    The source's axes are (line, chunk, item, element); its lines have that length.
+    """
     number = quotient(thread_number(), team)
     where = locate(shape, number)
     first = member_of(team) if number < shape.size else planes.length

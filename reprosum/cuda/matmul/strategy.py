@@ -1,7 +1,8 @@
 """Products of real matrices: direct kernels for thin or tiny ones, and slices for the rest."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from reprosum.cuda.sums.strategy import reduce_integers
 
 
 class DirectLimits(NamedTuple):
-    """Packing a matrix product repays only above all of these."""
+    """The sizes up to which a product is direct. Packing repays only above all of them."""
 
     uses: int  # of each element
     products: int  # in one matrix
@@ -33,7 +34,10 @@ DIRECT = DirectLimits(4, 1 << 12, 1 << 16)
 def _direct(
     left: DeviceArray, right: DeviceArray, bias: DeviceArray | None, out: DeviceArray
 ) -> Work:
-    """The side with more lines leads, so that the threads follow its layout."""
+    """Describe a product as one dot product for each entry.
+
+    The side with more lines leads, so that the threads follow its layout.
+    """
     shape = (*out.shape, left.shape[-1])
     sides = [x.broadcast_to(shape) for x in (left[..., None, :], right[..., None, :, :])]
     source, factor = sides if left.shape[-2] > right.shape[-2] else sides[::-1]
@@ -64,7 +68,12 @@ def _multiply_lines(
 
 
 def multiply(
-    a: DeviceArray, b: DeviceArray, bias: DeviceArray | None, shape: Any, dtype: DType, fold: int
+    a: DeviceArray,
+    b: DeviceArray,
+    bias: DeviceArray | None,
+    shape: Sequence[int],
+    dtype: DType,
+    fold: int,
 ) -> DeviceArray:
     if a.shape[:-2] != b.shape[:-2]:
         a, b = (x.broadcast_to((*shape[:-2], *x.shape[-2:])) for x in (a, b))

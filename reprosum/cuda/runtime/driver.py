@@ -20,12 +20,14 @@ FIRST_PARAMETER = 6
 _FOR_EVERY_GPU = 3  # CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP
 _WITHOUT_TIMING = 2
 
+Function = Any  # the driver's handle for a loaded kernel
 
-def _fail(name: str, status: Any) -> NoReturn:
+
+def _fail(name: str, status: object) -> NoReturn:
     raise RuntimeError(f"the CUDA driver's {name} failed with {status!r}")
 
 
-def _checked(name: str, *arguments: Any) -> Any:
+def _checked(name: str, *arguments: object) -> Any:
     answer = getattr(api, name)(*arguments)
     if answer[0]:
         _fail(name, answer[0])
@@ -51,7 +53,7 @@ class Context:
             )
         )
         self.capability, self.multiprocessors = (major, minor), multiprocessors
-        self.functions: dict[str, Any] = {}
+        self.functions: dict[str, Function] = {}
         self.plans: dict[Any, Any] = {}
         with self, outside_capture():
             host = int(_checked("cuMemHostAlloc", Mailbox.BYTES, _FOR_EVERY_GPU))
@@ -61,7 +63,7 @@ class Context:
         if status := api.cuCtxPushCurrent(self.handle)[0]:
             _fail("cuCtxPushCurrent", status)
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         if status := api.cuCtxPopCurrent()[0]:
             _fail("cuCtxPopCurrent", status)
 
@@ -86,11 +88,11 @@ def is_capturing(stream: int) -> bool:
     return bool(_checked("cuStreamIsCapturing", stream))
 
 
-def load(image: bytes, entry: str) -> Any:
+def load(image: bytes, entry: str) -> Function:
     return _checked("cuModuleGetFunction", _checked("cuModuleLoadData", image), entry.encode())
 
 
-def launch_words(parameters: bytes) -> Any:
+def launch_words(parameters: bytes) -> "ctypes.Array[ctypes.c_uint64]":
     """Return the array whose address launch() takes. Each parameter has eight bytes."""
     words = (ctypes.c_uint64 * (FIRST_PARAMETER + len(parameters) // 8))()
     first = ctypes.addressof(words) + 8 * FIRST_PARAMETER
@@ -99,8 +101,11 @@ def launch_words(parameters: bytes) -> Any:
     return words
 
 
-def launch(stream: int, launches: Iterable[tuple[Any, int, int, int]]) -> None:
-    """Each is a function, its blocks, the threads in a block, and the address of its words."""
+def launch(stream: int, launches: Iterable[tuple[Function, int, int, int]]) -> None:
+    """Queue some kernels.
+
+    Each is a function, its blocks, the threads in a block, and the address of its words.
+    """
     queue = api.cuLaunchKernel
     for function, blocks, threads, words in launches:
         if status := queue(function, blocks, 1, 1, threads, 1, 1, 0, stream, 0, words)[0]:
@@ -113,11 +118,12 @@ def fill(stream: int, address: int, byte: int, size: int) -> None:
 
 
 def write(stream: int, address: int, host: int, size: int) -> None:
-    """The driver has taken its copy of pageable memory by the time that this returns."""
+    """Copy to the device. The driver has taken its copy of pageable memory when this returns."""
     _checked("cuMemcpyHtoDAsync", address, host, size, stream)
 
 
 def read(stream: int, host: int, address: int, size: int) -> None:
+    """Copy to the host, and wait for the stream."""
     _checked("cuMemcpyDtoHAsync", host, address, size, stream)
     _checked("cuStreamSynchronize", stream)
 

@@ -1,7 +1,6 @@
 """Reading and writing an element whose encoding is known only at run time, by its code."""
 
 from collections.abc import Callable
-from typing import Any
 
 from llvmlite import ir
 
@@ -22,7 +21,7 @@ _DIGIT = (1 << 32) - 1
 
 
 def _widener(encoding: Encoding) -> Callable[[int], float]:
-    def emit(builder: Any, bits: Any) -> Any:
+    def emit(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
         return emit_widen(builder, builder.trunc(bits, ir.IntType(encoding.bits)), encoding)
 
     return instruction(float, 1, emit)
@@ -104,7 +103,7 @@ def _as_integer(bits: int, code: int) -> int:
 
 @portable
 def read_integer(address: int, code: int) -> int:
-    """A uint64 of 2**63 or more is negative."""
+    """Read an integer as an int64. A uint64 of 2**63 or more is negative."""
     return _as_integer(read_bits(address, code), code)
 
 
@@ -122,7 +121,10 @@ def write_integer(address: int, code: int, value: int) -> None:
 
 @portable
 def widen(bits: int, code: int) -> float:
-    """A 64-bit integer that float64 may not hold becomes NaN, which no estimate settles."""
+    """Convert an element's bits to float64.
+
+    A 64-bit integer that float64 may not hold becomes NaN, which no estimate settles.
+    """
     if code == FLOAT32:
         return _from_float32(bits)
     if code == FLOAT64:
@@ -147,6 +149,7 @@ def count_parts(code: int) -> int:
 
 @portable
 def read_part(address: int, code: int, part: int) -> float:
+    """Read one of the count_parts(code) float64 that add up to an element exactly."""
     if count_parts(code) == 1:
         return read(address, code)
     bits = load(address)

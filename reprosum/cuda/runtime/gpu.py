@@ -7,14 +7,14 @@ from typing import Any
 
 from reprosum.cuda.runtime import driver
 from reprosum.cuda.runtime.jit import THREADS, Kernel, flatten
-from reprosum.cuda.runtime.recording import Fill, Gemm, Launch, current
+from reprosum.cuda.runtime.recording import Fill, Gemm, Launch, Owner, current
 
 # Enough to fill a multiprocessor a whole number of times, whether it holds 2, 3, 4 or 6 at once.
 BLOCKS_A_MULTIPROCESSOR = 12
 
 
 def require_classical_products() -> None:
-    """Our error bounds assume that the library multiplies and adds in float64."""
+    """Refuse an emulating cuBLAS: our bounds assume that it multiplies and adds in float64."""
     if os.environ.get("CUBLAS_EMULATE_DOUBLE_PRECISION", "0") not in ("", "0"):
         raise RuntimeError(
             "CUBLAS_EMULATE_DOUBLE_PRECISION lets cuBLAS compute float64 products with fewer bits, "
@@ -23,7 +23,7 @@ def require_classical_products() -> None:
 
 
 def raise_posted_fault(context: driver.Context) -> None:
-    """It waits only if a replayed graph has reported one."""
+    """Raise the fault that a replayed graph has reported. It waits only if there is one."""
     if context.mailbox.words[0]:
         with context:
             driver.wait_for_all_streams()  # or the message could be half written
@@ -32,7 +32,10 @@ def raise_posted_fault(context: driver.Context) -> None:
 
 
 class Gpu(ABC):
-    """Making one raises the fault that a replayed graph has reported, if there is one."""
+    """A device and a stream. Each array library subclasses it.
+
+    Making one raises the fault that a replayed graph has reported, if there is one.
+    """
 
     def __init__(self, ordinal: int, stream: int) -> None:
         self.ordinal, self.stream, self.context = ordinal, stream, driver.context_of(ordinal)
@@ -41,10 +44,11 @@ class Gpu(ABC):
 
     @property
     def capacity(self) -> int:
+        """How many threads fill the device."""
         return self.context.multiprocessors * BLOCKS_A_MULTIPROCESSOR * THREADS
 
     @abstractmethod
-    def reserve(self, size: int) -> tuple[Any, int]:
+    def reserve(self, size: int) -> tuple[Owner, int]:
         """Return the owner and address of that many bytes, not to be reused off the stream."""
 
     @abstractmethod
@@ -52,23 +56,23 @@ class Gpu(ABC):
         """Return the library's own array for a contiguous one in memory from reserve()."""
 
     @abstractmethod
-    def queue_product(self, product: Gemm, owners: tuple[Any, Any, Any]) -> None:
-        """The owners are those of the three matrices, from reserve()."""
+    def queue_product(self, product: Gemm, owners: tuple[Owner, Owner, Owner]) -> None:
+        """Queue a float64 product. The owners are those of the three matrices, from reserve()."""
 
-    def allocate(self, size: int) -> tuple[Any, int]:
+    def allocate(self, size: int) -> tuple[Owner, int]:
         owner, address = self.reserve(size)
         if current.recording:
-            current.recording.note_block(owner, address, size)
+            current.recording.note_allocation(owner, address, size)
         return owner, address
 
-    def multiply(self, product: Gemm, owners: tuple[Any, Any, Any]) -> None:
+    def multiply(self, product: Gemm, owners: tuple[Owner, Owner, Owner]) -> None:
         require_classical_products()
         if current.recording:
             current.recording.note(product)
         else:
             self.queue_product(product, owners)
 
-    def launch(self, kernel: Kernel, threads: int, *arguments: Any) -> None:
+    def launch(self, kernel: Kernel, threads: int, *arguments: object) -> None:
         """Run at least that many threads, in whole blocks."""
         if not threads:
             return
@@ -81,7 +85,7 @@ class Gpu(ABC):
         with self.context:
             driver.launch(self.stream, [(function, blocks, THREADS, ctypes.addressof(words))])
 
-    def sweep(self, kernel: Kernel, count: int, *arguments: Any) -> None:
+    def sweep(self, kernel: Kernel, count: int, *arguments: object) -> None:
         """Launch a kernel whose threads share out that many elements by own_range()."""
         self.launch(kernel, min(count, self.capacity), *arguments)
 

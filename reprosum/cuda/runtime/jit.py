@@ -24,7 +24,7 @@ from numba import cuda, types
 
 from reprosum._core.numba_internals import AppDirs, global_compiler_lock
 from reprosum._jobs.sources import source_digest
-from reprosum.cuda.runtime.driver import Context, load, outside_capture
+from reprosum.cuda.runtime.driver import Context, Function, load, outside_capture
 
 Capability = tuple[int, int]
 
@@ -35,7 +35,7 @@ PTX_CAPABILITY = (7, 5)
 Address = Annotated[int, "address"]
 ADDRESS_CODE = "Q"
 
-_SCALARS: dict[Any, tuple[Any, str]] = {
+_SCALARS: dict[object, tuple[types.Type, str]] = {
     int: (types.int64, "q"),
     bool: (types.int64, "q"),
     float: (types.float64, "d"),
@@ -89,7 +89,7 @@ def lower(ltoir: bytes, capability: Capability, *options: str) -> bytes:
         nvjitlink.destroy(handle)
 
 
-def link(ptx: bytes, capability: Capability, **options: Any) -> tuple[bytes, str]:
+def link(ptx: bytes, capability: Capability, **options: object) -> tuple[bytes, str]:
     """Return machine code, and the linker's log."""
     settings = LinkerOptions(arch="sm_{}{}".format(*capability), **options)
     linker = Linker(ObjectCode.from_ptx(ptx), options=settings)
@@ -110,7 +110,7 @@ def assemble(name: str, ptx: bytes, capability: Capability) -> bytes:
         return ptx.rstrip(b"\0") + b"\0"
 
 
-def _describe(annotation: Any) -> tuple[Any, str]:
+def _describe(annotation: Any) -> tuple[types.Type, str]:
     """Return the Numba type of a scalar or a NamedTuple, and the struct codes of its scalars."""
     if annotation in _SCALARS:
         return _SCALARS[annotation]
@@ -120,6 +120,7 @@ def _describe(annotation: Any) -> tuple[Any, str]:
 
 
 def flatten(values: tuple[Any, ...], into: list[Any]) -> list[Any]:
+    """Append the scalars of a launch's arguments to a list, and return it."""
     for value in values:
         if not isinstance(value, tuple):
             into.append(value)
@@ -166,7 +167,7 @@ class Kernel:
         key = _build_key() + source_digest(self.function, __name__)
         return cached(file, key, lambda: self.compile(capability))
 
-    def loaded_in(self, context: Context) -> Any:
+    def loaded_in(self, context: Context) -> Function:
         if self.name not in context.functions:
             # numba-cuda asks the current context for its device.
             with global_compiler_lock, context, outside_capture():

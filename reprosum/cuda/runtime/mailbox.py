@@ -18,14 +18,14 @@ class Mailbox:
         self._lock = threading.Lock()
 
     def number_of(self, message: Message) -> int:
-        """The text may have a field for the value."""
+        """Return the number that stands for a message. The text may have a field for the value."""
         with self._lock:
             if message not in self._messages:
                 self._messages.append(message)
             return self._messages.index(message) + 1
 
     def take(self) -> Exception | None:
-        """No kernel is running."""
+        """Empty the mailbox, and return its fault if it has one. No kernel may be running."""
         with self._lock:
             (number, value), self.words[0] = self.words, 0
         if not number:

@@ -34,33 +34,33 @@ Place = tuple[int, int]
 
 
 class _Regions:
-    """Lays the recorded blocks out as one allocation, with those that start as zeros first."""
+    """Lays the recorded allocations out as one, with those that start as zeros first."""
 
     def __init__(self, recording: Recording, outer: Sequence[range]) -> None:
         self.outer = outer
-        blocks = [block for block in recording.blocks if block and block not in outer]
-        if any(overlap(block, region) for block in blocks for region in outer):
+        allocations = [each for each in recording.allocations if each and each not in outer]
+        if any(overlap(each, region) for each in allocations for region in outer):
             raise Unplannable
-        self.cleared = {Fill(block.start, 0, len(block)) for block in blocks}
+        self.cleared = {Fill(each.start, 0, len(each)) for each in allocations}
         self.cleared &= {step for step in recording.steps if isinstance(step, Fill)}
         self.offsets: dict[range, int] = {}
         self.size = self.zeros = 0
-        for block in sorted(blocks, key=self._is_cleared, reverse=True):
-            self.offsets[block] = self.size
-            self.size += -(-len(block) // _ALIGNMENT) * _ALIGNMENT
-            self.zeros = self.size if self._is_cleared(block) else self.zeros
+        for allocation in sorted(allocations, key=self._is_cleared, reverse=True):
+            self.offsets[allocation] = self.size
+            self.size += -(-len(allocation) // _ALIGNMENT) * _ALIGNMENT
+            self.zeros = self.size if self._is_cleared(allocation) else self.zeros
 
-    def _is_cleared(self, block: range) -> bool:
-        return Fill(block.start, 0, len(block)) in self.cleared
+    def _is_cleared(self, allocation: range) -> bool:
+        return Fill(allocation.start, 0, len(allocation)) in self.cleared
 
     def find(self, address: int) -> Place | None:
         address = int(address)  # a range is searched for a NumPy integer one member at a time
         for number, region in enumerate(self.outer):
             if address in region:
                 return number, address - region.start
-        for block, offset in self.offsets.items():
-            if address in block:
-                return _SCRATCH, offset + address - block.start
+        for allocation, offset in self.offsets.items():
+            if address in allocation:
+                return _SCRATCH, offset + address - allocation.start
         return None
 
     def place_of(self, address: int) -> Place:
@@ -74,7 +74,10 @@ def overlap(first: range, second: range) -> bool:
 
 
 class Plan:
-    """A block that is wholly filled with zeros is so before its first use."""
+    """A recorded call, ready to be queued at other addresses.
+
+    An allocation that is wholly filled with zeros is so before its first use.
+    """
 
     def __init__(
         self, context: Context, recording: Recording, outer: Sequence[range], numbers: list[float]
@@ -171,7 +174,10 @@ def placeholder(number: int) -> float:
 def record(
     gpu: Gpu, call: Callable[[], Sequence[range]], operands: Sequence[range], numbers: int
 ) -> Plan | None:
-    """Nothing is queued. The operands lie apart, and the call returns where its results lie."""
+    """Return a call's plan, or None if it can have none.
+
+    Nothing is queued. The operands lie apart, and the call returns where its results lie.
+    """
     recording = current.recording = Recording()
     # Whatever it raises, the ordinary route raises too if that is the caller's fault.
     with contextlib.suppress(Exception):
@@ -185,7 +191,7 @@ def record(
     return None
 
 
-def known(gpu: Gpu, signature: Any, prepare: Callable[..., Any], *arguments: Any) -> Any:
+def known(gpu: Gpu, signature: object, prepare: Callable[..., Any], *arguments: object) -> Any:
     """Return prepare(gpu, *arguments), remembered, if this signature is not new; or else None."""
     entries = gpu.context.plans
     try:

@@ -26,19 +26,19 @@ def instruction(result: type[Value], count: int, emit: Callable[..., Any]) -> Ca
     return function
 
 
-def _pointer(builder: Any, address: Any, bits: int) -> Any:
+def _pointer(builder: ir.IRBuilder, address: ir.Value, bits: int) -> ir.Value:
     return builder.inttoptr(address, ir.IntType(bits).as_pointer(_GLOBAL))
 
 
 def _loader(bits: int) -> Callable[[int], int]:
-    def emit(builder: Any, address: Any) -> Any:
+    def emit(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
         return builder.zext(builder.load(_pointer(builder, address, bits), align=bits // 8), INT64)
 
     return instruction(int, 1, emit)
 
 
 def _storer(bits: int) -> Callable[[int, int], int]:
-    def emit(builder: Any, address: Any, value: Any) -> Any:
+    def emit(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> ir.Value:
         narrow = builder.trunc(value, ir.IntType(bits))
         builder.store(narrow, _pointer(builder, address, bits), align=bits // 8)
         return value
@@ -47,9 +47,12 @@ def _storer(bits: int) -> Callable[[int, int], int]:
 
 
 def _atomic(operation: str) -> Callable[[int, int], int]:
-    """LLVM's own would be an `atom`, for whose unused result a thread waits."""
+    """Return an atomic update that gives no result.
 
-    def emit(builder: Any, address: Any, value: Any) -> Any:
+    LLVM's own would be an `atom`, for whose unused result a thread waits.
+    """
+
+    def emit(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> ir.Value:
         kind = ir.FunctionType(ir.VoidType(), [INT64, INT64])
         builder.asm(
             kind, f"red.global.{operation} [$0], $1;", "l,l,~{memory}", [address, value], True
@@ -59,29 +62,37 @@ def _atomic(operation: str) -> Callable[[int, int], int]:
     return instruction(int, 2, emit)
 
 
-def _emit_claim(builder: Any, address: Any, value: Any) -> Any:
+def _emit_claim(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> ir.Value:
     pair = builder.cmpxchg(_pointer(builder, address, 64), INT64(0), value, "monotonic")
     return builder.extract_value(pair, 0)
 
 
-def _emit_advance(builder: Any, address: Any, amount: Any) -> Any:
+def _emit_advance(builder: ir.IRBuilder, address: ir.Value, amount: ir.Value) -> ir.Value:
     return builder.atomic_rmw("add", _pointer(builder, address, 64), amount, "monotonic")
 
 
-def _emit_swap32(builder: Any, address: Any, value: Any) -> Any:
+def _emit_swap32(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> ir.Value:
     word, narrow = _pointer(builder, address, 32), builder.trunc(value, _INT32)
     return builder.zext(builder.atomic_rmw("xchg", word, narrow, "monotonic"), INT64)
 
 
-def _emit_stepped(builder: Any, address: Any, count: Any, stride: Any) -> Any:
-    """LLVM would multiply in 64 bits, which takes five instructions."""
+def _emit_stepped(
+    builder: ir.IRBuilder, address: ir.Value, count: ir.Value, stride: ir.Value
+) -> ir.Value:
+    """Emit address + count * stride as one instruction.
+
+    LLVM would multiply in 64 bits, which takes five.
+    """
     kind = ir.FunctionType(INT64, [_INT32, _INT32, INT64])
     operands = [builder.trunc(count, _INT32), builder.trunc(stride, _INT32), address]
     return builder.asm(kind, "mad.wide.s32 $0, $1, $2, $3;", "=l,r,r,l", operands, False)
 
 
-def _shared_word(builder: Any, number: Any) -> Any:
-    """cuda.shared.array would do, but its names clash between two uses of one helper."""
+def _shared_word(builder: ir.IRBuilder, number: ir.Value) -> ir.Value:
+    """Return a pointer to one of the block's shared words.
+
+    cuda.shared.array would do, but its names clash between two uses of one helper.
+    """
     name, kind = "reprosum_words", ir.ArrayType(INT64, THREADS)
     if name not in builder.module.globals:
         words = ir.GlobalVariable(builder.module, kind, name, _SHARED)
@@ -89,7 +100,7 @@ def _shared_word(builder: Any, number: Any) -> Any:
     return builder.gep(builder.module.globals[name], [INT64(0), number])
 
 
-def _emit_store_shared(builder: Any, number: Any, value: Any) -> Any:
+def _emit_store_shared(builder: ir.IRBuilder, number: ir.Value, value: ir.Value) -> ir.Value:
     builder.store(value, _shared_word(builder, number))
     return value
 
@@ -154,7 +165,10 @@ def add_to(address: int, value: int) -> None:
 
 @portable
 def raise_to(address: int, value: int) -> None:
-    """Looking first keeps the threads from queueing at one word; a stale look is only too low."""
+    """Raise a word to at least this value, atomically.
+
+    Looking first keeps the threads from queueing at one word; a stale look is only too low.
+    """
     if load(address) < value:
         atomic_max(address, value)
 

@@ -8,6 +8,8 @@ from reprosum.cuda.runtime.jit import Kernel
 # A plan holds all of its scratch at once. Calls beyond these limits keep the GPU busy anyway.
 MAX_BYTES, MAX_STEPS = 1 << 30, 64
 
+Owner = Any  # the array library's object that keeps an allocation alive
+
 
 class Unplannable(Exception):
     """The call depends on values, or does something that a plan cannot repeat."""
@@ -49,10 +51,11 @@ Step = Launch | Fill | Check | Gemm
 class Recording:
     def __init__(self) -> None:
         self.steps: list[Step] = []
-        self.blocks: dict[range, Any] = {}  # their owners are held, so that no address is reused
+        self.allocations: dict[range, Owner] = {}  # held, so that no address is reused
         self.is_spoiled = False
 
     def spoil(self) -> NoReturn:
+        """Give up: the call gets no plan, even if it catches the exception."""
         self.is_spoiled = True
         raise Unplannable
 
@@ -61,9 +64,9 @@ class Recording:
         if len(self.steps) > MAX_STEPS:
             self.spoil()
 
-    def note_block(self, owner: Any, address: int, size: int) -> None:
-        self.blocks.setdefault(range(address, address + size), owner)
-        if sum(map(len, self.blocks)) > MAX_BYTES:
+    def note_allocation(self, owner: Owner, address: int, size: int) -> None:
+        self.allocations.setdefault(range(address, address + size), owner)
+        if sum(map(len, self.allocations)) > MAX_BYTES:
             self.spoil()
 
 

@@ -26,7 +26,7 @@ class Cells(NamedTuple):
 
 
 class Work(NamedTuple):
-    """Every array is (outer, row or cell, column, part)."""
+    """A scatter's operands. Every array is (outer, row or cell, column, part)."""
 
     job: Scatter
     out: DeviceArray
@@ -44,6 +44,7 @@ class Work(NamedTuple):
         return Cells(shape, out, base, keys, *rest), views
 
     def wrapping_alpha(self) -> int:
+        """Return alpha as the int64 that multiplies a sum of integers."""
         factor = int(self.job.alpha.real)
         return factor != 0 if self.out.dtype.kind == "b" else (factor + 2**63) % 2**64 - 2**63
 

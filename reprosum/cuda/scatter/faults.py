@@ -22,6 +22,7 @@ class Check(NamedTuple):
 
 @portable
 def accepts(check: Check, entry: int) -> bool:
+    """Say whether an entry is in range, and report it if not."""
     if is_below(entry, check.cells):
         return True
     store(check.report + 8 * FAULT, 1)

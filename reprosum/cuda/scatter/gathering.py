@@ -138,7 +138,10 @@ _wrap = _walker(_wrap_rows, lambda total, address: total + load(address))
 
 @portable
 def _cell_at(rows: SortedRows, entries: View, starts: View, cells: int, position: int) -> int:
-    """For segments, return the last that starts at or before the position, or else the first."""
+    """Return the cell that a position belongs to.
+
+    For segments that is the last that starts at or before the position, or else the first.
+    """
     if rows.order:
         return read_integer(entries.address + _row_at(rows, position) * entries.first, entries.code)
     low, high = 0, cells

@@ -1,7 +1,7 @@
 """Does as table_adds.add_terms, in a kernel that is compiled for one layout and one pair of dtypes.
 
-A thread cuts four terms onto the top two bins, by pre-rounding. If one does not fit those, or has a
-bad index, all four take the general route.
+A thread splits four terms over the top two bins, by pre-rounding. If one does not fit those, or has
+a bad index, all four take the general route.
 """
 
 import functools
@@ -63,6 +63,7 @@ class Digits(NamedTuple):
 
 
 def suits(stream: Stream, bins: Bins) -> bool:
+    """Say whether a quick kernel can take this stream."""
     shape, views = stream.shape, (stream.source, stream.entries, stream.table)
     sizes = shape.size, bins.plane // 8, stream.cell_stride, *(abs(n) for x in views for n in x[2:])
     is_known = stream.source.code in SOURCES and stream.entries.code in INDICES
@@ -71,7 +72,10 @@ def suits(stream: Stream, bins: Bins) -> bool:
 
 
 def arguments(stream: Stream, bins: Bins) -> Quick:
-    """With this shift the quotient is right for every dividend below 2**31."""
+    """Return a quick kernel's own arguments.
+
+    With this shift the quotient is right for every dividend below 2**31.
+    """
     size, top = stream.shape.first, (bins.number - 1) * bins.plane
     shift = 31 + (size - 1).bit_length()
     places = stream.table.address + top, bins.plane
@@ -79,7 +83,7 @@ def arguments(stream: Stream, bins: Bins) -> Quick:
 
 
 @portable
-def _cut(stream: Stream, grid: Grid, entry: int, x: float, column: int) -> Digits:
+def _digits_of(stream: Stream, grid: Grid, entry: int, x: float, column: int) -> Digits:
     high = x + grid.high_anchor
     rest = x - (high - grid.high_anchor)
     low = rest + grid.low_anchor
@@ -98,11 +102,11 @@ def _cut(stream: Stream, grid: Grid, entry: int, x: float, column: int) -> Digit
 
 
 @portable
-def _add_to_each(cuts: tuple[Digits, ...], offset: int, digits: tuple[int, ...]) -> None:
-    atomic_add(cuts[0].word + offset, digits[0])
-    atomic_add(cuts[1].word + offset, digits[1])
-    atomic_add(cuts[2].word + offset, digits[2])
-    atomic_add(cuts[3].word + offset, digits[3])
+def _add_to_each(terms: tuple[Digits, ...], offset: int, digits: tuple[int, ...]) -> None:
+    atomic_add(terms[0].word + offset, digits[0])
+    atomic_add(terms[1].word + offset, digits[1])
+    atomic_add(terms[2].word + offset, digits[2])
+    atomic_add(terms[3].word + offset, digits[3])
 
 
 @functools.cache
@@ -129,9 +133,9 @@ def kernel_of(is_flat: bool, source_code: int, index_code: int) -> Kernel:
         return entry, stepped(places[1], quick.step, stream.source.first), quick.top
 
     @portable
-    def cut(stream: Stream, grid: Grid, places: Places) -> Digits:
+    def read_digits(stream: Stream, grid: Grid, places: Places) -> Digits:
         entry = elements.read_integer(places[0], index_code)
-        return _cut(stream, grid, entry, elements.read(places[1], source_code), places[2])
+        return _digits_of(stream, grid, entry, elements.read(places[1], source_code), places[2])
 
     def add_quickly(stream: Stream, bins: Bins, quick: Quick) -> None:
         number, step, notes = unsigned(thread_number()), quick.step, stream.notes
@@ -147,8 +151,8 @@ def kernel_of(is_flat: bool, source_code: int, index_code: int) -> Kernel:
                 stream.cells + (number >> stream.column_bits & stream.copies - 1),
             )
             is_counted = load32(notes + 8 * COUNTS)
-            a, b = cut(stream, grid, first), cut(stream, grid, second)
-            c, d = cut(stream, grid, third), cut(stream, grid, fourth)
+            a, b = read_digits(stream, grid, first), read_digits(stream, grid, second)
+            c, d = read_digits(stream, grid, third), read_digits(stream, grid, fourth)
             if a.fits & b.fits & c.fits & d.fits:
                 _add_to_each((a, b, c, d), 0, (a.high, b.high, c.high, d.high))
                 if a.has_low | b.has_low | c.has_low | d.has_low:
@@ -172,6 +176,6 @@ def kernel_of(is_flat: bool, source_code: int, index_code: int) -> Kernel:
 
 
 def kernel_for(stream: Stream) -> Kernel:
-    """A flat stream is one whose terms all go to one column."""
+    """Return a stream's kernel. A flat stream is one whose terms all go to one column."""
     is_flat = stream.shape.first == stream.shape.size and not stream.table.first
     return kernel_of(is_flat, stream.source.code, stream.entries.code)

@@ -84,7 +84,7 @@ def _place_bins(shape: Shape, source: View, wanted: Wanted, notes: int) -> None:
 
 @portable
 def _find_hubs(shape: Shape, entries: View, notes: int) -> None:
-    """If two hubs want one slot, the busier has it."""
+    """Note the cells that many samples name. If two hubs want one slot, the busier has it."""
     entry, count = entry_at(shape, entries, scramble(thread_in_block(), shape.size)), 0
     store_shared(thread_in_block(), entry)
     cuda.syncthreads()
@@ -96,7 +96,10 @@ def _find_hubs(shape: Shape, entries: View, notes: int) -> None:
 
 @portable
 def _look_at_base(shape: Shape, base: View, threads: int, notes: int) -> None:
-    """Adding zero changes a -0.0 or a NaN, so such a cell must know whether it has terms."""
+    """Ask for terms to be counted if the base holds a -0.0 or a NaN.
+
+    Adding zero changes those, so such a cell must know whether it has terms.
+    """
     for number in range(thread_number() - SAMPLERS, shape.size, threads):
         x = read(at(base, locate(shape, number)), base.code)
         if (x != x or float_bits(x) == _MINUS_ZERO) and not load(notes + 8 * COUNTS):

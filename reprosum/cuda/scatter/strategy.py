@@ -33,12 +33,15 @@ def _is_sparse(job: Scatter, shape: tuple[int, ...], source: DeviceArray) -> boo
 
 
 def _is_gathered(job: Scatter, source: DeviceArray, index: DeviceArray) -> bool:
-    """Only index_add has an alpha, and its index is 1-D."""
+    """Say whether to gather each cell's rows instead of using a table.
+
+    Only index_add has an alpha, and its index is 1-D.
+    """
     if job.fold or index.ndim > 1:
         return False
     is_scalable = is_integral(source.dtype) or can_scale(job.alpha)
-    is_wide = source.shape[2] * source.shape[3] >= GATHERED_FROM
-    return is_wide or job.call == Call.SEGMENT_CSR or not is_scalable
+    has_long_rows = source.shape[2] * source.shape[3] >= GATHERED_FROM
+    return has_long_rows or job.call == Call.SEGMENT_CSR or not is_scalable
 
 
 def _compute(
@@ -72,7 +75,7 @@ def _compute(
 def _update(
     job: Scatter, target: DeviceArray, source: DeviceArray, guard: Guard, has_base: bool
 ) -> None:
-    """Without has_base the target is all zeros."""
+    """Scatter into the target in place. Without has_base the target is all zeros."""
     target = job.covered(target, source)
     if source.size == 0 or target.size == 0:
         guard.survey()
@@ -85,7 +88,7 @@ def _update(
         target.assign(out.reshape(target.shape))
 
 
-def _new(
+def _into_new_array(
     job: Scatter,
     base: DeviceArray | None,
     source: DeviceArray,
@@ -123,7 +126,7 @@ def scatter(
 ) -> DeviceArray:
     """Return a new array with that many cells along the job's dim."""
     guard = Guard(index, cells)
-    out = _new(job, base, source, guard, cells, dtype)
+    out = _into_new_array(job, base, source, guard, cells, dtype)
     if base is not None or not job.is_sized_by_index:  # else cells_needed has checked the index
         guard.settle()
     return out
@@ -133,7 +136,7 @@ def scatter(
 def segment(job: Scatter, source: DeviceArray, indptr: DeviceArray, dtype: DType) -> DeviceArray:
     """Return the sum or mean of each run of rows between two offsets."""
     guard = Guard(indptr, source.shape[job.dim] + 1, is_offsets=True)
-    out = _new(job, None, source, guard, len(indptr) - 1, dtype)
+    out = _into_new_array(job, None, source, guard, len(indptr) - 1, dtype)
     guard.settle()
     return out
 

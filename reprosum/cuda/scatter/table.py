@@ -123,7 +123,7 @@ class Table:
         return bins._replace(plane=plane, flags=flags, heads=heads, ranks=ranks)
 
     def add_exactly(self, source: DeviceArray, bins: Bins) -> Strays:
-        """The plane of flags follows the bins'."""
+        """Add the terms, and return where the strays are. The plane of flags follows the bins'."""
         if bins.heads:  # only a stray's link is ever touched
             self.links = empty(source, (source.size,), np.uint32)
         gpu, stream = source.gpu, self.stream(source)

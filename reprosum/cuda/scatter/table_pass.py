@@ -40,7 +40,7 @@ def _bins_for(source: DeviceArray, outputs: int) -> tuple[Bins, int]:
     return exact_bins(number, 0, width)._replace(flags=number, heads=number + 1), number + 2
 
 
-def _plan(work: Work) -> tuple[Bins, int]:
+def _choose_bins(work: Work) -> tuple[Bins, int]:
     """Return the bins, with offsets counted in planes, and the number of planes."""
     if work.source is None or is_integral(work.out.dtype):
         return Bins(1), 1
@@ -69,7 +69,7 @@ def _fill_tile(work: Work, band: slice, bins: Bins, planes: int, check: Check) -
 
 def fill(work: Work) -> None:
     """Write work.out, in tiles if its table would be too large."""
-    (bins, planes), (*shape, parts) = _plan(work), work.out.shape
+    (bins, planes), (*shape, parts) = _choose_bins(work), work.out.shape
     budget = TABLE_ALLOWANCE + (work.indices.size + 2 * work.out.size) * work.out.itemsize
     check = work.guard.check._replace(cells=shape[1])
     if 8 * planes * work.out.size <= budget:

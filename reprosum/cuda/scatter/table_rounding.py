@@ -73,7 +73,7 @@ def _estimate(word: int, bins: Bins, lowest: int) -> Estimate:
 def round_cells(
     cells: Cells, table: View, divisors: View, bins: Bins, strays: Strays, alpha: float
 ) -> None:
-    """alpha is one that an estimate can be scaled by."""
+    """Write each output from its bins and strays. An estimate can be scaled by this alpha."""
     state = cuda.local.array(WORDS, types.int64)
     is_own, where, output = own_cell(cells, alpha)
     if not is_own:

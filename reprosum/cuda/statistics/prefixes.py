@@ -1,4 +1,4 @@
-"""Running sums. Each line is cut into pieces: one pass totals them, and another walks them."""
+"""Running sums. Each line is split into pieces: one pass totals them, and another walks them."""
 
 from typing import NamedTuple
 
@@ -68,7 +68,10 @@ def _step(value: Estimate, address: int, code: int) -> Estimate:
 
 @Kernel
 def scan_estimates(scan: Scan, overflow_free: bool, any_open: Address) -> None:
-    """Rungs 1 and 2. Sets the word at any_open if it leaves a prefix open."""
+    """Total or walk each piece on rungs 1 and 2.
+
+    Sets the word at any_open if it leaves a prefix open.
+    """
     run, total, before = _own_run(scan), (0.0, 0.0, 0.0), (0.0, 0.0, 0.0)
     for row in range(run.rows if scan.team > 1 or not scan.out.address else 0):
         total = _step(total, run.source + row * scan.source.fourth, scan.source.code)
@@ -126,9 +129,10 @@ def _scan_run(scan: Scan, run: Run, state: wide.State, spent: wide.State) -> Non
 
 @Kernel
 def scan_exactly(scan: Scan, states: Address, threads: int, any_open: Address) -> None:
-    """Rung 3, in teams of one. The totals are wide states; without them, a thread has its own.
+    """Total or walk each piece on rung 3, in teams of one.
 
-    For the pass that walks, each total is that of the pieces before it alone.
+    The totals are wide states; without them, a thread has its own. For the pass that walks, each
+    total is that of the pieces before it alone.
     """
     spent, is_needed = cuda.local.array(WORDS, types.int64), load(any_open) != 0
     tasks = scan.shape.size if is_needed and thread_number() < threads else 0

@@ -1,7 +1,5 @@
 """Running sums of real arrays, and moments."""
 
-from typing import Any
-
 import numpy as np
 
 from reprosum._core.summation import wide
@@ -17,7 +15,7 @@ from reprosum.cuda.statistics import moments, prefixes
 from reprosum.cuda.statistics.prefixes import Scan
 from reprosum.cuda.sums import exact, ladder
 from reprosum.cuda.sums.ladder import Work
-from reprosum.cuda.sums.strategy import plain_sum
+from reprosum.cuda.sums.strategy import sum_over
 
 # Rung 3 holds the wide states of this many outputs, or pieces of lines, at a time.
 MAX_STATES = 1 << 13
@@ -30,7 +28,10 @@ _FEW_COLUMNS = 8
 def _describe(
     x: DeviceArray, out: DeviceArray | None, totals: DeviceArray | None, team: int, run: int
 ) -> Scan:
-    """x and out are (outer, row, column), and the totals (outer, piece, column)."""
+    """Describe a scan to a kernel.
+
+    x and out are (outer, row, column), and the totals (outer, piece, column).
+    """
     (outers, rows, columns), pieces = x.shape, -(-x.shape[1] // (team * run))
     source, result = (
         walks.unjoined(None if y is None else y[None].transpose([3, 0, 1, 2])) for y in (x, out)
@@ -40,7 +41,9 @@ def _describe(
     return Scan(shape, source, result, earlier, rows, team, run)
 
 
-def _scan(x: DeviceArray, out: DeviceArray, kernel: Kernel, total: Any, *arguments: int) -> None:
+def _scan(
+    x: DeviceArray, out: DeviceArray, kernel: Kernel, total: DType | type, *arguments: int
+) -> None:
     """Total the pieces in that dtype, scan the totals in the same way, and walk the pieces."""
     (outers, rows, columns), totals = x.shape, None
     team, run = 1, max(ladder.MIN_RUN, x.size // x.gpu.capacity)
@@ -135,8 +138,8 @@ def reduce_moment(
     x: DeviceArray, axes: tuple[int, ...], dtype: DType, moment: Moment
 ) -> DeviceArray:
     x = as_pairs(x) if moment.parts == 2 else x[..., None]
-    work = plain_sum(x, (*axes, x.ndim - 1), dtype)
-    for piece in work.cut_to(MAX_OUTPUTS) if work.out.size else ():
-        for part in piece.parts():
+    work = sum_over(x, (*axes, x.ndim - 1), dtype)
+    for tile in work.tiles(MAX_OUTPUTS) if work.out.size else ():
+        for part in tile.parts():
             _moment(part, moment)
     return work.out

@@ -59,7 +59,7 @@ def _load_batch(batch: Batch, address: int, stride: int, code: int) -> None:
 
 @portable
 def absorb_batch(value: Estimate, batch: Batch, precision: int) -> Estimate:
-    """Pre-round into two bins: under half the arithmetic of absorbing each term."""
+    """Add a batch by pre-rounding into two bins: under half the arithmetic of absorbing each."""
     top, bottom = 0, 2047
     for i in range(BATCH):
         field = exponent_field(batch[i])
@@ -117,7 +117,7 @@ def _is_float(code: int) -> bool:
 
 @portable
 def _estimate(terms: Terms, where: Where, task: Task, factor: int) -> Estimate:
-    """factor is the address of the output's first, or 0."""
+    """Estimate this thread's terms of one output. factor is the address of its first, or 0."""
     source = at(terms.source, where)
     value, start, code = (0.0, 0.0, 0.0), task.start, terms.source.code
     is_flat = terms.positions.first == terms.positions.size and not terms.partner
@@ -159,7 +159,7 @@ def estimate_sums(terms: Terms, target: Target, share: Share, overflow_free: boo
 
 @Kernel
 def estimate_products(terms: Terms, target: Target, share: Share, overflow_free: bool) -> None:
-    """Do the same with factors, whose registers a plain sum is spared."""
+    """Do the same with factors, whose registers a sum without them is spared."""
     _estimate_all(terms, target, share, overflow_free, True)
 
 

@@ -104,7 +104,10 @@ def sum_exactly(terms: Terms, target: Target, share: Share) -> None:
 
 @portable
 def write_moment(output: finish.Output, moment: Moment, states: int, stride: int) -> None:
-    """The states are the sum of squares, then zeros to work in, then the sum of each part."""
+    """Write a variance or a norm from its exact sums.
+
+    The states are the sum of squares, then zeros to work in, then the sum of each part.
+    """
     spread = words_at(states + stride)
     for part in range(moment.parts if moment.terms else 0):
         wide.subtract_square(spread, words_at(states + (2 + part) * stride), moment.shift)

@@ -21,7 +21,7 @@ from reprosum.cuda.sums import estimates, exact, folds
 MIN_RUN = 16
 # Several summed axes are done one at a time, if the fastest has this many terms.
 LONG_AXIS = 64
-# Only this many K-fold sums are cut into pieces, since each then needs a large state.
+# Only this many K-fold sums are split into pieces, since each then needs a large state.
 MAX_SHARED_FOLDS = 1 << 13
 NO_MOMENT = Moment(0, 0, 0, 0, 0)
 
@@ -73,13 +73,13 @@ class Work(NamedTuple):
             return self._replace(source=x, factor=factor, partner=(size - 1) * x.itemsize).parts()
         if len(self.kept_axes()) <= AXES:
             return [self]
-        keys = self.out.cuts(self.out.ndim - isinstance(self.alpha, complex))
+        keys = self.out.split_keys(self.out.ndim - isinstance(self.alpha, complex))
         return [part for key in keys for part in self.at(key).parts()]
 
     def at(self, key: tuple[slice, ...]) -> "Work":
         return Work._make(x[key] if isinstance(x, DeviceArray) else x for x in self)
 
-    def cut_to(self, outputs: int) -> list["Work"]:
+    def tiles(self, outputs: int) -> list["Work"]:
         """Return parts that have at most that many outputs each."""
         return [self.at(tile) for tile in tiles_within(self.out.shape, outputs)]
 
@@ -97,10 +97,10 @@ def _share(gpu: Gpu, terms: Terms, target: Target) -> Share:
     return Share(0, outputs, count_pieces(gpu, outputs, count, team), team, 1, 0)
 
 
-def share_open(gpu: Gpu, outputs: int, terms: int, team: int, can_cut: bool = True) -> Share:
+def share_open(gpu: Gpu, outputs: int, terms: int, team: int, can_split: bool = True) -> Share:
     """Share out the outputs that may be open. team is 1 or WARP, and grows for long sums."""
     team = THREADS if terms >= THREADS * WARP else WARP if terms >= THREADS else team
-    pieces = count_pieces(gpu, outputs, terms, team) if can_cut and team == THREADS else 1
+    pieces = count_pieces(gpu, outputs, terms, team) if can_split and team == THREADS else 1
     return Share(0, outputs, pieces, team, max(min(outputs * team // gpu.capacity, team), 1), 0)
 
 
@@ -158,7 +158,7 @@ def estimate(work: Work, overflow_free: bool) -> None:
 def retry(work: Work) -> None:
     """Estimate the open outputs alone."""
     gpu, (terms, target) = work.out.gpu, work.describe()
-    share = share_open(gpu, target.shape.size, terms.positions.size, WARP, can_cut=False)
+    share = share_open(gpu, target.shape.size, terms.positions.size, WARP, can_split=False)
     gpu.launch(estimates.retry_open, threads_of(share), terms, target, share, work.overflow_free)
 
 
@@ -174,7 +174,7 @@ def resolve(work: Work) -> None:
         gpu.launch(exact.finish_exactly, share.outputs, target, share, NO_MOMENT)
 
 
-def _fold(work: Work, fold: int) -> None:
+def _sum_folds(work: Work, fold: int) -> None:
     gpu, (terms, target) = work.out.gpu, work.describe()
     share = _share(gpu, terms, target)
     if share.pieces == 1 or share.outputs > MAX_SHARED_FOLDS:
@@ -196,7 +196,7 @@ def climb(work: Work, fold: int = 0) -> None:
         work.out.fill_bytes(0xFF)  # all open
     for part in work.parts():
         if fold:
-            _fold(part, fold)
+            _sum_folds(part, fold)
             continue
         if is_estimated:
             estimate(part, work.overflow_free)

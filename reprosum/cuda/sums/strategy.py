@@ -7,7 +7,8 @@ from reprosum.cuda.common.repeats import planned
 from reprosum.cuda.sums.ladder import Work, climb
 
 
-def plain_sum(x: DeviceArray, axes: tuple[int, ...], dtype: DType) -> Work:
+def sum_over(x: DeviceArray, axes: tuple[int, ...], dtype: DType) -> Work:
+    """Return the work of summing x over some axes, into a new array."""
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     return Work(empty(x, [x.shape[axis] for axis in kept], dtype), x.transpose([*kept, *axes]))
 
@@ -22,7 +23,7 @@ def reduce_real(
     alpha: complex,
     fold: int,
 ) -> DeviceArray:
-    work = plain_sum(x, axes, dtype)._replace(alpha=alpha)
+    work = sum_over(x, axes, dtype)._replace(alpha=alpha)
     if source is not None:
         work = work._replace(nan=source.nan, partner=source.partner * x.itemsize)
     if isinstance(divisor, int):
@@ -35,6 +36,6 @@ def reduce_real(
 
 @planned
 def reduce_integers(x: DeviceArray, axes: tuple[int, ...], dtype: DType) -> DeviceArray:
-    work = plain_sum(x, axes, dtype)
+    work = sum_over(x, axes, dtype)
     climb(work)
     return work.out
