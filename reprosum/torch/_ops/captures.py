@@ -5,12 +5,14 @@ Whatever the host supplies, random keys above all, goes into buffers that the gr
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.cuda import CUDAGraph
 
 from reprosum._libraries.torch import compat
 from reprosum._libraries.torch.tensors import to_numpy, view_of
@@ -38,7 +40,7 @@ def defer_unless(condition: Tensor, error: type[Exception], text: str) -> None:
     cuda.defer_fault(report.gpu, report.address, (error, text))
 
 
-def _write(buffer: Tensor, values: Any) -> None:
+def _write(buffer: Tensor, values: NDArray[Any]) -> None:
     target, values = view_of(buffer), np.ascontiguousarray(values)
     target.gpu.write(target.address, values.ctypes.data, values.nbytes)
 
@@ -48,14 +50,14 @@ class Capture:
 
     def __init__(self) -> None:
         self.ordinal = torch.cuda.current_device()
-        self.constants: list[tuple[Tensor, Any]] = []
+        self.constants: list[tuple[Tensor, NDArray[Any]]] = []
         self.pages: list[Tensor] = []
         self.draws: list[Callable[[], Key]] = []
         self.slots: dict[Key, int] = {}
         self.states: dict[torch.Generator, Tensor] = {}
 
     @staticmethod
-    def _buffer(shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    def _buffer(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         """Allocate outside the graph's own pool, where its earlier ops could overwrite it."""
         with torch.cuda.stream(torch.cuda.default_stream(device)):
             return torch.empty(shape, dtype=dtype, device=device)
@@ -110,7 +112,7 @@ class Capture:
                 _write(page, keys[number * _KEYS_A_PAGE :][:_KEYS_A_PAGE])
 
 
-_open: weakref.WeakKeyDictionary[Any, Capture] = weakref.WeakKeyDictionary()  # by graph
+_open: weakref.WeakKeyDictionary[CUDAGraph, Capture] = weakref.WeakKeyDictionary()
 
 
 def current() -> Capture | None:
@@ -123,7 +125,7 @@ def _follow_graphs(kind: Any) -> None:
     capture_end, replay = kind.capture_end, kind.replay
 
     @functools.wraps(capture_end)
-    def end(graph: Any) -> None:
+    def end(graph: CUDAGraph) -> None:
         capture = vars(graph)[_ATTRIBUTE] = _open.pop(graph, None)
         capture_end(graph)
         if capture is not None:
@@ -131,7 +133,7 @@ def _follow_graphs(kind: Any) -> None:
                 capture.finish()
 
     @functools.wraps(replay)
-    def refreshed(graph: Any) -> None:
+    def refreshed(graph: CUDAGraph) -> None:
         if (capture := vars(graph).get(_ATTRIBUTE)) is not None:
             capture.refresh()
         replay(graph)
@@ -140,7 +142,9 @@ def _follow_graphs(kind: Any) -> None:
     kind.capture_end, kind.replay = end, refreshed
 
 
-def begin(original: Any, graph: Any, /, *arguments: Any, **options: Any) -> None:
+def begin(
+    original: Callable[..., None], graph: CUDAGraph, /, *arguments: Any, **options: Any
+) -> None:
     """Stand in for CUDAGraph.capture_begin, and open a Capture for the graph."""
     if not hasattr(torch.cuda.CUDAGraph.replay, _ATTRIBUTE):
         _follow_graphs(torch.cuda.CUDAGraph)

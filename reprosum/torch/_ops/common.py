@@ -18,6 +18,10 @@ from reprosum.cpu import backend as cpu
 from reprosum.torch._ops.captures import is_captured
 from reprosum.torch._ops.table import Unsupported, is_inexact, open_capture, require
 
+# A tensor or a Python number. To a type checker, complex covers float and int too.
+Operand = Tensor | complex
+Dims = int | Sequence[int] | None
+
 HALVES = frozenset([torch.float16, torch.bfloat16])
 DOUBLE = torch.float64
 FLOATS = frozenset([*HALVES, torch.float32, DOUBLE])
@@ -26,7 +30,7 @@ _READ_AS_THEY_ARE = FLOATS | {torch.bool}
 NONE, MEAN, SUM = range(3)
 
 
-def _operand(x: Any, device: torch.device) -> Any:
+def _operand(x: Operand, device: torch.device) -> Any:
     """Return what a kernel on this device takes for x: a view or a float."""
     if not isinstance(x, Tensor):
         if isinstance(x, complex):
@@ -42,7 +46,7 @@ def _operand(x: Any, device: torch.device) -> Any:
     return view_of(x if x.is_floating_point() or x.itemsize < 8 else x.to(DOUBLE))
 
 
-def apply(formula: Formula, *operands: Any, dtype: torch.dtype | None = None) -> Tensor:
+def apply(formula: Formula, *operands: Operand, dtype: torch.dtype | None = None) -> Tensor:
     """Evaluate a formula on tensors that broadcast, and on numbers.
 
     The result is laid out as the first full-sized tensor, and by default has the first's dtype.
@@ -51,7 +55,9 @@ def apply(formula: Formula, *operands: Any, dtype: torch.dtype | None = None) ->
     return gpu_route.run(_apply, operands, (formula, dtype)) if out is None else out
 
 
-def _on_usual_floats(formula: Formula, operands: Any, dtype: torch.dtype | None) -> Tensor | None:
+def _on_usual_floats(
+    formula: Formula, operands: Sequence[Any], dtype: torch.dtype | None
+) -> Tensor | None:
     """Do as _apply for CPU floats of which the first is full-sized, or else return None."""
     first, views = operands[0], list[Any]()
     if type(first) is not Tensor or first.is_cuda or (dtype or first.dtype) not in FLOATS:
@@ -167,7 +173,7 @@ def require_alike(*tensors: Tensor | None) -> None:
     require(len({(x.dtype, x.device) for x in tensors if x is not None}) == 1)
 
 
-def axes_of(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:
+def axes_of(x: Tensor, dim: Dims) -> list[int]:
     """Return dim as sorted axes, counted from the front. None and no axes both mean all."""
     listed = [dim] if isinstance(dim, int) else dim or range(x.ndim)
     rank = max(x.ndim, 1)

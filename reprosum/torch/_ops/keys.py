@@ -20,10 +20,11 @@ from reprosum._libraries.torch import compat
 from reprosum.torch._host.interrupts import undone
 from reprosum.torch._host.scopes import Scopes
 from reprosum.torch._ops.captures import is_captured
-from reprosum.torch._ops.common import DOUBLE, apply
+from reprosum.torch._ops.common import DOUBLE, Operand, apply
 from reprosum.torch._ops.table import Unsupported, open_capture
 
 Integers = NDArray[np.int64]
+Ranges = Sequence[tuple[int, int, int]]  # see window()
 
 # A ragged counter holds an element's last two coordinates, and stays exact in float64.
 _MOST_LINES, _MOST_PLACES = 1 << 25, 1 << 26
@@ -87,7 +88,7 @@ class Batches(Scopes[Batch]):
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.ranges: Sequence[Any] = ()  # see window()
+        self.ranges: Ranges = ()
         self.own = self.in_force = Batches()  # the second is that of the mode whose rule is running
         # While a checkpoint repeats a forward pass: the block that is open, and the one that was.
         self.repeated: tuple[Batch | None, Batch | None] = None, None
@@ -159,7 +160,9 @@ def _next_key(generator: torch.Generator | None, batch: Batch | None) -> tuple[i
     return philox((offset, offset >> 32, 0, 0), seed, seed >> 32)[:2]
 
 
-def _key_of_each_replay(generator: torch.Generator | None, device: torch.device) -> Any:
+def _key_of_each_replay(
+    generator: torch.Generator | None, device: torch.device
+) -> tuple[Tensor, ...]:
     """Return a key's two words as tensors, which each replay of the graph fills anew."""
 
     def draw() -> tuple[int, int]:
@@ -174,7 +177,7 @@ def _key_of_each_replay(generator: torch.Generator | None, device: torch.device)
     return words.unbind()
 
 
-def _by_position(shape: Sequence[int], device: Any, row_size: int) -> list[Tensor]:
+def _by_position(shape: Sequence[int], device: torch.device | None, row_size: int) -> list[Tensor]:
     """Return the two parts of each element's counter.
 
     Element i of a row, in C order, has the counter i.
@@ -209,7 +212,7 @@ def _by_coordinates(shape: Sequence[int], ranks: Integers, words: Integers) -> l
 
 
 @contextlib.contextmanager
-def window(ranges: Sequence[Any]) -> Iterator[None]:
+def window(ranges: Ranges) -> Iterator[None]:
     """Draw for a shard of a larger tensor. Each range is an axis, a start and a total length."""
     set_ranges = functools.partial(setattr, batches, "ranges")
     return undone(
@@ -229,7 +232,11 @@ class Stream:
     """One op's draws: for each element, a counter in two parts and a key in two words."""
 
     def __init__(
-        self, shape: Sequence[int], device: Any, generator: Any, has_rows: bool = True
+        self,
+        shape: Sequence[int],
+        device: torch.device | None,
+        generator: torch.Generator | None,
+        has_rows: bool = True,
     ) -> None:
         batch, ranges, whole = batches.of_rows(batches.in_force), batches.ranges, list(shape)
         batches.in_force.draws_outside += batch is None
@@ -251,7 +258,10 @@ class Stream:
 
     @staticmethod
     def _operands(
-        shape: Sequence[int], device: Any, generator: Any, has_rows: bool
+        shape: Sequence[int],
+        device: torch.device | None,
+        generator: torch.Generator | None,
+        has_rows: bool,
     ) -> tuple[Any, ...]:
         innermost = batches.innermost(batches.in_force)
         batch = batches.of_rows(batches.in_force) if has_rows and shape else None
@@ -276,5 +286,5 @@ class Stream:
             operands = [*_by_position(shape, device, row_size), *keys]
         return tuple(torch.as_tensor(x).to(device, DOUBLE) for x in operands)
 
-    def draw(self, formula: Formula, dtype: torch.dtype, *parameters: Any) -> Tensor:
+    def draw(self, formula: Formula, dtype: torch.dtype, *parameters: Operand) -> Tensor:
         return apply(formula, *self.operands, *parameters, dtype=dtype)

@@ -5,6 +5,7 @@ The node returns a stand-in for it, which has no memory, and fills that in only 
 """
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from reprosum._libraries.torch import compat, registry
 
 
-def stand_in(shape: Any, like: Tensor) -> Tensor:
+def stand_in(shape: Sequence[int], like: Tensor) -> Tensor:
     """Return a tensor of this shape whose elements all share one place in memory."""
     return like.new_empty_strided(shape, [0] * len(shape))
 
@@ -24,7 +25,7 @@ class _Filled(torch.autograd.Function):
         return values
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
 
 

@@ -46,7 +46,7 @@ def is_inexact(dtype: torch.dtype | None) -> bool:
     return dtype is not None and (dtype.is_floating_point or dtype.is_complex)
 
 
-def has_floats(*arguments: Any, **options: Any) -> bool:
+def has_floats(*arguments: object, **options: object) -> bool:
     for x in (*arguments, *options.values()) if options else arguments:
         if isinstance(x, Tensor):
             if x.dtype.is_floating_point or x.dtype.is_complex:
@@ -56,7 +56,7 @@ def has_floats(*arguments: Any, **options: Any) -> bool:
     return False
 
 
-def always(*_: Any, **__: Any) -> bool:
+def always(*_: object, **__: object) -> bool:
     return True
 
 
@@ -107,7 +107,7 @@ def update(*names: str) -> Callable[[Function], Function]:
     return enter
 
 
-def require(condition: Any) -> None:
+def require(condition: object) -> None:
     """Refuse what torch refuses. The mode then has torch raise its own error."""
     if condition is True:
         return
@@ -131,7 +131,7 @@ def open_capture(need: str) -> captures.Capture:
 def refusal(reason: str = "") -> Callable[..., NoReturn]:
     """Return a rule's function for arguments that have no recipe."""
 
-    def refuse(*_: Any, **__: Any) -> NoReturn:
+    def refuse(*_: object, **__: object) -> NoReturn:
         raise Unsupported(reason)
 
     return refuse

@@ -1,7 +1,7 @@
 """Activations and their backward passes."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from reprosum._core.elementwise.formula import Formula
 from reprosum.torch._ops.common import DOUBLE, apply, floating
 from reprosum.torch._ops.table import always, recipe, require
 
-_RULES: dict[str, Any] = {
+_RULES: dict[str, Callable[..., object]] = {
     "sigmoid_backward": lambda grad, out: apply(formulas.sigmoid_slope, grad, out),
     "tanh_backward": lambda grad, out: apply(formulas.tanh_slope, grad, out),
     "silu": lambda x: apply(formulas.sigmoid, x, x),

@@ -3,6 +3,7 @@
 import functools
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from reprosum._core.elementwise import special
 from reprosum.torch._ops.common import (
     DOUBLE,
     HALVES,
+    Operand,
     apply,
     beside,
     common_dtype,
@@ -35,7 +37,7 @@ from reprosum.torch._sparse import may_have_duplicates
 _SAFE_DTYPES = frozenset([torch.float32, torch.float64])
 
 
-def are_plain(x: Any, y: Any, alpha: Any = 1) -> bool:
+def are_plain(x: object, y: object, alpha: object = 1) -> bool:
     """Recognise quickly the sums and products that are safe, which are most of a model's ops."""
     if alpha != 1 or not isinstance(x, Tensor) or x.dtype not in _SAFE_DTYPES:
         return False
@@ -46,7 +48,7 @@ def are_plain(x: Any, y: Any, alpha: Any = 1) -> bool:
     return y.dtype in _SAFE_DTYPES and not (y.is_sparse or may_have_duplicates(y))
 
 
-def _mixes_halves(x: Any, y: Any) -> bool:
+def _mixes_halves(x: Operand, y: Operand) -> bool:
     """Say whether two dtypes meet in a 16-bit result.
 
     Devices differ in whether they first round the other operand to 16 bits.
@@ -56,7 +58,7 @@ def _mixes_halves(x: Any, y: Any) -> bool:
     )
 
 
-def _is_sparse(x: Any) -> bool:
+def _is_sparse(x: object) -> bool:
     return isinstance(x, Tensor) and x.layout is not torch.strided
 
 
@@ -75,14 +77,18 @@ def as_tensors(x: Any, y: Any, dtype: torch.dtype) -> list[Tensor]:
 
 
 def _in_at_least_float32(
-    function: Any, x: Any, y: Any, dtype: torch.dtype, **options: Any
+    function: Callable[..., Tensor],
+    x: Operand,
+    y: Operand,
+    dtype: torch.dtype,
+    **options: str | None,
 ) -> Tensor:
     """Call torch's function in at least float32, and round its result to dtype."""
     out = function(*as_tensors(x, y, torch.float32 if dtype in HALVES else dtype), **options)
-    return out.to(dtype)  # type: ignore[no-any-return]
+    return out.to(dtype)
 
 
-def _add_differs(x: Any, y: Any, alpha: Any = 1) -> bool:
+def _add_differs(x: Operand, y: Operand, alpha: complex = 1) -> bool:
     dtype = torch.result_type(x, y)
     return is_inexact(dtype) and (alpha != 1 or _is_sparse(y) or _mixes_halves(x, y))
 
@@ -104,16 +110,16 @@ def add(x: Any, y: Any, alpha: Any = 1) -> Tensor:
 
 
 @exact("sub", when=_add_differs)
-def subtract(x: Any, y: Any, alpha: Any = 1) -> Tensor:
+def subtract(x: Operand, y: Operand, alpha: complex = 1) -> Tensor:
     return add(x, y, -alpha)
 
 
 @exact("rsub", when=_add_differs)
-def subtract_from(y: Any, x: Any, alpha: Any = 1) -> Tensor:
+def subtract_from(y: Operand, x: Operand, alpha: complex = 1) -> Tensor:
     return add(x, y, -alpha)
 
 
-def _product_differs(x: Any, y: Any) -> bool:
+def _product_differs(x: Operand, y: Operand) -> bool:
     if _is_sparse(x) or _is_sparse(y):
         return may_have_duplicates(y)
     return torch.result_type(x, y).is_complex or _mixes_halves(x, y)
@@ -122,7 +128,7 @@ def _product_differs(x: Any, y: Any) -> bool:
 @recipe("mul", when=_product_differs)
 def multiply(x: Any, y: Any) -> Tensor:
     if _is_sparse(y):
-        return duplicates.multiply(x, y)  # type: ignore[no-any-return]
+        return duplicates.multiply(x, y)
     dtype = torch.result_type(x, y)
     if not dtype.is_complex:
         return _in_at_least_float32(torch.mul, x, y, dtype)
@@ -131,7 +137,7 @@ def multiply(x: Any, y: Any) -> Tensor:
     return torch.complex(real, apply(formulas.sum_of_products, x.real, y.imag, x.imag, y.real, 1))
 
 
-def _quotient_differs(x: Any, y: Any, rounding_mode: str | None = None) -> bool:
+def _quotient_differs(x: Operand, y: Operand, rounding_mode: str | None = None) -> bool:
     dtype = torch.result_type(x, y)
     if _is_sparse(x) or not (is_inexact(dtype) or rounding_mode is None):
         return False
@@ -155,7 +161,7 @@ def divide(x: Any, y: Any, rounding_mode: str | None = None) -> Tensor:
 
 
 @recipe("floor_divide", when=lambda x, y: _quotient_differs(x, y, "floor"))
-def floor_divide(x: Any, y: Any) -> Tensor:
+def floor_divide(x: Operand, y: Operand) -> Tensor:
     return divide(x, y, "floor")
 
 
@@ -175,7 +181,7 @@ def direction(x: Tensor) -> Tensor:
     return divide(x, modulus(x).masked_fill(x == 0, 1))
 
 
-def _remainder(function: Any, x: Any, y: Any) -> Tensor:
+def _remainder(function: Callable[..., Tensor], x: Operand, y: Operand) -> Tensor:
     return _in_at_least_float32(function, x, y, torch.result_type(x, y))
 
 
@@ -236,11 +242,11 @@ def lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:
 
 
 @recipe("addcmul")
-def addcmul(x: Tensor, y: Tensor, z: Tensor, *, value: Any = 1) -> Tensor:
+def addcmul(x: Tensor, y: Tensor, z: Tensor, *, value: complex = 1) -> Tensor:
     return apply(formulas.add_product, x, y, z, value, dtype=common_dtype(x, y, z))
 
 
 @recipe("addcdiv")
-def addcdiv(x: Tensor, y: Tensor, z: Tensor, *, value: Any = 1) -> Tensor:
+def addcdiv(x: Tensor, y: Tensor, z: Tensor, *, value: complex = 1) -> Tensor:
     require(y.is_floating_point() or z.is_floating_point())
     return apply(formulas.add_quotient, x, y, z, value, dtype=common_dtype(x, y, z))

@@ -1,13 +1,12 @@
 """Functions of complex numbers, from their parts in float64."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from reprosum._core.elementwise import arithmetic, functions, special
-from reprosum.torch._ops.common import DOUBLE, apply, floating, rounded
+from reprosum.torch._ops.common import DOUBLE, Operand, apply, floating, rounded
 from reprosum.torch._ops.elementwise import functions as _real_rules  # noqa: F401
 from reprosum.torch._ops.elementwise.arithmetic import as_tensors, divide, is_complex, multiply
 from reprosum.torch._ops.table import always, extend, recipe
@@ -64,7 +63,7 @@ def reciprocal(x: Tensor) -> Tensor:
 
 
 @extend("pow", when=lambda x, y: torch.result_type(x, y).is_complex)
-def power(x: Any, y: Any) -> Tensor:
+def power(x: Operand, y: Operand) -> Tensor:
     dtype = torch.result_type(x, y)
     base, exponent = as_tensors(x, y, _COMPLEX)
     if isinstance(y, int | float) and y in range(-_MOST_FACTORS, _MOST_FACTORS + 1):

@@ -1,23 +1,23 @@
 """Elementary functions."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from reprosum._core.elementwise import arithmetic, functions
 from reprosum._core.elementwise.formula import Formula
-from reprosum.torch._ops.common import DOUBLE, apply, floating, require_alike
+from reprosum.torch._ops.common import DOUBLE, Operand, apply, floating, require_alike
 from reprosum.torch._ops.table import always, is_inexact, recipe, require
 
 
-def unary(formula: Formula, *constants: float) -> Any:
+def unary(formula: Formula, *constants: float) -> Callable[[Tensor], Tensor]:
     """Return the rule that applies a formula to one operand and these constants."""
     return lambda x: apply(formula, x, *constants, dtype=floating(x))
 
 
-def binary(formula: Formula) -> Any:
+def binary(formula: Formula) -> Callable[[Operand, Operand], Tensor]:
     return lambda x, y: apply(formula, x, y, dtype=floating(x, y))
 
 
@@ -96,7 +96,7 @@ def logit_backward(grad: Tensor, x: Tensor, epsilon: float | None = None) -> Ten
 
 
 @recipe("pow", when=lambda x, y: is_inexact(torch.result_type(x, y)))
-def power(x: Any, y: Any) -> Tensor:
+def power(x: Operand, y: Operand) -> Tensor:
     """Raise x to y.
 
     A few exponents that are Python numbers take a shorter way, as they do in torch.

@@ -27,7 +27,7 @@ def is_quantised(*arguments: Any) -> bool:
     return getattr(first, "is_quantized", False)
 
 
-def may_hide_floats(op: Any, arguments: Any, options: Any) -> bool:
+def may_hide_floats(op: compat.Op, arguments: compat.Arguments, options: compat.Options) -> bool:
     """Say whether an op with no rule and no tensor of floats may still compute in floats."""
     if op.namespace != "aten":  # its kernel is out of sight
         return any(isinstance(x, Tensor) for x in compat.tree_leaves((arguments, options)))

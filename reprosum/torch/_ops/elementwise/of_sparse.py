@@ -9,7 +9,7 @@ from torch import Tensor
 
 from reprosum._api import functions as rs
 from reprosum._core.elementwise import arithmetic, functions, layers
-from reprosum.torch._ops.common import DOUBLE, apply, axes_of, converted
+from reprosum.torch._ops.common import DOUBLE, Dims, Operand, apply, axes_of, converted
 from reprosum.torch._ops.elementwise import (  # noqa: F401 - their rules grow here
     activations,
     complexes,
@@ -32,7 +32,7 @@ _KEEP_ZERO = """abs asin asinh atan atanh deg2rad erf erfinv expm1 log1p rad2deg
     sqrt tan tanh""".split()  # noqa: SIM905
 
 
-def _is_sparse(x: Any, *_: Any, **__: Any) -> bool:
+def _is_sparse(x: object, *_: object, **__: object) -> bool:
     return isinstance(x, Tensor) and x.layout is not torch.strided
 
 
@@ -40,7 +40,7 @@ def _coalesced(x: Tensor) -> Tensor:
     return merged(x, True) if may_have_duplicates(x) else x.coalesce()
 
 
-def _on_values(name: str, x: Tensor, *others: Any) -> Tensor:
+def _on_values(name: str, x: Tensor, *others: Operand) -> Tensor:
     x = _coalesced(x) if x.is_sparse else x
     return with_values(x, REPLACED[name].compute(x.values(), *others))
 
@@ -50,13 +50,15 @@ for _name in _KEEP_ZERO:
 
 
 @extend("pow", when=_is_sparse)
-def power(x: Tensor, exponent: Any) -> Tensor:
+def power(x: Tensor, exponent: Operand) -> Tensor:
     require(x.is_sparse and not isinstance(exponent, Tensor) and exponent != 0)
     return _on_values("pow", x, exponent)
 
 
 @extend("sum", when=_is_sparse)
-def sparse_sum(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+def sparse_sum(
+    x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Any:
     """Sum along any axes. The result is dense if no sparse axis is left."""
     if dim is None and not keepdim:
         return rs.sum(converted(x._values() if x.is_sparse else x.values(), dtype))

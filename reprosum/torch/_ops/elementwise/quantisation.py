@@ -1,7 +1,7 @@
 """Fake quantisation, in the steps of torch's CPU kernels, with exact sums for its gradients."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,7 +41,9 @@ class _Grid(NamedTuple):
         return (self.steps(levels) * self.scale).to(x.dtype), self.holds(levels)
 
 
-def _grid(x: Tensor, scale: Any, zero: Any, low: int, high: int, axis: int | None = None) -> _Grid:
+def _grid(
+    x: Tensor, scale: Tensor, zero: Tensor | int, low: int, high: int, axis: int | None = None
+) -> _Grid:
     require(x.is_floating_point() and low <= high)
     scale, zero = (torch.as_tensor(y, device=x.device).float() for y in (scale, zero))
     if axis is None:

@@ -12,12 +12,17 @@ from reprosum.torch._ops.common import DOUBLE, apply, rounded
 from reprosum.torch._ops.table import Function, Unsupported, always, is_inexact, recipe, require
 
 
-def _makes_floats(*numbers: Any, dtype: torch.dtype | None = None, **_: Any) -> bool:
+def _makes_floats(*numbers: float, dtype: torch.dtype | None = None, **_: object) -> bool:
     return is_inexact(dtype) or (dtype is None and any(isinstance(x, float) for x in numbers))
 
 
 @recipe("arange", when=_makes_floats)
-def arange(*numbers: Any, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+def arange(
+    *numbers: float,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **_: object,
+) -> Tensor:
     start, end, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
     require(step != 0 and math.isfinite(start + end) and (end - start) * step >= 0)
     steps = torch.arange(math.ceil((end - start) / step), device=device)
@@ -28,7 +33,13 @@ def arange(*numbers: Any, dtype: Any = None, device: Any = None, **_: Any) -> Te
 
 @recipe("linspace", when=always)
 def linspace(
-    start: Any, end: Any, steps: int, *, dtype: Any = None, device: Any = None, **_: Any
+    start: Any,
+    end: Any,
+    steps: int,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **_: object,
 ) -> Tensor:
     require(steps >= 0 and not getattr(start, "ndim", 0) and not getattr(end, "ndim", 0))
     dtype, places = dtype or torch.get_default_dtype(), torch.arange(steps, device=device)
@@ -48,9 +59,9 @@ def logspace(
     steps: int,
     base: float = 10.0,
     *,
-    dtype: Any = None,
-    device: Any = None,
-    **_: Any,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **_: object,
 ) -> Tensor:
     dtype = dtype or torch.get_default_dtype()
     if dtype.is_complex:
@@ -73,10 +84,10 @@ def _window(name: str) -> Callable[[Function], Function]:
             length: int,
             is_periodic: bool = True,
             *parameters: float,
-            dtype: Any = None,
-            layout: Any = None,
-            device: Any = None,
-            **_: Any,
+            dtype: torch.dtype | None = None,
+            layout: torch.layout | None = None,
+            device: torch.device | None = None,
+            **_: object,
         ) -> Tensor:
             dtype, places = dtype or torch.get_default_dtype(), torch.arange(length, device=device)
             require(dtype.is_floating_point and layout in (None, torch.strided))

@@ -1,6 +1,7 @@
 """Assignment through indices. Of duplicates, the last wins, unless they accumulate."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from reprosum._api import functions as rs
 from reprosum.torch._ops.captures import is_captured
-from reprosum.torch._ops.common import beside
+from reprosum.torch._ops.common import Operand, beside
 from reprosum.torch._ops.indexing.scatters import (
     INDEX_DTYPES,
     numbered,
@@ -16,6 +17,9 @@ from reprosum.torch._ops.indexing.scatters import (
     scatter_reduce,
 )
 from reprosum.torch._ops.table import exact, has_floats, ordered, require
+
+# An advanced index: a tensor of positions, a mask, or None for a whole axis.
+Indices = Sequence[Tensor | None]
 
 
 def stored_lines(index: Tensor, dim: int) -> Tensor:
@@ -34,7 +38,7 @@ def _repeats(index: Tensor, dim: int = 0) -> bool:
 
 
 def _scatter_differs(
-    x: Tensor, dim: int, index: Tensor, src: Any, reduce: str | None = None
+    x: Tensor, dim: int, index: Tensor, src: Operand, reduce: str | None = None
 ) -> bool:
     return has_floats(x) if reduce else isinstance(src, Tensor) and _repeats(index, dim)
 
@@ -71,7 +75,7 @@ def _from_the_front(index: Tensor, size: int) -> Tensor:
     return index % size if least < 0 else index
 
 
-def _flat_index(x: Tensor, indices: list[Tensor | None]) -> tuple[list[int], Tensor]:
+def _flat_index(x: Tensor, indices: Indices) -> tuple[list[int], Tensor]:
     """Return the axes that advanced indices address, and positions in those axes as one."""
     axes, flat, axis = list[int](), x.new_zeros((), dtype=torch.int64), 0
     for index in indices:
@@ -97,7 +101,7 @@ def _flat_index(x: Tensor, indices: list[Tensor | None]) -> tuple[list[int], Ten
 
 
 def _put_differs(
-    x: Tensor, indices: Any, values: Tensor, accumulate: bool = False, unsafe: bool = False
+    x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False, unsafe: bool = False
 ) -> bool:
     if accumulate:
         return has_floats(x)
@@ -106,7 +110,7 @@ def _put_differs(
     return may_repeat and values.numel() > 1 and _repeats(_flat_index(x, indices)[1].reshape(-1))
 
 
-def as_rows(x: Tensor, indices: Any, values: Tensor) -> tuple[Tensor, int, Tensor, Tensor]:
+def as_rows(x: Tensor, indices: Indices, values: Tensor) -> tuple[Tensor, int, Tensor, Tensor]:
     """Return x with the addressed axes first, their number, positions in them, and the rows."""
     require(x.dtype == values.dtype)
     axes, flat = _flat_index(x, indices)
@@ -121,7 +125,7 @@ def as_rows(x: Tensor, indices: Any, values: Tensor) -> tuple[Tensor, int, Tenso
 
 @exact("index_put", "_index_put_impl", "_unsafe_index_put", when=_put_differs)
 def index_put(
-    x: Tensor, indices: Any, values: Tensor, accumulate: bool = False, unsafe: bool = False
+    x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False, unsafe: bool = False
 ) -> Tensor:
     moved, axes, flat, terms = as_rows(out := x.clone(), indices, values)
     rows = moved.reshape(math.prod(moved.shape[:axes]), *terms.shape[1:])
@@ -133,7 +137,7 @@ def index_put(
 
 def _flat_put(
     x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False
-) -> tuple[Any, ...]:
+) -> tuple[Tensor, Indices, Tensor, bool]:
     """Turn put's arguments into index_put's."""
     require(index.numel() == source.numel() and index.dtype == torch.int64)
     return x.reshape(-1), [index.reshape(-1)], source.reshape(-1), accumulate

@@ -21,7 +21,9 @@ def _edges(column: Tensor, bins: int, limits: Sequence[float] | None) -> Tensor:
 
 
 @recipe("_histogramdd_bin_edges")
-def even_edges(x: Tensor, bins: list[int], *, range: Any = None, **_: Any) -> list[Tensor]:
+def even_edges(
+    x: Tensor, bins: list[int], *, range: Sequence[float] | None = None, **_: object
+) -> list[Tensor]:
     require(
         x.ndim >= 2 and len(bins) == x.shape[-1] and (range is None or len(range) == 2 * len(bins))
     )
@@ -60,13 +62,20 @@ def between_edges(
 
 
 @recipe("_histogramdd_from_bin_cts")
-def in_even_bins(x: Tensor, bins: list[int], *, range: Any = None, **options: Any) -> Tensor:
+def in_even_bins(
+    x: Tensor, bins: list[int], *, range: Sequence[float] | None = None, **options: Any
+) -> Tensor:
     return between_edges(x, even_edges(x, bins, range=range), **options)
 
 
 @recipe("histogram")
 def histogram(
-    x: Tensor, bins: Any = 100, *, range: Any = None, weight: Any = None, density: bool = False
+    x: Tensor,
+    bins: Tensor | int = 100,
+    *,
+    range: Sequence[float] | None = None,
+    weight: Tensor | None = None,
+    density: bool = False,
 ) -> tuple[Tensor, Tensor]:
     points, weight = x.reshape(-1, 1), None if weight is None else weight.reshape(-1)
     edges = bins.clone() if isinstance(bins, Tensor) else even_edges(points, [bins], range=range)[0]

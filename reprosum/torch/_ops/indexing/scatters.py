@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,8 +21,8 @@ aten = torch.ops.aten
 INDEX_DTYPES = torch.int32, torch.int64
 
 
-def _with_index_check(function: Any) -> Any:
-    def compute(x: Tensor, dim: int, index: Tensor, src: Tensor, **options: Any) -> Any:
+def _with_index_check(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def compute(x: Tensor, dim: int, index: Tensor, src: Tensor, **options: Any) -> Tensor:
         require(index.dtype in INDEX_DTYPES or index.numel() == 0)
         return function(x, dim, index, src, **options)
 
@@ -149,7 +150,13 @@ def segment_reduce(
 
 @recipe("_segment_reduce_backward", when=lambda grad, out, data, reduce, **_: reduce == "prod")
 def segment_product_backward(
-    grad: Tensor, out: Tensor, data: Tensor, reduce: str, *, initial: Any = None, **segments: Any
+    grad: Tensor,
+    out: Tensor,
+    data: Tensor,
+    reduce: str,
+    *,
+    initial: float | None = None,
+    **segments: Any,
 ) -> Tensor:
     """Return the gradient of each segment's product.
 

@@ -14,6 +14,7 @@ from reprosum._api import functions as rs
 from reprosum._api.usual import add_few_rows
 from reprosum._core.summation import estimate
 from reprosum.torch._ops.captures import is_captured
+from reprosum.torch._ops.common import Operand
 from reprosum.torch._ops.indexing import assignment, scatters
 from reprosum.torch._ops.indexing.scatters import INDEX_DTYPES
 from reprosum.torch._ops.table import require, update
@@ -42,7 +43,7 @@ def _in_rows(x: Tensor, axes: int, flat: Tensor, change: Callable[..., Tensor]) 
         x[where] = change(x[where], 0, slots)
 
 
-def _add_rows(x: Tensor, axes: int, flat: Tensor, terms: Tensor, alpha: Any = 1) -> None:
+def _add_rows(x: Tensor, axes: int, flat: Tensor, terms: Tensor, alpha: float = 1) -> None:
     if axes == 1 and estimate.can_scale(alpha) and add_few_rows(x, flat, terms, float(alpha)):
         return
     if x.is_contiguous() and x.untyped_storage().data_ptr() != terms.untyped_storage().data_ptr():
@@ -53,7 +54,11 @@ def _add_rows(x: Tensor, axes: int, flat: Tensor, terms: Tensor, alpha: Any = 1)
 
 @update("index_put", "_index_put_impl")
 def index_put(
-    x: Tensor, indices: Any, values: Tensor, accumulate: bool = False, unsafe: bool = False
+    x: Tensor,
+    indices: assignment.Indices,
+    values: Tensor,
+    accumulate: bool = False,
+    unsafe: bool = False,
 ) -> bool:
     if not _suits(x, values.numel()):
         return False
@@ -80,7 +85,7 @@ def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> b
 
 
 @update("add")
-def add(x: Tensor, y: Any, alpha: Any = 1) -> bool:
+def add(x: Tensor, y: Operand, alpha: float = 1) -> bool:
     if not (isinstance(y, Tensor) and y.layout is not torch.strided and x.shape == y.shape):
         return False
     coordinates, values = entries(y)
@@ -91,11 +96,13 @@ def add(x: Tensor, y: Any, alpha: Any = 1) -> bool:
 
 
 @update("sub")
-def subtract(x: Tensor, y: Any, alpha: Any = 1) -> bool:
+def subtract(x: Tensor, y: Operand, alpha: float = 1) -> bool:
     return add(x, y, -alpha)
 
 
-def _by_slices(rule: Any, x: Tensor, dim: int, index: Tensor, *rest: Any, **options: Any) -> bool:
+def _by_slices(
+    rule: Callable[..., Tensor], x: Tensor, dim: int, index: Tensor, *rest: Any, **options: Any
+) -> bool:
     """Update x by a rule whose index has an entry for each slice of the source."""
     if not (_suits(x, rest[0].numel()) and index.ndim == 1 and index.dtype in INDEX_DTYPES):
         return False
@@ -108,7 +115,9 @@ update("index_copy")(functools.partial(_by_slices, assignment.index_copy))
 update("index_reduce")(functools.partial(_by_slices, scatters.index_reduce))
 
 
-def _by_elements(rule: Any, x: Tensor, dim: int, index: Tensor, *rest: Any, **options: Any) -> bool:
+def _by_elements(
+    rule: Callable[..., Tensor], x: Tensor, dim: int, index: Tensor, *rest: Any, **options: Any
+) -> bool:
     """Update x by a rule whose index is of torch.scatter's kind.
 
     Each line of the index is sorted, but a repeated line once.

@@ -10,7 +10,7 @@ from reprosum.torch._ops.table import composite, has_floats, require
 
 
 @composite("einsum", when=lambda equation, tensors, path=None: path is not None)
-def einsum(equation: str, tensors: list[Tensor], path: Any) -> Any:
+def einsum(equation: str, tensors: list[Tensor], path: list[int]) -> Any:
     """Drop opt_einsum's path, so that torch works from left to right."""
     return torch.ops.aten.einsum(equation, tensors)
 

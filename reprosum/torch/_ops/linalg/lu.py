@@ -1,12 +1,14 @@
 """Elimination with partial pivoting, and the solutions, inverses and determinants that it gives."""
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from reprosum._core.elementwise import functions
+from reprosum._libraries.torch import compat
 from reprosum.cpu import backend as cpu
 from reprosum.torch._ops import scaled
 from reprosum.torch._ops.common import DOUBLE, apply, total
@@ -95,7 +97,7 @@ def _solve(factors: _Factors, sides: Tensor, is_transposed: bool = False) -> Ten
     return torch.empty_like(x).scatter_(1, order, x)
 
 
-def _broadcast_batch(x: Tensor, own: Any, batch: Any) -> Tensor:
+def _broadcast_batch(x: Tensor, own: torch.Size, batch: torch.Size) -> Tensor:
     """Broadcast a working batch."""
     rest = x.shape[1:]
     return x.reshape((*own, *rest)).expand((*batch, *rest)).reshape(batch.numel(), *rest)
@@ -212,7 +214,7 @@ def signed_logarithm(a: Tensor) -> tuple[Tensor, ...]:
     return sign.view(a.shape[:-2]), size.view(a.shape[:-2]), *factors
 
 
-def _on_a_contiguous_copy(op: Any) -> Any:
+def _on_a_contiguous_copy(op: compat.Op) -> Callable[[Tensor], tuple[Tensor, ...]]:
     return lambda a: op(a.contiguous())
 
 

@@ -1,7 +1,7 @@
 """Products of vectors and matrices, with everything that is added to them inside one rounding."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -51,7 +51,12 @@ def _resolved(x: Tensor) -> Tensor:
 
 
 def _product(
-    a: Tensor, b: Tensor, ndim: int, base: Tensor | None = None, beta: Any = 0, alpha: Any = 1
+    a: Tensor,
+    b: Tensor,
+    ndim: int,
+    base: Tensor | None = None,
+    beta: complex = 0,
+    alpha: complex = 1,
 ) -> Tensor:
     """Return alpha * a @ b + beta * base, for factors of ndim axes."""
     require(
@@ -106,52 +111,68 @@ def mv(a: Tensor, x: Tensor) -> Tensor:
 
 
 @exact("mm", "_sparse_sparse_matmul")
-def mm(a: Tensor, b: Tensor, out_dtype: Any = None) -> Tensor:
+def mm(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
     a, b = _in_out_dtype(out_dtype, a, b)
     return _product(a, b, 2)
 
 
 @exact("bmm")
-def bmm(a: Tensor, b: Tensor, out_dtype: Any = None) -> Tensor:
+def bmm(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
     a, b = _in_out_dtype(out_dtype, a, b)
     return _product(a, b, 3)
 
 
 @exact("addmv")
-def addmv(base: Tensor, a: Tensor, x: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def addmv(base: Tensor, a: Tensor, x: Tensor, *, beta: complex = 1, alpha: complex = 1) -> Tensor:
     return _product(a, x[..., None], 2, base[..., None], beta, alpha).view(-1)
 
 
 @exact("addmm", "_sparse_addmm")
 def addmm(
-    base: Tensor, a: Tensor, b: Tensor, out_dtype: Any = None, *, beta: Any = 1, alpha: Any = 1
+    base: Tensor,
+    a: Tensor,
+    b: Tensor,
+    out_dtype: torch.dtype | None = None,
+    *,
+    beta: complex = 1,
+    alpha: complex = 1,
 ) -> Tensor:
     base, a, b = _in_out_dtype(out_dtype, base, a, b)
     return _product(a, b, 2, base, beta, alpha)
 
 
 @exact("addr")
-def addr(base: Tensor, x: Tensor, y: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def addr(base: Tensor, x: Tensor, y: Tensor, *, beta: complex = 1, alpha: complex = 1) -> Tensor:
     return _product(x[..., None], y[None], 2, base, beta, alpha)
 
 
 @exact("baddbmm")
 def baddbmm(
-    base: Tensor, a: Tensor, b: Tensor, out_dtype: Any = None, *, beta: Any = 1, alpha: Any = 1
+    base: Tensor,
+    a: Tensor,
+    b: Tensor,
+    out_dtype: torch.dtype | None = None,
+    *,
+    beta: complex = 1,
+    alpha: complex = 1,
 ) -> Tensor:
     base, a, b = _in_out_dtype(out_dtype, base, a, b)
     return _product(a, b, 3, base, beta, alpha)
 
 
 @exact("addbmm")
-def addbmm(base: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def addbmm(base: Tensor, a: Tensor, b: Tensor, *, beta: complex = 1, alpha: complex = 1) -> Tensor:
     require(a.ndim == b.ndim == 3 and len(a) == len(b))
     return _product(a.transpose(0, 1).flatten(1), b.flatten(0, 1), 2, base, beta, alpha)
 
 
 @exact("_grouped_mm")
 def grouped_mm(
-    a: Tensor, b: Tensor, ends: Tensor | None = None, bias: Tensor | None = None, dtype: Any = None
+    a: Tensor,
+    b: Tensor,
+    ends: Tensor | None = None,
+    bias: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Multiply group by group.
 
@@ -179,13 +200,13 @@ def _are_dense_floats(*tensors: Any) -> bool:
     return is_inexact(dtype)
 
 
-def _outside_the_mode(function: Any) -> Any:
+def _outside_the_mode(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Wrap a function so that it runs outside the mode when nothing else is watching.
 
     Its views and our op would each cost a trip through the mode, which has nothing to add.
     """
 
-    def compute(*tensors: Tensor | None) -> Any:
+    def compute(*tensors: Tensor | None) -> Tensor:
         if not (_PLAIN_OR_NONE.issuperset(map(type, tensors)) and registry.is_only_our_mode_on()):
             return function(*tensors)
         with compat.without_python_dispatch():

@@ -1,6 +1,6 @@
 """The working form of every factorisation: a float64 batch, with one axis before the matrices."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -26,14 +26,14 @@ def require_matrices(*given: Tensor, square: bool = True) -> None:
     require(not square or given[0].shape[-1] == given[0].shape[-2])
 
 
-def widened(x: Tensor, batch: Any = None) -> Tensor:
+def widened(x: Tensor, batch: Sequence[int] | None = None) -> Tensor:
     """Return a contiguous copy in the working form, perhaps broadcast first."""
     x = x if batch is None else x.expand(*batch, -1, -1)
     out = x.new_empty(x.shape, dtype=DOUBLE).copy_(x)
     return out.view(x.shape[:-2].numel(), *x.shape[-2:])
 
 
-def by_columns(x: Tensor, batch: Any, dtype: torch.dtype) -> Tensor:
+def by_columns(x: Tensor, batch: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Round a working batch, and lay it out as LAPACK does."""
     out = x.new_empty(x.mT.shape, dtype=dtype).copy_(x.mT)
     return out.view(*batch, *out.shape[1:]).mT

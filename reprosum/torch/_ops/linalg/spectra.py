@@ -137,7 +137,7 @@ def _decomposed(a: Tensor, is_full: bool = False) -> tuple[Tensor, Tensor, Tenso
 
 @recipe("_linalg_svd")
 def svd(
-    a: Tensor, is_full: bool = False, wants_vectors: bool = True, *, driver: Any = None
+    a: Tensor, is_full: bool = False, wants_vectors: bool = True, *, driver: str | None = None
 ) -> tuple[Tensor, ...]:
     require(driver is None or a.is_cuda)
     (u, values, v), batch = _decomposed(a, is_full and wants_vectors), a.shape[:-2]
@@ -164,7 +164,9 @@ def _usual_cutoff(a: Tensor) -> float:
 
 
 @recipe("linalg_pinv")
-def pinv(a: Tensor, *, atol: Any = None, rtol: Any = None, hermitian: bool = False) -> Tensor:
+def pinv(
+    a: Tensor, *, atol: Tensor | None = None, rtol: Any = None, hermitian: bool = False
+) -> Tensor:
     require_matrices(a, square=hermitian)
     if rtol is None:
         rtol = _usual_cutoff(a) if atol is None else _usual_cutoff(a) * (atol <= 0).to(DOUBLE)

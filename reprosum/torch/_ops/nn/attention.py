@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -36,7 +37,9 @@ def _whole(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, form: Form) -> 
     return functional.dropout(aten._safe_softmax(scores, -1), form.dropout) @ v
 
 
-def _whole_backward(heads: Heads, turned_k: Tensor, fills: Any, grads: Any) -> list[Any]:
+def _whole_backward(
+    heads: Heads, turned_k: Tensor, fills: Sequence[Callable[[Tensor], Tensor]], grads: Any
+) -> list[Tensor | None]:
     """Take the steps that autograd would for _whole, in its order, to q, turned_k and v."""
     (q, k, v, mask, _, form), (grad, to_shares, to_weights), to_v = heads, grads, None
     with compat.without_python_dispatch(), torch.no_grad():

@@ -6,7 +6,7 @@ block of keys. So the bits are those of the separate ops. This runs outside the 
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from reprosum._core.elementwise import arithmetic, layers, philox
 from reprosum._jobs.tiling import tiles_within
 from reprosum._libraries.torch.matmul import matmul
 from reprosum.torch._ops.captures import is_captured
-from reprosum.torch._ops.common import DOUBLE, apply, total
+from reprosum.torch._ops.common import DOUBLE, Operand, apply, total
 from reprosum.torch._ops.nn.softmax import safe_softmax, softmax_backward
 
 # A block has about this many scores, and from the first to the second number of queries or keys.
@@ -38,14 +38,14 @@ class Heads(NamedTuple):
     k: Tensor
     v: Tensor
     mask: Tensor | None
-    draws: tuple[Any, ...]  # the operands of a Stream, if there is dropout
+    draws: tuple[Operand, ...]  # the operands of a Stream, if there is dropout
     form: Form
 
     @property
     def shape(self) -> torch.Size:
         return torch.Size((*self.q.shape[:-1], self.k.shape[-2]))
 
-    def part(self, at: Any) -> "Heads":
+    def part(self, at: tuple[slice, ...]) -> "Heads":
         given = (x[at] if isinstance(x, Tensor) else x for x in (*self[:4], *self.draws))
         q, k, v, mask, *draws = given
         return Heads(q, k, v, mask, tuple(draws), self.form)  # type: ignore[arg-type]
@@ -59,7 +59,7 @@ def _side(heads: Heads) -> int:
     return min(max(BLOCK // max(heads.shape[-2:]), MIN_SIDE), MAX_SIDE)
 
 
-def _groups(heads: Heads, scores_each: int) -> Iterator[Any]:
+def _groups(heads: Heads, scores_each: int) -> Iterator[tuple[slice, ...]]:
     return tiles_within(heads.shape[:-2], BLOCK // scores_each)
 
 

@@ -100,7 +100,9 @@ def _correlate_by_rows(
         part.copy_(matmul(weight.flatten(2), lines, added, out.dtype, 0).view(part.shape))
 
 
-def _depthwise_axes(x: Tensor, weight: Tensor, geometry: Geometry, *others: Any) -> Any:
+def _depthwise_axes(
+    x: Tensor, weight: Tensor, geometry: Geometry, *others: Any
+) -> list[cpu.depthwise.Axis] | None:
     """Return the two axes for the CPU's own kernels, or None. weight ends with the kernel."""
     is_depthwise = x.shape[1] == others[0].shape[1] == geometry.groups and x.ndim <= 4
     is_narrow = x.itemsize < 8 and all(y is None or y.dtype == x.dtype for y in (weight, *others))

@@ -1,6 +1,7 @@
 """The CTC loss, by Graves's forward and backward recursions on logarithms in float64."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,8 @@ from reprosum._api import functions as rs
 from reprosum._core.elementwise import arithmetic, functions, layers
 from reprosum.torch._ops.common import DOUBLE, MEAN, NONE, apply, rounded
 from reprosum.torch._ops.table import composite, recipe, require
+
+Lengths = Tensor | Sequence[int]  # one for each sample
 
 
 class Lattice(NamedTuple):
@@ -21,7 +24,9 @@ class Lattice(NamedTuple):
     states: Tensor
 
 
-def _lattice(log_probs: Tensor, targets: Tensor, times: Any, lengths: Any, blank: int) -> Lattice:
+def _lattice(
+    log_probs: Tensor, targets: Tensor, times: Lengths, lengths: Lengths, blank: int
+) -> Lattice:
     device, (steps, samples, classes) = log_probs.device, log_probs.shape
     times, lengths = (
         torch.as_tensor(x, dtype=torch.int64, device=device).view(-1) for x in (times, lengths)
@@ -75,11 +80,11 @@ def _forward(lattice: Lattice) -> tuple[Tensor, Tensor]:
 def ctc_loss(
     log_probs: Tensor,
     targets: Tensor,
-    times: Any,
-    lengths: Any,
+    times: Lengths,
+    lengths: Lengths,
     blank: int = 0,
     zeroes: bool = False,
-) -> Any:
+) -> tuple[Tensor, ...]:
     likelihood, alphas = _forward(_lattice(log_probs, targets, times, lengths, blank))
     return tuple(
         rounded(x, log_probs.dtype).contiguous() for x in (-likelihood, alphas.transpose(0, 1))
@@ -91,8 +96,8 @@ def ctc_loss_backward(
     grad: Tensor,
     log_probs: Tensor,
     targets: Tensor,
-    times: Any,
-    lengths: Any,
+    times: Lengths,
+    lengths: Lengths,
     loss: Tensor,
     saved: Tensor,
     blank: int,

@@ -97,7 +97,13 @@ def _divided(taps: Taps, divisors: Tensor) -> Taps:
 
 
 def backward_taps(
-    bags: int, indices: Tensor, offsets: Tensor, sizes: Tensor, mode: int, scales: Any, padding: int
+    bags: int,
+    indices: Tensor,
+    offsets: Tensor,
+    sizes: Tensor,
+    mode: int,
+    scales: Tensor | None,
+    padding: int,
 ) -> Taps:
     """Return the terms that the bags give the table's rows, for a sum or a mean."""
     cells = _bags_of(indices, offsets)

@@ -1,6 +1,7 @@
 """The taps of grid_sample, and affine_grid. Coordinates and weights are float64."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -106,7 +107,7 @@ def _as_rows(x: Tensor) -> Tensor:
     return x.movedim(1, -1).flatten(0, -2)
 
 
-def _from_rows(rows: Tensor, samples: int, sizes: Any) -> Tensor:
+def _from_rows(rows: Tensor, samples: int, sizes: Sequence[int]) -> Tensor:
     return rows.view(samples, *sizes, rows.shape[1]).movedim(-1, 1).contiguous()
 
 

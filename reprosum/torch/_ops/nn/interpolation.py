@@ -1,7 +1,7 @@
 """The taps of interpolate, and of reflection and replication padding."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -46,7 +46,7 @@ def cubic(distance: Tensor, a: float = -0.75) -> Tensor:
     return torch.where(t < 1, near, far.masked_fill(t >= 2, 0))
 
 
-def _around(places: Tensor, radius: int, kernel: Any, source: int) -> Taps:
+def _around(places: Tensor, radius: int, kernel: Callable[[Tensor], Tensor], source: int) -> Taps:
     sources = places.floor()[:, None] + torch.arange(1 - radius, 1 + radius)
     weights = kernel(places[:, None] - sources)
     cells = torch.arange(len(places))[:, None]
@@ -63,7 +63,12 @@ def _cubic(source: int, size: int, scale: float | None, is_aligned: bool) -> Tap
 
 
 def _smoothed(
-    radius: int, kernel: Any, source: int, size: int, scale: float | None, is_aligned: bool
+    radius: int,
+    kernel: Callable[[Tensor], Tensor],
+    source: int,
+    size: int,
+    scale: float | None,
+    is_aligned: bool,
 ) -> Taps:
     """Return antialiasing taps: the kernel is stretched by the step, and its weights normalised."""
     step = _step(source, size, None if source == size else scale, is_aligned)
@@ -78,7 +83,7 @@ def _smoothed(
 def _declare(name: str, count: int, axis: Axis, copies: bool = False) -> None:
     """Enter the rules of an interpolation along count axes, and of its backward pass."""
 
-    def taps(source_sizes: Any, sizes: list[int], options: tuple[Any, ...]) -> list[Taps]:
+    def taps(source_sizes: Sequence[int], sizes: list[int], options: tuple[Any, ...]) -> list[Taps]:
         require(len(sizes) == count == len(source_sizes) and min(*sizes, *source_sizes) > 0)
         is_aligned, *scales = (False, *options) if copies else options
         scales += [None] * (count - len(scales))

@@ -1,6 +1,6 @@
 """Losses. Each element's is a float64, and their sum or mean is exact."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,15 +9,24 @@ from reprosum._api import functions as rs
 from reprosum._core.elementwise import arithmetic, layers
 from reprosum._core.elementwise.formula import Formula
 from reprosum.torch._ops.captures import defer_unless, is_captured
-from reprosum.torch._ops.common import DOUBLE, MEAN, NONE, apply, require_alike, rounded, total
+from reprosum.torch._ops.common import (
+    DOUBLE,
+    MEAN,
+    NONE,
+    Operand,
+    apply,
+    require_alike,
+    rounded,
+    total,
+)
 from reprosum.torch._ops.table import exact, recipe, require
 
 
-def reduced(formula: Formula, reduction: int, dtype: torch.dtype, *operands: Any) -> Any:
+def reduced(formula: Formula, reduction: int, dtype: torch.dtype, *operands: Operand) -> Tensor:
     """Apply a loss's formula, and then its reduction."""
     if reduction == NONE:
         return apply(formula, *operands, dtype=dtype)
-    function = rs.mean if reduction == MEAN else rs.sum
+    function: Callable[..., Tensor] = rs.mean if reduction == MEAN else rs.sum
     return function(apply(formula, *operands, dtype=DOUBLE), dtype=dtype)
 
 
@@ -26,7 +35,7 @@ def divisor_of(x: Tensor, reduction: int) -> int:
 
 
 @recipe("mse_loss")
-def mse_loss(x: Tensor, target: Tensor, reduction: int = MEAN) -> Any:
+def mse_loss(x: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
     return reduced(
         arithmetic.squared_difference, reduction, torch.result_type(x, target), x, target
     )
@@ -78,7 +87,9 @@ def _weighted(
 
 
 @exact("nll_loss_forward", "nll_loss2d_forward")
-def nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> Any:
+def nll_loss(
+    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int
+) -> tuple[Tensor, Tensor]:
     """Return the loss and the total weight.
 
     Only a weighted mean is a recipe: the quotient of two exact sums, each in float64.
@@ -120,14 +131,14 @@ def nll_loss_backward(
     return x.new_zeros(x.shape).scatter_(axis, classes, shares)
 
 
-def _or_one(weight: Tensor | None) -> Any:
+def _or_one(weight: Tensor | None) -> Operand:
     return 1 if weight is None else weight
 
 
 @recipe("binary_cross_entropy")
 def binary_cross_entropy(
     p: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = MEAN
-) -> Any:
+) -> Tensor:
     require_alike(p, target)
     for x in p, target:
         require(((x >= 0) & (x <= 1)).all())
@@ -150,14 +161,14 @@ def with_logits(
     weight: Tensor | None = None,
     positive: Tensor | None = None,
     reduction: int = MEAN,
-) -> Any:
+) -> Tensor:
     return reduced(
         layers.logit_entropy, reduction, target.dtype, x, target, _or_one(weight), _or_one(positive)
     )
 
 
 @recipe("huber_loss")
-def huber_loss(x: Tensor, target: Tensor, reduction: int = MEAN, delta: float = 1.0) -> Any:
+def huber_loss(x: Tensor, target: Tensor, reduction: int = MEAN, delta: float = 1.0) -> Tensor:
     require(delta > 0)
     return reduced(layers.huber, reduction, torch.result_type(x, target), x, target, delta, 1)
 
@@ -170,7 +181,7 @@ def huber_loss_backward(
 
 
 @recipe("smooth_l1_loss")
-def smooth_l1_loss(x: Tensor, target: Tensor, reduction: int = MEAN, beta: float = 1.0) -> Any:
+def smooth_l1_loss(x: Tensor, target: Tensor, reduction: int = MEAN, beta: float = 1.0) -> Tensor:
     require(beta >= 0)
     return reduced(layers.huber, reduction, torch.result_type(x, target), x, target, beta, beta)
 
@@ -183,7 +194,7 @@ def smooth_l1_loss_backward(
 
 
 @recipe("soft_margin_loss")
-def soft_margin_loss(x: Tensor, target: Tensor, reduction: int = MEAN) -> Any:
+def soft_margin_loss(x: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
     return reduced(layers.soft_margin, reduction, x.dtype, x, target)
 
 

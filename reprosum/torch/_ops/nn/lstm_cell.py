@@ -4,7 +4,7 @@ The bits are theirs, in derivatives of any order. To that end the node returns w
 and its backward pass takes their steps in autograd's order.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -30,7 +30,9 @@ def _run(chain: chains.Chain, width: int, tensors: list[Tensor]) -> None:
     backend_of(arrays[0]).run_chain(chain, arrays, width, chains.Numbers())
 
 
-def _slopes(saved: Any, to_hidden: Tensor, to_memory: Tensor | None) -> tuple[Tensor, Tensor]:
+def _slopes(
+    saved: Sequence[Tensor], to_hidden: Tensor, to_memory: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """Return the gradients of the gates and of the previous memory, by one kernel."""
     rows, width = to_hidden.shape
     to_memory = torch.full_like(to_hidden, -0.0) if to_memory is None else to_memory
@@ -39,7 +41,9 @@ def _slopes(saved: Any, to_hidden: Tensor, to_memory: Tensor | None) -> tuple[Te
     return outs
 
 
-def _slopes_by_ops(saved: Any, grads: Any) -> tuple[Tensor | None, Tensor | None]:
+def _slopes_by_ops(
+    saved: Sequence[Tensor], grads: Sequence[Tensor | None]
+) -> tuple[Tensor | None, Tensor | None]:
     """Do as _slopes with ops that can be differentiated again. None is no gradient."""
     previous, enter, forget, candidate, leave, squashed = saved
     to_hidden, to_memory, to_enter, to_forget, to_candidate, to_leave, to_squashed = grads
@@ -68,7 +72,7 @@ def _slopes_by_ops(saved: Any, grads: Any) -> tuple[Tensor | None, Tensor | None
 
 class _Cell(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gates: Tensor, previous: Tensor) -> Any:
+    def forward(ctx: Any, gates: Tensor, previous: Tensor) -> tuple[Tensor, ...]:
         outs = [previous.new_empty(previous.shape) for _ in chains.lstm_cell.targets]
         _run(chains.lstm_cell, previous.shape[1], [gates, previous, *outs])
         ctx.set_materialize_grads(False)

@@ -25,6 +25,8 @@ from reprosum.torch._ops.table import composite, recipe, require
 
 Maybe = Tensor | None
 Sizes = tuple[int, ...]
+Results = tuple[Tensor, ...]  # the result, the mean and the inverse deviation
+Gradients = tuple[Maybe, ...]  # of the input, the weight and the bias
 
 
 def mean_of(x: Tensor, axes: Sizes) -> Tensor:
@@ -54,7 +56,7 @@ def _views(*tensors: Maybe) -> tuple[Any, ...]:
     return tuple([x if x is None else view_of(x) for x in tensors])
 
 
-def _run_forward(x: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
+def _run_forward(x: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Results:
     *running, epsilon, momentum, norm, shape = rest
     out, dtype = torch.empty_like(x), saved_dtype(x)
     mean, inverse = x.new_empty(shape, dtype=dtype), x.new_empty(shape, dtype=dtype)
@@ -67,7 +69,7 @@ def _run_forward(x: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
 
 def _forward(
     norm: Norm, shape: Sizes, x: Tensor, weight: Maybe, bias: Maybe, epsilon: float, *running: Any
-) -> Any:
+) -> Results:
     """Return the result, and two statistics of that shape. x lies as the norm says.
 
     running is a mean, a variance and a momentum. Those two are updated in place.
@@ -75,14 +77,14 @@ def _forward(
     *old, momentum = running or (None, None, 0.0)
     check_parameters(x, norm.parameters.period, weight, bias, *old)
     dense = _dense(weight, bias, *old)
-    found = in_one_plan(_run_forward, (x, *dense, epsilon, momentum), norm, shape)
+    found: Results = in_one_plan(_run_forward, (x, *dense, epsilon, momentum), norm, shape)
     for each, new in zip(old, dense[2:], strict=True):
         if each is not new:
             each.copy_(new)
     return found
 
 
-def _run_backward(grad: Tensor, x: Tensor, *rest: Any) -> Any:
+def _run_backward(grad: Tensor, x: Tensor, *rest: Any) -> Gradients:
     *given, norm, shape, wanted = rest
     like = x if given[2] is None else given[2]
     outs = (
@@ -99,7 +101,7 @@ def _run_backward(grad: Tensor, x: Tensor, *rest: Any) -> Any:
 
 def _backward(
     norm: Norm, shape: Sizes, wanted: Sequence[bool], grad: Tensor, x: Tensor, *given: Maybe
-) -> Any:
+) -> Gradients:
     """Return the gradients of x, and of a weight and a bias of that shape.
 
     given is as for Backend.norm_gradients.
@@ -113,7 +115,9 @@ def _backward(
         raise ValueError(f"a norm's input is {x.dtype}, but its result's gradient is {grad.dtype}")
     if grad.stride() != x.stride():
         grad = torch.empty_like(x).copy_(grad)
-    return in_one_plan(_run_backward, (grad, x, *_dense(*given)), norm, shape, tuple(wanted))
+    operands = grad, x, *_dense(*given)
+    found: Gradients = in_one_plan(_run_backward, operands, norm, shape, tuple(wanted))
+    return found
 
 
 def _by_layer(x: Tensor, shape: list[int]) -> Norm:
@@ -123,7 +127,7 @@ def _by_layer(x: Tensor, shape: list[int]) -> Norm:
 
 
 @recipe("native_layer_norm")
-def layer_norm(x: Tensor, shape: list[int], weight: Maybe, bias: Maybe, epsilon: float) -> Any:
+def layer_norm(x: Tensor, shape: list[int], weight: Maybe, bias: Maybe, epsilon: float) -> Results:
     require_dense_floats(x)
     for each in weight, bias:
         require(each is None or list(each.shape[-len(shape) :]) == shape)
@@ -141,7 +145,7 @@ def layer_norm_backward(
     weight: Maybe,
     bias: Maybe,
     wanted: list[bool],
-) -> Any:
+) -> Gradients:
     given = grad, x.contiguous(), None, inverse, weight, None, None
     return _backward(_by_layer(x, shape), tuple(shape), wanted, *given)
 
@@ -168,7 +172,7 @@ def by_given_moments(x: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> tuple
 
 
 @recipe("native_batch_norm", "_native_batch_norm_legit")
-def batch_norm(x: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
+def batch_norm(x: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Results:
     *running, is_training, momentum, epsilon = rest
     if not is_training:
         require(len(running) == 2 and running[0] is not None and running[1] is not None)
@@ -181,7 +185,7 @@ def batch_norm(x: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
     return _forward(norm, (x.shape[1],), x, weight, bias, epsilon, *kept)
 
 
-def batch_gradients(grad: Tensor, x: Tensor, wanted: Sequence[bool], *given: Maybe) -> Any:
+def batch_gradients(grad: Tensor, x: Tensor, wanted: Sequence[bool], *given: Maybe) -> Gradients:
     """Return a batch norm's three gradients. given is as for Backend.norm_gradients."""
     norm, x = _laid_out_by_channel(x)
     return _backward(norm, (x.shape[1],), wanted, grad, x, *given)
@@ -199,7 +203,7 @@ def batch_norm_backward(
     is_training: bool,
     epsilon: float,
     wanted: list[bool],
-) -> Any:
+) -> Gradients:
     if is_training:
         return batch_gradients(grad, x, wanted, None, inverse, weight, None, None)
     inverse = apply(layers.inverse_deviation, running_variance, epsilon, dtype=DOUBLE)
@@ -227,7 +231,7 @@ def _by_group(x: Tensor, groups: int) -> Norm:
 
 
 @recipe("native_group_norm")
-def group_norm(x: Tensor, weight: Maybe, bias: Maybe, *sizes: Any) -> Any:
+def group_norm(x: Tensor, weight: Maybe, bias: Maybe, *sizes: Any) -> Results:
     *_, groups, epsilon = sizes
     norm = _by_group(x, groups)
     out, *saved = _forward(norm, (len(x), groups), x.contiguous(), weight, bias, epsilon)
@@ -237,7 +241,7 @@ def group_norm(x: Tensor, weight: Maybe, bias: Maybe, *sizes: Any) -> Any:
 @recipe("native_group_norm_backward")
 def group_norm_backward(
     grad: Tensor, x: Tensor, mean: Tensor, inverse: Tensor, weight: Maybe, *sizes: Any
-) -> Any:
+) -> Gradients:
     *_, groups, wanted = sizes
     given = grad, x.contiguous(), None, inverse, weight, None, None
     to_x, *others = _backward(_by_group(x, groups), (x.shape[1],), wanted, *given)

@@ -1,6 +1,7 @@
 """Average pooling, and the backward pass of max pooling."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,11 +23,11 @@ def _outer(lengths: list[Tensor]) -> Tensor:
 
 
 def _fixed_windows(
-    source_sizes: Any,
-    sizes: Any,
+    source_sizes: Sequence[int],
+    sizes: Sequence[int],
     kernel: list[int],
-    stride: Any = (),
-    padding: Any = (0,),
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
     ceil_mode: bool = False,
     counts_padding: bool = True,
     divisor: int | None = None,
@@ -43,7 +44,7 @@ def _fixed_windows(
     return axes, counts if divisor is None else torch.full_like(counts, divisor)
 
 
-def _adaptive_windows(source_sizes: Any, sizes: Any, *_: Any) -> Windows:
+def _adaptive_windows(source_sizes: Sequence[int], sizes: Sequence[int], *_: object) -> Windows:
     axes, lengths = [], []
     for source, size in zip(source_sizes, sizes, strict=True):
         edges = torch.arange(size + 1) * source
@@ -53,7 +54,7 @@ def _adaptive_windows(source_sizes: Any, sizes: Any, *_: Any) -> Windows:
     return axes, _outer(lengths)
 
 
-def _declare(name: str, count: int, find: Any) -> None:
+def _declare(name: str, count: int, find: Callable[..., Windows]) -> None:
     """Enter the rules of an average pooling along count axes, and of its backward pass."""
 
     def forward(x: Tensor, *options: Any) -> Tensor:
@@ -84,7 +85,7 @@ def _max_backward(count: int, grad: Tensor, x: Tensor, *options: Any) -> Tensor:
     return formatted_like(rs.scatter_add(zeros, -1, places, terms).view(x.shape), x)
 
 
-def _unpool(x: Tensor, places: Tensor, sizes: list[int], *_: Any) -> Tensor:
+def _unpool(x: Tensor, places: Tensor, sizes: list[int], *_: object) -> Tensor:
     require(
         x.shape == places.shape and x.ndim - len(sizes) in (1, 2) and places.dtype == torch.int64
     )

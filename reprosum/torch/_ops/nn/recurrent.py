@@ -1,7 +1,7 @@
 """Recurrent layers, step by step, in at least float32."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -39,12 +39,14 @@ _CELLS: dict[str, Cell] = {
 }
 
 
-def _widened(tensors: Any) -> list[Any]:
+def _widened(tensors: Tensor | Sequence[Tensor | None]) -> list[Any]:
     listed = [tensors] if isinstance(tensors, Tensor) else tensors
     return [x if x is None else at_least_float32(x) for x in listed]
 
 
-def _one_step(cell: Cell, x: Tensor, hidden: Any, *parameters: Tensor | None) -> Any:
+def _one_step(
+    cell: Cell, x: Tensor, hidden: Tensor | State, *parameters: Tensor | None
+) -> Tensor | tuple[Tensor, ...]:
     state, (weight, recurrent, *biases) = _widened(hidden), _widened([*parameters, None, None])
     require(x.ndim == 2 and all(len(each) == len(x) for each in state))
     given = linear(at_least_float32(x), weight, biases[0])

@@ -1,7 +1,6 @@
 """softmax and its relatives: exponentials in float64, and their exact sum."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,12 +57,12 @@ def log_softmax(x: Tensor, dim: int, widens: bool) -> Tensor:
 
 
 @recipe("_safe_softmax")
-def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
+def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     return _along(pooled.SAFE_SOFTMAX, dim, converted(x, dtype))
 
 
 @recipe("_softmax_backward_data")
-def softmax_backward(grad: Tensor, out: Tensor, dim: int, dtype: torch.dtype) -> Any:
+def softmax_backward(grad: Tensor, out: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     """Return the input's gradient in dtype.
 
     CUDA fuses a widening cast into the softmax, which the CPU undoes after.
@@ -72,7 +71,7 @@ def softmax_backward(grad: Tensor, out: Tensor, dim: int, dtype: torch.dtype) ->
 
 
 @recipe("_log_softmax_backward_data")
-def log_softmax_backward(grad: Tensor, out: Tensor, dim: int, dtype: torch.dtype) -> Any:
+def log_softmax_backward(grad: Tensor, out: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     return _along(pooled.LOG_SLOPES, dim, grad, out).to(dtype)
 
 

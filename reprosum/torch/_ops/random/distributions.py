@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from reprosum._core.elementwise import arithmetic, draws, functions, gamma, philox
+from reprosum._core.elementwise.formula import Formula
 from reprosum.torch._ops.common import DOUBLE, apply, require_alike, rounded
 from reprosum.torch._ops.keys import Stream
 from reprosum.torch._ops.table import always, call, recipe, require
 
 
-def _draw(formula: Any, generator: Any, *parameters: Tensor) -> Tensor:
+def _draw(formula: Formula, generator: torch.Generator | None, *parameters: Tensor) -> Tensor:
     require_alike(*parameters)
     first, shape = parameters[0], torch.broadcast_shapes(*(x.shape for x in parameters))
     return (
@@ -19,20 +20,20 @@ def _draw(formula: Any, generator: Any, *parameters: Tensor) -> Tensor:
     )
 
 
-def _logarithms(shapes: Tensor, generator: Any, has_rows: bool = True) -> Tensor:
+def _logarithms(shapes: Tensor, generator: torch.Generator | None, has_rows: bool = True) -> Tensor:
     require(shapes.is_floating_point())
     stream = Stream(shapes.shape, shapes.device, generator, has_rows)
     return stream.draw(draws.log_gamma_draw, DOUBLE, shapes).contiguous()
 
 
 @recipe("_standard_gamma", when=always)
-def standard_gamma(shapes: Tensor, generator: Any = None) -> Tensor:
+def standard_gamma(shapes: Tensor, generator: torch.Generator | None = None) -> Tensor:
     out = apply(functions.exp, _logarithms(shapes, generator), dtype=shapes.dtype)
     return out.clamp_(min=torch.finfo(out.dtype).tiny)
 
 
 @recipe("_sample_dirichlet", when=always)
-def dirichlet(shapes: Tensor, generator: Any = None) -> Tensor:
+def dirichlet(shapes: Tensor, generator: torch.Generator | None = None) -> Tensor:
     shares = call("_softmax", _logarithms(shapes, generator, shapes.ndim > 1), -1, False)
     limits = torch.finfo(shapes.dtype)
     return rounded(shares, shapes.dtype).clamp_(limits.tiny, 1 - limits.eps / 2)
@@ -49,18 +50,18 @@ def dirichlet_slope(x: Tensor, shapes: Tensor, totals: Tensor) -> Tensor:
 
 
 @recipe("poisson", when=always)
-def poisson(rates: Tensor, generator: Any = None) -> Tensor:
+def poisson(rates: Tensor, generator: torch.Generator | None = None) -> Tensor:
     require((rates >= 0).all())
     return _draw(draws.poisson, generator, rates)
 
 
 @recipe("binomial", when=always)
-def binomial(trials: Tensor, p: Tensor, generator: Any = None) -> Tensor:
+def binomial(trials: Tensor, p: Tensor, generator: torch.Generator | None = None) -> Tensor:
     return _draw(draws.binomial, generator, trials, p)
 
 
 @recipe("geometric", when=always)
-def geometric(x: Tensor, p: float, *, generator: Any = None) -> Tensor:
+def geometric(x: Tensor, p: float, *, generator: torch.Generator | None = None) -> Tensor:
     require(0 < p < 1)
     rate = -apply(functions.log1p, x.new_full((), -p, dtype=DOUBLE))
     waits = Stream(x.shape, x.device, generator).draw(philox.exponential, DOUBLE, rate).ceil_()
@@ -68,7 +69,9 @@ def geometric(x: Tensor, p: float, *, generator: Any = None) -> Tensor:
 
 
 @recipe("cauchy", when=always)
-def cauchy(x: Tensor, median: float = 0, scale: float = 1, *, generator: Any = None) -> Tensor:
+def cauchy(
+    x: Tensor, median: float = 0, scale: float = 1, *, generator: torch.Generator | None = None
+) -> Tensor:
     require(scale > 0)
     # The cotangent of an angle strictly between 0 and pi.
     turns = (
@@ -86,7 +89,7 @@ def random_relu(
     low: float = 1 / 8,
     high: float = 1 / 3,
     is_training: bool = False,
-    generator: Any = None,
+    generator: torch.Generator | None = None,
 ) -> Any:
     if not is_training:
         return call("leaky_relu", x, (low + high) / 2)

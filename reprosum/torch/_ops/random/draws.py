@@ -1,6 +1,7 @@
 """Random ops, from Philox."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from reprosum.torch._ops.table import Unsupported, always, composite, recipe, re
 _ALL_BITS = 1 << 64
 
 
-def _stream(x: Tensor, generator: Any) -> Stream:
+def _stream(x: Tensor, generator: torch.Generator | None) -> Stream:
     """Return a stream of x's shape, in which the parts of a complex number are two elements."""
     return Stream((*x.shape, 2) if x.is_complex() else x.shape, x.device, generator)
 
@@ -35,34 +36,42 @@ def _real_dtype(x: Tensor) -> torch.dtype:
 
 
 @recipe("uniform", when=always)
-def uniform(x: Tensor, low: float = 0.0, high: float = 1.0, *, generator: Any = None) -> Tensor:
+def uniform(
+    x: Tensor, low: float = 0.0, high: float = 1.0, *, generator: torch.Generator | None = None
+) -> Tensor:
     """Draw from [low, high). A value that rounds up to the end of the range becomes its start."""
     require(0 <= high - low <= torch.finfo(_real_dtype(x)).max)
     values = _stream(x, generator).draw(philox.uniform, _real_dtype(x), low, high)
     return _as_dtype_of(x, values.masked_fill_(values == high, low))
 
 
-def _normal(x: Tensor, mean: Any = 0.0, scale: Any = 1.0, *, generator: Any = None) -> Tensor:
+def _normal(
+    x: Tensor,
+    mean: Tensor | float = 0.0,
+    scale: Tensor | float = 1.0,
+    *,
+    generator: torch.Generator | None = None,
+) -> Tensor:
     require((scale >= 0).all() if isinstance(scale, Tensor) else scale >= 0)
     scale = scale * math.sqrt(0.5) if x.is_complex() else scale
     return _as_dtype_of(x, _stream(x, generator).draw(philox.normal, _real_dtype(x), mean, scale))
 
 
 @recipe("normal_", when=always)
-def fill_normal(x: Tensor, *parameters: float, generator: Any = None) -> Tensor:
+def fill_normal(x: Tensor, *parameters: float, generator: torch.Generator | None = None) -> Tensor:
     return x.copy_(_normal(x, *parameters, generator=generator))
 
 
 @recipe("normal", when=always)
 def normal(
-    mean: Any,
-    scale: Any = 1.0,
+    mean: Tensor | float,
+    scale: Tensor | float = 1.0,
     size: Any = None,
     *,
-    generator: Any = None,
-    dtype: Any = None,
-    device: Any = None,
-    **_: Any,
+    generator: torch.Generator | None = None,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **_: object,
 ) -> Tensor:
     given = [x for x in (mean, scale) if isinstance(x, Tensor)]
     if given:
@@ -74,7 +83,7 @@ def normal(
 
 @recipe("log_normal", when=always)
 def log_normal(
-    x: Tensor, mean: float = 1.0, scale: float = 2.0, *, generator: Any = None
+    x: Tensor, mean: float = 1.0, scale: float = 2.0, *, generator: torch.Generator | None = None
 ) -> Tensor:
     require(scale > 0)
     logarithms = _stream(x, generator).draw(philox.normal, DOUBLE, mean, scale)
@@ -82,24 +91,30 @@ def log_normal(
 
 
 @recipe("exponential", when=always)
-def exponential(x: Tensor, rate: float = 1.0, *, generator: Any = None) -> Tensor:
+def exponential(
+    x: Tensor, rate: float = 1.0, *, generator: torch.Generator | None = None
+) -> Tensor:
     require(rate > 0)
     return _as_dtype_of(x, _stream(x, generator).draw(philox.exponential, x.dtype, rate))
 
 
-def _coins(x: Tensor, p: Any, generator: Any) -> Tensor:
+def _coins(x: Tensor, p: Tensor | float, generator: torch.Generator | None) -> Tensor:
     require(((p >= 0) & (p <= 1)).all() if isinstance(p, Tensor) else 0 <= p <= 1)
     p = p.to(x.device).expand(x.shape) if isinstance(p, Tensor) else p
     return Stream(x.shape, x.device, generator).draw(philox.bernoulli, torch.float32, p)
 
 
 @recipe("bernoulli", when=always)
-def bernoulli(x: Tensor, p: Any = None, *, generator: Any = None) -> Tensor:
+def bernoulli(
+    x: Tensor, p: Tensor | float | None = None, *, generator: torch.Generator | None = None
+) -> Tensor:
     return _coins(x, x if p is None else p, generator).to(x.dtype).contiguous()
 
 
 @recipe("bernoulli_", when=always)
-def fill_bernoulli(x: Tensor, p: Any = 0.5, *, generator: Any = None) -> Tensor:
+def fill_bernoulli(
+    x: Tensor, p: Tensor | float = 0.5, *, generator: torch.Generator | None = None
+) -> Tensor:
     return x.copy_(_coins(x, p, generator))
 
 
@@ -110,7 +125,7 @@ def _bits(stream: Stream) -> Tensor:
 
 
 @recipe("random", when=always)
-def integers(x: Tensor, *bounds: Any, generator: Any = None) -> Tensor:
+def integers(x: Tensor, *bounds: Any, generator: torch.Generator | None = None) -> Tensor:
     """Draw integers as remainders of 63 bits, which are as even as torch's own."""
     if x.is_floating_point():
         last = int(2 / torch.finfo(x.dtype).eps)
@@ -133,18 +148,22 @@ def integers(x: Tensor, *bounds: Any, generator: Any = None) -> Tensor:
     return _as_dtype_of(x, bits)
 
 
-def _declare_factories(name: str, fill: Any, default: torch.dtype | None = None) -> None:
+def _declare_factories(
+    name: str, fill: Callable[..., Tensor], default: torch.dtype | None = None
+) -> None:
     def new(
         *arguments: Any,
-        generator: Any = None,
-        dtype: Any = default,
-        device: Any = None,
+        generator: torch.Generator | None = None,
+        dtype: torch.dtype | None = default,
+        device: torch.device | None = None,
         **options: Any,
-    ) -> Any:
+    ) -> Tensor:
         empty = torch.empty(arguments[-1], dtype=dtype or default, device=device)
         return fill(empty, *arguments[:-1], generator=generator)
 
-    def like(x: Tensor, *bounds: Any, generator: Any = None, **options: Any) -> Any:
+    def like(
+        x: Tensor, *bounds: int, generator: torch.Generator | None = None, **options: Any
+    ) -> Tensor:
         return fill(torch.ops.aten.empty_like(x, **options), *bounds, generator=generator)
 
     recipe(name, when=always)(new)
@@ -158,7 +177,12 @@ _declare_factories("randint", integers, torch.int64)
 
 @recipe("randperm", when=always)
 def permutation(
-    count: int, *, generator: Any = None, dtype: Any = None, device: Any = None, **_: Any
+    count: int,
+    *,
+    generator: torch.Generator | None = None,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **_: object,
 ) -> Tensor:
     require(count >= 0)
     order = _bits(Stream((count,), device, generator, has_rows=False)).argsort(stable=True)
@@ -167,8 +191,8 @@ def permutation(
 
 @recipe("multinomial", when=always)
 def multinomial(
-    weights: Tensor, count: int, replaces: bool = False, *, generator: Any = None
-) -> Any:
+    weights: Tensor, count: int, replaces: bool = False, *, generator: torch.Generator | None = None
+) -> Tensor:
     require(
         weights.is_floating_point() and weights.ndim in (1, 2) and count > 0 and weights.shape[-1]
     )

@@ -96,7 +96,7 @@ def _gradient(x: Tensor, y: Tensor, side: int, norms: Tensor, grad: Tensor, orde
 
 class _Distances(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, y: Tensor, order: float) -> Any:
+    def forward(ctx: Any, x: Tensor, y: Tensor, order: float) -> tuple[Tensor, Tensor]:
         norms, ctx.order = _in_blocks(x, y, order), order
         empty, ctx.filler = stand_in(_shape(x, y), x), Filler()
         ctx.set_materialize_grads(False)
@@ -104,7 +104,7 @@ class _Distances(torch.autograd.Function):
         return norms, empty
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, slopes: Tensor | None) -> Any:
+    def backward(ctx: Any, grad: Tensor | None, slopes: Tensor | None) -> tuple[Tensor | None, ...]:
         (x, y, norms, empty), order = ctx.saved_tensors, ctx.order
         is_first_order = slopes is None and not torch.is_grad_enabled()
         if grad is not None and is_first_order and is_unwatched(grad):
@@ -119,7 +119,7 @@ class _Distances(torch.autograd.Function):
 
 
 @composite("cdist")
-def distances(x: Tensor, y: Tensor, order: float = 2.0, compute_mode: Any = None) -> Any:
+def distances(x: Tensor, y: Tensor, order: float = 2.0, compute_mode: int | None = None) -> Any:
     require_alike(x, y)
     require(min(x.ndim, y.ndim) >= 2 and x.shape[-1] == y.shape[-1] and order >= 0)
     least: float = BLOCKS_FROM

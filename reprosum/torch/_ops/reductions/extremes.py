@@ -10,7 +10,7 @@ from torch import Tensor
 from reprosum._core.elementwise import arithmetic
 from reprosum._core.elementwise.formula import Formula
 from reprosum.torch._ops.captures import may_hold
-from reprosum.torch._ops.common import apply, axes_of, can_fuse
+from reprosum.torch._ops.common import Operand, apply, axes_of, can_fuse
 from reprosum.torch._ops.table import has_floats, ordered
 
 aten = torch.ops.aten
@@ -37,7 +37,7 @@ def choose(function: Callable[..., Tensor], *arguments: Any, **options: Any) -> 
     return out.masked_fill_(is_zero, 0.0).masked_fill_(is_zero & (ranks < 0), -0.0)
 
 
-def _promoted(x: Tensor, other: Any) -> list[Tensor]:
+def _promoted(x: Tensor, other: Operand) -> list[Tensor]:
     dtype = torch.result_type(x, other)
     given = (
         other if isinstance(other, Tensor) else torch.full((), other, dtype=dtype, device=x.device)
@@ -45,7 +45,7 @@ def _promoted(x: Tensor, other: Any) -> list[Tensor]:
     return [x.to(dtype), given.to(dtype)]
 
 
-def _pairwise(function: Any, formula: Formula, x: Tensor, y: Any) -> Tensor:
+def _pairwise(function: Callable[..., Tensor], formula: Formula, x: Tensor, y: Operand) -> Tensor:
     x, y = _promoted(x, y)
     if max(x.numel(), y.numel()) >= FORMULA_FROM and can_fuse(x, y):
         return apply(formula, x, y)
@@ -53,12 +53,12 @@ def _pairwise(function: Any, formula: Formula, x: Tensor, y: Any) -> Tensor:
 
 
 @ordered("maximum")
-def maximum(x: Tensor, y: Any) -> Tensor:
+def maximum(x: Tensor, y: Operand) -> Tensor:
     return _pairwise(torch.maximum, arithmetic.greater, x, y)
 
 
 @ordered("minimum")
-def minimum(x: Tensor, y: Any) -> Tensor:
+def minimum(x: Tensor, y: Operand) -> Tensor:
     return _pairwise(torch.minimum, arithmetic.lesser, x, y)
 
 
@@ -68,13 +68,13 @@ for _name in "fmax", "fmin":
     )
 
 
-def _may_tie(x: Tensor, min: Any = None, max: Any = None) -> bool:
+def _may_tie(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> bool:
     bounds = [bound for bound in (min, max) if isinstance(bound, Tensor) or bound == 0]
     return bool(bounds) and has_floats(x, bounds)
 
 
 @ordered("clamp", "clamp_min", when=_may_tie)
-def clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+def clamp(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     x = x if min is None else maximum(x, min)
     return x if max is None else minimum(x, max)
 

@@ -37,7 +37,7 @@ def _as_rows(lines: Tensor) -> Tensor:
 
 @recipe("prod", when=gives_floats)
 def product(
-    x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None
+    x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
     """Multiply the factors in pairs, after sorting them."""
     axes, x = axes_of(x, dim), converted(x, dtype)
@@ -135,7 +135,9 @@ class _Prod(torch.autograd.Function):
         return (tangent * _others(*ctx.saved_tensors)).sum(0)  # type: ignore[no-any-return]
 
 
-def _is_differentiated(x: Tensor, *_: Any, dtype: torch.dtype | None = None, **__: Any) -> bool:
+def _is_differentiated(
+    x: Tensor, *_: object, dtype: torch.dtype | None = None, **__: object
+) -> bool:
     is_real = x.is_floating_point() and (dtype or x.dtype).is_floating_point
     is_wanted = compat.has_tangents() or (x.requires_grad and torch.is_grad_enabled())
     return is_wanted and is_real and x.layout is torch.strided and x.numel() > 0
@@ -143,7 +145,7 @@ def _is_differentiated(x: Tensor, *_: Any, dtype: torch.dtype | None = None, **_
 
 @derivative("prod", when=_is_differentiated)
 def differentiable_product(
-    x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None
+    x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Any:
     out = _Prod.apply(_lines(x.to(dtype or x.dtype), dim))
     return out.unsqueeze(dim) if keepdim and x.ndim else out

@@ -1,6 +1,6 @@
 """Sorting and selection. Of equal values, the one with the lower index comes first."""
 
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -14,7 +14,9 @@ _SPARE = 16
 
 
 @ordered("sort", when=lambda *_, stable=False, **__: not stable)
-def sort(x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
+def sort(
+    x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None
+) -> tuple[Tensor, ...]:
     return tuple(torch.sort(x, stable=True, dim=dim, descending=descending))
 
 
@@ -23,7 +25,7 @@ def _can_select(x: Tensor, dim: int) -> bool:
     return is_long and x.dtype != torch.bool and not is_captured(x)
 
 
-def _first_k(found: Any, k: int, dim: int) -> tuple[Tensor, ...]:
+def _first_k(found: Iterable[Tensor], k: int, dim: int) -> tuple[Tensor, ...]:
     return tuple(y.narrow(dim, 0, k).contiguous() for y in found)
 
 
@@ -46,7 +48,9 @@ def _best_places(x: Tensor, last: Tensor, k: int, dim: int, largest: bool) -> Te
 
 
 @ordered("topk", when=always)
-def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+def topk(
+    x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Tensor, ...]:
     require(0 <= k <= (x.shape[dim] if x.ndim else 1))
     if not (k and _can_select(x, dim)) or 2 * k + _SPARE > x.shape[dim]:
         return _first_k(sort(x, dim, largest), k, dim) if x.ndim else sort(x)
@@ -64,7 +68,13 @@ def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = 
     return values, places.gather(dim, order)
 
 
-def _ranked(x: Tensor, rank: Any, dim: int, keepdim: bool, select: Any) -> tuple[Tensor, ...]:
+def _ranked(
+    x: Tensor,
+    rank: Tensor | int,
+    dim: int,
+    keepdim: bool,
+    select: Callable[[], tuple[Tensor, Tensor]],
+) -> tuple[Tensor, ...]:
     """Return the value of this rank in a stable sort, and its place.
 
     select returns torch's own answer, which has the right value but any of its places.
@@ -90,7 +100,7 @@ def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[T
 
 
 @ordered("median", when=lambda x, *_: x.numel() > 0)
-def median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+def median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor | tuple[Tensor, ...]:
     """Return the lower median. NaN sorts last, and if there are any, the first is the median."""
     if dim is None:
         return median(x.reshape(-1), 0)[0]
@@ -100,7 +110,9 @@ def median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
 
 
 @ordered("nanmedian", when=lambda x, *_: x.numel() > 0)
-def nanmedian(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+def nanmedian(
+    x: Tensor, dim: int | None = None, keepdim: bool = False
+) -> Tensor | tuple[Tensor, ...]:
     if dim is None:
         return nanmedian(x.reshape(-1), 0)[0]
     rank = ((x == x).sum(dim, True) - 1).clamp(min=0) // 2

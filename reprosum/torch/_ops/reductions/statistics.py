@@ -12,7 +12,16 @@ from reprosum._core.elementwise import arithmetic, functions
 from reprosum._engine.statistics import DDOF_BITS
 from reprosum._libraries.torch.tensors import view_of
 from reprosum.cpu import backend as cpu
-from reprosum.torch._ops.common import DOUBLE, apply, axes_of, can_fuse, converted, rounded, total
+from reprosum.torch._ops.common import (
+    DOUBLE,
+    Dims,
+    apply,
+    axes_of,
+    can_fuse,
+    converted,
+    rounded,
+    total,
+)
 from reprosum.torch._ops.reductions.sums import gives_floats
 from reprosum.torch._ops.table import Unsupported, call, exact, recipe, require
 
@@ -20,7 +29,9 @@ from reprosum.torch._ops.table import Unsupported, call, exact, recipe, require
 FUSED_FROM = 1 << 12
 
 
-def _variance(x: Tensor, dim: Any, correction: Any, keepdim: bool, dtype: torch.dtype) -> Any:
+def _variance(
+    x: Tensor, dim: Dims, correction: float | None, keepdim: bool, dtype: torch.dtype
+) -> Any:
     count = math.prod(x.shape[axis] for axis in axes_of(x, dim))
     ddof = 1 if correction is None else correction
     if ddof < count and ddof * 2**DDOF_BITS % 1 == 0:
@@ -32,21 +43,25 @@ def _variance(x: Tensor, dim: Any, correction: Any, keepdim: bool, dtype: torch.
 
 
 @exact("var")
-def var(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+def var(
+    x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
+) -> Any:
     return _variance(x, dim, correction, keepdim, x.dtype.to_real())
 
 
 @recipe("std")
-def std(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+def std(
+    x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
+) -> Tensor:
     return apply(
         arithmetic.sqrt, _variance(x, dim, correction, keepdim, DOUBLE), dtype=x.dtype.to_real()
     )
 
 
-def _with_mean(spread: Callable[..., Tensor]) -> Any:
+def _with_mean(spread: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
     def compute(
-        x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
-    ) -> Any:
+        x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
+    ) -> tuple[Tensor, Tensor]:
         return spread(x, dim, correction=correction, keepdim=keepdim), rs.mean(
             x, dim, keepdim=keepdim
         )
@@ -60,7 +75,12 @@ recipe("std_mean")(_with_mean(std))
 
 @recipe("linalg_vector_norm", "norm")
 def vector_norm(
-    x: Tensor, order: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+    x: Tensor,
+    order: Any = 2,
+    dim: Any = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
 ) -> Any:
     """Return a norm, which is exact for the orders 0, 2 and infinity, and for 1 if x is real."""
     require(dtype is None or torch.promote_types(dtype, x.dtype).to_real() == dtype.to_real())
@@ -84,12 +104,12 @@ def vector_norm(
 
 
 @recipe("dist")
-def distance(x: Tensor, y: Tensor, order: Any = 2) -> Any:
+def distance(x: Tensor, y: Tensor, order: float = 2) -> Any:
     return vector_norm(call("sub", x, y), order)
 
 
 @recipe("renorm")
-def renorm(x: Tensor, order: Any, dim: int, most: float) -> Tensor:
+def renorm(x: Tensor, order: float, dim: int, most: float) -> Tensor:
     require(x.ndim > 1 and order > 0 <= most)
     others = [axis for axis in range(x.ndim) if axis != axes_of(x, dim)[0]]
     norms = vector_norm(x, order, others, True, dtype=DOUBLE)
@@ -120,7 +140,9 @@ def _widened(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     return apply(arithmetic.times, converted(x, dtype), 1, 1, dtype=DOUBLE)
 
 
-def _scan(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int, dtype: Any) -> Tensor:
+def _scan(
+    combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int, dtype: torch.dtype | None
+) -> Tensor:
     """Combine each element, in float64, with the one 1, 2, 4... places before it."""
     running, step = _widened(x, dtype).contiguous(), 1
     lines = running.movedim(dim, 0)
@@ -130,7 +152,7 @@ def _scan(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int, dtyp
 
 
 @recipe("cumprod", when=gives_floats)
-def cumprod(x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+def cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     x = converted(x, dtype)
     if x.numel() >= FUSED_FROM and x.ndim and can_fuse(x):
         lines = x.movedim(dim, -1).contiguous()

@@ -1,16 +1,17 @@
 """Sums along axes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from reprosum._api import functions as rs
-from reprosum.torch._ops.common import converted
+from reprosum.torch._ops.common import Dims, converted
 from reprosum.torch._ops.table import Unsupported, exact, is_inexact, require
 
 
-def gives_floats(x: Tensor, *_: Any, dtype: torch.dtype | None = None, **__: Any) -> bool:
+def gives_floats(x: Tensor, *_: object, dtype: torch.dtype | None = None, **__: object) -> bool:
     return is_inexact(dtype or x.dtype)
 
 
@@ -21,8 +22,10 @@ def _terms(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     return converted(x, dtype)
 
 
-def _reduction(function: Any) -> Any:
-    def compute(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def compute(
+        x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+    ) -> Tensor:
         return function(_terms(x, dtype), dim, keepdim=keepdim)
 
     return compute

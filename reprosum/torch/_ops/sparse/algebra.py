@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -111,7 +110,9 @@ def _sampled_dots(
 
 
 @exact("sparse_sampled_addmm")
-def sampled_product(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def sampled_product(
+    x: Tensor, a: Tensor, b: Tensor, *, beta: complex = 1, alpha: complex = 1
+) -> Tensor:
     """Return beta * x + alpha * a @ b at x's entries.
 
     This is how torch finds the gradient of a CSR factor.

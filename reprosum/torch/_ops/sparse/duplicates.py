@@ -1,10 +1,12 @@
 """Ops in which torch would add a sparse tensor's duplicate entries, in the order given."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from reprosum._libraries.torch import compat
 from reprosum.torch._ops.table import exact
 from reprosum.torch._sparse import may_have_duplicates, merged
 
@@ -26,7 +28,7 @@ def coalesce(x: Tensor) -> Tensor:
     return merged(x)
 
 
-def _after_coalescing(op: Any) -> Any:
+def _after_coalescing(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda x, *rest, **options: op(coalesce(x), *rest, **options)
 
 
@@ -35,12 +37,12 @@ for _name in "to_sparse", "to_sparse_csr", "to_sparse_csc":
     exact(f"_{_name}", when=may_have_duplicates)(_after_coalescing(getattr(torch.ops.aten, _name)))
 
 
-def _is_broadcast(x: Tensor, factor: Any) -> bool:
+def _is_broadcast(x: Tensor, factor: object) -> bool:
     """Say whether a dense factor adds axes to x, in which case torch coalesces x."""
     return isinstance(factor, Tensor) and factor.layout is torch.strided and factor.ndim > x.ndim
 
 
-def _adds_inside(name: str, x: Tensor, rest: Any, options: Any) -> bool:
+def _adds_inside(name: str, x: Tensor, rest: compat.Arguments, options: compat.Options) -> bool:
     """Say whether torch's kernel for this op would add x's duplicates."""
     if name in SELECTIONS:
         return x.sparse_dim() == 1 and (rest[0] if rest else 0) % x.ndim == 0
@@ -53,7 +55,9 @@ def _adds_inside(name: str, x: Tensor, rest: Any, options: Any) -> bool:
     return name == "floor_divide_" or not name.endswith("_")  # torch refuses the others in place
 
 
-def with_duplicates_added(name: str, arguments: Any, options: Any) -> Any:
+def with_duplicates_added(
+    name: str, arguments: compat.Arguments, options: compat.Options
+) -> compat.Arguments:
     """Return an op's arguments, with those that torch would add up already added exactly."""
     x, *rest = arguments
     if not (isinstance(x, Tensor) and x.is_sparse and not x.is_meta):
@@ -68,7 +72,7 @@ def with_duplicates_added(name: str, arguments: Any, options: Any) -> Any:
     return arguments[0].copy_(x) if name.endswith("_") else x, *rest
 
 
-def multiply(x: Any, y: Any) -> Any:
+def multiply(x: Any, y: Tensor) -> Tensor:
     """Return x * y, where y has duplicates.
 
     If x has too, torch adds up the one with more entries, in float64.
