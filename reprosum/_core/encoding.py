@@ -1,9 +1,10 @@
 """How an array's elements are stored, and the instructions that widen them to float64."""
 
 import enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 
 from reprosum._core.formats import BFLOAT16, FLOAT16, Format
 from reprosum._core.machine import shaped
@@ -30,7 +31,7 @@ class Encoding(NamedTuple):
         return Format(self.bits, self.precision)
 
 
-def _emit_widen_half(builder: Any, raw: Any) -> Any:
+def _emit_widen_half(builder: IRBuilder, raw: Value) -> Value:
     """Return the float32 of float16 bits. Uses no half instructions: not every CPU has them."""
     word, single = shaped(ir.IntType(32), raw), shaped(ir.FloatType(), raw)
     extended = builder.zext(raw, word)
@@ -42,7 +43,7 @@ def _emit_widen_half(builder: Any, raw: Any) -> Any:
     return builder.bitcast(builder.or_(builder.bitcast(finite, word), high_bits), single)
 
 
-def emit_widen(builder: Any, raw: Any, encoding: Encoding) -> Any:
+def emit_widen(builder: IRBuilder, raw: Value, encoding: Encoding) -> Value:
     """Return the float64 of an element's bits, or of a vector of them.
 
     A 64-bit integer that float64 may not hold becomes NaN, which no estimate settles.

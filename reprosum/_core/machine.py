@@ -6,6 +6,7 @@ from fractions import Fraction
 from typing import Any, TypeVar, cast
 
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba import types
 from numba.extending import lower_builtin, overload, register_jitable, type_callable
 
@@ -68,14 +69,14 @@ def product(x: float, y: float) -> float:
     return x * y + 0.0
 
 
-def shaped(element: Any, like: Any) -> Any:
+def shaped(element: ir.Type, like: Value) -> ir.Type:
     """Return the LLVM type of one element, or of as many as the vector `like` has."""
     if isinstance(like.type, ir.VectorType):
         return ir.VectorType(element, like.type.count)
     return element
 
 
-def emit_set_last_bit(builder: Any, x: Any) -> Any:
+def emit_set_last_bit(builder: IRBuilder, x: Value) -> Value:
     word = shaped(ir.IntType(64), x)
     return builder.bitcast(builder.or_(builder.bitcast(x, word), word(1)), x.type)
 
@@ -83,7 +84,7 @@ def emit_set_last_bit(builder: Any, x: Any) -> Any:
 def emit_llvm(name: str) -> Callable[..., Any]:
     """Return the emitter of an LLVM intrinsic on float64, or on vectors of them."""
 
-    def emit(builder: Any, *values: Any) -> Any:
+    def emit(builder: IRBuilder, *values: Value) -> Value:
         kind = values[0].type
         count = f"v{kind.count}" if isinstance(kind, ir.VectorType) else ""
         signature = ir.FunctionType(kind, [kind] * len(values))
@@ -95,11 +96,11 @@ def emit_llvm(name: str) -> Callable[..., Any]:
     return emit
 
 
-def emit_product(builder: Any, x: Any, y: Any) -> Any:
+def emit_product(builder: IRBuilder, x: Value, y: Value) -> Value:
     return emit_llvm("fma")(builder, x, y, x.type(0.0))
 
 
-def _emit_single_bits(builder: Any, x: Any) -> Any:
+def _emit_single_bits(builder: IRBuilder, x: Value) -> Value:
     single = builder.fptrunc(x, _SINGLE)
     return builder.zext(builder.bitcast(single, ir.IntType(32)), ir.IntType(64))
 
@@ -120,7 +121,7 @@ INSTRUCTIONS: dict[Callable[..., Any], tuple[Any, Callable[..., Any]]] = {
 def define(function: Callable[..., Any], signature: Any, emit: Callable[..., Any]) -> None:
     """Compile calls of a function of one to three numbers into what emit(builder, ...) writes."""
 
-    def infer(x: Any, y: Any = None, z: Any = None) -> Any:
+    def infer(x: types.Type, y: types.Type = None, z: types.Type = None) -> Any:
         return signature if isinstance(x, types.Number) else None
 
     type_callable(function)(lambda context: infer)

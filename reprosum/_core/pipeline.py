@@ -1,4 +1,4 @@
-"""Numba's compiler for the CPU, less the passes that our plain scalar code has no use for."""
+"""Numba's compiler for the CPU, less the passes that our scalar code has no use for."""
 
 from typing import Any
 

@@ -8,7 +8,7 @@ from reprosum._core.elementwise.formula import Formula
 from reprosum._core.elementwise.pooled import RowFormula
 from reprosum._core.encoding import Encoding
 from reprosum._core.summation.moments import Moment
-from reprosum._jobs.dtypes import Array, DType
+from reprosum._jobs.dtypes import AnyArray, Array, DType
 from reprosum._jobs.layers import Norm
 from reprosum._jobs.scatter import Scatter, TermRange
 
@@ -18,10 +18,11 @@ Axes = tuple[int, ...]
 
 
 class Backend(Protocol[A]):
-    """Arguments have been checked, except for an index's values. Results are new and contiguous.
+    """The jobs that every back end does.
 
-    A function that reads an index raises BadIndex before it changes anything, except that
-    count() is given a checked one, and cells_needed() may pass over a negative entry.
+    Arguments have been checked, except for an index's values. Results are new and contiguous. A
+    function that reads an index raises BadIndex before it changes anything, except that count() is
+    given a checked one, and cells_needed() may pass over a negative entry.
     """
 
     # Memory. `like` gives the device.
@@ -80,13 +81,13 @@ class Backend(Protocol[A]):
     def condense(self, x: A, /) -> A: ...
     def survey_terms(self, x: A | None, index: A | None, slots: int, /) -> TermRange: ...
     def add_terms(
-        self, words: A, first: int, flags: A | None, x: A, index: A | None, hubs: Any, /
+        self, words: A, first: int, flags: A | None, x: A, index: A | None, hubs: AnyArray | None, /
     ) -> None: ...
     def merge_words(self, target: A, source: A, are_flags: bool, /) -> None: ...
     def carry_bins(self, words: A, /) -> bool: ...
     def round_bins(
         self, words: A, first: int, flags: A | None, divisors: Array, dtype: DType, /
     ) -> A: ...
-    def add_folds(self, states: A, x: A, index: A | None, hubs: Any, /) -> None: ...
+    def add_folds(self, states: A, x: A, index: A | None, hubs: AnyArray | None, /) -> None: ...
     def merge_folds(self, states: A, others: A, /) -> None: ...
     def round_folds(self, states: A, dtype: DType, /) -> A: ...

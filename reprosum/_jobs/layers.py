@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 
 class Sharing(NamedTuple):
-    """Element i of the input has value number i // repeats % period."""
+    """How the input shares some values: element i has value number i // repeats % period."""
 
     repeats: int
     period: int
 
 
 class Norm(NamedTuple):
-    """The repeats of one sharing divide those of the other."""
+    """How a norm's input shares its values. The repeats of one sharing divide the other's."""
 
     statistics: Sharing
     parameters: Sharing

@@ -11,7 +11,7 @@ class BadIndex(Exception):
 
 
 class BadOffsets(Exception):
-    """Its argument is the position of an offset that is below the one before it."""
+    """An offset is below the one before it. The argument is its position."""
 
 
 class Scatter(NamedTuple):

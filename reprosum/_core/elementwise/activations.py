@@ -26,7 +26,7 @@ def log_one_plus_exp(x: float) -> float:
 
 @formula
 def sigmoid(x: float, factor: float) -> float:
-    """Times the factor, which makes it SiLU or GLU."""
+    """Return sigmoid(x) times a factor, which makes it SiLU or GLU."""
     return factor / (1 + exp(-x)[0])
 
 
@@ -70,7 +70,7 @@ def _rough_normal(x: float) -> tuple[float, float]:
 
 @formula
 def narrow_gelu(x: float) -> float:
-    """For float32 and narrower, at a quarter of the cost."""
+    """Return GELU for float32 and narrower, at a quarter of the cost."""
     return x * _rough_normal(x)[0]
 
 

@@ -67,7 +67,7 @@ def squared_difference(x: float, y: float) -> float:
 
 @formula
 def greater(x: float, y: float) -> float:
-    """A NaN wins, and +0 is above -0."""
+    """Return the maximum. A NaN wins, and +0 is above -0."""
     return x if x > y else y if y > x else x if (x == y) & (x != 0) else x + y
 
 
@@ -84,7 +84,7 @@ def lerp(start: float, end: float, weight: float) -> float:
 
 @formula
 def sqrt(x: float) -> float:
-    """Rounding a root twice is harmless if the second rounding keeps under half the bits."""
+    """Return the root. A second rounding is harmless if it keeps under half the bits."""
     return math.sqrt(x)
 
 
@@ -95,6 +95,6 @@ def rsqrt(x: float) -> float:
 
 @formula
 def evenly_spaced(start: float, end: float, place: float, last: float) -> float:
-    """Step from the nearer end, so that both are met."""
+    """Return a point of a linspace, stepping from the nearer end so that both are met."""
     step = (end - start) / last if last else 0.0
     return fma(step, place, start) if 2 * place <= last else fma(step, place - last, end)

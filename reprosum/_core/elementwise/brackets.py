@@ -7,7 +7,6 @@ docs/proofs.md derives the tolerance.
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any
 
 from reprosum._core.elementwise import activations, functions, layers
 from reprosum._core.elementwise.activations import TANH_CUBIC, TANH_SCALE
@@ -43,14 +42,14 @@ def _reduced_exp(x: float) -> tuple[float, float]:
 
 @portable
 def rough_exp(x: float) -> float:
-    """Its relative error is below 2**-51."""
+    """Return exp(x), with a relative error below 2**-51."""
     scale, excess = _reduced_exp(x)
     return fma(scale, excess, scale)
 
 
 @portable
 def _rough_expm1(x: float) -> float:
-    """Its relative error is below 2**-50. A zero loses its sign."""
+    """Return expm1(x), with a relative error below 2**-50. A zero loses its sign."""
     scale, excess = _reduced_exp(x)
     return fma(scale, excess, scale - 1)
 
@@ -72,7 +71,7 @@ def _bracket(formula: Formula) -> Callable[[Callable[..., Ends]], None]:
     def declare(function: Callable[..., Ends]) -> None:
         count, ends = len(inspect.signature(function).parameters), portable(function)
 
-        def of_operands(operands: Any) -> Ends:
+        def of_operands(operands: Operands) -> Ends:
             return ends(*operands[:count])
 
         BRACKETS[formula] = portable(of_operands)

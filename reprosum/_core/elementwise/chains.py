@@ -35,9 +35,13 @@ class Numbers(NamedTuple):
     seventh: float = 0.0
 
 
-def _writer(write: Any, targets: tuple[int, ...]) -> Any:
-    """Unrolled, since a loop over a tuple would keep the caller's from vectorising."""
+ChainFunction = Callable[[Elements, Numbers, bool], Results]
+
+
+def _writer(write: Callable[..., None], targets: tuple[int, ...]) -> Callable[..., None]:
+    """Return what writes the results to their targets, unrolled so that the caller vectorises."""
     target = targets[0]
+    rest: Callable[..., None]
     rest = _writer(write, targets[1:]) if targets[1:] else portable(lambda arrays, at, found: None)
 
     def write_each(arrays: Any, at: Any, found: Results) -> None:
@@ -48,12 +52,17 @@ def _writer(write: Any, targets: tuple[int, ...]) -> Any:
 
 
 class Chain(NamedTuple):
-    """The function gets an element of each of the first arrays, and whether they are float32."""
+    """A scalar function, and where its results go.
 
-    function: Callable[[Elements, Numbers, bool], Results]
+    The function gets an element of each of the first arrays, and whether they are float32.
+    """
+
+    function: ChainFunction
     targets: tuple[int, ...]  # the array that each result goes to
 
-    def through(self, read: Any, write: Any) -> Any:
+    def through(
+        self, read: Callable[..., float], write: Callable[..., None]
+    ) -> Callable[..., None]:
         """Return what does one element by a back end's read(array, at) and write(array, at, x)."""
         function, write_each = self.function, _writer(write, self.targets)
 
@@ -69,8 +78,8 @@ class Chain(NamedTuple):
 CHAINS: list[Chain] = []
 
 
-def _chain(*targets: int) -> Callable[[Any], Chain]:
-    def declare(function: Any) -> Chain:
+def _chain(*targets: int) -> Callable[[ChainFunction], Chain]:
+    def declare(function: ChainFunction) -> Chain:
         CHAINS.append(Chain(portable(function), targets))
         return CHAINS[-1]
 

@@ -1,8 +1,8 @@
 """sin, cos and atan2, as pairs. For |x| from MODERATE up, sin and cos do not vectorise."""
 
 import math
-from typing import Any
 
+from llvmlite.ir import IRBuilder, Value
 from numba import types
 
 from reprosum._core.elementwise import coefficients, pairs
@@ -28,8 +28,8 @@ def _digit(at: int) -> int:
     return TWO_OVER_PI[at - 1] if at > 0 else 0
 
 
-def _emit_digit(builder: Any, at: Any) -> Any:
-    """A chain of choices needs no table in a device's memory."""
+def _emit_digit(builder: IRBuilder, at: Value) -> Value:
+    """Emit _digit as a chain of choices, which needs no table in a device's memory."""
     found = at.type(0)
     for place, digit in enumerate(TWO_OVER_PI, 1):
         found = builder.select(builder.icmp_signed("==", at, at.type(place)), at.type(digit), found)
@@ -77,7 +77,7 @@ def _reduce_large(size: float) -> tuple[int, Pair]:
 
 @portable
 def sine_of(quarter_turns: int, r: Pair) -> Pair:
-    """|r| is at most about pi / 4."""
+    """Return sin(quarter_turns * pi / 2 + r), for |r| at most about pi / 4."""
     square = multiply(r, r)
     sine, cosine = multiply(r, _sin_over_r(square)), _cos(square)
     return signed(normalised(cosine if quarter_turns & 1 else sine), quarter_turns & 2 != 0)

@@ -20,7 +20,7 @@ _SMALL_RATE, _MOST_COUNT = 16, 128
 
 @portable
 def _uniform(site: Site, attempt: int) -> float:
-    """It is in (0, 1]."""
+    """Return a uniform draw in (0, 1]."""
     words = draw(site[0], site[1], site[2], site[3], attempt)
     return 1 - fraction(words[0], words[1])
 
@@ -44,7 +44,7 @@ def _gamma(site: Site, turn: int, shape: float) -> float:
 
 @formula
 def log_gamma_draw(start: float, place: float, key: float, other_key: float, shape: float) -> float:
-    """A small shape's draws are below any float, but their logarithms are not."""
+    """Return the log of a gamma draw, since a small shape's draws are below any float."""
     site, raised = (start, place, key, other_key), shape + 1 if shape < 1 else shape
     found = log(raised - 1 / 3)[0] + _excess(site, 0, raised)
     return found + log(_uniform(site, 0))[0] / shape if shape < 1 else found
@@ -52,18 +52,21 @@ def log_gamma_draw(start: float, place: float, key: float, other_key: float, sha
 
 @portable
 def _binomial(site: Site, first_turn: int, trials: float, p: float) -> float:
-    """Draw the order statistic that is expected at p, and go on among the trials on p's side."""
+    """Draw a count of successes.
+
+    It draws the order statistic that is expected at p, and goes on among the trials on p's side.
+    """
     count = 0.0
     for turn in range(first_turn, first_turn + 2 * _MOST_SPLITS, 2):
         if not (trials >= 1 and 0 < p < 1):
             break
         rank = min(whole_part(trials * p) + 1, trials)
         below, above = _gamma(site, turn, rank), _gamma(site, turn + 1, trials - rank + 1)
-        cut = below / (below + above)
-        if cut < p:
-            count, trials, p = count + rank, trials - rank, (p - cut) / (1 - cut)
+        pivot = below / (below + above)
+        if pivot < p:
+            count, trials, p = count + rank, trials - rank, (p - pivot) / (1 - pivot)
         else:
-            trials, p = rank - 1, p / cut
+            trials, p = rank - 1, p / pivot
     return count + trials if p >= 1 else count
 
 
@@ -77,7 +80,10 @@ def binomial(
 
 @formula
 def poisson(start: float, place: float, key: float, other_key: float, rate: float) -> float:
-    """Draw the time of the arrival that is expected at the rate. A small rate is inverted."""
+    """Draw a Poisson count.
+
+    It draws the time of the arrival that is expected at the rate. A small rate is inverted.
+    """
     site, count = (start, place, key, other_key), 0.0
     for turn in range(_MOST_SPLITS):
         if not _SMALL_RATE <= rate < math.inf:

@@ -25,7 +25,7 @@ _LEAST_NORMAL, _ALL_INTEGERS = power_of_two(-1022), power_of_two(52)
 
 @portable
 def clamped(x: float, limit: float) -> float:
-    """Keeps a NaN."""
+    """Limit x to [-limit, limit]. A NaN is kept."""
     return limit if x > limit else -limit if x < -limit else x
 
 
@@ -73,7 +73,10 @@ def tanh(x: float) -> Pair:
 
 @portable
 def log(x: float) -> Pair:
-    """With x = 2**k * m and m near 1, log(m) = 2 atanh((m - 1) / (m + 1))."""
+    """Return the natural logarithm.
+
+    With x = 2**k * m and m near 1, log(m) = 2 atanh((m - 1) / (m + 1)).
+    """
     is_subnormal = x < _LEAST_NORMAL
     bits = float_bits(x * _ALL_INTEGERS if is_subnormal else x)
     k = (bits - _SQRT_HALF_BITS) >> 52
@@ -87,10 +90,10 @@ def log(x: float) -> Pair:
 
 @portable
 def log_of_pair(x: Pair) -> Pair:
-    """x is normalised."""
-    plain, ratio = log(x[0]), divide((x[1], 0.0), (x[0], 0.0))
-    total = add(plain, (ratio[0], fma(-0.5 * ratio[0], ratio[0], ratio[1])))
-    return normalised(total) if is_finite(plain[0]) else plain
+    """Return the logarithm of a normalised pair."""
+    of_high, ratio = log(x[0]), divide((x[1], 0.0), (x[0], 0.0))
+    total = add(of_high, (ratio[0], fma(-0.5 * ratio[0], ratio[0], ratio[1])))
+    return normalised(total) if is_finite(of_high[0]) else of_high
 
 
 @portable
@@ -106,7 +109,7 @@ def _is_integer(size: float) -> bool:
 
 @portable
 def power(x: float, y: float) -> Pair:
-    """Has the special values of C's pow."""
+    """Return x**y, with the special values of C's pow."""
     is_whole = _is_integer(abs(y))
     is_odd = is_whole & (not _is_integer(abs(y) / 2))
     size = exp_of_pair(multiply(log(abs(x)), (y, 0.0)))
@@ -117,7 +120,7 @@ def power(x: float, y: float) -> Pair:
 
 @portable
 def _erfc_from_one(x: float) -> Pair:
-    """x is from 1 to 28."""
+    """Return erfc(x), for x from 1 to 28."""
     square = multiply((x, 0.0), (-x, 0.0))
     return multiply(exp_of_pair(square), _scaled_erfc(divide((x - 1, 0.0), two_sum(x, 2.0))))
 

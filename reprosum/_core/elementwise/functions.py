@@ -75,7 +75,7 @@ def logit(x: float) -> float:
 
 @portable
 def first_erfinv(size: float) -> float:
-    """Winitzki's approximation, which is within 0.2% but for small sizes."""
+    """Guess erfinv by Winitzki's approximation, which is within 0.2% but for small sizes."""
     logarithm = elementary.log1p(-size)[0] + elementary.log1p(size)[0]
     shift = 2 / (math.pi * 0.147) + logarithm / 2
     return math.sqrt(math.sqrt(shift * shift - logarithm / 0.147) - shift) if size > 0.01 else size
@@ -83,7 +83,7 @@ def first_erfinv(size: float) -> float:
 
 @portable
 def next_erfinv(x: float, size: float) -> float:
-    """A step of Halley's method, which cubes the error."""
+    """Improve a guess at erfinv(size) by a step of Halley's method, which cubes the error."""
     near, far = elementary.erf(x), elementary.erfc(x)
     excess = (near[0] - size) + near[1] if size < 0.5 else ((1 - size) - far[0]) - far[1]
     step = excess * _HALF_ROOT_PI * elementary.exp(x * x)[0]

@@ -32,7 +32,7 @@ def _size(x: Pair) -> Pair:
 
 @portable
 def _small_log_gamma(x: float) -> Pair:
-    """x is from -0.5 to _FAR. Step to the interval around 2."""
+    """Return lgamma(x) for x from -0.5 to _FAR, by stepping to the interval around 2."""
     whole = pairs.as_float(pairs.nearest_integer(x))
     t, product = x - whole, _ONE
     for k in range(_FAR):
@@ -62,7 +62,7 @@ def lgamma(x: float) -> Pair:
 
 @portable
 def _digamma(x: float) -> Pair:
-    """x is above -1, and not so small that its reciprocal overflows."""
+    """Return digamma(x), for x above -1 and not so small that its reciprocal overflows."""
     far = two_sum(x, float(_FAR))
     square = 1 / (far[0] * far[0])
     lost = add(divide((0.5, 0.0), far), (square * _digamma_tail((square, 0.0))[0], 0.0))

@@ -45,7 +45,10 @@ def normalise(x: float, mean: float, inverse: float, weight: float, bias: float)
 
 @formula
 def normalise_slope(grad: float, unit: float, mean: float, along: float, inverse: float) -> float:
-    """unit is the normalised input; mean and along are the means of grad and of grad * unit."""
+    """Return the gradient of a norm's input.
+
+    unit is the normalised input; mean and along are the means of grad and of grad * unit.
+    """
     return fma(-unit, along, grad - mean) * inverse
 
 
@@ -86,7 +89,7 @@ def huber(x: float, target: float, delta: float, divisor: float) -> float:
 def huber_slope(
     x: float, target: float, delta: float, scale: float, grad: float, count: float
 ) -> float:
-    """scale is the slope far from the target."""
+    """Return the gradient of a Huber loss. scale is the slope far from the target."""
     excess = x - target
     within = excess / delta if delta else 0.0 * excess
     return grad * scale * (1.0 if excess > delta else -1.0 if excess < -delta else within) / count

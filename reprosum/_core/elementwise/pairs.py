@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from llvmlite.ir import IRBuilder, Value
 from numba import types
 
 from reprosum._core.machine import bits_float, define, emit_llvm, float_bits, fma, portable
@@ -65,7 +66,7 @@ def divide(x: Pair, y: Pair) -> Pair:
 
 @portable
 def root(x: Pair) -> Pair:
-    """x is normalised."""
+    """Return the square root of a normalised pair."""
     high = math.sqrt(x[0])
     return high, (fma(-high, high, x[0]) + x[1]) / (2 * high) if high > 0 else 0.0
 
@@ -75,7 +76,7 @@ def signed(x: Pair, is_negative: bool) -> Pair:
     return (-x[0], -x[1]) if is_negative else x
 
 
-def _plain_series(coefficients: Sequence[float]) -> Callable[[float], float]:
+def _float_series(coefficients: Sequence[float]) -> Callable[[float], float]:
     """Return Horner's rule, unrolled."""
 
     def horner(z: Any, fused: Any = fma, constant: Any = float) -> Any:
@@ -84,7 +85,7 @@ def _plain_series(coefficients: Sequence[float]) -> Callable[[float], float]:
             total = fused(total, z, constant(coefficient))
         return total
 
-    def emit(builder: Any, z: Any) -> Any:
+    def emit(builder: IRBuilder, z: Value) -> Value:
         return horner(z, lambda *values: emit_llvm("fma")(builder, *values), z.type)
 
     define(horner, types.float64(types.float64), emit)
@@ -95,7 +96,7 @@ def series(coefficients: Sequence[Any]) -> Callable[[Pair], Pair]:
     """Return a polynomial, which is summed in pairs as far as its coefficients are pairs."""
     first = coefficients[0]
     if len(first) == 1:
-        plain = _plain_series([each[0] for each in coefficients])
-        return portable(lambda z: (plain(z[0]), 0.0))
+        in_floats = _float_series([each[0] for each in coefficients])
+        return portable(lambda z: (in_floats(z[0]), 0.0))
     rest = series(coefficients[1:])
     return portable(lambda z: add(first, multiply(rest(z), z)))

@@ -23,7 +23,7 @@ _HIGH_UNIT, _LOW_UNIT = power_of_two(-32), power_of_two(-53)
 
 @portable
 def philox(counter: Words, first_key: int, second_key: int) -> Words:
-    """Also serves NumPy's int64 arrays."""
+    """Return the four random words of a counter. Also serves NumPy's int64 arrays."""
     a, b, c, d = counter
     for _ in range(10):
         left, right = _MULTIPLIERS[0] * (a & WORD), _MULTIPLIERS[1] * (c & WORD)
@@ -68,14 +68,14 @@ def bernoulli(start: float, place: float, key: float, other_key: float, p: float
 
 @formula
 def exponential(start: float, place: float, key: float, other_key: float, rate: float) -> float:
-    """It is never zero."""
+    """Return an exponential draw, which is never zero."""
     words = draw(start, place, key, other_key, 0)
     return -log(fraction(words[0], words[1] | 1 << 11))[0] / rate
 
 
 @portable
 def standard_normal(words: Words) -> float:
-    """Box and Muller's transform."""
+    """Turn four random words into a normal draw, by Box and Muller's transform."""
     radius = math.sqrt(-2 * log(1 - fraction(words[0], words[1]))[0])
     quarters = 4 * fraction(words[2], words[3])
     whole = nearest_integer(quarters)

@@ -29,7 +29,10 @@ def _squares(x: float, y: float) -> tuple[Pair, int]:
 
 @formula
 def hypot(x: float, y: float) -> Pair:
-    """Of float32 or less it is correctly rounded, as the low part has the exact error's sign."""
+    """Return sqrt(x**2 + y**2).
+
+    Of float32 or less it is correctly rounded, as the low part has the exact error's sign.
+    """
     squares, k = _squares(x, y)
     high, low = normalised(pairs.root(squares))
     is_infinite = (abs(x) == math.inf) | (abs(y) == math.inf)
@@ -67,8 +70,8 @@ def _log_of_sum(size: float, sign: float) -> Pair:
     """Return log(size + sqrt(size**2 + sign))."""
     square = normalised(add(multiply((size, 0.0), (size, 0.0)), (sign, 0.0)))
     near = normalised(add((size, 0.0), pairs.root(square)))
-    plain = log_of_pair((size, 0.0) if size > _LARGE else near)
-    return normalised(add(plain, LN2)) if (size > _LARGE) & is_finite(size) else plain
+    logarithm = log_of_pair((size, 0.0) if size > _LARGE else near)
+    return normalised(add(logarithm, LN2)) if (size > _LARGE) & is_finite(size) else logarithm
 
 
 @formula
@@ -85,7 +88,7 @@ def acosh(x: float) -> Pair:
 
 @formula
 def ldexp(x: float, y: float) -> float:
-    """For a whole y, only the last step can round, unless the result is zero."""
+    """Return x * 2**y. For a whole y, only the last step can round, unless the result is zero."""
     limited = clamped(y, 3000.0) if is_finite(y) else y
     whole = pairs.whole_part(limited) if is_finite(y) else 0.0
     rest = exp_of_pair(multiply((limited - whole, 0.0), LN2))[0]

@@ -23,7 +23,7 @@ def absorb_short(high: float, low: float, drift: float, x: float, y: float) -> E
 
 @portable
 def absorb_short_quickly(high: float, low: float, drift: float, x: float, y: float) -> Estimate:
-    """Add such a product plainly. drift then covers the roundings of high, real or not."""
+    """Add such a product naively. drift then covers the roundings of high, real or not."""
     high = multiply_add(x, y, high)
     return high, low, drift + abs(high)
 

@@ -85,15 +85,15 @@ def units(on_grid: float, bin_anchor: float) -> int:
 
 
 @portable
-def cut(x: float, bin_anchor: float) -> tuple[int, float]:
+def take_digit(x: float, bin_anchor: float) -> tuple[int, float]:
     """Return the digit of x in a bin, and the remainder."""
     on_grid, rest = split(x, bin_anchor)
     return units(on_grid, bin_anchor), rest
 
 
 @portable
-def cut_bin_zero(x: float) -> tuple[int, float]:
-    """Do as cut() for bin 0, by scaling into bin 1; a term that underflows there has no digit."""
+def take_digit_of_bin_zero(x: float) -> tuple[int, float]:
+    """Do as take_digit() by scaling into bin 1; a term that underflows there has no digit."""
     on_grid = split(x * _ONE_BIN_DOWN, anchor(1))[0]
     half = on_grid * _HALF_A_BIN_UP  # the whole can be 2**1024
     return units(on_grid, anchor(1)), (x - half) - half
@@ -101,8 +101,8 @@ def cut_bin_zero(x: float) -> tuple[int, float]:
 
 @portable
 def cut_in(x: float, index: int) -> tuple[int, float]:
-    """Do as cut() for the bin of this number."""
-    return cut(x, anchor(index)) if index else cut_bin_zero(x)
+    """Do as take_digit() for the bin of this number."""
+    return take_digit(x, anchor(index)) if index else take_digit_of_bin_zero(x)
 
 
 @portable
@@ -145,11 +145,11 @@ def deposit(state: State, fold: int, x: float, carries: bool) -> None:
     if top <= 0:
         if top < 0:
             return
-        digit, x = cut_bin_zero(x)
+        digit, x = take_digit_of_bin_zero(x)
         state[1] += digit
         first = 1
     for k in range(first, fold):
-        digit, x = cut(x, anchor(top + k))
+        digit, x = take_digit(x, anchor(top + k))
         state[1 + k] += digit
 
 

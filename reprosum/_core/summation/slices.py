@@ -69,7 +69,7 @@ def scale_exponent(top: int) -> int:
 
 
 @portable
-def plain_unit(bottom: int) -> float:
+def line_unit(bottom: int) -> float:
     """Return a line's unit at level 0, from the exponent field of its lowest set bit."""
     return power_of_two(min(max(bottom - 1023, -500), 500))
 
@@ -104,7 +104,7 @@ def plain_slack(norms: float, units: float, rate: float) -> float:
 
 @portable
 def is_exact(norms: float, units: float) -> bool:
-    """Say so of a dot product, given the product of its lines' norms and that of their units."""
+    """Say whether a dot product is exact, from the products of its lines' norms and units."""
     return norms < _EXACT_UNITS * units
 
 
@@ -128,14 +128,14 @@ def finish_sliced(value: Estimate, ours: Facts, theirs: Facts) -> Estimate:
 
 @portable
 def plain_facts(squares: float, bottom: int) -> Facts:
-    """This is for a line whose squares cannot overflow or underflow."""
+    """Return the facts, at level 0, of a line whose squares cannot overflow or underflow."""
     norm = norm_bound(squares)
-    return plain_unit(bottom), norm, 0.0 if norm < math.inf else norm
+    return line_unit(bottom), norm, 0.0 if norm < math.inf else norm
 
 
 @portable
 def scaled_facts(norm: float, exponent: int, bottom: int) -> Facts:
-    """norm is that of what the scaled line kept."""
+    """Return the facts of a scaled line. norm is that of what it kept."""
     dropped = dropped_norm(bottom, exponent)
     return power_of_two(exponent), norm + dropped, dropped if norm < math.inf else norm
 
