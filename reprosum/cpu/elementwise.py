@@ -78,6 +78,7 @@ def _operands(blocks: Floats, i: int) -> Operands:
 
 @functools.cache
 def compiled(formula: Formula) -> Compiled:
+    """Return the kernel that evaluates a formula on a block."""
     evaluate, beyond = formula.evaluate, formula.beyond
     limit, has_limit = formula.limit, formula.has_limit
 
@@ -96,6 +97,7 @@ def compiled(formula: Formula) -> Compiled:
 
 @functools.cache
 def bracketed(formula: Formula) -> Kernel:
+    """Return the kernel that tries a formula's bracket on a block."""
     bracket = BRACKETS[formula]
 
     def try_block(out: Result, start: int, count: int, blocks: Floats) -> int:
@@ -136,7 +138,10 @@ def _walk(x: View, out: View, order: Words, table: Words) -> Axes:
 def apply(
     out: View, operands: _Operands, bracket: int, evaluator: int, start: int, stop: int
 ) -> int:
-    """The integers are the addresses of try_block, or 0, and of evaluate_block."""
+    """Evaluate elements start to stop - 1.
+
+    The integers are the addresses of try_block, or 0, and of evaluate_block.
+    """
     blocks, views = as_floats(stack_words((MAX_OPERANDS + 1) * _PITCH)), stack_words(MAX_WORDS)
     order, among, tables = stack_words(TABLE_WORDS), -1, stack_words(MAX_OPERANDS * TABLE_WORDS)
     loads, arrays = stack_words(MAX_OPERANDS * _LOAD_WORDS), 0
@@ -165,7 +170,7 @@ def apply(
 
 
 def evaluate(formula: Formula, out: Array, operands: Sequence[Array | float]) -> None:
-    """out has no gaps and no negative strides, and the operands broadcast to it."""
+    """Fill out, which has no gaps and no negative strides. The operands broadcast to it."""
     size, bracket = out.size, 0
     if size >= BRACKETS_FROM and out.itemsize < 8 and formula in BRACKETS:
         bracket = bracketed(formula)[encoding_of(out.dtype)].address

@@ -3,7 +3,7 @@
 Several lines are interleaved, and each meets the same IEEE operations whatever its company.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class _Plan(NamedTuple):
 
 
 class Chirp(NamedTuple):
-    """Each array has its real parts, and then its imaginary ones."""
+    """Bluestein's tables. Each array has its real parts, and then its imaginary ones."""
 
     points: int
     factors: Floats
@@ -48,7 +48,7 @@ class _Shape(NamedTuple):
 
 @portable
 def _butterfly(x: Floats, apart: int, out: Floats, pairs: Floats, radix: int, plan: _Plan) -> None:
-    """Points j and radix - j meet the same cosine, and opposite sines."""
+    """Transform `radix` points. Points j and radix - j meet the same cosine, and opposite sines."""
     half, plane, zero = (radix - 1) // 2, plan.plane, broadcast(0.0)
     for j in range(1, half + 1):
         for part in range(2):
@@ -78,7 +78,7 @@ def _butterfly(x: Floats, apart: int, out: Floats, pairs: Floats, radix: int, pl
 
 @portable
 def _pass(x: Floats, y: Floats, radix: int, done: int, run: int, plan: _Plan) -> None:
-    """A short run spills past its end, onto what is written later."""
+    """Do one radix's step. A short run spills past its end, onto what is written later."""
     groups = plan.length // (done * radix)
     out, pairs = as_floats(stack_words(_ROOM)), as_floats(stack_words(_ROOM))
     for group in range(groups):
@@ -97,7 +97,10 @@ def _pass(x: Floats, y: Floats, radix: int, done: int, run: int, plan: _Plan) ->
 
 @kernel()
 def transform_interleaved(room: Floats, width: int, plan: _Plan) -> int:
-    """Return where in the room the result lies. The usual radices are unrolled."""
+    """Transform `width` lines.
+
+    Return where in the room the result lies. The usual radices are unrolled.
+    """
     done, x, y = 1, room, skip(room, 2 * plan.plane)
     for number in range(plan.passes):
         radix = plan.radices[number]
@@ -114,7 +117,9 @@ def transform_interleaved(room: Floats, width: int, plan: _Plan) -> int:
 
 
 @portable
-def _multiply(x: Floats, y: Floats, count: int, width: int, plane: int, out: Any) -> None:
+def _multiply(
+    x: Floats, y: Floats, count: int, width: int, plane: int, out: tuple[Floats, Floats]
+) -> None:
     """Multiply that many points of each line by y's. out is where the two parts go."""
     for point in range(count):
         c, d = y[point], y[count + point]
@@ -152,7 +157,7 @@ class _Steps(NamedTuple):
 def transform_lines(
     x: Source, given: _Shape, out: Result, kept: _Shape, steps: _Steps, plan: _Plan, room: Floats
 ) -> int:
-    """Exchanging the real and imaginary parts, before and after, gives the inverse."""
+    """Transform x's lines into out. Exchanging the parts, before and after, gives the inverse."""
     for first in range(0, given.lines, steps.width):
         width = min(steps.width, given.lines - first)
         for part in range(2):
@@ -189,18 +194,19 @@ def radices_of(length: int) -> list[int] | None:
 def transform(
     x: Array, out: Array, turns: Array, is_inverse: bool, divisor: float, chirp: Chirp | None
 ) -> None:
-    """Both are (line, point, part) and contiguous. out may keep only the first points or part.
+    """Write the transform of x's lines to out.
 
-    A chirp gives the direction itself, and the turns are then those of its spectrum's length.
+    Both are (line, point, part) and contiguous. out may keep only the first points or part. A chirp
+    gives the direction itself, and the turns are then those of its spectrum's length.
     """
     lines, length = len(x), len(turns) // 2
-    radices: Any = np.array(radices_of(length), np.int64)
+    radices = np.array(radices_of(length), np.int64)
     width = max(min(LANES, _MOST_POINTS // length), 1)
     plan = _Plan(length, turns, radices, len(radices), length * width + LANES)
     address = (convolve_interleaved if chirp else transform_interleaved)[()].address
     steps = _Steps(address, chirp or Chirp(0, None, None), width, is_inverse and not chirp, divisor)
-    cuts = teams.cuts(lines, x.size * len(radices), pool.THREADS.value)
-    shares = [(x[a:b], out[a:b]) for a, b in cuts]
+    ranges = teams.task_ranges(lines, x.size * len(radices), pool.THREADS.value)
+    shares = [(x[a:b], out[a:b]) for a, b in ranges]
     arguments = [
         (a, _Shape(*a.shape), b, _Shape(*b.shape), steps, plan, np.zeros(4 * plan.plane))
         for a, b in shares

@@ -6,6 +6,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Iterable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ HALVES = {"float16": FLOAT16, "bfloat16": BFLOAT16}
 _INTEGERS = [encoding_of(np.dtype(name)) for name in ("int64", "int32", "uint8", "bool")]
 
 
-def _modules(package: Any) -> list[Any]:
+def _modules(package: ModuleType) -> list[ModuleType]:
     found = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
     return [importlib.import_module(each.name) for each in found]
 

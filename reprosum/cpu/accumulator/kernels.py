@@ -172,7 +172,10 @@ def _round_exactly(bins: Bins, target: Target, cell: int, state: Words) -> int:
 
 @kernel("result")
 def round_bins(bins: Bins, target: Target, finish: int, start: int, stop: int) -> int:
-    """The target has a divisor for each cell, or one for all. finish is finish_tile's address."""
+    """Round the sums of cells start to stop - 1.
+
+    The target has a divisor for each cell, or one for all. finish is finish_tile's address.
+    """
     tile, state = as_floats(stack_words(3 * PLANE)), stack_words(wide.WORDS)
     for at in range(start, stop, TILE):
         count = min(TILE, stop - at)

@@ -41,11 +41,11 @@ from reprosum.cpu.sums import passes
 from reprosum.cpu.sums.folds import finish_folds
 from reprosum.cpu.sums.ladder import Divisors, make_target
 
-# From this many rows, the kernels of a plain sum are the quicker.
+# From this many rows, the kernels of an ordinary sum are the quicker.
 MANY_ROWS = 32
 # Rows narrower than this are added term by term.
 NARROW = 8
-_WIDE_ROW = 1024
+_LONG_ROW = 1024
 _SHARE_WORDS = len(Share._fields)
 
 
@@ -89,13 +89,15 @@ def condense(x: Array) -> Array:
 
 
 def survey_terms(x: Array | None, index: Array | None, slots: int) -> TermRange:
-    """Raises BadIndex."""
+    """Return the range of the terms' exponents. Raise BadIndex for an entry out of range."""
     if index is not None:
         require_in_range(index, slots)
     if x is None:
         return TermRange(0, 1, False, None)
     terms, mask = _everything(x), (1 << SURVEY_BITS) - 1
-    tasks = [(terms, _stage(terms), *cut) for cut in teams.cuts_for_python(x.size, x.size // 2)]
+    tasks = [
+        (terms, _stage(terms), *part) for part in teams.python_task_ranges(x.size, x.size // 2)
+    ]
     found = pool.run_all(kernels.survey[()].run, tasks)
     top, bottom = max([n & mask for n in found]), min([n >> SURVEY_BITS & mask for n in found])
     return TermRange(top, bottom, max(found) >> 2 * SURVEY_BITS != 0, None)
@@ -106,23 +108,26 @@ def _add(bins: Bins, x: Array, index: Array | None) -> None:
         (kernels.add_columns, _lines(x.T)) if x.shape[1] < NARROW else (kernels.add_rows, _lines(x))
     )
     index = None if index is None else np.require(index, np.int64, ["C", "A"])
-    work = x.size * 2 if x.shape[1] >= 2 * _WIDE_ROW else 0  # threads must not share cache lines
+    work = x.size * 2 if x.shape[1] >= 2 * _LONG_ROW else 0  # threads must not share cache lines
     teams.run_over(adder[()], (terms, _stage(terms), index, bins), x.shape[1], work)
 
 
 def add_terms(
     words: Array, first: int, flags: Array | None, x: Array, index: Array | None, hubs: None
 ) -> None:
-    """The window of words holds every bit, and there are flags if a term is not finite."""
-    (rows, columns), side_by_side = x.shape, _WIDE_ROW // x.shape[1]
+    """Add each row to its slot's bins.
+
+    The window of words holds every bit, and there are flags if a term is not finite.
+    """
+    (rows, columns), side_by_side = x.shape, _LONG_ROW // x.shape[1]
     if index is None and side_by_side > 1 and rows >= MANY_ROWS * side_by_side:
         whole, shape = rows - rows % side_by_side, (len(words) + 1, side_by_side, columns)
-        wide_words, cells = np.zeros(shape, np.int64), side_by_side * columns
-        bins = Bins(wide_words, wide_words[-1], first, len(words), cells, 0)
+        abreast, cells = np.zeros(shape, np.int64), side_by_side * columns
+        bins = Bins(abreast, abreast[-1], first, len(words), cells, 0)
         _add(bins, x[:whole].reshape(-1, cells), None)
-        words += wide_words[:-1].sum(1)
+        words += abreast[:-1].sum(1)
         if flags is not None:
-            flags |= np.bitwise_or.reduce(wide_words[-1])
+            flags |= np.bitwise_or.reduce(abreast[-1])
         x = x[whole:]
     _add(Bins(words, flags, first, *words.shape, 0), x, index)  # type: ignore[call-arg]
 
@@ -150,7 +155,7 @@ def carry_bins(words: Array) -> bool:
 def round_bins(
     words: Array, first: int, flags: Array | None, divisors: Array, dtype: DType
 ) -> Array:
-    """There is one divisor, or one a cell."""
+    """Return each cell's sum, divided and rounded. There is one divisor, or one a cell."""
     out, result = np.empty(words.shape[1], dtype), encoding_of(dtype)
     counts = Divisors(divisors.astype(np.float64), out.size if divisors.size == 1 else 1)
     bins = Bins(words, flags, first, len(words), out.size, 0)

@@ -1,6 +1,6 @@
 """The array operations that are not methods."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,11 +9,11 @@ from reprosum._jobs.dtypes import Array, DType
 broadcast_to = np.broadcast_to
 
 
-def empty(like: Array, shape: Any, dtype: DType) -> Array:
+def empty(like: Array, shape: Sequence[int], dtype: DType) -> Array:
     return np.empty(shape, dtype)
 
 
-def zeros(like: Array, shape: Any, dtype: DType) -> Array:
+def zeros(like: Array, shape: Sequence[int], dtype: DType) -> Array:
     return np.zeros(shape, dtype)
 
 
@@ -22,7 +22,7 @@ def to_host(x: Array) -> Array:
 
 
 def from_host(like: Array, x: Array) -> Array:
-    """The array is the caller's to give away."""
+    """Return x itself, which is the caller's to give away."""
     return x
 
 

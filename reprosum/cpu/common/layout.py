@@ -56,7 +56,10 @@ class Factors(NamedTuple):
 
 
 class Target(NamedTuple):
-    """Each output is (base + alpha * sum) / divisor. An output with no terms copies its base."""
+    """Where the outputs go, and what is done to each sum.
+
+    Each output is (base + alpha * sum) / divisor. An output with no terms copies its base.
+    """
 
     out: Result
     base: Result  # laid out as out, or None
@@ -100,13 +103,13 @@ class Share(NamedTuple):
 
 
 @portable
-def plain_target(out: Result, base: Result, fold: int) -> Target:
+def unscaled_target(out: Result, base: Result, fold: int) -> Target:
     return Target(out, base, 1.0, 0.0, 0, no_floats(), 1, 1, fold)
 
 
 @portable
 def work_on(room: Room, terms: Terms, target: Target, codes: Codes, outputs: int) -> Work:
-    """Any factors are the terms themselves."""
+    """Return a Work in which any factors are the terms themselves."""
     return Work(room, terms, target, Factors(terms.source, terms.layout, 0), codes, outputs)
 
 

@@ -18,7 +18,7 @@ class Choice(NamedTuple):
 
 
 class _Choices(dict[tuple[int, Sizes], Choice]):
-    """By the number of dimensions and the summed axes."""
+    """A cache of each Choice, by the number of dimensions and the summed axes."""
 
     def __missing__(self, key: tuple[int, Sizes]) -> Choice:
         kept: Any = [axis for axis in range(key[0]) if axis not in key[1]]
@@ -39,7 +39,7 @@ class Turn(NamedTuple):
 
 
 def turned(x: Array, axes: Sizes) -> Turn | None:
-    """Return None if the outputs are best computed in the result's own order."""
+    """Put x's kept axes in memory order. Return None if the result's own order is best."""
     if x.flags.c_contiguous:
         return None
     kept = [axis for axis in range(x.ndim) if axis not in axes]

@@ -1,4 +1,4 @@
-"""Cuts a pass over sums into shares of about equal work. No result depends on the cuts."""
+"""Splits a pass over sums into shares of about equal work. No result depends on how."""
 
 from typing import NamedTuple
 
@@ -50,10 +50,10 @@ def _add(shares: _Shares, first: int, last: int, pieces: int) -> None:
 
 
 @portable
-def _cut_alike(
+def _split_alike(
     shares: _Shares, layout: Layout, first: int, last: int, terms: int, tasks: int
 ) -> None:
-    """Cut outputs that have that many terms each into at most that many shares."""
+    """Split outputs that have that many terms each into at most that many shares."""
     outputs, threads, pieces = last - first, THREADS.value, min(tasks, terms // MIN_PIECE.value)
     interleaved = layout.columns > 1 and abs(layout.column_stride) < abs(layout.along.stride)
     most = outputs // (_MIN_OUTPUTS if interleaved else 1)
@@ -78,7 +78,7 @@ def _cell_at(offsets: Positions, low: int, high: int, weight: int) -> int:
 
 @kernel("position")
 def _share_out(work: Work, how: Pass, tasks: int) -> int:
-    """A hub, which is a cell with more than a task's terms, is cut too."""
+    """Run a pass in shares. A hub, which is a cell with more than a task's terms, is split too."""
     layout, offsets = work.terms.layout, work.terms.offsets
     slab = layout.cells * layout.columns
     has_cells = is_given(offsets) and work.outputs < tasks * slab
@@ -96,7 +96,7 @@ def _share_out(work: Work, how: Pass, tasks: int) -> int:
             terms = start_of(offsets, cell + 1) - begin
             last, parts = first + (stop - cell) * layout.columns, terms // step + (terms > step)
             cell = stop % layout.cells
-        _cut_alike(shares, layout, first, last, terms, max(parts, 1))
+        _split_alike(shares, layout, first, last, terms, max(parts, 1))
         first = last
     count, rows = shares.table[0], skip(shares.table, 1)
     left_open = spread_rows(how.address, how.words, how.used, rows, _SHARE_WORDS, count)
@@ -113,6 +113,7 @@ def _share_out(work: Work, how: Pass, tasks: int) -> int:
 
 @portable
 def run(work: Work, how: Pass) -> int:
+    """Run a pass over all the outputs, and return how many are open."""
     layout = work.terms.layout
     tasks = count_tasks(work.outputs + work.outputs // layout.cells * layout.positions)
     if tasks > 1:

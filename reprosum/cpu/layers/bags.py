@@ -1,6 +1,6 @@
 """Sums of rows that an index picks, each perhaps times a weight, without gathering them first."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,19 +14,19 @@ from reprosum.cpu.runtime.elements import format_of, item_size, read_some
 from reprosum.cpu.runtime.jit import kernel
 from reprosum.cpu.runtime.primitives import Floats, Words, is_given, prefetch, skip
 from reprosum.cpu.runtime.room import CACHE_LINE
-from reprosum.cpu.runtime.vectors import LANES, broadcast, load, store
+from reprosum.cpu.runtime.vectors import LANES, Vector, VectorSums, broadcast, load, store
 from reprosum.cpu.runtime.words import invoke
 from reprosum.cpu.sums.ladder import Divisors, make_target
 
 _BATCH, _TAPS_AHEAD, _STRIP = 8, 12, 4 * LANES
 # A term costs this many times less than one of an ordinary sum.
 _TERMS_A_STEP = 4
-# Once a plain sum has rounded, this many tiles are summed carefully from the start.
+# Once a naive sum has rounded, this many tiles are summed carefully from the start.
 _TILES_IN_DOUBT = 4
 
 
 class _Bags(NamedTuple):
-    """Cell i has the taps from offsets[i] up to offsets[i + 1]."""
+    """The rows to add. Cell i has the taps from offsets[i] up to offsets[i + 1]."""
 
     rows: Source
     row_stride: int
@@ -38,7 +38,9 @@ class _Bags(NamedTuple):
 
 
 @portable
-def _add_tap(state: Any, x: Any, weight: Any, is_weighted: bool, is_careful: bool) -> Any:
+def _add_tap(
+    state: VectorSums, x: Vector, weight: Vector, is_weighted: bool, is_careful: bool
+) -> VectorSums:
     high, low, slack = state
     if not is_careful:
         return multiply_add(x, weight, high), low, slack
@@ -49,7 +51,7 @@ def _add_tap(state: Any, x: Any, weight: Any, is_weighted: bool, is_careful: boo
 
 @portable
 def _add_strip(bags: _Bags, cell: int, column: int, sums: Floats, is_weighted: bool) -> None:
-    """Add _STRIP columns plainly, in registers."""
+    """Add _STRIP columns naively, in registers."""
     rows, size = skip(bags.rows, column * item_size(bags.rows)), item_size(bags.rows)
     a = b = c = d = zero = broadcast(0.0)
     for tap in range(bags.offsets[cell], bags.offsets[cell + 1]):
@@ -107,7 +109,7 @@ def _add_cell(
 
 @portable
 def _add_cells(
-    bags: _Bags, cells: Any, column: int, width: int, tile: Floats, is_careful: bool
+    bags: _Bags, cells: tuple[int, int], column: int, width: int, tile: Floats, is_careful: bool
 ) -> None:
     for cell in range(cells[0], cells[1]):
         sums = skip(tile, (cell - cells[0]) * width)
@@ -138,7 +140,12 @@ def sum_bags(bags: _Bags, target: Target, finish: int, first: int, last: int, ti
 
 
 def add_rows(
-    rows: Array, offsets: Array, sources: Array, weights: Any, divisors: Any, out: Array
+    rows: Array,
+    offsets: Array,
+    sources: Array,
+    weights: Array | None,
+    divisors: Array | None,
+    out: Array,
 ) -> int:
     """Fill (cell, column) or mark it open, and return how many outputs are.
 
@@ -149,7 +156,7 @@ def add_rows(
     target = make_target(out, divisors=None if divisors is None else Divisors(divisors, columns))
     work = len(sources) * columns + out.size
     arguments = [
-        (bags, target, finish_tile[encoding].address, *cut, np.empty(3 * PLANE))
-        for cut in teams.cuts(len(out), work // _TERMS_A_STEP)
+        (bags, target, finish_tile[encoding].address, *part, np.empty(3 * PLANE))
+        for part in teams.task_ranges(len(out), work // _TERMS_A_STEP)
     ]
     return teams.launch(sum_bags[encoding], arguments)

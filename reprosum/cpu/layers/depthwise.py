@@ -5,7 +5,7 @@ image is first widened and padded, with the columns that a stride skips set apar
 meets adjacent elements. Both functions say whether they settled every sum.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from reprosum.cpu.runtime.elements import (
 from reprosum.cpu.runtime.jit import kernel
 from reprosum.cpu.runtime.primitives import Floats, Words, as_floats, is_given, rarely, skip
 from reprosum.cpu.runtime.room import Room, release, scratch
-from reprosum.cpu.runtime.vectors import LANES, broadcast, load, store
+from reprosum.cpu.runtime.vectors import LANES, Vector, broadcast, load, store
 
 _STATE = 3 * LANES
 
@@ -80,7 +80,7 @@ def _new_frame(room: Room, frame: _Frame) -> Words:
 
 
 @portable
-def _some(line: Result, first: int, stride: int, count: int) -> Any:
+def _read_strided(line: Result, first: int, stride: int, count: int) -> Vector:
     if stride == item_size(line):
         return read_some(line, first, count)
     return gather_lanes(line, first * stride, stride, count)
@@ -88,7 +88,7 @@ def _some(line: Result, first: int, stride: int, count: int) -> Any:
 
 @portable
 def _fill(values: Floats, frame: _Frame, x: _Images, image: Result) -> None:
-    """Zeros spill past the end of a run, for which each pitch has room."""
+    """Copy an image into the frame. Zeros spill past a run's end, for which each pitch has room."""
     rows, phases, pitch, top, left = frame
     for phase in range(phases):
         start = max(-((phase - left) // phases), 0)
@@ -97,11 +97,11 @@ def _fill(values: Floats, frame: _Frame, x: _Images, image: Result) -> None:
         for row in range(max(top, 0), min(top + x.rows, rows)):
             line, at = skip(first, (row - top) * x.row_stride), (row * phases + phase) * pitch
             for i in range(0, count, LANES):
-                store(values, at + start + i, _some(line, i, phases * x.stride, count - i))
+                store(values, at + start + i, _read_strided(line, i, phases * x.stride, count - i))
 
 
 @portable
-def _carefully(window: Floats, taps: _Taps, weights: Floats, like: Result) -> tuple[int, bool]:
+def _sum_carefully(window: Floats, taps: _Taps, weights: Floats, like: Result) -> tuple[int, bool]:
     high, low, slack = weights[taps.number], 0.0, 0.0
     for tap in range(taps.number):
         high, low, slack = estimate.absorb(
@@ -113,8 +113,10 @@ def _carefully(window: Floats, taps: _Taps, weights: Floats, like: Result) -> tu
 
 
 @portable
-def _add_row(window: Floats, taps: _Taps, weights: Floats, count: int, out: Any) -> None:
-    """Store each plain sum, and the sum of its terms' sizes. The bias follows the weights."""
+def _add_row(
+    window: Floats, taps: _Taps, weights: Floats, count: int, out: tuple[Floats, Floats]
+) -> None:
+    """Store each naive sum, and the sum of its terms' sizes. The bias follows the weights."""
     for column in range(0, count, LANES):
         total = broadcast(weights[taps.number])
         size = abs(total)
@@ -158,7 +160,7 @@ def _correlate(
         for i in range(count if doubts else 0):
             if rarely(words[i] == estimate.OPEN):
                 window = skip(values, i // out.columns * taps.row_step + i % out.columns)
-                words[i], proved = _carefully(window, taps, weights, filters)
+                words[i], proved = _sum_carefully(window, taps, weights, filters)
                 left_open += not proved
         for row in range(out.rows):
             line = skip(_image(out, sample, channel), row * out.row_stride)
@@ -195,7 +197,10 @@ def _filter_slopes(
     start: int,
     stop: int,
 ) -> int:
-    """A zero beyond the end of a row may meet an infinity, which only leaves a sum open."""
+    """Write the filters' gradients for channels start to stop - 1.
+
+    A zero beyond the end of a row may meet an infinity, which only leaves a sum open.
+    """
     pitch, left_open = grad.columns + LANES - 1 & -LANES, 0
     framed, words = _new_frame(room, frame), scratch(room, grad.rows * pitch + _STATE * taps.number)
     values, slopes = as_floats(framed), as_floats(words)
@@ -208,7 +213,11 @@ def _filter_slopes(
             for row in range(grad.rows):
                 line = skip(_image(grad, sample, channel), row * grad.row_stride)
                 for i in range(0, pitch, LANES):
-                    store(slopes, row * pitch + i, _some(line, i, grad.stride, grad.columns - i))
+                    store(
+                        slopes,
+                        row * pitch + i,
+                        _read_strided(line, i, grad.stride, grad.columns - i),
+                    )
             for tap in range(taps.number):
                 state, window = skip(states, _STATE * tap), skip(values, taps.places[tap])
                 _add_tap(state, window, taps.row_step, slopes, grad.rows, pitch)
@@ -240,14 +249,14 @@ def _layout(outputs: Array, down: Axis, across: Axis) -> tuple[_Frame, _Taps]:
 
 
 def correlate(x: Array, filters: Array, bias: Array | None, out: Array, *axes: Axis) -> bool:
-    """The filters and the bias are contiguous, and no array is empty."""
+    """Filter x into out. The filters and the bias are contiguous, and no array is empty."""
     given = _described(x), filters, bias, _described(out), *_layout(out, *axes)
     images, work = len(x) * x.shape[1], out.size * axes[0].taps * axes[1].taps
     return not teams.run_over(_correlate[encoding_of(x.dtype)], given, images, work)
 
 
 def filter_slopes(x: Array, grad: Array, out: Array, *axes: Axis) -> bool:
-    """out is contiguous, and no array is empty."""
+    """Write the filters' gradients to out, which is contiguous. No array is empty."""
     given = _described(x), _described(grad), len(x), out, *_layout(grad, *axes)
     work = grad.size * axes[0].taps * axes[1].taps
     return not teams.run_over(_filter_slopes[encoding_of(x.dtype)], given, x.shape[1], work)

@@ -43,7 +43,7 @@ def _add_squares(point: Result, panel: Result, length: int, out: Floats) -> None
 
 @kernel("result")
 def measure(points: Result, panels: Result, out: Result, sizes: _Sizes, tolerance: float) -> int:
-    """Return how many distances are open."""
+    """Write each distance or mark it open, and return how many are open."""
     (rows, columns, length), squares, left_open = sizes, as_floats(stack_words(_PANEL)), 0
     for column in range(0, columns, _PANEL):
         for row in range(rows):
@@ -66,9 +66,9 @@ def fill(points: Array, others: Array, out: Array) -> int:
     """Write (point, other) or mark it open, and return how many are. others may be strided."""
     (rows, length), columns = points.shape, len(others)
     panels = np.pad(others, ((0, -columns % _PANEL), (0, 0))).reshape(-1, _PANEL, length).mT.copy()
-    cuts = teams.cuts(rows, out.size * length // 4)
+    ranges = teams.task_ranges(rows, out.size * length // 4)
     tolerance = (length + 4) * ERROR_A_TERM
     tasks = [
-        (points[a:], panels, out[a:], _Sizes(b - a, columns, length), tolerance) for a, b in cuts
+        (points[a:], panels, out[a:], _Sizes(b - a, columns, length), tolerance) for a, b in ranges
     ]
     return teams.launch(measure[encoding_of(out.dtype)], tasks)

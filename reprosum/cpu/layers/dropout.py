@@ -35,6 +35,6 @@ def _drop(
 
 
 def drop(x: Array, out: Array, is_kept: Array, key: tuple[int, int], p: float) -> None:
-    """The arrays are contiguous, and p is below 1."""
+    """Fill out and is_kept. The arrays are contiguous, and p is below 1."""
     given = x, out, is_kept, *key, 1 - p, 1 / (1 - p)
     teams.run_over(_drop[encoding_of(x.dtype)], given, x.size, _COIN_COST * x.size)

@@ -1,26 +1,22 @@
 """Estimates of long sums of float64, held one in each lane of a vector."""
 
-from typing import Any
-
 from reprosum._core.machine import portable
 from reprosum._core.summation import estimate, wide
-from reprosum.cpu.runtime.vectors import LANES, broadcast, lane_of
-
-Sums = tuple[Any, Any, Any]
+from reprosum.cpu.runtime.vectors import LANES, Vector, VectorSums, broadcast, lane_of
 
 
 @portable
-def no_sums() -> Sums:
+def no_sums() -> VectorSums:
     return broadcast(0.0), broadcast(0.0), broadcast(0.0)
 
 
 @portable
-def absorb(sums: Sums, terms: Any) -> Sums:
+def absorb(sums: VectorSums, terms: Vector) -> VectorSums:
     return estimate.absorb(sums[0], sums[1], sums[2], terms)
 
 
 @portable
-def merged(sums: Sums, terms: int) -> estimate.Estimate:
+def merged(sums: VectorSums, terms: int) -> estimate.Estimate:
     """Add up the lanes that this many terms have filled."""
     high = low = slack = 0.0
     for i in range(min(terms, LANES)):

@@ -4,7 +4,7 @@ Each statistic, and the weight, has one value either for each row or for each co
 are taken likewise.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from reprosum._core.elementwise import pooled
 from reprosum._core.formats import NOT_A_NUMBER
@@ -17,14 +17,17 @@ from reprosum.cpu.runtime.elements import as_encoded, format_of, item_size, read
 from reprosum.cpu.runtime.jit import find, kernel
 from reprosum.cpu.runtime.primitives import Floats, Words, as_floats, skip, stack_words
 from reprosum.cpu.runtime.teams import part_of
-from reprosum.cpu.runtime.vectors import LANES, broadcast, lane_of, load, store
+from reprosum.cpu.runtime.vectors import LANES, Vector, broadcast, lane_of, load, store
 from reprosum.cpu.runtime.words import invoke
 
 _BLOCK = 512
 
 
 class Values(NamedTuple):
-    """Row r has value number r // repeats % period, or if repeats is 0, each column has its own."""
+    """A statistic or a parameter, as the rows see it.
+
+    Row r has value number r // repeats % period, or if repeats is 0, each column has its own.
+    """
 
     first: Floats
     repeats: int
@@ -54,7 +57,7 @@ def _of_row(values: Values, row: int) -> float:
 
 
 @portable
-def _at(values: Values, of_row: float, column: int, count: int) -> Any:
+def _at(values: Values, of_row: float, column: int, count: int) -> Vector:
     if values.repeats:
         return broadcast(of_row)
     return read_some(as_encoded(values.first), column, count)
@@ -67,8 +70,13 @@ def _start_of(rows: NormInputs, row: int) -> tuple[int, float, float, float]:
 
 
 @portable
-def _operands(rows: NormInputs, start: Any, column: int) -> tuple[Any, Any, Any, Any, Any]:
-    """Beyond the row's end the gradient is zero, and the rest is finite if the row's is."""
+def _operands(
+    rows: NormInputs, start: tuple[int, float, float, float], column: int
+) -> tuple[Vector, Vector, Vector, Vector, Vector]:
+    """Return a vector of each operand of norm_terms.
+
+    Beyond the row's end the gradient is zero, and the rest is finite if the row's is.
+    """
     (first, mean, inverse, weight), count = start, rows.length - column
     grad, x = read_some(rows.grad, first + column, count), read_some(rows.x, first + column, count)
     means, inverses = _at(rows.mean, mean, column, count), _at(rows.inverse, inverse, column, count)
@@ -76,7 +84,7 @@ def _operands(rows: NormInputs, start: Any, column: int) -> tuple[Any, Any, Any,
 
 
 @portable
-def _absorb_at(place: Floats, pitch: int, terms: Any) -> None:
+def _absorb_at(place: Floats, pitch: int, terms: Vector) -> None:
     sums = load(place, 0), load(place, pitch), load(place, 2 * pitch)
     high, low, slack = lanes.absorb(sums, terms)
     store(place, 0, high)
@@ -98,23 +106,26 @@ def add_slopes(
         out[i] = 0.0
     for row in range(start, stop):
         own = _start_of(rows, row)
-        plain = along = lanes.no_sums()
+        alone = along = lanes.no_sums()
         for column in range(0, rows.length, LANES):
             first, second = pooled.norm_terms(*_operands(rows, own, column))
             if by_column:
                 _absorb_at(skip(out, column), pitch, first)
                 _absorb_at(skip(out, 3 * pitch + column), pitch, second)
             else:
-                plain, along = lanes.absorb(plain, first), lanes.absorb(along, second)
+                alone, along = lanes.absorb(alone, first), lanes.absorb(along, second)
         if not by_column:
             at = skip(out, row)
-            at[0], at[pitch], at[2 * pitch] = lanes.merged(plain, rows.length)
+            at[0], at[pitch], at[2 * pitch] = lanes.merged(alone, rows.length)
             at[3 * pitch], at[4 * pitch], at[5 * pitch] = lanes.merged(along, rows.length)
     return 0
 
 
 class Parts(NamedTuple):
-    """Sum j has the estimates at layer * step + j * run + i, for each layer and i below run."""
+    """Where the estimates that make up each sum lie.
+
+    Sum j has the estimates at layer * step + j * run + i, for each layer and i below run.
+    """
 
     layers: int
     step: int
@@ -177,15 +188,15 @@ def finish_sums(
 
 @kernel("source")
 def write_slopes(
-    rows: NormInputs, plain: Values, along: Values, storer: int, out: Source, start: int, stop: int
+    rows: NormInputs, alone: Values, along: Values, storer: int, out: Source, start: int, stop: int
 ) -> int:
-    """storer is the address of store_block."""
+    """Write the input's gradient for some rows. storer is the address of store_block."""
     block, filled, written = as_floats(stack_words(_BLOCK + LANES)), 0, start * rows.length
     for row in range(start, stop):
-        own, of_plain, of_along = _start_of(rows, row), _of_row(plain, row), _of_row(along, row)
+        own, of_alone, of_along = _start_of(rows, row), _of_row(alone, row), _of_row(along, row)
         for column in range(0, rows.length, LANES):
             operands, count = _operands(rows, own, column), rows.length - column
-            means = _at(plain, of_plain, column, count), _at(along, of_along, column, count)
+            means = _at(alone, of_alone, column, count), _at(along, of_along, column, count)
             store(block, filled, pooled.norm_slope(*operands, means, broadcast(0.0)))
             filled += min(count, LANES)
             if filled >= _BLOCK:
@@ -198,7 +209,7 @@ def write_slopes(
 def write_normalised(
     rows: NormInputs, biases: Values, storer: int, out: Source, start: int, stop: int
 ) -> int:
-    """storer is as for write_slopes."""
+    """Write the result for some rows. storer is the address of store_block."""
     block, filled, written = as_floats(stack_words(_BLOCK + LANES)), 0, start * rows.length
     for row in range(start, stop):
         (first, mean, inverse, weight), bias = _start_of(rows, row), _of_row(biases, row)

@@ -4,7 +4,7 @@ Scaling a factor by a power of two changes no rounding. So each is scaled to kee
 product far from overflow, and the powers are put back at the end.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -41,7 +41,7 @@ def _split(size: float) -> tuple[float, int]:
 
 @portable
 def _joined(size: float, exponent: int) -> float:
-    """Only the last step can round, unless the result is zero."""
+    """Return size * 2**exponent. Only the last step can round, unless the result is zero."""
     fraction, own = _split(size)
     exponent = min(max(exponent + own, -1100), 1100)
     return fraction * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1))
@@ -49,7 +49,10 @@ def _joined(size: float, exponent: int) -> float:
 
 @portable
 def _scale(x: Source, length: int, sizes: Floats, exponents: Words) -> int:
-    """Keep the product of the first so many sizes from _SMALL to 1. Return the exponents' sum."""
+    """Split the factors into sizes and exponents.
+
+    Keep the product of the first so many sizes from _SMALL to 1. Return the exponents' sum.
+    """
     running, total = 1.0, 0
     for i in range(length):
         sizes[i], exponents[i] = _split(abs(read(x, i * item_size(x))))
@@ -126,7 +129,7 @@ def _others(room: Room, x: Source, ordered: Source, out: Result, rows: int, leng
     return 0
 
 
-def _run(which: Kernel, key: Any, x: Array, out: Array) -> None:
+def _run(which: Kernel, key: Callable[[Array], Array], x: Array, out: Array) -> None:
     compiled = which[encoding_of(x.dtype), encoding_of(out.dtype)]
 
     def work(rows: slice) -> int:
@@ -134,14 +137,20 @@ def _run(which: Kernel, key: Any, x: Array, out: Array) -> None:
         ordered.sort()
         return compiled.run((x[rows], ordered, out[rows], *ordered.shape))
 
-    pool.run_all(work, [slice(*cut) for cut in teams.cuts_for_python(len(x), _COST * x.size)])
+    pool.run_all(work, [slice(*part) for part in teams.python_task_ranges(len(x), _COST * x.size)])
 
 
 def multiply(x: Array, out: Array) -> None:
-    """x is a contiguous matrix of float32 or float64, and not empty. out has an element a row."""
+    """Write the product of each row.
+
+    x is a contiguous matrix of float32 or float64, and not empty. out has an element a row.
+    """
     _run(_products, np.copy, x, out)
 
 
 def multiply_others(x: Array, out: Array) -> None:
-    """x is as for multiply, and out is contiguous and has its shape."""
+    """Write, for each factor, the product of the others in its row.
+
+    x is as for multiply, and out is contiguous and has its shape.
+    """
     _run(_others, np.abs, x, out)

@@ -14,7 +14,10 @@ from reprosum.cpu.runtime.vectors import LANES, load, store
 
 @portable
 def multiply_running(line: Floats, length: int) -> None:
-    """In place, and from the end, so that each element meets what the other held a step ago."""
+    """Replace a line by its running products.
+
+    It works from the end, so that each element meets what the other held a step ago.
+    """
     step = 1
     while step < length:
         whole = (length - step) & -LANES
@@ -38,6 +41,6 @@ def running_products(x: Result, out: Result, count: int, length: int, line: Floa
 
 
 def multiply_along(x: Array, out: Array) -> None:
-    """Both are contiguous, of one shape and dtype, and not empty. The products run along rows."""
+    """Write each row's running products. Both are contiguous, of one shape and dtype, not empty."""
     tasks = [(*share, *share[0].shape, np.empty(x.shape[-1])) for share in teams.row_shares(x, out)]
     teams.launch(running_products[encoding_of(x.dtype)], tasks)

@@ -59,7 +59,7 @@ def _peak(x: Result, length: int) -> float:
 
 @kernel()
 def _add_exactly(terms: Floats, count: int) -> int:
-    """Leave the sum after the terms."""
+    """Add on rung 3, and leave the sum after the terms."""
     state = stack_words(wide.WORDS)
     wide.clear(state)
     for i in range(count):
@@ -91,7 +91,7 @@ def kernel_of(formula: RowFormula) -> Kernel:
     bracket = bracket or portable(lambda operands: (0.0, 0.0))
 
     def run(room: Room, arrays: Arrays, terms: Floats, start: int, stop: int) -> int:
-        """terms is scratch for one row, if the caller has some."""
+        """Do rows start to stop - 1. terms is scratch for one row, if the caller has some."""
         length, size, fmt = arrays.length, item_size(arrays.x), format_of(arrays.x)
         terms = terms if is_given(terms) else as_floats(scratch(room, length + 1))
         for first in range(start * length * size, stop * length * size, length * size):

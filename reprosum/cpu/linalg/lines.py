@@ -8,7 +8,7 @@ from reprosum.cpu.runtime import pool, teams
 from reprosum.cpu.runtime.elements import as_encoded, read_some
 from reprosum.cpu.runtime.jit import Kernel
 from reprosum.cpu.runtime.primitives import Floats
-from reprosum.cpu.runtime.vectors import LANES, broadcast, lane_of, load
+from reprosum.cpu.runtime.vectors import LANES, Vector, broadcast, lane_of, load
 
 
 class Sizes(NamedTuple):
@@ -30,7 +30,7 @@ def divide(x: Floats, divisor: float, count: int) -> None:
 
 
 @portable
-def _with_tail(total: Any, x: Floats, y: Floats, at: int, count: int) -> Any:
+def _with_tail(total: Vector, x: Floats, y: Floats, at: int, count: int) -> Vector:
     if at >= count:
         return total
     ours, theirs = (
@@ -42,7 +42,10 @@ def _with_tail(total: Any, x: Floats, y: Floats, at: int, count: int) -> Any:
 
 @portable
 def dot(x: Floats, y: Floats, count: int) -> float:
-    """Product i joins running sum i mod 32, as in a GPU's warp. The sums are folded in halves."""
+    """Return a dot product, added in a fixed order.
+
+    Product i joins running sum i mod 32, as in a GPU's warp. The sums are added in halves.
+    """
     a = b = c = d = broadcast(0.0)
     whole = count & -4 * LANES
     for i in range(0, whole, 4 * LANES):
@@ -67,6 +70,6 @@ def run(step: Kernel, matrices: Array, *others: Any) -> int:
             Sizes(b - a, lines, length),
             *(x[a:b] if hasattr(x, "shape") else x for x in others),
         )
-        for a, b in teams.cuts(items, matrices.size * lines, pool.THREADS.value)
+        for a, b in teams.task_ranges(items, matrices.size * lines, pool.THREADS.value)
     ]
     return teams.launch(step[()], arguments)

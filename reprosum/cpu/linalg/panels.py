@@ -14,7 +14,10 @@ _COLUMNS = 128
 
 @kernel()
 def cholesky(panels: Floats, sizes: Sizes, failures: Words) -> int:
-    """An item stops at its first pivot that is not positive, and notes its place plus 1."""
+    """Factor each panel by Cholesky's method.
+
+    An item stops at its first pivot that is not positive, and notes its place plus 1.
+    """
     for item in range(sizes.items):
         panel, failures[item] = skip(panels, item * sizes.lines * sizes.length), 0
         for j in range(sizes.lines):
@@ -32,7 +35,10 @@ def cholesky(panels: Floats, sizes: Sizes, failures: Words) -> int:
 
 @kernel()
 def eliminate(panels: Floats, sizes: Sizes, pivots: Words, may_pivot: bool) -> int:
-    """The pivot is the first of the largest. There are no more lines than their length."""
+    """Factor each panel as LU.
+
+    The pivot is the first of the largest. There are no more lines than their length.
+    """
     for item in range(sizes.items):
         panel = skip(panels, item * sizes.lines * sizes.length)
         for j in range(sizes.lines):
@@ -84,7 +90,10 @@ def exchange(orders: Words, sizes: Sizes, pivots: Words, count: int) -> int:
 def substitute(
     sides: Floats, sizes: Sizes, triangles: Floats, is_upper: bool, is_unit: bool
 ) -> int:
-    """Each row loses its multiples of the solved ones, in the order in which those were solved."""
+    """Solve with each triangle, in place.
+
+    Each row loses its multiples of the solved ones, in the order in which those were solved.
+    """
     side = sizes.lines
     for item in range(sizes.items):
         triangle = skip(triangles, item * side * side)
@@ -106,7 +115,10 @@ def substitute(
 
 @kernel()
 def reflect(panels: Floats, sizes: Sizes, factors: Floats) -> int:
-    """Householder's reflections, with LAPACK's signs and storage. Lines are at least as long."""
+    """Factor each panel as QR.
+
+    It uses Householder's reflections, with LAPACK's signs and storage. Lines are at least as long.
+    """
     for item in range(sizes.items):
         panel = skip(panels, item * sizes.lines * sizes.length)
         for j in range(sizes.lines):

@@ -19,7 +19,10 @@ _TILE = 8
 
 @portable
 def _turn(rows: Floats, length: int, measured: int, squares: Floats, i: int, j: int) -> bool:
-    """The longer row comes out first, which saves sweeps."""
+    """Make rows i and j orthogonal, and say whether they changed.
+
+    The longer row comes out first, which saves sweeps.
+    """
     x, y, a, b = skip(rows, i * length), skip(rows, j * length), squares[i], squares[j]
     overlap = dot(x, y, measured) if a > _NEGLIGIBLE and b > _NEGLIGIBLE else 0.0
     if overlap == 0 or not overlap * overlap > _TOLERANCE * a * b:
@@ -38,7 +41,10 @@ def _turn(rows: Floats, length: int, measured: int, squares: Floats, i: int, j: 
 
 @kernel()
 def sweep(matrices: Floats, sizes: Sizes, room: Floats, is_active: Words, measured: int) -> int:
-    """Return how many items changed. Only so many columns are measured, and the rest follow."""
+    """Turn each pair of rows of each active item.
+
+    Return how many items changed. Only so many columns are measured, and the rest follow.
+    """
     count, changed = sizes.lines, 0
     for item in range(sizes.items):
         if not is_active[item]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from reprosum._core.machine import portable
 from reprosum._core.summation.slices import MAX_LENGTH
 from reprosum.cpu.matmul import thin
-from reprosum.cpu.matmul.fused import multiply_plainly
+from reprosum.cpu.matmul.fused import multiply_fused
 from reprosum.cpu.matmul.magnitudes import multiply_twice
 from reprosum.cpu.matmul.plain_proof import MAX_COLUMNS
 from reprosum.cpu.matmul.product import Bias, Entries, Lines, Product, Sizes, Window, parts_of
@@ -30,7 +30,7 @@ _CACHED_WORDS = 1 << 20
 MIN_SPAN = Setting("least span", 4096)
 # A fused attempt keeps its panels in cache, and its open entries are looked at every so many lines.
 FUSED_LINES, FUSED_COLUMNS = Setting("fused lines", 1 << 15), Setting("fused columns", 512)
-# Each cut for threads packs the other side again. It is made down to the first size so that no
+# Each split for threads packs the other side again. It is made down to the first size so that no
 # thread is idle, and down to the second to even out the load.
 MIN_SIDE, _CHEAP_SIDE = Setting("least side of a share", 16), 400
 
@@ -60,7 +60,7 @@ def _tile(whole: Sizes, tile: Sizes, number: int) -> tuple[Sizes, Sizes]:
 
 
 @portable
-def _some(lines: Lines, item: int, row: int, rows: int) -> Lines:
+def _some_lines(lines: Lines, item: int, row: int, rows: int) -> Lines:
     source, items, _, _, row_stride, length, stride = lines
     return Lines(skip(source, row * row_stride), items, item, rows, row_stride, length, stride)
 
@@ -81,7 +81,10 @@ def _attempt_shares(product: Product, method: _Method, share: Sizes, first: int,
                 Window(start, window.item_stride, window.row_stride, rows, columns),
                 Bias(skip(bias.values, offset), bias.items, item, bias.row_stride, bias.stride),
             )
-            ours, theirs = _some(left, item, row, rows), _some(right, item, column, columns)
+            ours, theirs = (
+                _some_lines(left, item, row, rows),
+                _some_lines(right, item, column, columns),
+            )
             tile = Product(room, ours, theirs, entries, count, codes, base, team)
             found = invoke(method.address, (tile, method.level, method.span))
             if found:
@@ -130,7 +133,7 @@ def _share_of(whole: Sizes, length: int) -> Sizes:
 
 @portable
 def _thin_share_of(whole: Sizes, length: int) -> Sizes:
-    """More shares than threads would read shorter runs."""
+    """Split a thin product for the threads. More shares than threads would read shorter runs."""
     items, rows, columns = whole
     tasks = min(count_tasks(items * rows * columns * length // 4), THREADS.value)
     groups = min(tasks, items)
@@ -154,7 +157,7 @@ def attempt(product: Product, level: int, may_retry: bool) -> int:
         tile = Sizes(share.items, thin.MAX_ROWS, MAX_COLUMNS)
     else:
         share = share if uses_blas else _share_of(whole, length)
-        which, lines = multiply_twice if level else multiply_plainly, FUSED_LINES.value
+        which, lines = multiply_twice if level else multiply_fused, FUSED_LINES.value
         rows, columns = (
             _even_size(share.rows, lines),
             _even_size(share.columns, FUSED_COLUMNS.value),

@@ -31,7 +31,7 @@ class _CompressedProduct(NamedTuple):
 def _multiply(
     given: _CompressedProduct, target: Target, finish: int, first: int, last: int, tile: Floats
 ) -> int:
-    """Return how many of these rows are open, or -1 if the matrix is not sound."""
+    """Write some rows, and return how many are open, or -1 if the matrix is not sound."""
     size, step, left_open = item_size(given.values), item_size(given.columns), 0
     for start in range(first, last, TILE):
         count = min(TILE, last - start)
@@ -69,9 +69,9 @@ def multiply(
     )
     shares = np.linspace(0, given.entries, teams.count_tasks(len(values)) + 1)[1:-1]
     starts = np.searchsorted(offsets[:-1], shares.astype(offsets.dtype)).tolist()
-    cuts = zip([0, *starts], [*starts, len(out)], strict=True)
+    ranges = zip([0, *starts], [*starts, len(out)], strict=True)
     finish = finish_tile[encoding_of(out.dtype)].address
-    arguments = [(given, make_target(out), finish, *cut, np.empty(3 * PLANE)) for cut in cuts]
+    arguments = [(given, make_target(out), finish, *part, np.empty(3 * PLANE)) for part in ranges]
     found = teams.launch(
         _multiply[encoding_of(values.dtype), encoding_of(columns.dtype)], arguments
     )

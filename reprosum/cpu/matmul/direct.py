@@ -3,7 +3,7 @@
 from reprosum._core.formats import FLOAT64
 from reprosum._core.machine import portable
 from reprosum.cpu.common.axes import TABLE_WORDS, add_axis, axes_in
-from reprosum.cpu.common.layout import Axes, Codes, Factors, Layout, Terms, Work, plain_target
+from reprosum.cpu.common.layout import Axes, Codes, Factors, Layout, Terms, Work, unscaled_target
 from reprosum.cpu.matmul.product import Lines, Product
 from reprosum.cpu.matmul.retrying import RETRY_SHARE, STRIDED_COST, is_strided
 from reprosum.cpu.runtime.elements import encoded_at
@@ -34,19 +34,19 @@ def _layout(lines: Lines, rows: int, columns: int, is_left: bool, table: Words) 
 
 @kernel()
 def multiply_directly(product: Product, fold: int) -> int:
-    """The result is contiguous. Return how many entries are open."""
+    """Write the entries of a contiguous result, and return how many are open."""
     room, left, right, entries, items, (source, result, factor, position), base, _ = product
     tables, none, size = stack_words(2 * TABLE_WORDS), encoded_at(0), items * left.rows * right.rows
     terms = Terms(right.source, _layout(right, left.rows, right.rows, False, tables), none, none)
     ours = _layout(left, left.rows, right.rows, True, skip(tables, TABLE_WORDS))
     target, codes = (
-        plain_target(entries.out, base, max(fold, 0)),
+        unscaled_target(entries.out, base, max(fold, 0)),
         Codes(factor, result, source, position),
     )
     work = Work(room, terms, target, Factors(left.source, ours, 0), codes, size)
     if fold != ESTIMATE:
         return invoke(find(passes.resolve, 0, 0), (work,))
-    # A quick estimate of short products is a plain float64 sum.
+    # A quick estimate of short products is a naive float64 sum.
     is_short = precision_of(source) + precision_of(factor) <= FLOAT64.precision
     is_precise = not is_short or precision_of(result) < FLOAT64.precision
     is_quick = is_precise & (left.length >= QUICK_FROM.value)

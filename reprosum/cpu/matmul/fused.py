@@ -4,7 +4,7 @@ from reprosum._core.machine import portable
 from reprosum.cpu.matmul import zeros
 from reprosum.cpu.matmul.gemm import CACHED_ROWS, DEPTH, STRIP_ROWS, Strip, add_product
 from reprosum.cpu.matmul.packing import pack_panels, padded
-from reprosum.cpu.matmul.plain_proof import Sums, prove_plainly
+from reprosum.cpu.matmul.plain_proof import Sums, prove_by_norms
 from reprosum.cpu.matmul.product import Product, pitch_of, stretch_of
 from reprosum.cpu.matmul.slicing import pack, sum_of_squares
 from reprosum.cpu.runtime import inexact
@@ -32,8 +32,8 @@ def _add_dense(
 
 
 @kernel()
-def multiply_plainly(product: Product) -> int:
-    """Return how many entries are open."""
+def multiply_fused(product: Product) -> int:
+    """Write each entry or mark it open, and return how many are open."""
     room, left, right, entries, items, (source, result, factor, _), _, _ = product
     length, width, left_open = left.length, padded(right.rows), 0
     tile_rows, most = TILE_ROWS if length > DEPTH else CACHED_ROWS, min(length, DEPTH)
@@ -42,8 +42,8 @@ def multiply_plainly(product: Product) -> int:
     packed, theirs = Strip(as_floats(memory), pitch_of(most)), skip(as_floats(memory), lines)
     panels, ours = skip(theirs, width), as_floats(stack_words(TILE_ROWS))
     sums = Sums(skip(panels, width * most), width, as_floats(stack_words(TILE_ROWS)), ours, theirs)
-    packer, paneller = find(pack, source, 0), find(pack_panels, factor, 0)
-    add_sparse, prove = find(zeros.add_sparse_product, source, 0), find(prove_plainly, result, 0)
+    packer, panel_packer = find(pack, source, 0), find(pack_panels, factor, 0)
+    add_sparse, prove = find(zeros.add_sparse_product, source, 0), find(prove_by_norms, result, 0)
     for item in range(items):
         for top in range(0, left.rows, tile_rows):
             rows, is_exact = min(tile_rows, left.rows - top), True
@@ -55,7 +55,7 @@ def multiply_plainly(product: Product) -> int:
             for start in range(0, length, DEPTH):
                 depth = min(DEPTH, length - start)
                 if needs_panels:
-                    invoke(paneller, (stretch_of(right, start, depth), item, panels, theirs))
+                    invoke(panel_packer, (stretch_of(right, start, depth), item, panels, theirs))
                 part = stretch_of(left, start, depth)
                 verdict = invoke(add_sparse, (part, item, top, rows, panels, sums, start == 0))
                 is_exact &= verdict == zeros.EXACT

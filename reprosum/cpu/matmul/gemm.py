@@ -4,18 +4,21 @@ The left matrix comes as lines. The right one comes as panels: each WIDTH of its
 """
 
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numba
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba import types
 
 from reprosum._core.machine import emit_llvm, portable
 from reprosum._core.numba_internals import cgutils, get_host_cpu_features
 from reprosum.cpu.runtime.primitives import (
     INT64,
-    Emit,
+    Context,
+    Definition,
     Floats,
+    NumbaType,
     as_floats,
     prefetch,
     primitive,
@@ -43,7 +46,7 @@ class Strip(NamedTuple):
 
 
 @primitive
-def _add_strip(sums: Any, lines: Any, panel: Any, sizes: Any) -> tuple[Any, Emit]:
+def _add_strip(sums: NumbaType, lines: NumbaType, panel: NumbaType, sizes: NumbaType) -> Definition:
     """Add lines @ panels to STRIP_ROWS rows of sums, or if it is the first, store it.
 
     sizes is (lines, columns, depth, is_first). Past that many lines, the last is repeated.
@@ -51,11 +54,11 @@ def _add_strip(sums: Any, lines: Any, panel: Any, sizes: Any) -> tuple[Any, Emit
     """
     vector = ir.VectorType(ir.DoubleType(), WIDTH)
 
-    def emit_for(panels: int, builder: Any, *values: Any) -> None:
-        def at(floats: Any, number: Any, pitch: Any) -> Any:
+    def emit_for(panels: int, builder: IRBuilder, *values: Value) -> None:
+        def at(floats: Value, number: Value, pitch: Value) -> Value:
             return builder.gep(floats, [builder.mul(number, pitch)])
 
-        def vector_at(floats: Any, number: Any) -> Any:
+        def vector_at(floats: Value, number: Value) -> Value:
             return builder.gep(builder.bitcast(floats, vector.as_pointer()), [number])
 
         (out, out_pitch), (left, pitch), (count, _, depth, is_first) = (
@@ -83,12 +86,12 @@ def _add_strip(sums: Any, lines: Any, panel: Any, sizes: Any) -> tuple[Any, Emit
         for place, total in zip(places, totals, strict=True):
             builder.store(builder.load(total), place, align=8)
 
-    def emit(context: Any, builder: Any, *values: Any) -> None:
+    def emit(context: Context, builder: IRBuilder, *values: Value) -> None:
         if _PANELS == 1:
             emit_for(1, builder, *values)
             return
-        is_wide = builder.icmp_signed(">", builder.extract_value(values[3], 1), INT64(WIDTH))
-        with builder.if_else(is_wide) as branches:
+        needs_more = builder.icmp_signed(">", builder.extract_value(values[3], 1), INT64(WIDTH))
+        with builder.if_else(needs_more) as branches:
             for branch, panels in zip(branches, (_PANELS, 1), strict=True):
                 with branch:
                     emit_for(panels, builder, *values)
@@ -131,5 +134,5 @@ def add_product(
 
 @portable
 def roundings(length: int) -> int:
-    """Return the most that a term meets: in a sum of DEPTH terms, then in the sum of such sums."""
+    """Return the most roundings that a term meets: in a sum of DEPTH, then in the sum of those."""
     return min(length, DEPTH) + (length - 1) // DEPTH

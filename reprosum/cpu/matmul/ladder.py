@@ -55,7 +55,10 @@ class Step(NamedTuple):
 
 @portable
 def needs_blas(rows: int, columns: int, length: int, is_sliced: bool) -> bool:
-    """In small tiles, slicing each line again would cost more than our kernel saves."""
+    """Say whether BLAS should multiply.
+
+    In small tiles, slicing each line again would cost more than our kernel saves.
+    """
     is_cramped = is_sliced & (TILE_WORDS.value // THREADS.value < THREAD_WORDS.value // 2)
     is_beaten = is_cramped | (RIVALS_BLAS.value == 0) | (length > MAX_LENGTH)
     return is_beaten & (rows * columns * length > SMALL.value)
@@ -80,7 +83,7 @@ def _lay_out(bias: Bias, items: int, rows: int, columns: int, base: Result) -> i
 
 @portable
 def _stride(x: View, from_end: int) -> int:
-    """An axis that is missing or has one element is broadcast."""
+    """Return an axis's stride, or 0 to broadcast one that is missing or has one element."""
     axis = x.ndim - from_end
     return x.strides[axis] if axis >= 0 and x.shape[axis] > 1 else 0
 
@@ -95,7 +98,7 @@ def _items(x: View, out: View, batch: int, table: Words) -> Axes:
 
 @portable
 def _operands(a: View, b: View, bias: View, out: View, tables: Words) -> tuple[Lines, Lines, Bias]:
-    """A line's elements count as adjacent if there is only one."""
+    """Describe a, b and the bias. A line's elements count as adjacent if there is only one."""
     batch, length, is_column = max(a.ndim, b.ndim, 2) - 2, a.shape[a.ndim - 1], b.ndim == 1
     rows, columns = (
         a.shape[a.ndim - 2] if a.ndim > 1 else 1,

@@ -27,7 +27,7 @@ TILE_ENTRIES = 1 << 20
 
 
 class Operands(NamedTuple):
-    """All have the result's batch shape."""
+    """A product's arrays, all with the result's batch shape."""
 
     a: Array
     b: Array
@@ -44,7 +44,7 @@ class Operands(NamedTuple):
         return cls(a, b, bias, out)
 
     def laid_out(self) -> "Operands":
-        """An attempt at a given level needs the bias laid out as the result."""
+        """Lay the bias out as the result, which an attempt at a given level needs."""
         return self if self.bias is None else self._replace(bias=np.ascontiguousarray(self.bias))
 
     def tile(self, where: tuple[slice, ...]) -> "Operands":
@@ -64,7 +64,7 @@ class Operands(NamedTuple):
         return ladder.multiply[()].run((*self, 0, step))
 
 
-def _spread(found: Array) -> Array:
+def _sample_of(found: Array) -> Array:
     return found[np.linspace(0, len(found) - 1, min(len(found), _SAMPLE_LINES), dtype=int)]
 
 
@@ -94,12 +94,12 @@ def _level_for_sample(tile: Operands, failed: int) -> int | None:
     """Return the cheapest level that settles a sample of the open entries, if one does."""
     is_open = open_outputs(tile.out).reshape(-1, *tile.out.shape[-2:])
     item = int(is_open.sum(axis=(1, 2)).argmax())
-    rows, columns = (_spread(is_open[item].any(axis).nonzero()[0]) for axis in (1, 0))
+    rows, columns = (_sample_of(is_open[item].any(axis).nonzero()[0]) for axis in (1, 0))
     levels = [MAGNITUDES] * (failed == 0) + list(range(max(failed, 0) + 1, MAX_LEVEL + 1))
     return _cheapest(levels, tile, item, rows, columns)
 
 
-def _widened(x: Array) -> Array:
+def _as_float64(x: Array) -> Array:
     if x.dtype.kind == "V":  # bfloat16, which is the top half of a float32
         x = (x.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     return x.astype(np.float64)
@@ -112,10 +112,10 @@ def level_foreseen(given: Operands) -> int | None:
         return None
     ours, theirs = (x[len(x) // n :: len(x) // _GLANCE + 1] for x, n in ((left, 13), (right, 17)))
     with np.errstate(all="ignore"):
-        terms = _widened(ours)[:, None] * _widened(theirs)
+        terms = _as_float64(ours)[:, None] * _as_float64(theirs)
         if (abs(terms.sum(2)) < _CANCELLED * abs(terms).sum(2)).mean() < 0.5:
             return None
-    rows, columns = (_spread(np.arange(len(x))) for x in (left, right))
+    rows, columns = (_sample_of(np.arange(len(x))) for x in (left, right))
     return _cheapest(range(given.first_level(), MAX_LEVEL + 1), given, 0, rows, columns)
 
 
@@ -124,7 +124,10 @@ def attempt(tile: Operands, level: int) -> int:
 
 
 def _axis_to_halve(*sizes: int) -> int:
-    """Batch axes go first, from the outermost, so that a tile's items are evenly spaced."""
+    """Pick the axis along which to halve a tile.
+
+    Batch axes go first, from the outermost, so that a tile's items are evenly spaced.
+    """
     longer = [axis for axis, size in enumerate(sizes[:-2]) if size > 1]
     return longer[0] if longer else len(sizes) - 1 - (sizes[-2] >= sizes[-1])
 

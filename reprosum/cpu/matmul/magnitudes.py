@@ -6,7 +6,7 @@ That is far below the product of the lines' norms when their large elements do n
 from reprosum._core.machine import portable
 from reprosum.cpu.matmul.gemm import CACHED_ROWS, DEPTH, STRIP_ROWS, Strip, add_product, roundings
 from reprosum.cpu.matmul.packing import pack_panels, padded
-from reprosum.cpu.matmul.plain_proof import Sums, prove_plainly
+from reprosum.cpu.matmul.plain_proof import Sums, prove_by_norms
 from reprosum.cpu.matmul.product import Product, pitch_of, stretch_of
 from reprosum.cpu.matmul.slicing import pack
 from reprosum.cpu.runtime.jit import find, kernel
@@ -25,7 +25,7 @@ def _drop_signs(values: Floats, count: int) -> None:
 
 @kernel()
 def multiply_twice(product: Product) -> int:
-    """Return how many entries are open."""
+    """Write each entry or mark it open, and return how many are open."""
     room, left, right, entries, items, (source, result, factor, _), _, _ = product
     height, width, most = min(left.rows, _TILE_ROWS), padded(right.rows), min(left.length, DEPTH)
     plane = (height + STRIP_ROWS) * width
@@ -34,9 +34,9 @@ def multiply_twice(product: Product) -> int:
     unused, panels = skip(magnitudes, plane), skip(magnitudes, plane + width)
     packed, prove = (
         Strip(skip(panels, width * most), pitch_of(most)),
-        find(prove_plainly, result, 0),
+        find(prove_by_norms, result, 0),
     )
-    packer, paneller = find(pack, source, 0), find(pack_panels, factor, 0)
+    packer, panel_packer = find(pack, source, 0), find(pack_panels, factor, 0)
     facts, left_open = as_floats(stack_words(2)), 0
     facts[0], facts[1] = roundings(left.length), 1.0
     for item in range(items):
@@ -46,7 +46,7 @@ def multiply_twice(product: Product) -> int:
                 unused[i] = 0.0
             for start in range(0, left.length, DEPTH):
                 depth = min(DEPTH, left.length - start)
-                invoke(paneller, (stretch_of(right, start, depth), item, panels, unused))
+                invoke(panel_packer, (stretch_of(right, start, depth), item, panels, unused))
                 lines = stretch_of(left, start, depth)
                 invoke(packer, (lines, item, top, rows, packed.first, packed.pitch))
                 for out in sums, magnitudes:

@@ -63,7 +63,7 @@ def pack_panels(lines: Lines, item: int, panels: Floats, squares: Floats) -> int
 
 @kernel()
 def multiply_planes(
-    left: Strip, right: Lines, paneller: int, out: Floats, items: int, rows: int, panels: Floats
+    left: Strip, right: Lines, panel_packer: int, out: Floats, items: int, rows: int, panels: Floats
 ) -> int:
     """Multiply one plane of each side's lines. The panels have room for one more position."""
     columns = right.rows
@@ -74,7 +74,7 @@ def multiply_planes(
             unused_squares = skip(panels, padded(columns) * depth)
             for i in range(padded(columns)):
                 unused_squares[i] = 0.0
-            invoke(paneller, (stretch_of(right, start, depth), item, panels, unused_squares))
+            invoke(panel_packer, (stretch_of(right, start, depth), item, panels, unused_squares))
             ours = Strip(skip(left.first, item * rows * left.pitch + start), left.pitch)
             add_product(entries, ours, panels, rows, columns, depth, start == 0, False)
     return 0

@@ -111,7 +111,7 @@ def _write(out: Result, count: int, flags: Words, biases: Floats) -> int:
 def settle_by_pattern(
     entries: Entries, items: int, left: Side, right: Side, describer: int, few: int
 ) -> int:
-    """Return how many entries stay open. An item with only a few is left as it is."""
+    """Write what the patterns settle, and return how many stay open. Skip items with only a few."""
     (out, window, bias), left_open = entries, 0
     flags, biases = stack_words(_COLUMNS), as_floats(stack_words(_COLUMNS))
     for item in range(items):

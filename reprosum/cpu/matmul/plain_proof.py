@@ -52,7 +52,7 @@ def _note_bias(value: float, columns: Floats, i: int) -> None:
 
 
 @kernel("result")
-def prove_plainly(entries: Entries, item: int, top: int, rows: int, sums: Sums) -> int:
+def prove_by_norms(entries: Entries, item: int, top: int, rows: int, sums: Sums) -> int:
     """Write those rows of an item, and return how many entries are open."""
     (first, item_stride, row_stride, _, count), bias = entries.window, entries.bias
     columns, left_open, is_tame = as_floats(stack_words(4 * _PLANE)), 0, True

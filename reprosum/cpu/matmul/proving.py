@@ -61,8 +61,10 @@ def _facts(planes: Planes, line: int) -> slices.Facts:
 
 
 @portable
-def _bound_plain(partials: Partials, left: Planes, right: Planes, count: int, tile: Floats) -> None:
-    """The facts of left and right start at the lines in hand."""
+def _bound_unsliced(
+    partials: Partials, left: Planes, right: Planes, count: int, tile: Floats
+) -> None:
+    """Add the slack of level 0. The facts of left and right start at the lines in hand."""
     norm, unit = left.facts[NORM * left.lines], left.facts[UNIT * left.lines]
     norms, units = skip(right.facts, NORM * right.lines), skip(right.facts, UNIT * right.lines)
     rate = slices.slack_per_norm(partials.roundings)
@@ -131,7 +133,7 @@ def prove(
             if partials.level:
                 _bound_sliced(partials, ours, theirs, count, entries)
             else:
-                _bound_plain(partials, ours, theirs, count, entries)
+                _bound_unsliced(partials, ours, theirs, count, entries)
             if is_given(partials.carried):
                 _carry(partials, at, count, entries)
             if partials.is_last:

@@ -3,7 +3,7 @@
 from reprosum._core.machine import portable
 from reprosum._core.summation.slices import PLANE_NORMS
 from reprosum.cpu.common.finish import PLANE, Finisher, finisher_for
-from reprosum.cpu.common.layout import Axes, plain_target
+from reprosum.cpu.common.layout import Axes, unscaled_target
 from reprosum.cpu.matmul import patterns
 from reprosum.cpu.matmul.product import (
     Entries,
@@ -56,7 +56,7 @@ def retry_lines(
                 base = bias.values
                 if is_given(base):
                     base = skip(bias_at(bias, item, row), column * bias.stride)
-                target = plain_target(skip(out, (start + column) * item_size(out)), base, 0)
+                target = unscaled_target(skip(out, (start + column) * item_size(out)), base, 0)
                 left_open += invoke(finisher.address, (target, 0, 1, tile, finisher.overflow_free))
     return left_open
 
@@ -69,7 +69,7 @@ def is_strided(product: Product) -> bool:
 
 @portable
 def _packed(lines: Lines, items: int, code: int, values: Floats) -> Lines:
-    """The values have room for the lines, and then for their facts."""
+    """Return the lines packed as float64. The values have room for them, and then their facts."""
     count, pitch = items * lines.rows, pitch_of(lines.length)
     planes = Planes(values, skip(values, count * pitch), count, pitch)
     invoke(find(prepare, 0, 0), (lines, find(pack, code, 0), planes, 0, False, 0, count))
@@ -79,7 +79,7 @@ def _packed(lines: Lines, items: int, code: int, values: Floats) -> Lines:
 
 @kernel()
 def retry(product: Product, left_open: int) -> int:
-    """Return how many entries stay open."""
+    """Estimate each open entry on its own, and return how many stay open."""
     room, left, right, entries, items, codes, _, team = product
     source, factor, lines = codes.source, codes.factor, items * (left.rows + right.rows)
     is_packed = is_strided(product) & (left_open > lines) & (lines * left.length <= _MAX_PACKED)

@@ -10,7 +10,7 @@ from reprosum._core.summation import slices
 from reprosum._core.summation.slices import PLANE_NORMS, count_planes
 from reprosum._jobs.dtypes import Array
 from reprosum.cpu.common.finish import finish_tile
-from reprosum.cpu.common.layout import Axes, plain_target
+from reprosum.cpu.common.layout import Axes, unscaled_target
 from reprosum.cpu.matmul.gemm import DEPTH, roundings
 from reprosum.cpu.matmul.packing import multiply_planes, pack_panels, padded
 from reprosum.cpu.matmul.product import (
@@ -127,7 +127,7 @@ def _multiply(
 
 @kernel()
 def multiply_in_slices(product: Product, level: int, span: int) -> int:
-    """Return how many entries are open. The inner dimension is taken a span at a time."""
+    """Write the entries, a span of the inner dimension at a time. Return how many are open."""
     room, left, right, (out, window, _), items, codes, base, team = product
     sizes, size = Sizes(items, left.rows, right.rows), items * left.rows * right.rows
     at = places_for(sizes, level, span, left.length, team == OWN_POOL)
@@ -155,7 +155,7 @@ def multiply_in_slices(product: Product, level: int, span: int) -> int:
         )
         partials = Partials(products, number, level, most, between, start == 0, is_last)
         count = words.pack(
-            given, (plain_target(out, base, 0), finish, window, partials, ours, theirs)
+            given, (unscaled_target(out, base, 0), finish, window, partials, ours, theirs)
         )
         tasks = tasks_for(team, number * size)
         left_open = spread(find(prove, 0, 0), given, count, ours.lines, tasks, team)

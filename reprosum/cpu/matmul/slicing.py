@@ -126,7 +126,7 @@ def _scale(line: _Line, plane: int) -> float:
         x = x + where_below(abs(x), broadcast(slices.SMALLEST), -x)
         store(_plane(line, plane), i, x)
         squares, lowest = multiply_add(x, x, squares), track_smallest(lowest, lowest_bits(abs(x)))
-    line.planes.facts[LOWEST_BIT * line.planes.lines] = slices.plain_unit(bottom_field(lowest))
+    line.planes.facts[LOWEST_BIT * line.planes.lines] = slices.line_unit(bottom_field(lowest))
     norm = slices.norm_bound(add_lanes(squares))
     facts = slices.scaled_facts(norm, exponent, bottom_field(smallest))
     note_facts(line.planes.facts, line.planes.lines, facts)

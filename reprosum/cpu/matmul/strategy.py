@@ -14,13 +14,16 @@ _CHOSEN = Step(CHOSEN)
 
 
 def _is_mostly_zeros(x: Array) -> bool:
-    """Judge by a sample. Either answer gives the same result."""
+    """Say whether a sample of x is mostly zeros. Either answer gives the same result."""
     sample = x[:: len(x) // _SAMPLED + 1, :: x.shape[1] // _SAMPLED + 1]
     return bool(np.count_nonzero(sample) * zeros.COST.value * 2 < sample.size)
 
 
 def _is_quicker_turned(a: Array, b: Array) -> bool:
-    """The direct kernels vectorise across columns, and only the left factor's zeros are skipped."""
+    """Say whether to compute the transposed product instead.
+
+    The direct kernels vectorise across columns, and only the left factor's zeros are skipped.
+    """
     rows, columns, uses = a.shape[-2], b.shape[-1], ladder.DIRECT_USES.value
     if rows * b.size < SPARSE_FROM or rows <= uses or columns <= uses or a.ndim + b.ndim > 4:
         return bool(1 < columns <= uses < rows)

@@ -1,11 +1,9 @@
 """Level 0 for a few rows times a matrix, which is read once and never packed."""
 
-from typing import Any
-
 from reprosum._core.machine import multiply_add, portable
 from reprosum.cpu.common.layout import Source
 from reprosum.cpu.matmul.gemm import Strip
-from reprosum.cpu.matmul.plain_proof import MAX_COLUMNS, Sums, prove_plainly
+from reprosum.cpu.matmul.plain_proof import MAX_COLUMNS, Sums, prove_by_norms
 from reprosum.cpu.matmul.product import Lines, Product, line_at, pitch_of, stretch_of
 from reprosum.cpu.matmul.slicing import pack, sum_of_squares
 from reprosum.cpu.runtime.elements import gather_lanes, item_size, read_lanes
@@ -13,7 +11,7 @@ from reprosum.cpu.runtime.jit import find, kernel
 from reprosum.cpu.runtime.primitives import Floats, as_floats, skip, stack_words
 from reprosum.cpu.runtime.room import release, scratch
 from reprosum.cpu.runtime.shared import Setting
-from reprosum.cpu.runtime.vectors import LANES, add_lanes, broadcast, load, store
+from reprosum.cpu.runtime.vectors import LANES, Vector, add_lanes, broadcast, load, store
 from reprosum.cpu.runtime.words import invoke
 
 MAX_ROWS = 3
@@ -27,7 +25,12 @@ _PITCH = MAX_COLUMNS + LANES
 
 @portable
 def _add_batch(
-    source: Source, stride: int, factors: Floats, count: int, columns: int, out: Any
+    source: Source,
+    stride: int,
+    factors: Floats,
+    count: int,
+    columns: int,
+    out: tuple[Floats, Floats],
 ) -> None:
     """Add that many positions of whole vectors of columns."""
     (sums, squares), size = out, item_size(source)
@@ -48,7 +51,9 @@ def _add_batch(
 
 
 @portable
-def _add_pair(x: Floats, first: Source, second: Source, length: int) -> tuple[Any, Any, Any, Any]:
+def _add_pair(
+    x: Floats, first: Source, second: Source, length: int
+) -> tuple[Vector, Vector, Vector, Vector]:
     """Return x times each of two adjacent runs of whole vectors, and their squares."""
     one = two = one_squares = two_squares = broadcast(0.0)
     for i in range(0, length, LANES):
@@ -105,9 +110,9 @@ def add_thin_product(packed: Strip, rows: int, lines: Lines, item: int, sums: Su
 
 @kernel()
 def multiply_thinly(product: Product) -> int:
-    """Return how many entries are open."""
+    """Write each entry or mark it open, and return how many are open."""
     room, left, right, entries, items, (source, result, factor, _), _, _ = product
-    pitch, prove = pitch_of(min(left.length, SPAN)), find(prove_plainly, result, 0)
+    pitch, prove = pitch_of(min(left.length, SPAN)), find(prove_by_norms, result, 0)
     memory, packer = scratch(room, MAX_ROWS * pitch), find(pack, source, 0)
     packed, add = Strip(as_floats(memory), pitch), find(add_thin_product, factor, 0)
     values = as_floats(stack_words((MAX_ROWS + 1) * _PITCH))

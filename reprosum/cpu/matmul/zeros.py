@@ -23,7 +23,7 @@ DECLINED, EXACT, ROUNDED = range(3)
 
 @portable
 def _is_mostly_zeros(origin: Source, runs: int, stride: int, length: int) -> bool:
-    """Judge by some stretches along the diagonal. Either answer gives a right sum."""
+    """Say whether some stretches along the diagonal are mostly zeros. Either answer is safe."""
     found = 0
     for n in range(_SAMPLES):
         along = n * (length - MASK_BITS) // _SAMPLES * item_size(origin)

@@ -48,8 +48,8 @@ def _build_key() -> str:
     return f"{cpu} {numba.__version__}"
 
 
-def file_name(function: Callable[..., int], variant: Any) -> str:
-    """Give each variant a cache file of its own.
+def file_name(function: Callable[..., int], variant: object) -> str:
+    """Return the name under which a variant is cached. Each variant has a file of its own.
 
     When two processes add variants to one file at once, Numba can file one's code under the other's
     signature.

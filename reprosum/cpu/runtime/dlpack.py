@@ -28,7 +28,7 @@ _open = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
 )
 
 
-def _function(table: Any, name: bytes | None, number: int) -> int:
+def _function(table: object, name: bytes | None, number: int) -> int:
     return ctypes.c_int64.from_address(_open(table, name) + 8 * number).value
 
 
@@ -61,7 +61,7 @@ def _view(describe: int, x: Words, dtype: Words) -> Words:
 
 
 @functools.cache
-def viewer(table: Any) -> Callable[[Any, Any], Any]:
+def viewer(table: object) -> Callable[[Any, Any], Any]:
     """Return view(x, dtype), which gives None unless x has memory on the CPU.
 
     table is the `__dlpack_c_exchange_api__` of x's type.

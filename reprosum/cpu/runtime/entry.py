@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, get_type_hints
 
 import numpy as np
+from llvmlite.ir import IRBuilder, Value
 from numba import types
 
 from reprosum._core.machine import float_bits, portable
@@ -17,7 +18,9 @@ from reprosum._core.numba_internals import cgutils
 from reprosum.cpu.runtime import compiling
 from reprosum.cpu.runtime.primitives import (
     IEEE_MODE,
-    Emit,
+    Context,
+    Definition,
+    NumbaType,
     Pointer,
     Words,
     as_halves,
@@ -63,8 +66,8 @@ _raise_misuse = python_function("PyErr_BadArgument")
 
 
 @primitive
-def return_if_raised(has_error: Any) -> tuple[Any, Emit]:
-    def emit(context: Any, builder: Any, error: Any) -> None:
+def return_if_raised(has_error: NumbaType) -> Definition:
+    def emit(context: Context, builder: IRBuilder, error: Value) -> None:
         with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, error)):
             context.call_conv.return_exc(builder)
 
@@ -84,7 +87,7 @@ def steps_of(annotations: list[Any]) -> list[int]:
 
 @portable
 def _integer_in(result: int) -> int:
-    """Give up a result of Python's, which is null after an error."""
+    """Return the integer in a result of Python's, and release it. It is null after an error."""
     value = call_c(_integer_of.value, (result,)) if result else 0
     call_c(_let_go.value, (result,))
     return value
@@ -99,7 +102,10 @@ def _answer(function: int, words: Words, count: int) -> int:
 
 
 def _ask(words: Words) -> int:
-    """An exception travels as its three parts, since this may not be the caller's thread."""
+    """Call back into Python.
+
+    An exception travels as its three parts, since this may not be the caller's thread.
+    """
     state, error = call_c(_visit.value, ()), 0
     value = _answer(words[0], skip(words, 2), words[1])
     if call_c(_has_error.value, ()):

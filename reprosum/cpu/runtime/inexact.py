@@ -4,9 +4,8 @@ The compiler does not know that arithmetic sets it. So the work between `watch` 
 load its operands from memory that the kernel was given, and store its results there.
 """
 
-from typing import Any
-
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba import types
 
 from reprosum._core.numba_internals import cgutils
@@ -14,7 +13,9 @@ from reprosum.cpu.runtime.primitives import (
     IEEE_MODE,
     INT32,
     IS_X86,
-    Emit,
+    Context,
+    Definition,
+    NumbaType,
     call_llvm,
     emit_get_mxcsr,
     emit_set_mxcsr,
@@ -25,11 +26,11 @@ _PRECISION_FLAG = 1 << 5  # of MXCSR
 _EVERY_FLAG = INT32(-1)  # elsewhere the C library is asked, and any of its flags counts
 
 
-def _emit_barrier(builder: Any) -> None:
+def _emit_barrier(builder: IRBuilder) -> None:
     builder.fence("seq_cst", "singlethread")
 
 
-def _emit_is_set(builder: Any) -> Any:
+def _emit_is_set(builder: IRBuilder) -> Value:
     _emit_barrier(builder)
     if IS_X86:
         flags = builder.and_(emit_get_mxcsr(builder), INT32(_PRECISION_FLAG))
@@ -40,8 +41,8 @@ def _emit_is_set(builder: Any) -> Any:
 
 
 @primitive
-def watch() -> tuple[Any, Emit]:
-    def emit(context: Any, builder: Any) -> None:
+def watch() -> Definition:
+    def emit(context: Context, builder: IRBuilder) -> None:
         _emit_barrier(builder)
         if IS_X86:
             emit_set_mxcsr(builder, INT32(IEEE_MODE))
@@ -53,13 +54,13 @@ def watch() -> tuple[Any, Emit]:
 
 
 @primitive
-def was_exact(floats: Any) -> tuple[Any, Emit]:
+def was_exact(floats: NumbaType) -> Definition:
     """Say whether nothing has rounded since `watch`. It borrows the first of the results.
 
     Some emulators keep no flags, so a clear one counts only if a rounding of ours then sets it.
     """
 
-    def emit(context: Any, builder: Any, place: Any) -> Any:
+    def emit(context: Context, builder: IRBuilder, place: Value) -> Value:
         answer = cgutils.alloca_once(builder, ir.IntType(1))
         builder.store(ir.IntType(1)(0), answer)
         with builder.if_then(builder.not_(_emit_is_set(builder))):

@@ -12,11 +12,13 @@ from reprosum._core.machine import portable
 from reprosum._core.numba_internals import global_compiler_lock
 from reprosum.cpu.runtime import compiling, entry
 from reprosum.cpu.runtime.elements import NATIVE_FLOAT64, Encoded
-from reprosum.cpu.runtime.primitives import Pointer, words_at
+from reprosum.cpu.runtime.primitives import Pointer, Words, words_at
 from reprosum.cpu.runtime.room import ASK
 from reprosum.cpu.runtime.shared import Shared, callback
 from reprosum.cpu.runtime.views import CODE_BITS, decoded
 from reprosum.cpu.runtime.words import MAX_WORDS, count_words, invoke
+
+Key = Any  # picks a variant: the Encoding of a kernel's one slot, or else a tuple of them
 
 _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
 # A kernel's shared words, and those of each link in its list of variants.
@@ -24,7 +26,7 @@ _NEWEST, _USES, OBJECT = range(3)
 _OLDER, _KEY, _ADDRESS = range(3)
 
 
-def _numba_type(annotation: Any, slots: dict[str, Encoding]) -> Any:
+def _numba_type(annotation: Any, slots: dict[str, Encoding]) -> types.Type:
     """Translate a scalar, a NamedTuple, or an Annotated that holds a type or a slot's name."""
     if annotation in _SCALARS:
         return _SCALARS[annotation]
@@ -56,7 +58,7 @@ class Compiled:
         self.link = (ctypes.c_int64 * 3)()
 
 
-class Kernel(dict[Any, Compiled], Shared):
+class Kernel(dict[Key, Compiled], Shared):
     """A kernel's variants, indexed by the encodings of its slots."""
 
     def __init__(self, function: Callable[..., int], slots: tuple[str, ...]) -> None:
@@ -64,24 +66,26 @@ class Kernel(dict[Any, Compiled], Shared):
         self._words = (ctypes.c_int64 * 3)(0, 0, id(self))
         self.share(f"{function.__module__}.{function.__name__}", self._words)
 
-    def _elements(self, key: Any) -> dict[str, Any]:
+    def _encodings(self, key: Key) -> dict[str, Any]:
         return dict(zip(self.slots, key if len(self.slots) != 1 else (key,), strict=True))
 
-    def __missing__(self, key: Any) -> Compiled:
+    def __missing__(self, key: Key) -> Compiled:
         with global_compiler_lock:
             if key not in self:
-                self[key] = Compiled(self.function, self._elements(key))
+                self[key] = Compiled(self.function, self._encodings(key))
             return self[key]
 
-    def is_on_disk(self, key: Any) -> bool:
-        return bool(compiling.cached_files(compiling.file_name(self.function, self._elements(key))))
+    def is_on_disk(self, key: Key) -> bool:
+        return bool(
+            compiling.cached_files(compiling.file_name(self.function, self._encodings(key)))
+        )
 
     @property
     def uses(self) -> int:
         """How often a strategy has picked it, which tells tests the route that a call took."""
         return int(self._words[_USES])
 
-    def key_of(self, first: int, second: int) -> Any:
+    def key_of(self, first: int, second: int) -> Key:
         key = tuple(map(decoded, (first, second)[: len(self.slots)]))
         return key[0] if len(key) == 1 else key
 
@@ -115,7 +119,7 @@ def _publish(address: int, first: int, second: int) -> int:
 
 
 @portable
-def known(which: Any, first: int, second: int) -> int:
+def known(which: Words, first: int, second: int) -> int:
     """Return the address of the variant for these codes if it is published, or else 0."""
     link = which[_NEWEST]
     while link and words_at(link)[_KEY] != first | second << CODE_BITS:
@@ -124,7 +128,7 @@ def known(which: Any, first: int, second: int) -> int:
 
 
 @portable
-def find(which: Any, first: int, second: int) -> int:
+def find(which: Words, first: int, second: int) -> int:
     """Return the address of a kernel's variant. The code of a slot that it lacks is 0."""
     which[_USES] += 1
     address = known(which, first, second)

@@ -6,7 +6,7 @@ from reprosum.cpu.runtime.primitives import Flags, Words
 
 @kernel()
 def has_nan(words: Words, memory: Flags, size: int, signs: int, headroom: int) -> int:
-    """Both pointers are to the same size bytes.
+    """Return 1 if any float is NaN. Both pointers are to the same size bytes.
 
     signs has each float's sign bit, and headroom what takes its infinity to just below that bit.
     Only a NaN's magnitude then carries into its sign's place, and none into the next float.

@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 import time
-from typing import Any
 
 from reprosum._core.numba_internals import event
 
@@ -28,7 +27,7 @@ class _Wait(event.Listener):
             self.is_told = True
             print(_MESSAGE, file=sys.stderr, flush=True)
 
-    def on_start(self, _: Any) -> None:
+    def on_start(self, _: event.Event) -> None:
         self.nesting += 1
         if self.nesting == 1:
             self.start = time.monotonic()
@@ -37,7 +36,7 @@ class _Wait(event.Listener):
                 with contextlib.suppress(RuntimeError):  # no thread is to be had
                     self.timer.start()
 
-    def on_end(self, _: Any) -> None:
+    def on_end(self, _: event.Event) -> None:
         self.nesting -= 1
         if self.nesting == 0:
             self.timer.cancel()

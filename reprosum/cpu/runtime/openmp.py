@@ -13,7 +13,10 @@ _call = _Function(lambda function: function())
 
 
 def _is_surely_not_a_fork() -> bool:
-    """A forked child would wait for ever for its parent's. Some sandboxes report no flags."""
+    """Say whether this process is known not to be a forked child.
+
+    A forked child would wait for ever for its parent's threads. Some sandboxes report no flags.
+    """
     flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
     return flags != 0 and not flags & _FORKED_WITHOUT_EXEC
 

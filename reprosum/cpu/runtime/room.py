@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import numpy as np
 from numba import types
+from numpy.typing import DTypeLike
 
 from reprosum._core.machine import portable
 from reprosum._jobs.dtypes import Array
@@ -40,7 +41,7 @@ ASK = Setting("ask")
 _arenas: list[Array] = []
 
 
-def aligned(shape: tuple[int, ...], dtype: Any = np.int64) -> Array:
+def aligned(shape: tuple[int, ...], dtype: DTypeLike = np.int64) -> Array:
     """Return uninitialised memory that starts on a cache line."""
     memory: Array = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import binding, ir
+from llvmlite.ir import IRBuilder, Value
 from numba import types
 from numba.extending import (
     NativeValue,
@@ -18,9 +19,9 @@ from numba.extending import (
 )
 
 from reprosum._core.numba_internals import AttributeTemplate, infer_getattr, lower_constant
-from reprosum.cpu.runtime.primitives import INT64, Pointer
+from reprosum.cpu.runtime.primitives import INT64, Context, NumbaType, Pointer
 
-_everything: list[Any] = []  # machine code may point to it
+_everything: list[object] = []  # machine code may point to it
 
 
 class Shared:
@@ -46,7 +47,7 @@ def python_function(name: str) -> Setting:
     return Setting(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0)
 
 
-def python_object(name: str, value: Any) -> Setting:
+def python_object(name: str, value: object) -> Setting:
     setting = Setting(name, id(value))
     vars(setting)["kept"] = value
     return setting
@@ -76,7 +77,7 @@ box(PyObject)(lambda _, x, c: c.builder.bitcast(x, c.pyapi.pyobj))
 typeof_impl.register(Shared)(lambda *_: Pointer(types.int64))
 
 
-def _lower_symbol(context: Any, builder: Any, kind: Any, shared: Shared) -> Any:
+def _lower_symbol(context: Context, builder: IRBuilder, kind: NumbaType, shared: Shared) -> Value:
     found = builder.module.globals.get(shared.symbol)
     if found is None:  # of no size, so that LLVM assumes nothing about how many words there are
         found = ir.GlobalVariable(builder.module, ir.ArrayType(INT64, 0), shared.symbol)
@@ -90,7 +91,7 @@ lower_constant(Pointer)(_lower_symbol)
 class _Value(AttributeTemplate):
     key = Pointer
 
-    def resolve_value(self, pointer: Any) -> Any:
+    def resolve_value(self, pointer: NumbaType) -> NumbaType:
         return pointer.dtype
 
 

@@ -1,13 +1,20 @@
 """Rounds vectors to float32, where the scalar core's loops would take several times as long."""
 
-from typing import Any
-
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba import types
 
 from reprosum._core.formats import FLOAT32, NOT_A_NUMBER, special_bits
 from reprosum._core.numba_internals import cgutils
-from reprosum.cpu.runtime.primitives import INT32, INT64, Emit, byte_offset, primitive
+from reprosum.cpu.runtime.primitives import (
+    INT32,
+    INT64,
+    Context,
+    Definition,
+    NumbaType,
+    byte_offset,
+    primitive,
+)
 from reprosum.cpu.runtime.vectors import LANES, VECTOR, emit_broadcast, lanes_type
 
 _SINGLES, _BITS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(INT32, LANES)
@@ -15,10 +22,14 @@ _HALVES = ir.VectorType(INT32, 2 * LANES)
 
 
 @primitive
-def write_and_compare(out: Any, offset: Any, bounds: Any, differences: Any) -> tuple[Any, Emit]:
+def write_and_compare(
+    out: NumbaType, offset: NumbaType, bounds: NumbaType, differences: NumbaType
+) -> Definition:
     """Store what the first bound rounds to, and collect the bits in which the second's differs."""
 
-    def emit(context: Any, builder: Any, pointer: Any, at: Any, pair: Any, seen: Any) -> Any:
+    def emit(
+        context: Context, builder: IRBuilder, pointer: Value, at: Value, pair: Value, seen: Value
+    ) -> Value:
         low, high = (
             builder.bitcast(builder.fptrunc(builder.extract_value(pair, i), _SINGLES), _BITS)
             for i in range(2)
@@ -33,10 +44,12 @@ def write_and_compare(out: Any, offset: Any, bounds: Any, differences: Any) -> t
 
 
 @primitive
-def differences(x: Any, singles: Any, offset: Any) -> tuple[Any, Emit]:
+def differences(x: NumbaType, singles: NumbaType, offset: NumbaType) -> Definition:
     """Return x less each of LANES adjacent float32, computed in float32."""
 
-    def emit(context: Any, builder: Any, value: Any, pointer: Any, at: Any) -> Any:
+    def emit(
+        context: Context, builder: IRBuilder, value: Value, pointer: Value, at: Value
+    ) -> Value:
         ours = emit_broadcast(builder, builder.fptrunc(value, ir.FloatType()))
         theirs = builder.load(byte_offset(builder, pointer, at, _SINGLES), align=1)
         return builder.fpext(builder.fsub(ours, theirs), VECTOR)
@@ -45,17 +58,19 @@ def differences(x: Any, singles: Any, offset: Any) -> tuple[Any, Emit]:
 
 
 @primitive
-def any_bit_set(lanes: Any) -> tuple[Any, Emit]:
+def any_bit_set(lanes: NumbaType) -> Definition:
     whole = ir.IntType(64 * LANES)
     return types.boolean, lambda _, b, x: b.icmp_unsigned("!=", b.bitcast(x, whole), whole(0))
 
 
 @primitive
-def write_sums(out: Any, offset: Any, sums: Any, count: Any) -> tuple[Any, Emit]:
+def write_sums(out: NumbaType, offset: NumbaType, sums: NumbaType, count: NumbaType) -> Definition:
     """Store up to that many exact sums of float32 terms. A zero is +0, and all NaNs are alike."""
     nan = _BITS(special_bits(NOT_A_NUMBER, FLOAT32))
 
-    def emit(context: Any, builder: Any, pointer: Any, at: Any, x: Any, n: Any) -> None:
+    def emit(
+        context: Context, builder: IRBuilder, pointer: Value, at: Value, x: Value, n: Value
+    ) -> None:
         singles = builder.fadd(builder.fptrunc(x, _SINGLES), _SINGLES(0.0))
         is_nan = builder.fcmp_unordered("uno", singles, singles)
         bits = builder.select(is_nan, nan, builder.bitcast(singles, _BITS))

@@ -55,6 +55,7 @@ _NEXT, _RUNNING, _TOTAL, _FAULT, _HAS_FAILED, _ERROR, _JOB_WORDS = range(6, 13)
 
 @portable
 def count_tasks(work: int) -> int:
+    """Return how many tasks this much work, in terms, repays."""
     threads, least = THREADS.value, MIN_TASK.value
     if threads == 1 or work * NATIVE_SPEEDUP < 2 * least:
         return 1
@@ -64,10 +65,10 @@ def count_tasks(work: int) -> int:
 
 
 @portable
-def part_of(start: int, stop: int, piece: int, pieces: int) -> tuple[int, int]:
-    if pieces == 1:
+def part_of(start: int, stop: int, number: int, parts: int) -> tuple[int, int]:
+    if parts == 1:
         return start, stop
-    return start + (stop - start) * piece // pieces, start + (stop - start) * (piece + 1) // pieces
+    return start + (stop - start) * number // parts, start + (stop - start) * (number + 1) // parts
 
 
 @kernel()
@@ -107,7 +108,7 @@ def _close(job: Words) -> int:
 
 @callback
 def _run_in_our_pool(address: int, team: int) -> int:
-    """The job is copied, since after an interrupt a worker may still look at it."""
+    """Run a job on our pool. It is copied, since after an interrupt a worker may still read it."""
     words = np.ctypeslib.as_array((ctypes.c_int64 * _JOB_WORDS).from_address(address))
     job, work, close = words.copy(), _work[()].run, _close[()].run
     try:
@@ -122,7 +123,7 @@ def _run_in_our_pool(address: int, team: int) -> int:
 def _spread(
     address: int, common: int, count: int, table: int, width: int, tasks: int, team: int
 ) -> int:
-    """Return the total of the tasks' results, or any fault (below 0)."""
+    """Run a job's tasks on threads. Return the total of their results, or any fault (below 0)."""
     job = stack_words(_JOB_WORDS)
     pack(job, (address, common, count, table, width, tasks, 0, 0, 0, 0, 0, 0))
     if team == ANYONE and tasks < TASKS_A_THREAD * THREADS.value and has_native_threads():
@@ -171,15 +172,15 @@ def launch(compiled: Compiled, tasks: Sequence[tuple[Any, ...]]) -> int:
     return least if (least := min(counts)) < 0 else sum(counts)
 
 
-def cuts(count: int, work: int, most: int = 1 << 62) -> list[tuple[int, int]]:
-    """Cut range(count) into at most that many tasks for launch()."""
+def task_ranges(count: int, work: int, most: int = 1 << 62) -> list[tuple[int, int]]:
+    """Split range(count) into at most that many tasks for launch()."""
     tasks = max(min(count_tasks(work), count, most), 1)
     return [part_of(0, count, number, tasks) for number in range(tasks)]
 
 
-def cuts_for_python(count: int, work: int) -> list[tuple[int, int]]:
-    """Do the same for pool.run_all, whose threads are slower to start."""
-    return cuts(count, work, work // MIN_TASK.value)
+def python_task_ranges(count: int, work: int) -> list[tuple[int, int]]:
+    """Do as task_ranges for pool.run_all, whose threads are slower to start."""
+    return task_ranges(count, work, work // MIN_TASK.value)
 
 
 @kernel()
@@ -201,4 +202,6 @@ def run_over(compiled: Compiled, arguments: tuple[Any, ...], count: int, work: i
 def row_shares(*arrays: Array) -> list[list[Array]]:
     """Cut contiguous arrays of one shape into rows, for each thread."""
     rows = [x.reshape(-1, x.shape[-1]) for x in arrays]
-    return [[x[a:b] for x in rows] for a, b in cuts(len(rows[0]), rows[0].size, THREADS.value)]
+    return [
+        [x[a:b] for x in rows] for a, b in task_ranges(len(rows[0]), rows[0].size, THREADS.value)
+    ]

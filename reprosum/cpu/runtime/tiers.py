@@ -1,10 +1,10 @@
 """Puts off compiling a special kernel while a general one, with the same bits, is quick enough."""
 
 import collections
-from typing import Any
 
 from reprosum._core.machine import portable
 from reprosum.cpu.runtime.jit import OBJECT, kernel_at, known
+from reprosum.cpu.runtime.primitives import Words
 from reprosum.cpu.runtime.room import ASK
 from reprosum.cpu.runtime.shared import Setting, callback
 from reprosum.cpu.runtime.words import invoke
@@ -13,7 +13,7 @@ from reprosum.cpu.runtime.words import invoke
 CALLS, TERMS = 32, 1 << 28
 ARE_ALLOWED = Setting("special kernels", 1)
 
-_served: collections.Counter[Any] = collections.Counter()
+_served: collections.Counter[tuple[int, int, int]] = collections.Counter()
 
 
 @callback
@@ -24,7 +24,7 @@ def _falls_due(address: int, first: int, second: int, terms: int) -> int:
 
 
 @portable
-def is_due(special: Any, first: int, second: int, terms: int) -> bool:
+def is_due(special: Words, first: int, second: int, terms: int) -> bool:
     """Say whether a call of this size should use the variant for these codes."""
     if not ARE_ALLOWED.value or known(special, first, second):
         return bool(ARE_ALLOWED.value)

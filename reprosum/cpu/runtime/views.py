@@ -24,7 +24,7 @@ class View(NamedTuple):
 
 
 class _Codes(dict[Any, int]):
-    """By dtype or by Encoding. No code is 0."""
+    """The number of each dtype or Encoding. No code is 0."""
 
     def __missing__(self, key: Any) -> int:
         kind, bits, precision, swapped, nan, partner = (

@@ -9,11 +9,20 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba import types
 from numba.extending import models, register_model
 
 from reprosum._core.numba_internals import cgutils, excinfo_ptr_t
-from reprosum.cpu.runtime.primitives import INT32, INT64, Emit, Pointer, primitive
+from reprosum.cpu.runtime.primitives import (
+    INT32,
+    INT64,
+    Context,
+    Definition,
+    NumbaType,
+    Pointer,
+    primitive,
+)
 
 # No kernel's arguments take more.
 MAX_WORDS = 96
@@ -36,18 +45,20 @@ register_model(_Following)(models.PointerModel)
 Following = Annotated[Any, _Following()]
 
 
-def count_words(kind: Any) -> int:
+def count_words(kind: NumbaType) -> int:
     return sum(map(count_words, kind)) if isinstance(kind, types.BaseTuple) else 1
 
 
-def _is_all_words(kind: Any) -> bool:
+def _is_all_words(kind: NumbaType) -> bool:
     if isinstance(kind, types.BaseTuple):
         return all(map(_is_all_words, kind))
     is_special = kind == types.boolean or isinstance(kind, _Following)
     return not is_special and getattr(kind, "bitwidth", 64) == 64
 
 
-def _emit_pack(builder: Any, kind: Any, value: Any, words: Any, at: int = 0) -> None:
+def _emit_pack(
+    builder: IRBuilder, kind: NumbaType, value: Value, words: Value, at: int = 0
+) -> None:
     if isinstance(kind, types.BaseTuple) and not _is_all_words(kind):
         for number, each in enumerate(kind):
             _emit_pack(builder, each, builder.extract_value(value, number), words, at)
@@ -59,7 +70,9 @@ def _emit_pack(builder: Any, kind: Any, value: Any, words: Any, at: int = 0) -> 
     builder.store(value, place, align=8)
 
 
-def emit_unpack(context: Any, builder: Any, kind: Any, words: Any, at: int = 0) -> Any:
+def emit_unpack(
+    context: Context, builder: IRBuilder, kind: NumbaType, words: Value, at: int = 0
+) -> Value:
     place, wanted = builder.gep(words, [INT64(at)]), context.get_value_type(kind)
     if isinstance(kind, _Following):
         return place
@@ -75,10 +88,10 @@ def emit_unpack(context: Any, builder: Any, kind: Any, words: Any, at: int = 0) 
 
 
 @primitive
-def pack(words: Any, values: Any) -> tuple[Any, Emit]:
+def pack(words: NumbaType, values: NumbaType) -> Definition:
     """Store a tuple as words, and return their number."""
 
-    def emit(context: Any, builder: Any, where: Any, given: Any) -> Any:
+    def emit(context: Context, builder: IRBuilder, where: Value, given: Value) -> Value:
         _emit_pack(builder, values, given, where)
         return INT64(count_words(values))
 
@@ -86,13 +99,15 @@ def pack(words: Any, values: Any) -> tuple[Any, Emit]:
 
 
 @primitive
-def unpack(words: Any, model: Any) -> tuple[Any, Emit]:
+def unpack(words: NumbaType, model: NumbaType) -> Definition:
     """Load a value of the model's type."""
     return model, lambda context, builder, where, _: emit_unpack(context, builder, model, where)
 
 
-def _emit_call(context: Any, builder: Any, address: Any, kind: Any, arguments: Any) -> Any:
-    """The arguments are a tuple, or words already. Return the status and the result."""
+def _emit_call(
+    context: Context, builder: IRBuilder, address: Value, kind: NumbaType, arguments: Value
+) -> Any:
+    """Emit a call on a tuple, or on words that are packed already. Return the status and result."""
     words = arguments
     if not isinstance(kind, Pointer):
         words = cgutils.alloca_once(builder, INT64, count_words(kind))
@@ -104,10 +119,10 @@ def _emit_call(context: Any, builder: Any, address: Any, kind: Any, arguments: A
     return convention.call_function(builder, callee, types.int64, [_WORDS], [words])
 
 
-def _invoke(address: Any, arguments: Any) -> tuple[Any, Emit]:
+def _invoke(address: NumbaType, arguments: NumbaType) -> Definition:
     """Call a kernel, and fail if it does. An integer may stand for a pointer, but for no float."""
 
-    def emit(context: Any, builder: Any, where: Any, values: Any) -> Any:
+    def emit(context: Context, builder: IRBuilder, where: Value, values: Value) -> Value:
         status, result = _emit_call(context, builder, where, arguments, values)
         with cgutils.if_unlikely(builder, status.is_error):
             context.call_conv.return_status_propagate(builder, status)
@@ -120,10 +135,12 @@ invoke: Callable[[int, Any], int] = primitive(_invoke)
 
 
 @primitive
-def attempt(address: Any, arguments: Any, error: Any) -> tuple[Any, Emit]:
+def attempt(address: NumbaType, arguments: NumbaType, error: NumbaType) -> Definition:
     """Do as invoke, but return FAILED, and store what fail() was given, or else 0."""
 
-    def emit(context: Any, builder: Any, where: Any, values: Any, place: Any) -> Any:
+    def emit(
+        context: Context, builder: IRBuilder, where: Value, values: Value, place: Value
+    ) -> Value:
         status, result = _emit_call(context, builder, where, arguments, values)
         with cgutils.if_unlikely(builder, status.is_error):
             is_ours = builder.icmp_signed("==", status.code, _RAISED)
@@ -135,10 +152,10 @@ def attempt(address: Any, arguments: Any, error: Any) -> tuple[Any, Emit]:
 
 
 @primitive
-def fail(error: Any) -> tuple[Any, Emit]:
+def fail(error: NumbaType) -> Definition:
     """Leave every kernel up to the nearest attempt(). error is what entry.py raises."""
 
-    def emit(context: Any, builder: Any, value: Any) -> None:
+    def emit(context: Context, builder: IRBuilder, value: Value) -> None:
         builder.store(builder.inttoptr(value, excinfo_ptr_t), builder.function.args[1])
         builder.ret(_RAISED)
         builder.position_at_end(builder.append_basic_block())
@@ -147,12 +164,12 @@ def fail(error: Any) -> tuple[Any, Emit]:
 
 
 @primitive
-def invoke_on_threads(parallel: Any, address: Any, arguments: Any) -> tuple[Any, Emit]:
+def invoke_on_threads(parallel: NumbaType, address: NumbaType, arguments: NumbaType) -> Definition:
     """Call a kernel on each of OpenMP's threads. parallel is GOMP_parallel's address."""
     callee = ir.FunctionType(ir.VoidType(), [INT64.as_pointer()])
     starter = ir.FunctionType(ir.VoidType(), [callee.as_pointer(), *callee.args, INT32, INT32])
 
-    def emit(context: Any, builder: Any, at: Any, kernel: Any, values: Any) -> None:
+    def emit(context: Context, builder: IRBuilder, at: Value, kernel: Value, values: Value) -> None:
         function = ir.Function(builder.module, callee, "on_one_thread")
         function.linkage, (given,) = "internal", function.args
         inner = ir.IRBuilder(function.append_basic_block())
@@ -167,9 +184,9 @@ def invoke_on_threads(parallel: Any, address: Any, arguments: Any) -> tuple[Any,
     return types.none, emit
 
 
-def _define_c_call(result: Any) -> Any:
-    def define(address: Any, arguments: Any) -> tuple[Any, Emit]:
-        def emit(context: Any, builder: Any, at: Any, given: Any) -> Any:
+def _define_c_call(result: NumbaType) -> Any:
+    def define(address: NumbaType, arguments: NumbaType) -> Definition:
+        def emit(context: Context, builder: IRBuilder, at: Value, given: Value) -> Value:
             values = cgutils.unpack_tuple(builder, given, len(arguments))
             kind = ir.FunctionType(context.get_value_type(result), [x.type for x in values])
             return builder.call(builder.inttoptr(at, kind.as_pointer()), values)

@@ -121,8 +121,9 @@ def scatter(
     form: int,
     options: Options,
 ) -> int:
-    """out and base are contiguous, and not empty. order is for BY_OFFSETS, as positions or None.
+    """Fill out, by tables or by sorting the rows.
 
+    out and base are contiguous, and not empty. order is for BY_OFFSETS, as positions or None.
     Return 0 or a fault. For BY_ELEMENTS the arrays are 3-D, and it may also return how many outputs
     are open, or DECLINED.
     """

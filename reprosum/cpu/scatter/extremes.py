@@ -1,6 +1,6 @@
 """Finds the row that holds each cell's maximum or minimum."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,7 +40,10 @@ class _Cells(NamedTuple):
 
 @portable
 def _key(order: _Order, bits: int, size: int) -> int:
-    """Narrow floats take 32 bits, of which a vector holds twice as many."""
+    """Return an element's rank as an integer.
+
+    Narrow floats take 32 bits, of which a vector holds twice as many.
+    """
     if size == 8:
         magnitude = bits & order.magnitude
         key = (~magnitude if bits & order.sign else magnitude) ^ order.flip
@@ -54,7 +57,7 @@ def _key(order: _Order, bits: int, size: int) -> int:
 
 @portable
 def _scan(
-    cells: _Cells, order: _Order, cell: int, column: int, width: int, best: Any, chosen: Any
+    cells: _Cells, order: _Order, cell: int, column: int, width: int, best: Words, chosen: Words
 ) -> None:
     size, start = item_size(cells.source), cells.offsets[cell]
     for i in range(width):
@@ -71,7 +74,9 @@ def _scan(
 
 
 @portable
-def _finish(cells: _Cells, order: _Order, first: int, last: int, best: Any, chosen: Any) -> None:
+def _finish(
+    cells: _Cells, order: _Order, first: int, last: int, best: Words, chosen: Words
+) -> None:
     size = item_size(cells.source)
     for cell in range(first, last):
         is_empty = cells.offsets[cell] == cells.offsets[cell + 1]

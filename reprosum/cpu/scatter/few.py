@@ -1,6 +1,6 @@
 """Adds a few rows to a large table in place, finding the cells that repeat by a hash.
 
-It handles plain sums and nothing else. On a bad index or an open output it writes nothing.
+It handles exact sums and nothing else. On a bad index or an open output it writes nothing.
 """
 
 from typing import Any, NamedTuple
@@ -65,7 +65,10 @@ def _first_row(named: Words, row: int, buckets: Any, bits: int) -> int:
 def _update(
     table: Result, terms: Result, indices: Index, sizes: _Sizes, alpha: float, room: Room
 ) -> int:
-    """A cell's estimates are kept in the places of its first row."""
+    """Add the rows, and return 0 if that is done.
+
+    A cell's estimates are kept in the places of its first row.
+    """
     (rows, cells, columns, bits), size, fmt = sizes, item_size(table), format_of(table)
     words, named = scratch(room, 3 * (rows * columns + _GAP)), stack_words(_MAX_ROWS)
     planes, buckets = as_floats(words), as_shorts(stack_words(_SPARSENESS * _MAX_ROWS // 4))
@@ -135,7 +138,7 @@ def _are_apart(x: View, y: View) -> bool:
 
 @kernel()
 def _try(room: Room, table: View, terms: View, index: View, alpha: float) -> int:
-    """Return 0 if it is done."""
+    """Update the table if the arrays suit, and return 0 if that is done."""
     count, suits = count_of(terms), (table.ndim == terms.ndim > 0) & (index.ndim == 1)
     for axis in range(1, terms.ndim * suits):
         suits &= table.shape[axis] == terms.shape[axis]
@@ -162,5 +165,5 @@ def _try(room: Room, table: View, terms: View, index: View, alpha: float) -> int
 def add_rows(table: Array, terms: Array, index: Array, alpha: float) -> bool:
     """Try an update of a writable table along its first axis, and say whether it is done."""
     dtype = table.dtype
-    is_plain = dtype.kind in "fV" and dtype.isnative and terms.dtype == dtype
-    return is_plain and index.dtype.kind in "iu" and not _try[()].run((table, terms, index, alpha))
+    are_alike = dtype.kind in "fV" and dtype.isnative and terms.dtype == dtype
+    return are_alike and index.dtype.kind in "iu" and not _try[()].run((table, terms, index, alpha))

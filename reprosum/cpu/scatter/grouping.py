@@ -117,7 +117,7 @@ def place_rows(rows: _IndexRows, order: Positions, size: int, piece: int, _: int
 def _tally(
     room: Room, entries: Entries, wanted: Flags, position: int, words: Words
 ) -> tuple[Words, int, int]:
-    """Return the tallies, their number and the verdict, and leave the _Rows in the words."""
+    """Return the tallies, their number and the verdict, and leave the _IndexRows in the words."""
     # Each piece has a tally of its own, so there are never more entries than rows.
     most = min(THREADS.value, entries.rows // (entries.cells + 1))
     pieces = max(min(count_tasks(entries.rows), most), 1)
@@ -165,7 +165,7 @@ def count_rows(room: Room, entries: Entries, model: Positions, counts: Words) ->
 
 @kernel("index", "position")
 def copy_offsets(entries: Entries, offsets: Positions) -> int:
-    """The index has an offset for each cell and one more. Return BAD_INDEX for a bad one."""
+    """Copy an offset for each cell and one more from the index. Return BAD_INDEX for a bad one."""
     previous = 0
     for at in range(entries.cells + 1):
         offsets[at] = offset = read_integer(entries.indices, at * entries.stride)

@@ -23,14 +23,16 @@ SPARSE_FROM = 8192
 # An index with its own value for each term is flattened this many entries at a time.
 FLAT_TERMS = 1 << 19
 # Rows of this many columns outweigh counting the terms of every cell.
-_WIDE = 32
+_MANY_COLUMNS = 32
 _COPIES_A_TERM = 4
 # More zeros than this come from the operating system, and cost nothing until they are touched.
 _MAX_ZEROS = 1 << 22
-_PLAIN, _MEAN = dense.Options(), Reduce.MEAN
+_DEFAULTS, _MEAN = dense.Options(), Reduce.MEAN
 
 
-def _scatter_flattened(job: Scatter, out: Array, base: Any, source: Array, index: Array) -> None:
+def _scatter_flattened(
+    job: Scatter, out: Array, base: Array | None, source: Array, index: Array
+) -> None:
     """Compute (outer, cell, column) as one 1-D scatter."""
     outers, cells, columns = out.shape
     if outers * columns > 1:
@@ -42,11 +44,11 @@ def _scatter_flattened(job: Scatter, out: Array, base: Any, source: Array, index
     out[...] = flat.reshape(out.shape)
 
 
-def _by_elements(job: Scatter, out: Array, base: Any, source: Array, index: Array) -> None:
-    """Each term goes to the cell that its own entry names. All are (outer, row, column)."""
+def _by_elements(job: Scatter, out: Array, base: Array | None, source: Array, index: Array) -> None:
+    """Send each term to the cell that its own entry names. All are (outer, row, column)."""
     outers, rows, columns = index.shape
-    is_wide = columns > dense.NARROW.value and rows * columns > 16 * dense.FEW_TERMS.value
-    if index.strides[2] == 0 and is_wide:  # a batch of row scatters
+    has_long_rows = columns > dense.NARROW.value and rows * columns > 16 * dense.FEW_TERMS.value
+    if index.strides[2] == 0 and has_long_rows:  # a batch of row scatters
         for at in range(outers):
             given = out[at], None if base is None else base[at], source[at], index[at, :, 0]
             _compute(job._replace(dim=0), *given, BY_ROWS)
@@ -59,8 +61,9 @@ def _by_elements(job: Scatter, out: Array, base: Any, source: Array, index: Arra
 
 
 def _enter(job: Scatter, *arguments: Any) -> int:
+    """Run the compiled strategy, and return its verdict or raise BadIndex."""
     _, _, _, alpha, reduce, fold = job
-    options, is_complex = _PLAIN, type(alpha) is complex
+    options, is_complex = _DEFAULTS, type(alpha) is complex
     if alpha != 1 or is_complex or reduce or fold:
         options = dense.Options(alpha.real, alpha.imag, is_complex, fold, reduce == _MEAN)
     verdict = dense.scatter[()].run((*arguments, options))
@@ -103,7 +106,7 @@ def _compute(
 
 
 def _add_integers(job: Scatter, target: Array, source: Array, index: Array) -> None:
-    """Integers wrap and bools combine by OR in any order, so NumPy's own routine will do."""
+    """Add by NumPy's own routine, since integers wrap and bools combine by OR in any order."""
     source = source.astype(target.dtype, copy=False)
     if job.alpha != 1:
         alpha = int(job.alpha.real)
@@ -142,18 +145,20 @@ def _copies_as_it_goes(
     job: Scatter, has_base: bool, source: Array, shape: tuple[int, ...], dtype: DType
 ) -> bool:
     """Say whether cells without terms cost the dense route no more than a copy or new zeros."""
-    is_plain = (
+    is_simple = (
         source.dtype == dtype == np.float32 and job.alpha == 1 and not (job.reduce or job.fold)
     )
-    is_wide = math.prod(shape[job.dim + 1 :]) >= _WIDE and source.size > dense.FEW_TERMS.value
+    has_long_rows = (
+        math.prod(shape[job.dim + 1 :]) >= _MANY_COLUMNS and source.size > dense.FEW_TERMS.value
+    )
     is_written_anyway = 0 not in shape and (has_base or math.prod(shape) <= _MAX_ZEROS)
-    return is_plain and is_wide and is_written_anyway and source.flags.c_contiguous
+    return is_simple and has_long_rows and is_written_anyway and source.flags.c_contiguous
 
 
 def update(job: Scatter, target: Array, source: Array, index: Array, has_base: bool = True) -> None:
     """Scatter in place. Without has_base the target is all zeros."""
-    is_plain = not (job.dim or job.reduce or job.fold or type(job.alpha) is complex)
-    if is_plain and few.add_rows(target, source, index, job.alpha.real):
+    is_simple = not (job.dim or job.reduce or job.fold or type(job.alpha) is complex)
+    if is_simple and few.add_rows(target, source, index, job.alpha.real):
         return
     target, dtype = job.covered(target, source), target.dtype.newbyteorder("=")
     if _is_dense(target.size, dtype, source.size):
@@ -169,8 +174,10 @@ def update(job: Scatter, target: Array, source: Array, index: Array, has_base: b
 
 def _copy(base: Array, dtype: DType) -> Array:
     out = np.empty(base.shape, dtype)
-    cuts = teams.cuts_for_python(len(out), out.size // _COPIES_A_TERM)
-    pool.run_all(lambda part: np.copyto(out[part], base[part], "unsafe"), [slice(*x) for x in cuts])
+    ranges = teams.python_task_ranges(len(out), out.size // _COPIES_A_TERM)
+    pool.run_all(
+        lambda part: np.copyto(out[part], base[part], "unsafe"), [slice(*x) for x in ranges]
+    )
     return out
 
 

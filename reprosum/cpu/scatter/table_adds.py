@@ -4,8 +4,6 @@ Only the loads and stores of the slots are scalar. The rest is done for a vector
 time, in the same loop, where it hides behind the cache misses.
 """
 
-from typing import Any
-
 from reprosum._core.machine import portable
 from reprosum._core.summation import estimate, fold
 from reprosum.cpu.common.finish import TABLE_HEADER
@@ -24,6 +22,7 @@ from reprosum.cpu.runtime.primitives import (
 )
 from reprosum.cpu.runtime.vectors import (
     LANES,
+    Vector,
     add_words,
     all_below,
     any_nonzero,
@@ -50,7 +49,7 @@ def _look_ahead(source: Source, indices: Index, i: int, count: int) -> Index:
 
 
 @portable
-def _note_slack(slots: Slots, cells: Words, dropped: Any, width: int) -> None:
+def _note_slack(slots: Slots, cells: Words, dropped: Vector, width: int) -> None:
     slack = as_floats(skip(slots.table, TABLE_HEADER + slots.sum_words * slots.outputs))
     if slots.table[0] == 0:
         slots.table[0] = 1
@@ -62,7 +61,13 @@ def _note_slack(slots: Slots, cells: Words, dropped: Any, width: int) -> None:
 
 @portable
 def _add_vector(
-    terms: Any, indices: Index, later: Index, width: int, slots: Slots, sum_words: int, cells: Words
+    terms: Vector,
+    indices: Index,
+    later: Index,
+    width: int,
+    slots: Slots,
+    sum_words: int,
+    cells: Words,
 ) -> bool:
     """Add the first `width` lanes; the others are zero. Say whether their indices are in range."""
     sums = as_floats(skip(slots.table, TABLE_HEADER + sum_words * slots.first))
@@ -104,7 +109,7 @@ def _add_all(source: Source, indices: Index, count: int, slots: Slots, sum_words
 
 
 @portable
-def _add_plainly(source: Source, indices: Index, count: int, slots: Slots) -> int:
+def _add_naively(source: Source, indices: Index, count: int, slots: Slots) -> int:
     sums = as_floats(skip(slots.table, TABLE_HEADER + slots.first))
     inexact.watch()
     for i in range(count):
@@ -118,8 +123,8 @@ def _add_plainly(source: Source, indices: Index, count: int, slots: Slots) -> in
 @kernel("source", "index")
 def add_estimates(source: Source, indices: Index, count: int, slots: Slots) -> int:
     """Add adjacent terms. Return 0, BAD_INDEX or ROUNDED."""
-    if slots.is_plain:
-        return _add_plainly(source, indices, count, slots)
+    if slots.is_naive:
+        return _add_naively(source, indices, count, slots)
     if slots.sum_words == 1:
         return _add_all(source, indices, count, slots, 1)
     return _add_all(source, indices, count, slots, 2)
@@ -127,7 +132,7 @@ def add_estimates(source: Source, indices: Index, count: int, slots: Slots) -> i
 
 @portable
 def _add_all_folds(source: Source, indices: Index, count: int, slots: Slots, folds: int) -> int:
-    """Cut each vector for a likely top bin; a cell whose top is another gets its own deposit."""
+    """Split each vector for a likely top bin; a cell whose top is another gets its own deposit."""
     size, index_size, sum_words = item_size(source), item_size(indices), folds + 1
     states = skip(slots.table, TABLE_HEADER + sum_words * slots.first)
     digits = stack_words(_MAX_VECTOR_FOLD * LANES)
@@ -141,8 +146,8 @@ def _add_all_folds(source: Source, indices: Index, count: int, slots: Slots, fol
                 anchor = broadcast(fold.anchor(top + k))
                 on_grid, rest = fold.split(rest, anchor)
                 store(as_floats(digits), k * LANES, subtract_bits(on_grid + anchor, anchor))
-            cut = as_floats(digits)
-            three = load(cut, 0), load(cut, LANES), load(cut, 2 * LANES)
+            planes = as_floats(digits)
+            three = load(planes, 0), load(planes, LANES), load(planes, 2 * LANES)
             for j in range(LANES):
                 prefetch(states, 8 * sum_words * read_integer(later, j * index_size))
                 cell = read_integer(indices, i * index_size)

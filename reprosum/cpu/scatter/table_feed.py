@@ -37,7 +37,7 @@ class Stream(NamedTuple):
     columns: int
 
 
-class Pieces(NamedTuple):
+class ThreadTables(NamedTuple):
     """A table for each thread."""
 
     first: Words
@@ -63,7 +63,7 @@ class Slots(NamedTuple):
     sum_words: int  # words a slot
     first: int
     size: int
-    is_plain: bool  # whether to add without checks, and report ROUNDED if that lost anything
+    is_naive: bool  # whether to add without checks, and report ROUNDED if that lost anything
 
 
 class Method(NamedTuple):
@@ -74,7 +74,7 @@ class Method(NamedTuple):
     finish: int
     sum_words: int
     is_fold: bool
-    plain_terms: int  # up to this many are first added plainly
+    naive_terms: int  # up to this many are first added naively
 
 
 @kernel("source", "index")
@@ -111,7 +111,7 @@ def _clear(table: Words, outputs: int, method: Method) -> None:
 
 
 @portable
-def _fill(stream: Stream, part: Part, method: Method, is_plain: bool) -> int:
+def _fill(stream: Stream, part: Part, method: Method, is_naive: bool) -> int:
     terms, copied = as_floats(stack_words(_BATCH)), stack_words(_BATCH)
     slab = stream.cells * stream.columns
     strides = stream.source_strides
@@ -120,7 +120,7 @@ def _fill(stream: Stream, part: Part, method: Method, is_plain: bool) -> int:
     for number in range(part.outers):
         outer = part.first_outer + number
         slots = Slots(
-            part.table, part.outers * slab, method.sum_words, number * slab, slab, is_plain
+            part.table, part.outers * slab, method.sum_words, number * slab, slab, is_naive
         )
         if not method.copy:
             source = skip(stream.source, outer * strides.outer + part.start * strides.row)
@@ -142,14 +142,20 @@ def _fill(stream: Stream, part: Part, method: Method, is_plain: bool) -> int:
 
 @kernel()
 def fill_table(
-    stream: Stream, method: Method, tables: Pieces, outer: int, outers: int, piece: int, _: int
+    stream: Stream,
+    method: Method,
+    tables: ThreadTables,
+    outer: int,
+    outers: int,
+    piece: int,
+    _: int,
 ) -> int:
     """Put one piece of some outers' rows into its table. Return 0, or BAD_INDEX."""
     start, stop = part_of(0, stream.rows, piece, tables.threads)
     part = Part(outer, outers, start, stop, skip(tables.first, piece * tables.words))
-    is_plain, verdict = outers * (stop - start) * stream.columns <= method.plain_terms, ROUNDED
+    is_naive, verdict = outers * (stop - start) * stream.columns <= method.naive_terms, ROUNDED
     while verdict == ROUNDED:
-        verdict, is_plain = _fill(stream, part, method, is_plain), False
+        verdict, is_naive = _fill(stream, part, method, is_naive), False
     return verdict
 
 
@@ -157,7 +163,7 @@ def fill_table(
 def sweep_tables(
     stream: Stream,
     method: Method,
-    tables: Pieces,
+    tables: ThreadTables,
     filler: int,
     target: Target,
     finisher: Finisher,
@@ -174,7 +180,7 @@ def sweep_tables(
     first, last = part_of(0, stream.outers, piece, tables.threads)
     for outer in range(first, last, step):
         outers = min(step, last - outer)
-        if invoke(filler, (stream, method, Pieces(table, 0, 1), outer, outers, 0, 1)):
+        if invoke(filler, (stream, method, ThreadTables(table, 0, 1), outer, outers, 0, 1)):
             return BAD_INDEX
         filled = Tables(table, 0, 1, outer * slab, outers * slab)
         left_open += invoke(method.finish, (filled, target, finisher, 0, outers * slab))

@@ -35,7 +35,7 @@ DECLINED = -2
 # Tables may take this many bytes, and as many as the operands.
 ALLOWANCE = Setting("bytes of tables", 48 << 20)
 # More narrow terms than this would too often round, in a table too large to need no prefetching.
-_PLAIN_TERMS = 1 << 18
+_NAIVE_TERMS = 1 << 18
 _FLOAT64 = CODES[NATIVE_FLOAT64]
 
 
@@ -49,8 +49,8 @@ def _method(stream: Stream, codes: Codes, index: int, folds: int) -> tuple[Metho
     if not is_adjacent & (stream.index_strides.row == size_of(index)):
         copy, source, index = find(copy_batch, source, index), _FLOAT64, LONG_POSITIONS
     kernels = copy, find(add, source, index), find(finish, code, 0)
-    plain_terms = _PLAIN_TERMS if finisher.sum_words == 1 else -1
-    return Method(*kernels, finisher.sum_words, folds > 0, plain_terms), finisher
+    naive_terms = _NAIVE_TERMS if finisher.sum_words == 1 else -1
+    return Method(*kernels, finisher.sum_words, folds > 0, naive_terms), finisher
 
 
 @kernel()

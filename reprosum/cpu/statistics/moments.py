@@ -26,7 +26,7 @@ from reprosum.cpu.common.layout import (
     Work,
     locate,
     origin_of,
-    plain_target,
+    unscaled_target,
     work_on,
 )
 from reprosum.cpu.common.staging import STAGED_TERMS, stage
@@ -77,7 +77,10 @@ def _finish(
     start: int,
     stop: int,
 ) -> int:
-    """gap is as for must_be_zero. Unless it is 0, the terms are too narrow to overflow."""
+    """Write some outputs from their estimates, and return how many are open.
+
+    gap is as for must_be_zero. Unless it is 0, the terms are too narrow to overflow.
+    """
     tile, left_open = as_floats(stack_words(3 * PLANE)), 0
     for first in range(start, stop, TILE):
         count = min(TILE, stop - first)
@@ -164,7 +167,7 @@ def _finish_open(work: Work, moment: Moment, may_screen: bool) -> int:
 
 @kernel()
 def compute(room: Room, x: View, summed: int, out: View, moment: Moment) -> int:
-    """x is the real part of complex terms. summed has a bit for each axis."""
+    """Write the moments. x is the real part of complex terms. summed has a bit for each axis."""
     outputs, terms = count_of(out), terms_of(x, summed, stack_words(2 * TABLE_WORDS))
     plane, words, none = 3 * outputs * moment.parts, stack_words(MAX_WORDS), encoded_at(0)
     squares, codes = scratch(room, 2 * plane), Codes(x.code, UNROUNDED, x.code, SHORT_POSITIONS)
@@ -172,10 +175,13 @@ def compute(room: Room, x: View, summed: int, out: View, moment: Moment) -> int:
         own = Terms(skip(terms.source, part * moment.part_stride), terms.layout, none, none)
         for is_sum in range(2 if moment.terms else 1):
             estimates = encoded_at(address_of(skip(squares, is_sum * plane + 3 * part * outputs)))
-            work = work_on(room, own, plain_target(estimates, none, 0), codes, outputs)
+            work = work_on(room, own, unscaled_target(estimates, none, 0), codes, outputs)
             invoke(find(estimate_sums if is_sum else estimate_products, 0, 0), (work, False))
     is_narrow = is_float(x.code) & (precision_of(x.code) <= FLOAT32.precision)
-    gap, target = power_of_two(-precision_of(x.code)) * is_narrow, plain_target(out.data, none, 0)
+    gap, target = (
+        power_of_two(-precision_of(x.code)) * is_narrow,
+        unscaled_target(out.data, none, 0),
+    )
     finish, sums = find(finish_tile, out.code, 0), skip(squares, plane)
     count = pack(words, (target, finish, moment, gap, squares, sums, outputs))
     if spread(find(_finish, 0, 0), words, count, outputs, count_tasks(16 * outputs), ANYONE):

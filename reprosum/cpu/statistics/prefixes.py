@@ -1,6 +1,6 @@
 """Running sums along the rows of (outer, row, column), with every prefix rounded once."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from reprosum._core.machine import portable
 from reprosum._core.summation import estimate, wide
@@ -21,11 +21,12 @@ from reprosum.cpu.common.layout import (
     Axes,
     Codes,
     Layout,
+    Source,
     Target,
     Terms,
     Work,
     origin_of,
-    plain_target,
+    unscaled_target,
     work_on,
 )
 from reprosum.cpu.common.staging import STAGED_TERMS, stage
@@ -119,7 +120,7 @@ def _scan_lines(terms: Terms, target: Target, finisher: Finisher, part: _Part) -
 
 
 @portable
-def _add_row(row: Any, stride: int, width: int, previous: Floats, sums: Floats) -> None:
+def _add_row(row: Source, stride: int, width: int, previous: Floats, sums: Floats) -> None:
     whole = width & -LANES if stride == item_size(row) else 0
     for i in range(0, width, LANES):
         x = (
@@ -196,7 +197,7 @@ def resolve_prefixes(
 
 @kernel()
 def _scan_in_parts(work: Work, address: int, words: Words, count: int, tasks: int) -> int:
-    """Rows are cut into pieces only if there are few lines, since that takes another pass."""
+    """Scan on threads. Rows are split into pieces only for few lines: that takes another pass."""
     layout, threads = work.terms.layout, min(tasks, THREADS.value)
     outers, rows, columns = layout.outer.size, layout.positions, layout.columns
     strips = max(columns // MIN_COLUMNS.value, 1)
@@ -206,9 +207,9 @@ def _scan_in_parts(work: Work, address: int, words: Words, count: int, tasks: in
         earlier, stride = stack_words(3), layout.along.stride
         pack(earlier, (1, outers, layout.outer.stride))
         outer, along = Axes(pieces - 1, length * stride, earlier), Axes(length, stride, words_at(0))
-        cut = Layout(outer, 1, columns, layout.column_stride, along, length)
-        terms = Terms(work.terms.source, cut, work.terms.offsets, work.terms.order)
-        target = plain_target(encoded_at(address_of(totals)), encoded_at(0), 0)
+        by_piece = Layout(outer, 1, columns, layout.column_stride, along, length)
+        terms = Terms(work.terms.source, by_piece, work.terms.offsets, work.terms.order)
+        target = unscaled_target(encoded_at(address_of(totals)), encoded_at(0), 0)
         codes = Codes(work.codes.source, UNROUNDED, 0, SHORT_POSITIONS)
         sums = work_on(work.room, terms, target, codes, outers * (pieces - 1) * columns)
         invoke(find(estimate_sums, 0, 0), (sums,))
@@ -233,7 +234,7 @@ def scan(room: Room, x: View, out: View) -> int:
     none, words, outputs = encoded_at(0), stack_words(MAX_WORDS), outers * rows * columns
     along = Axes(rows, row, words_at(0))
     layout = Layout(Axes(outers, outer, words_at(0)), 1, columns, column, along, rows)
-    terms, target = Terms(x.data, layout, none, none), plain_target(out.data, none, 0)
+    terms, target = Terms(x.data, layout, none, none), unscaled_target(out.data, none, 0)
     codes, tasks = Codes(x.code, out.code, 0, SHORT_POSITIONS), count_tasks(outputs)
     address = find(_scan_lines if columns == 1 else _scan_rows, x.code, 0)
     count = pack(words, (terms, target, finisher_for(codes)))

@@ -1,7 +1,7 @@
 """Estimates a row of outputs at a time, vectorised across them."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from reprosum._core.formats import power_of_two
 from reprosum._core.machine import portable
@@ -22,7 +22,7 @@ from reprosum.cpu.runtime.elements import format_of, gather_lanes, item_size, re
 from reprosum.cpu.runtime.extremes import track_largest, track_smallest
 from reprosum.cpu.runtime.jit import kernel
 from reprosum.cpu.runtime.primitives import Floats, Words, as_floats, prefetch, skip, stack_words
-from reprosum.cpu.runtime.vectors import LANES, broadcast, load, store, where_below
+from reprosum.cpu.runtime.vectors import LANES, Vector, broadcast, load, store, where_below
 
 # The offsets of this many rows are worked out together.
 _WINDOW = 256
@@ -42,7 +42,7 @@ class _Batch(NamedTuple):
 
 
 @portable
-def _row(top: Source, stride: int, used: int, batch: _Batch, row: int) -> Any:
+def _row(top: Source, stride: int, used: int, batch: _Batch, row: int) -> Vector:
     """Return one vector of a row: that many terms, or for 0 a whole vector of adjacent ones."""
     prefetch(top, batch.rows[row + batch.ahead])
     offset = batch.rows[row]
@@ -50,8 +50,8 @@ def _row(top: Source, stride: int, used: int, batch: _Batch, row: int) -> Any:
 
 
 @portable
-def _sum_narrow(top: Source, stride: int, used: int, batch: _Batch) -> tuple[Any, Any]:
-    """Return the plain sums of a batch of narrow terms, and their slack.
+def _sum_narrow(top: Source, stride: int, used: int, batch: _Batch) -> tuple[Vector, Vector]:
+    """Return the naive sums of a batch of narrow terms, and their slack.
 
     With at most 2**5 terms of at most L, partial sums are at most 2**5 * L. Terms of p bits and at
     least S are multiples of a unit above S / 2**p, so S >= L * 2**(p - 48) makes every partial sum
@@ -71,7 +71,7 @@ def _add_vector(
     top: Source, stride: int, used: int, batch: _Batch, sums: Floats, sum_words: int
 ) -> None:
     """Add a batch to one vector of sums."""
-    high: Any = broadcast(0.0)
+    high = broadcast(0.0)
     low = slack = high
     if not batch.is_first:
         high, low, slack = load(sums, 0), load(sums, LOW), load(sums, SLACK)
@@ -113,6 +113,7 @@ def _add_batch(
 
 @kernel("source", "position")
 def sum_rows(terms: Terms, target: Target, finisher: Finisher, pace: Pace, share: Share) -> int:
+    """Estimate a share's outputs, and return how many are open."""
     layout, left_open = terms.layout, 0
     tile, rows = as_floats(stack_words(3 * PLANE)), stack_words(_WINDOW)
     window_start = window_stop = 0

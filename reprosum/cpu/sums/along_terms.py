@@ -1,7 +1,6 @@
 """Estimates one output at a time, vectorised along its terms: each block goes into two bins."""
 
 import math
-from typing import Any
 
 from reprosum._core.formats import FLOAT32
 from reprosum._core.machine import bits_float, portable
@@ -47,7 +46,7 @@ from reprosum.cpu.runtime.primitives import (
     skip,
     stack_words,
 )
-from reprosum.cpu.runtime.vectors import LANES, add_lanes, broadcast
+from reprosum.cpu.runtime.vectors import LANES, Vector, add_lanes, broadcast
 from reprosum.cpu.runtime.words import invoke
 
 # Fewer terms than this are added one by one.
@@ -57,7 +56,7 @@ _SPARE_BITS = 3
 
 
 @portable
-def _lanes_at(block: Source, start: int, count: int) -> Any:
+def _lanes_at(block: Source, start: int, count: int) -> Vector:
     size = item_size(block)
     prefetch(block, start * size + STREAM_AHEAD)
     if start + LANES <= count:
@@ -67,7 +66,7 @@ def _lanes_at(block: Source, start: int, count: int) -> Any:
 
 @portable
 def _survey(block: Source, count: int) -> tuple[int, int, float]:
-    """Return a block's extreme exponent fields, and its plain float64 sum."""
+    """Return a block's extreme exponent fields, and its naive float64 sum."""
     size, top, bottom = item_size(block), 0, 2047
     total, paired = broadcast(0.0), 0
     if format_of(block).precision <= FLOAT32.precision:
@@ -166,7 +165,10 @@ def _sum_long(
 
 @kernel("source", "position")
 def sum_runs(terms: Terms, target: Target, finisher: Finisher, stage: int, share: Share) -> int:
-    """stage is the address of that kernel, or 0 if terms are adjacent along the last axis."""
+    """Estimate a share's outputs, and return how many are open.
+
+    stage is the address of that kernel, or 0 if terms are adjacent along the last axis.
+    """
     layout, left_open, grid = terms.layout, 0, 0
     tile, buffer = as_floats(stack_words(3 * PLANE)), as_floats(stack_words(BLOCK))
     outer, cell, column = locate(layout, share.first)

@@ -1,7 +1,5 @@
 """Estimates sums of products directly: along each output's terms, or across a row of outputs."""
 
-from typing import Any
-
 from reprosum._core.machine import portable
 from reprosum._core.summation import drift as products
 from reprosum._core.summation import estimate
@@ -30,7 +28,16 @@ from reprosum.cpu.runtime.primitives import (
     stack_words,
 )
 from reprosum.cpu.runtime.teams import part_of
-from reprosum.cpu.runtime.vectors import LANES, broadcast, lane_of, load, store, unzip
+from reprosum.cpu.runtime.vectors import (
+    LANES,
+    Vector,
+    VectorSums,
+    broadcast,
+    lane_of,
+    load,
+    store,
+    unzip,
+)
 from reprosum.cpu.runtime.words import invoke
 from reprosum.cpu.sums.across_outputs import MAX_BATCH, Pace
 
@@ -44,12 +51,12 @@ def _is_short(source: Source, factor: Factor) -> bool:
 
 
 @portable
-def _first_drift(source: Source, factor: Factor, is_quick: bool) -> Any:
+def _first_drift(source: Source, factor: Factor, is_quick: bool) -> Vector:
     return broadcast(estimate.UNDERFLOW_LOSS if is_quick and not _is_short(source, factor) else 0.0)
 
 
 @portable
-def _absorb(state: Any, x: Any, y: Any, is_short: bool, is_quick: bool) -> Any:
+def _absorb(state: VectorSums, x: Vector, y: Vector, is_short: bool, is_quick: bool) -> VectorSums:
     high, low, drift = state
     if is_short and is_quick:
         return products.absorb_short_quickly(high, low, drift, x, y)
@@ -61,7 +68,7 @@ def _absorb(state: Any, x: Any, y: Any, is_short: bool, is_quick: bool) -> Any:
 
 
 @portable
-def _join(state: Any, other: Any) -> Any:
+def _join(state: VectorSums, other: VectorSums) -> VectorSums:
     high, error = estimate.two_sum(state[0], other[0])
     partial = state[1] + other[1]
     low = partial + error
@@ -69,7 +76,7 @@ def _join(state: Any, other: Any) -> Any:
 
 
 @portable
-def _join_lanes(state: Any) -> estimate.Estimate:
+def _join_lanes(state: VectorSums) -> estimate.Estimate:
     for _ in range(3):  # each round halves the eight lanes
         highs, lows, drifts = unzip(state[0]), unzip(state[1]), unzip(state[2])
         state = _join((highs[0], lows[0], drifts[0]), (highs[1], lows[1], drifts[1]))
@@ -78,7 +85,9 @@ def _join_lanes(state: Any) -> estimate.Estimate:
 
 
 @portable
-def _absorb_at(state: Any, source: Source, factor: Factor, i: int, is_quick: bool) -> Any:
+def _absorb_at(
+    state: VectorSums, source: Source, factor: Factor, i: int, is_quick: bool
+) -> VectorSums:
     x, y = read_lanes(source, i * item_size(source)), read_lanes(factor, i * item_size(factor))
     return _absorb(state, x, y, _is_short(source, factor), is_quick)
 
@@ -90,8 +99,13 @@ def _prefetch_at(source: Source, factor: Factor, i: int) -> None:
 
 
 @portable
-def _add_adjacent(state: Any, source: Source, factor: Factor, count: int, is_quick: bool) -> Any:
-    """state has no terms yet. The quickest form would wait on its one addition, so it runs two."""
+def _add_adjacent(
+    state: VectorSums, source: Source, factor: Factor, count: int, is_quick: bool
+) -> VectorSums:
+    """Add the products of whole vectors of adjacent terms.
+
+    state has no terms yet. The quickest form would wait on its one addition, so it runs two.
+    """
     paired = 0
     if is_quick and _is_short(source, factor):
         other, paired = state, count & -2 * LANES
@@ -159,7 +173,7 @@ def multiply_runs(
     dot: int,
     share: Share,
 ) -> int:
-    """dot is the address of dot_run."""
+    """Estimate a share's outputs one by one, by dot_run at `dot`. Return how many are open."""
     tile, left_open = as_floats(stack_words(3 * PLANE)), 0
     along, beside = terms.layout.along, factors.layout.along
     outer, cell, column = locate(terms.layout, share.first)
@@ -233,6 +247,7 @@ def multiply_rows(
     pace: Pace,
     share: Share,
 ) -> int:
+    """Estimate a share's outputs a row at a time, and return how many are open."""
     layout, left_open = terms.layout, 0
     tile, rows = as_floats(stack_words(3 * PLANE)), stack_words(3 * MAX_BATCH)
     strides = layout.column_stride, factors.layout.column_stride

@@ -158,6 +158,7 @@ def write_untouched(target: Target, output: int) -> None:
 
 @kernel("result", "position")
 def sum_exactly(terms: Terms, target: Target, stage: int, factors: Factors, share: Share) -> int:
+    """Write a share's open outputs, or leave their accumulators in its states."""
     own, buffer = stack_words(wide.WORDS), as_floats(stack_words(2 * BLOCK))
     for output in range(share.first, share.last):
         if not is_open(target.out, output):

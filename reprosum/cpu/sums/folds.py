@@ -1,7 +1,5 @@
 """The K-fold binned sum, one output at a time."""
 
-from typing import Any
-
 from reprosum._core.machine import portable
 from reprosum._core.summation import fold
 from reprosum._core.summation.bins import BLOCK
@@ -32,19 +30,21 @@ from reprosum.cpu.runtime.primitives import (
     skip,
     stack_words,
 )
-from reprosum.cpu.runtime.vectors import LANES, add_lanes, broadcast, load, store
+from reprosum.cpu.runtime.vectors import LANES, Vector, add_lanes, broadcast, load, store
 from reprosum.cpu.runtime.words import invoke
 from reprosum.cpu.sums.exact import write_untouched
 
+_Totals = tuple[Vector, Vector, Vector]  # of three adjacent bins
+
 
 @portable
-def _anchors(first_bin: int) -> Any:
+def _anchors(first_bin: int) -> _Totals:
     first, second = broadcast(fold.anchor(first_bin)), broadcast(fold.anchor(first_bin + 1))
     return first, second, broadcast(fold.anchor(first_bin + 2))
 
 
 @portable
-def _add_digits(totals: Any, terms: Any) -> tuple[Any, Any]:
+def _add_digits(totals: _Totals, terms: Vector) -> tuple[_Totals, Vector]:
     """Add to three totals that began as anchors. Return them, and what is left of the terms."""
     first, rest = fold.add_digit(totals[0], terms)
     second, rest = fold.add_digit(totals[1], rest)
@@ -53,7 +53,7 @@ def _add_digits(totals: Any, terms: Any) -> tuple[Any, Any]:
 
 
 @portable
-def _bank(state: Words, folds: int, k: int, totals: Any) -> None:
+def _bank(state: Words, folds: int, k: int, totals: _Totals) -> None:
     """Add three totals to bins k to k + 2, as far as there are any."""
     for step in range(min(3, folds - k)):
         anchor = fold.anchor(state[0] + k + step)
@@ -95,7 +95,7 @@ def _add_block(state: Words, folds: int, block: Floats, count: int, upcoming: So
             if state[0] == 0:
                 total = 0
                 for i in range(count):
-                    digit, block[i] = fold.cut_bin_zero(block[i])
+                    digit, block[i] = fold.take_digit_of_bin_zero(block[i])
                     total += digit
                 state[1] += total
             for k in range(1 if state[0] == 0 else 0, folds, 3):
@@ -126,7 +126,7 @@ def _write(target: Target, output: int, state: Words) -> None:
 def sum_folds(
     terms: Terms, target: Target, stage: int, factors: Factors, run: int, share: Share
 ) -> int:
-    """run is the address of add_run, or 0 if it does not suit the terms."""
+    """Sum a share's outputs. run is the address of add_run, or 0 if it does not suit the terms."""
     own = stack_words(fold.MAX_WORDS)
     buffer = as_floats(stack_words(BLOCK))
     words = 1 + 2 * target.fold

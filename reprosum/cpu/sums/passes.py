@@ -21,7 +21,7 @@ from reprosum.cpu.sums.along_terms import sum_runs
 from reprosum.cpu.sums.dot_products import dot_run, multiply_rows, multiply_runs
 from reprosum.cpu.sums.exact import finish_exactly, sum_exactly
 from reprosum.cpu.sums.folds import add_run, finish_folds, sum_folds
-from reprosum.cpu.sums.plain_rows import MAX_TERMS, sum_rows_plainly
+from reprosum.cpu.sums.plain_rows import MAX_TERMS, sum_rows_naively
 
 # Runs shorter than this are summed across outputs, even when that means strided loads.
 LONG_RUN = 48
@@ -42,7 +42,7 @@ def _sums_across(layout: Layout) -> bool:
 
 @portable
 def _pace(layout: Layout, size: int) -> Pace:
-    """Keep a few kilobytes in flight, and too few wide rows to fill one set of the cache."""
+    """Return a pace with a few kilobytes in flight, and too few long rows to fill a cache set."""
     if abs(layout.column_stride) > abs(layout.along.stride):
         return Pace(MAX_BATCH, 0)
     rows = min(max(4096 // (min(layout.columns, TILE) * size), 4), MAX_BATCH)
@@ -67,10 +67,10 @@ def estimate_sums(work: Work) -> int:
         address, pace = find(sum_rows, source, position), _pace(layout, size)
         is_narrow = (precision_of(source) <= FLOAT32.precision) & (layout.column_stride == size)
         is_short = layout.positions <= MAX_TERMS * layout.cells * ARE_PLAIN_SUMS_TRIED.value
-        if is_narrow & is_short and is_due(sum_rows_plainly, source, position, in_all):
+        if is_narrow & is_short and is_due(sum_rows_naively, source, position, in_all):
             is_alike = (source == result) & (target.alpha == 1) & (not is_given(target.divisors))
             count += pack(rest, (address, pace, is_alike))
-            address = find(sum_rows_plainly, source, position)
+            address = find(sum_rows_naively, source, position)
         else:
             count += pack(rest, pace)
     else:
@@ -108,8 +108,8 @@ def staged_pass(work: Work, words: Words) -> Pass:
     if target.fold:
         is_run = not (is_given(terms.order) | is_given(along.earlier))
         is_run &= (along.stride == size_of(source)) & (along.size >= UNSTAGED_FROM.value)
-        is_plain = (factor == 0) & (target.alpha == 1) & (target.fold <= 3)
-        words[count] = find(add_run, source, 0) if is_run & is_plain else 0
+        suits_add_run = (factor == 0) & (target.alpha == 1) & (target.fold <= 3)
+        words[count] = find(add_run, source, 0) if is_run & suits_add_run else 0
         add, merge, state_words, count = sum_folds, finish_folds, 1 + 2 * target.fold, count + 1
     address, finisher = find(add, result, position), Finisher(0, state_words, False)
     return Pass(address, words, count, state_words, merge, result, finisher)

@@ -1,4 +1,4 @@
-"""Adds rows of narrow terms in plain float64, and asks the processor whether anything rounded.
+"""Adds rows of narrow terms naively in float64, and asks the processor whether anything rounded.
 
 A tile in which something did is done again by sum_rows.
 """
@@ -102,7 +102,7 @@ def _copy_base(out: Source, base: Source, first: int, count: int) -> None:
 
 @portable
 def _write_runs(out: Source, runs: Words, count: int, tile: Floats) -> None:
-    """A run is its first output, and where it ends in the tile."""
+    """Write a tile's sums as float32. A run is its first output, and where it ends in the tile."""
     start = 0
     for run in range(count):
         first, stop = runs[2 * run], runs[2 * run + 1]
@@ -112,11 +112,12 @@ def _write_runs(out: Source, runs: Words, count: int, tile: Floats) -> None:
 
 
 @kernel("source", "position")
-def sum_rows_plainly(
+def sum_rows_naively(
     terms: Terms, target: Target, finisher: Finisher, careful: Careful, is_alike: bool, share: Share
 ) -> int:
-    """The columns are adjacent. is_alike says that a result is base + sum, in the terms' encoding.
+    """Do as sum_rows.
 
+    The columns are adjacent. is_alike says that a result is base + sum, in the terms' encoding.
     Such float32 results are written here, and those without terms never enter the tile.
     """
     layout, left_open, rests, patience = terms.layout, 0, 0, 0

@@ -30,14 +30,17 @@ class Options(NamedTuple):
     fold: int = 0
 
 
-_PLAIN = Options()
+_DEFAULTS = Options()
 
 
 @kernel()
 def reduce(
     room: Room, x: View, source: int, summed: int, out: View, divisor: float, options: Options
 ) -> int:
-    """summed has a bit for each axis. A divisor of 0 or more stands for the options' own."""
+    """Write the sums of x over some axes.
+
+    summed has a bit for each axis. A divisor of 0 or more stands for the options' own.
+    """
     outputs, tables, one = count_of(out), stack_words(2 * TABLE_WORDS), as_floats(stack_words(1))
     if outputs == 0:
         return 0
@@ -52,7 +55,7 @@ def reduce(
 
 
 def _divided_by(divisor: Array, shape: tuple[int, ...], options: Options) -> Options:
-    """The divisors broadcast to the result."""
+    """Return the options with these divisors, which broadcast to the result."""
     last = max([axis for axis, size in enumerate(divisor.shape) if size > 1], default=-1)
     repeats = math.prod(shape[last + 1 :])
     if last >= 0 and divisor.size != divisor.shape[last]:
@@ -70,7 +73,7 @@ def reduce_real(
     alpha: complex,
     fold: int,
 ) -> Array:
-    options, is_complex = _PLAIN, type(alpha) is complex
+    options, is_complex = _DEFAULTS, type(alpha) is complex
     summed, kept_of, may_turn = outputs.CHOICES[x.ndim, axes]
     # A complex alpha needs each number's parts side by side.
     if may_turn and not is_complex and (turn := outputs.turned(x, axes)):
