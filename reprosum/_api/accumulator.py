@@ -11,12 +11,13 @@ from reprosum._engine import serial
 from reprosum._engine.accumulator import Sums
 from reprosum._engine.backends import backend_of
 from reprosum._engine.rationals import sums_of_products
+from reprosum._jobs.dtypes import AnyArray
 from reprosum._libraries import ndarrays
 from reprosum._libraries.choice import is_tensor, library_named, library_of
-from reprosum._libraries.protocol import Library
+from reprosum._libraries.protocol import Library, OwnArray, OwnDType
 
 
-def _dtype_name(dtype: Any) -> str:
+def _dtype_name(dtype: OwnDType) -> str:
     """Return the name of a floating or complex dtype, which may be of any library."""
     name = str(dtype).removeprefix("torch.")
     if name not in serial.DTYPES and type(dtype).__module__ != "torch":
@@ -34,13 +35,13 @@ def _shape(shape: Any) -> tuple[int, ...]:
     return sizes
 
 
-def _view(x: Any, name: str) -> tuple[Library, Any]:
+def _view(x: OwnArray, name: str) -> tuple[Library, Any]:
     """Return an operand's library, and the operand as the engine sees it."""
     library = library_of(x)
     return library, library.view_of(library.operand(x, name), name)
 
 
-def _device_name(view: Any) -> str:
+def _device_name(view: AnyArray) -> str:
     return "the CPU" if isinstance(view, np.ndarray) else f"GPU {view.gpu.ordinal}"
 
 
@@ -67,9 +68,9 @@ class Accumulator:
     def __init__(
         self,
         shape: int | Sequence[int] = (),
-        dtype: Any = "float64",
+        dtype: OwnDType = "float64",
         *,
-        like: Any = None,
+        like: OwnArray = None,
         fold: int | None = None,
     ) -> None:
         self._dtype, bins = _dtype_name(dtype), arguments.bins(fold)
@@ -78,7 +79,7 @@ class Accumulator:
             raise ValueError(f"fold is {fold}, but it is for real floating sums, not {self._dtype}")
         self._sums = Sums.of_nothing(self._adopt(like), _shape(shape), is_complex, bins)
 
-    def _adopt(self, like: Any) -> Any:
+    def _adopt(self, like: OwnArray) -> AnyArray:
         """Take an array's library and device, but keep no hold on its memory."""
         like = np.empty(0) if like is None else like
         self._library = _view(like, "like")[0]
@@ -97,7 +98,7 @@ class Accumulator:
         return self._sums.shape
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> OwnDType:
         return self._library.named_dtype(self._dtype)
 
     @property
@@ -110,12 +111,12 @@ class Accumulator:
     def __sizeof__(self) -> int:
         return object.__sizeof__(self) + self._sums.__sizeof__()
 
-    def _require_here(self, view: Any, name: str) -> None:
+    def _require_here(self, view: AnyArray, name: str) -> None:
         if _device_name(view) != _device_name(self._sums.like):
             here = _device_name(self._sums.like)
             raise ValueError(f"{name} is on {_device_name(view)}, but the accumulator is on {here}")
 
-    def _terms(self, x: Any, name: str) -> Any:
+    def _terms(self, x: OwnArray, name: str) -> AnyArray:
         view = _view(x, name)[1]
         self._require_here(view, name)
         if view.dtype.kind == "c" and len(self._sums.parts) == 1:
@@ -128,7 +129,7 @@ class Accumulator:
             )
         return view
 
-    def add(self, x: Any) -> Self:
+    def add(self, x: OwnArray) -> Self:
         """Add terms whose shape ends with the accumulator's. Leading axes are summed over."""
         terms = self._terms(x, "x")
         self._require_ending(terms.shape, "x")
@@ -139,7 +140,7 @@ class Accumulator:
         if len(shape) < len(self.shape) or shape[len(shape) - len(self.shape) :] != self.shape:
             raise ValueError(f"{name} has shape {shape}, which does not end with {self.shape}")
 
-    def add_products(self, x: Any, y: Any) -> Self:
+    def add_products(self, x: OwnArray, y: OwnArray) -> Self:
         """Do as `add(x * y)`, with the products unrounded. The factors broadcast."""
         if self.fold:
             raise ValueError(f"fold is {self.fold}, but only an exact sum can hold products")
@@ -151,7 +152,7 @@ class Accumulator:
         ours.merge(theirs if isinstance(ours.like, np.ndarray) else theirs.copy_to(ours.like))
         return self
 
-    def index_add(self, index: Any, source: Any) -> Self:
+    def index_add(self, index: OwnArray, source: OwnArray) -> Self:
         """Add each slice `source[i]` to slice `index[i]` of the sums."""
         terms = self._terms(source, "source")
         if not self.shape:
@@ -186,7 +187,7 @@ class Accumulator:
         )
         return self
 
-    def __add__(self, other: Any) -> Self:
+    def __add__(self, other: object) -> Self:
         """Return a new accumulator with the terms of both. The integer 0 counts as an empty one."""
         if not (isinstance(other, Accumulator) or (type(other) is int and other == 0)):
             return NotImplemented
@@ -197,7 +198,7 @@ class Accumulator:
 
     __radd__ = __add__
 
-    def result(self, *, divide_by: int = 1) -> Any:
+    def result(self, *, divide_by: int = 1) -> OwnArray:
         """Return the sums over a positive integer, rounded once. More terms may follow."""
         divisor = arguments.divisor(divide_by)
         if self.fold and divisor != 1:
@@ -212,7 +213,7 @@ class Accumulator:
         return serial.write(self._current(), self._dtype)
 
     @classmethod
-    def from_bytes(cls, data: bytes, *, like: Any = None) -> Self:
+    def from_bytes(cls, data: bytes, *, like: OwnArray = None) -> Self:
         """Return the accumulator that `to_bytes` wrote. Damaged bytes raise ValueError."""
         if not isinstance(data, bytes | bytearray | memoryview):
             raise TypeError(f"data has type {type(data).__name__}, but must be bytes")
@@ -220,7 +221,7 @@ class Accumulator:
         new._open(bytes(data), like)
         return new
 
-    def _open(self, data: bytes, like: Any) -> None:
+    def _open(self, data: bytes, like: OwnArray) -> None:
         sums, self._dtype = serial.read(data)
         view = self._adopt(like)
         self._sums = sums if isinstance(view, np.ndarray) else sums.copy_to(view)

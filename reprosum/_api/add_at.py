@@ -9,9 +9,10 @@ import numpy as np
 from reprosum._api.scatters import index_add_, scatter
 from reprosum._libraries import ndarrays, portable
 from reprosum._libraries.choice import is_tensor, library_of
+from reprosum._libraries.protocol import OwnArray
 
 
-def _terms(a: Any, values: Any) -> list[Any]:
+def _terms(a: OwnArray, values: OwnArray) -> list[Any]:
     """Return arrays that add up to the values, in the dtype of `a` if that holds them."""
     library, is_number = library_of(a), type(values) in (bool, int, float, complex)
     terms, own = portable.beside(values, a, "values"), library.dtype_of(a)
@@ -24,21 +25,21 @@ def _terms(a: Any, values: Any) -> list[Any]:
     return [portable.cast(x, library.promote(own, library.dtype_of(x))) for x in addends]
 
 
-def _key(x: Any) -> Any:
+def _key(x: OwnArray) -> Any:
     """Check one index, and convert a foreign array such as pandas'. Indexing would drop a mask."""
     ndarrays.require_no_mask(x, "indices")
     is_foreign = hasattr(x, "__array__") and portable.module_of(x) is np
     return ndarrays.as_array(x, "indices") if is_foreign else x
 
 
-def _spread(terms: Any, shape: tuple[int, ...]) -> Any:
+def _spread(terms: OwnArray, shape: tuple[int, ...]) -> OwnArray:
     sizes = zip(terms.shape[::-1], shape[::-1], strict=False)
     if terms.ndim > len(shape) or any(ours not in (1, theirs) for ours, theirs in sizes):
         raise ValueError(f"values has shape {tuple(terms.shape)}, but the indices pick {shape}")
     return portable.broadcast(terms, shape)
 
 
-def _add_rows(a: Any, indices: Any, terms: Any) -> bool:
+def _add_rows(a: OwnArray, indices: Any, terms: OwnArray) -> bool:
     """Add whole rows, if the index is one array of integers from 0 in range. Say whether it was."""
     is_array = hasattr(indices, "ndim") and library_of(indices).kind_of(indices.dtype) in ("i", "u")
     if is_array and a.ndim and terms.dtype == a.dtype and (is_tensor(a) or not is_tensor(indices)):
@@ -63,7 +64,7 @@ def _cells(shape: tuple[int, ...], indices: Any) -> Any:
     return np.asarray(sum(np.broadcast_to(x, shape)[key] for x in offsets or [0]))
 
 
-def add_at(a: Any, indices: Any, values: Any) -> None:
+def add_at(a: OwnArray, indices: Any, values: OwnArray) -> None:
     """Do `np.add.at(a, indices, values)`, with each element exact and rounded once.
 
     `indices` is anything that can index `a`, and negative ones count from the end. An element's

@@ -10,7 +10,7 @@ import numpy as np
 from reprosum._core.summation.fold import MAX_FOLD, MIN_FOLD
 from reprosum._jobs.kinds import Reduce
 from reprosum._libraries import ndarrays
-from reprosum._libraries.protocol import Library
+from reprosum._libraries.protocol import Library, OwnArray, OwnDType
 
 Axis = int | Sequence[int] | None
 
@@ -31,7 +31,7 @@ def size(value: Any, name: str) -> int:
     return count
 
 
-def differ(first: Any, second: Any) -> bool:
+def differ(first: float, second: float) -> bool:
     """Compare two sizes. Dask's unknown one, NaN, may equal any."""
     return bool(first < second or first > second)
 
@@ -55,7 +55,7 @@ def axes(value: Any, ndim: int, name: str, none_means_all: bool) -> tuple[int, .
     return tuple(chosen) if ndim else ()
 
 
-def reduce(name: Any, others: str = "") -> Reduce:
+def reduce(name: object, others: str = "") -> Reduce:
     if not isinstance(name, str) or name not in ("sum", "add", "mean"):
         raise ValueError(f'reduce must be {others}"sum" or "mean", but is {name!r}')
     return Reduce.MEAN if name == "mean" else Reduce.SUM
@@ -71,7 +71,7 @@ def either(name: str, value: Any, synonym: str, other: Any) -> tuple[str, Any]:
 
 
 def reduction(
-    library: Library, x: Any, axis: Axis, dim: Axis, keep: bool
+    library: Library, x: OwnArray, axis: Axis, dim: Axis, keep: bool
 ) -> tuple[tuple[int, ...], Any]:
     """Return the axes to reduce, and the result's shape if it keeps them."""
     name, axis = either("axis", axis, "dim", dim)
@@ -79,7 +79,9 @@ def reduction(
     return chosen, [1 if i in chosen else n for i, n in enumerate(x.shape)] if keep else None
 
 
-def result_dtype(library: Library, own: Any, what: str, dtype: Any, is_floating: bool) -> Any:
+def result_dtype(
+    library: Library, own: OwnDType, what: str, dtype: OwnDType, is_floating: bool
+) -> OwnDType:
     """Return the dtype asked for, if it can hold the result, or else the terms' own.
 
     is_floating says that the result is not an integer even if the terms are.
@@ -94,7 +96,7 @@ def result_dtype(library: Library, own: Any, what: str, dtype: Any, is_floating:
     return result
 
 
-def sum_dtype(library: Library, x: Any, dtype: Any) -> Any:
+def sum_dtype(library: Library, x: OwnArray, dtype: OwnDType) -> OwnDType:
     """Do as result_dtype for a sum, which widens small integers."""
     if dtype is None and library.kind_of(x.dtype) in "biu":
         return library.integer_sum_dtype(x)
@@ -108,7 +110,7 @@ def divisor(value: Any) -> int:
     return count
 
 
-def bins(value: Any) -> int:
+def bins(value: object) -> int:
     """Return the number of bins that `fold` asks for, or 0 for the exact sum."""
     if value is None:
         return 0
@@ -117,7 +119,9 @@ def bins(value: Any) -> int:
     return int(value)
 
 
-def fold(value: Any, library: Library, x: Any, result: Any, kind: Reduce = Reduce.SUM) -> int:
+def fold(
+    value: Any, library: Library, x: OwnArray, result: OwnDType, kind: Reduce = Reduce.SUM
+) -> int:
     """Do as bins(), for a call that must be a real floating sum."""
     if not bins(value):
         return 0

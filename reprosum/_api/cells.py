@@ -11,10 +11,11 @@ from reprosum._engine.scatters import raise_index_error
 from reprosum._jobs.scatter import BadIndex, without_repeats
 from reprosum._libraries import portable
 from reprosum._libraries.choice import is_tensor, library_of
+from reprosum._libraries.protocol import OwnArray
 from reprosum.cpu import backend as cpu
 
 
-def fitted(index: Any, shape: tuple[int, ...], dim: int) -> Any:
+def fitted(index: OwnArray, shape: tuple[int, ...], dim: int) -> OwnArray:
     """Give an index src's dimensions. A vector goes along dim; others end in new axes of 1."""
     index = index[(*[None] * dim, ...)] if index.ndim == 1 else index
     index = index[(..., *[None] * (len(shape) - index.ndim))]
@@ -32,13 +33,13 @@ class ByCell(NamedTuple):
     The axes along which the index varies are merged into the rows, with dim first.
     """
 
-    index: Any  # each row's cell
+    index: OwnArray  # each row's cell
     size: int  # of the result along dim
     axes: tuple[int, ...]
     shape: tuple[int, ...]  # of src
 
     @classmethod
-    def of(cls, src: Any, index: Any, dim: int, size: int | None) -> "ByCell":
+    def of(cls, src: OwnArray, index: OwnArray, dim: int, size: int | None) -> "ByCell":
         shape, library = tuple(src.shape), library_of(src)
         entries = library.index(index, "index", library.operand(src, "src"))
         view = library.view_of(entries, "index")
@@ -79,12 +80,12 @@ class ByCell(NamedTuple):
     def cells(self) -> int:
         return self.size * self._groups
 
-    def flat(self, x: Any) -> Any:
+    def flat(self, x: OwnArray) -> OwnArray:
         """Return (row, column) for src, or (cell, column) for a result."""
         x = portable.module_of(x).moveaxis(x, self.axes, tuple(range(len(self.axes))))
         return x.reshape(math.prod(x.shape[: len(self.axes)]), math.prod(x.shape[len(self.axes) :]))
 
-    def shaped(self, x: Any, length: int | None = None) -> Any:
+    def shaped(self, x: OwnArray, length: int | None = None) -> OwnArray:
         """Undo flat(), for a result or for something of this length along dim."""
         rest = [n for at, n in enumerate(self.shape) if at not in self.axes]
         first = self.size if length is None else length
@@ -92,7 +93,7 @@ class ByCell(NamedTuple):
         x = portable.module_of(x).moveaxis(x, tuple(range(len(self.axes))), self.axes)
         return x.contiguous() if is_tensor(x) else x.copy() if not x.flags.c_contiguous else x
 
-    def extremes(self, src: Any, is_max: bool) -> tuple[Any, Any]:
+    def extremes(self, src: OwnArray, is_max: bool) -> tuple[OwnArray, OwnArray]:
         """Return flat results and their positions along dim: 0 and the length, if empty."""
         if library_of(src).kind_of(src.dtype) == "c":
             raise TypeError(f"src has dtype {src.dtype}, which has no maximum or minimum")

@@ -10,6 +10,7 @@ from reprosum._api.products import matmul
 from reprosum._api.reductions import sum
 from reprosum._libraries import portable
 from reprosum._libraries.choice import is_tensor, library_of
+from reprosum._libraries.protocol import OwnArray, OwnDType
 
 Labels = list[Any]  # letters, and for an ellipsis the axes' numbers from its end
 
@@ -19,7 +20,7 @@ def _operands(named: dict[str, Any]) -> list[Any]:
     return [portable.beside(x, model, name) for name, x in named.items()]
 
 
-def _arranged(x: Any, labels: Labels, order: Labels) -> Any:
+def _arranged(x: OwnArray, labels: Labels, order: Labels) -> OwnArray:
     """Put the axes of x in this order. A label that x lacks gets an axis of size 1."""
     x = x[(..., *[None] * (len(order) - len(labels)))]
     labels = [*labels, *(label for label in order if label not in labels)]
@@ -27,7 +28,9 @@ def _arranged(x: Any, labels: Labels, order: Labels) -> Any:
     return portable.module_of(x).moveaxis(x, sources, tuple(range(len(order))))
 
 
-def _contract(a: Any, b: Any, labels: list[Labels], out: Labels, sizes: Any, dtype: Any) -> Any:
+def _contract(
+    a: OwnArray, b: OwnArray, labels: list[Labels], out: Labels, sizes: Any, dtype: OwnDType
+) -> OwnArray:
     """Multiply two labelled operands as one matmul.
 
     An axis that only one factor has, and is summed, is inside the one rounding too.
@@ -50,7 +53,7 @@ def _contract(a: Any, b: Any, labels: list[Labels], out: Labels, sizes: Any, dty
     return portable.scalar_if_0d(_arranged(product, order, out))
 
 
-def tensordot(a: Any, b: Any, axes: Any = 2, *, dtype: Any = None) -> Any:
+def tensordot(a: OwnArray, b: OwnArray, axes: Any = 2, *, dtype: OwnDType = None) -> OwnArray:
     """Return `np.tensordot(a, b, axes)`, with each entry exact and rounded once.
 
     `axes` is a count, of the last axes of `a` and the first of `b`, or a pair of axes or of lists.
@@ -89,7 +92,7 @@ def _labels(term: str, ndim: int) -> Labels:
     return [*before, *range(-hidden, 0), *after]
 
 
-def _diagonals(x: Any, labels: Labels) -> tuple[Any, Labels]:
+def _diagonals(x: OwnArray, labels: Labels) -> tuple[Any, Labels]:
     for label in labels:
         if labels.count(label) > 1:
             first, second = [at for at, each in enumerate(labels) if each == label][:2]
@@ -111,7 +114,7 @@ def _output(text: str | None, labels: list[Labels]) -> Labels:
     return out
 
 
-def einsum(subscripts: str, *operands: Any, dtype: Any = None) -> Any:
+def einsum(subscripts: str, *operands: Any, dtype: OwnDType = None) -> OwnArray:
     """Return `np.einsum` of one or two operands, as one exact sum for each output.
 
     >>> float(reprosum.einsum("ij,k->", [[1e16, 1.0], [-1e16, 0.0]], [2.0, 1.0]))

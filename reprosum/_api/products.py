@@ -1,10 +1,11 @@
 """dot, matmul and linear."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from reprosum._api import arguments, sparse, usual
 from reprosum._libraries.choice import checked_once, library_of_all
-from reprosum._libraries.protocol import Library
+from reprosum._libraries.protocol import Library, OwnArray, OwnDType
 
 
 def _promoted(library: Library, operands: list[Any]) -> tuple[list[Any], Any]:
@@ -20,7 +21,7 @@ def _promoted(library: Library, operands: list[Any]) -> tuple[list[Any], Any]:
     ], common
 
 
-def _batch_shape(a: Any, b: Any) -> tuple[int, ...] | None:
+def _batch_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...] | None:
     """Return the broadcast of two shapes, or None if they do not fit."""
     a, b = (1,) * (len(b) - len(a)) + tuple(a), (1,) * (len(a) - len(b)) + tuple(b)
     for i in range(len(a)):
@@ -29,14 +30,14 @@ def _batch_shape(a: Any, b: Any) -> tuple[int, ...] | None:
     return tuple([b[i] if a[i] == 1 else a[i] for i in range(len(a))])
 
 
-def _misfit(given: dict[str, Any], reason: str) -> ValueError:
+def _misfit(given: dict[str, OwnArray], reason: str) -> ValueError:
     shapes = " and ".join([f"{name} has shape {tuple(x.shape)}" for name, x in given.items()])
     return ValueError(f"{shapes}, but {reason}")
 
 
 def _multiply(
-    library: Library, given: dict[str, Any], b_is_transposed: bool, dtype: Any, fold: Any
-) -> Any:
+    library: Library, given: dict[str, OwnArray], b_is_transposed: bool, dtype: Any, fold: Any
+) -> OwnArray:
     """Check and multiply the two factors in `given`, which may also hold a bias, by name."""
     library.require_one_device(given)
     (a, b, *bias), common = _promoted(library, list(given.values()))
@@ -63,7 +64,7 @@ def _multiply(
     return library.shaped(library.matmul(left, right, added, result, bins), shape)
 
 
-def dot(x: Any, y: Any, *, dtype: Any = None, fold: int | None = None) -> Any:
+def dot(x: OwnArray, y: OwnArray, *, dtype: OwnDType = None, fold: int | None = None) -> OwnArray:
     """Return the exact sum of the exact products of two 1-D arrays, rounded once.
 
     Args:
@@ -84,12 +85,12 @@ def dot(x: Any, y: Any, *, dtype: Any = None, fold: int | None = None) -> Any:
     return _multiply(library, given, False, dtype, fold)
 
 
-def _matmul(a: Any, b: Any, dtype: Any) -> Any:
+def _matmul(a: OwnArray, b: OwnArray, dtype: OwnDType) -> OwnArray:
     library, given = library_of_all({"a": a, "b": b}, is_lazy=True)
     return _multiply(library, given, False, dtype, None)
 
 
-def matmul(a: Any, b: Any, *, dtype: Any = None) -> Any:
+def matmul(a: OwnArray, b: OwnArray, *, dtype: OwnDType = None) -> OwnArray:
     """Return `a @ b`, with each entry exact and rounded once.
 
     Batch dimensions broadcast, and a 1-D operand is a row on the left or a column on the right, as
@@ -106,7 +107,7 @@ def matmul(a: Any, b: Any, *, dtype: Any = None) -> Any:
     return checked_once(_matmul, (a, b), dtype)
 
 
-def _linear(x: Any, weight: Any, bias: Any) -> Any:
+def _linear(x: OwnArray, weight: OwnArray, bias: OwnArray) -> OwnArray:
     operands = (
         {"x": x, "weight": weight} if bias is None else {"x": x, "weight": weight, "bias": bias}
     )
@@ -116,7 +117,7 @@ def _linear(x: Any, weight: Any, bias: Any) -> Any:
     return _multiply(library, given, True, None, None)
 
 
-def linear(x: Any, weight: Any, bias: Any = None) -> Any:
+def linear(x: OwnArray, weight: OwnArray, bias: OwnArray = None) -> OwnArray:
     """Return `x @ weight.T + bias`, with the bias inside each entry's one rounding.
 
     Args:

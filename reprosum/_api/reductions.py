@@ -10,11 +10,14 @@ from reprosum._api.arguments import Axis
 from reprosum._jobs.kinds import MEANS, Reduce
 from reprosum._libraries import ndarrays
 from reprosum._libraries.choice import checked_once, lazy_library_of, library_of
+from reprosum._libraries.protocol import OwnArray, OwnDType
 
 _SUM, _MEAN = Reduce.SUM, Reduce.MEAN  # members are slow to look up
 
 
-def _reduce(x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, fold: Any, kind: Reduce) -> Any:
+def _reduce(
+    x: OwnArray, axis: Axis, dim: Axis, keep: bool, dtype: OwnDType, fold: int | None, kind: Reduce
+) -> OwnArray:
     library = lazy_library_of(x)
     if library.name == "numpy" and type(x) is not np.ndarray and ndarrays.without_missing(x):
         x = np.asarray(x)  # the result is NaN, whatever this rounds
@@ -29,17 +32,17 @@ def _reduce(x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, fold: Any, ki
 
 
 def _sum(
-    x: Any,
+    x: OwnArray,
     axis: Axis,
     dim: Axis,
     keep: bool,
-    dtype: Any,
-    fold: Any,
+    dtype: OwnDType,
+    fold: int | None,
     kind: Reduce,
-    where: Any,
-    initial: Any,
-    out: Any,
-) -> Any:
+    where: OwnArray,
+    initial: OwnArray,
+    out: OwnArray,
+) -> OwnArray:
     if not hasattr(x, "__array__") and isinstance(x, Iterable) and not sparse.is_sparse(x):
         x = x if isinstance(x, Sequence) or hasattr(x, "shape") else list(x)
     if kind == Reduce.SUM and where is None and initial is None and sparse.is_sparse(x):
@@ -62,18 +65,18 @@ def _sum(
 
 
 def sum(
-    x: Any,
+    x: OwnArray,
     axis: Axis = None,
     *,
-    dtype: Any = None,
+    dtype: OwnDType = None,
     keepdims: bool = False,
     fold: int | None = None,
     dim: Axis = None,
     keepdim: bool = False,
-    where: Any = None,
-    initial: Any = None,
-    out: Any = None,
-) -> Any:
+    where: OwnArray = None,
+    initial: OwnArray = None,
+    out: OwnArray = None,
+) -> OwnArray:
     """Return the exact sum over the given axes, rounded once.
 
     Args:
@@ -100,18 +103,18 @@ def sum(
 
 
 def nansum(
-    x: Any,
+    x: OwnArray,
     axis: Axis = None,
     *,
-    dtype: Any = None,
+    dtype: OwnDType = None,
     keepdims: bool = False,
     fold: int | None = None,
     dim: Axis = None,
     keepdim: bool = False,
-    where: Any = None,
-    initial: Any = None,
-    out: Any = None,
-) -> Any:
+    where: OwnArray = None,
+    initial: OwnArray = None,
+    out: OwnArray = None,
+) -> OwnArray:
     """Do as `sum`, leaving out the elements that are NaN.
 
     >>> float(reprosum.nansum([1.0, float("nan"), 2.0]))
@@ -123,16 +126,16 @@ def nansum(
 
 
 def mean(
-    x: Any,
+    x: OwnArray,
     axis: Axis = None,
     *,
-    dtype: Any = None,
+    dtype: OwnDType = None,
     keepdims: bool = False,
     dim: Axis = None,
     keepdim: bool = False,
-    where: Any = None,
-    out: Any = None,
-) -> Any:
+    where: OwnArray = None,
+    out: OwnArray = None,
+) -> OwnArray:
     """Return the exact mean over the given axes: the division is inside the one rounding.
 
     The arguments are those of `sum`. An empty mean is NaN. A mean of integers is float64, or
@@ -151,16 +154,16 @@ def mean(
 
 
 def nanmean(
-    x: Any,
+    x: OwnArray,
     axis: Axis = None,
     *,
-    dtype: Any = None,
+    dtype: OwnDType = None,
     keepdims: bool = False,
     dim: Axis = None,
     keepdim: bool = False,
-    where: Any = None,
-    out: Any = None,
-) -> Any:
+    where: OwnArray = None,
+    out: OwnArray = None,
+) -> OwnArray:
     """Do as `mean`, leaving out the elements that are NaN.
 
     >>> float(reprosum.nanmean([1.0, float("nan"), 2.0]))

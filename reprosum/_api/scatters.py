@@ -15,19 +15,21 @@ from reprosum._libraries.choice import (
     updated_once,
 )
 from reprosum._libraries.ndarrays import is_cupy
-from reprosum._libraries.protocol import Library
+from reprosum._libraries.protocol import Library, OwnArray, OwnDType
 
 
-def _at_least_1d(x: Any) -> Any:
+def _at_least_1d(x: OwnArray) -> OwnArray:
     return x if x.ndim else x[None]
 
 
-def _require_1d(x: Any, name: str) -> None:
+def _require_1d(x: OwnArray, name: str) -> None:
     if x.ndim != 1:
         raise ValueError(f"{name} must be 1-D, but has shape {tuple(x.shape)}")
 
 
-def _require_entry_a_row(index: Any, name: str, src: Any, src_name: str, dim: int) -> None:
+def _require_entry_a_row(
+    index: OwnArray, name: str, src: OwnArray, src_name: str, dim: int
+) -> None:
     _require_1d(index, name)
     if arguments.differ(index.shape[0], src.shape[dim]):
         raise ValueError(
@@ -36,7 +38,7 @@ def _require_entry_a_row(index: Any, name: str, src: Any, src_name: str, dim: in
         )
 
 
-def _check_scatter_add(input: Any, dim: int, index: Any, src: Any) -> None:
+def _check_scatter_add(input: OwnArray, dim: int, index: OwnArray, src: OwnArray) -> None:
     shape = index.shape
     if 0 in shape:
         return
@@ -54,7 +56,7 @@ def _check_scatter_add(input: Any, dim: int, index: Any, src: Any) -> None:
                 )
 
 
-def _check_index_add(input: Any, dim: int, index: Any, source: Any) -> None:
+def _check_index_add(input: OwnArray, dim: int, index: OwnArray, source: OwnArray) -> None:
     ours, theirs = tuple(source.shape), tuple(input.shape)
     if len(ours) != len(theirs) or ours[:dim] + ours[dim + 1 :] != theirs[:dim] + theirs[dim + 1 :]:
         raise ValueError(
@@ -66,7 +68,7 @@ def _check_index_add(input: Any, dim: int, index: Any, source: Any) -> None:
 
 def _add(
     input: Any, index: Any, src: Any, call: Call, in_place: bool, dim: Any, alpha: Any, fold: Any
-) -> Any:
+) -> OwnArray:
     library, src_name = library_of(input), "src" if call == Call.SCATTER_ADD else "source"
     if is_tensor(src) and not is_tensor(input):
         raise TypeError(
@@ -91,11 +93,13 @@ def _add(
     return out if given.ndim else out.reshape(())
 
 
-def _are_defaults(dim: Any, alpha: Any, fold: Any) -> bool:
+def _are_defaults(dim: int, alpha: complex, fold: int | None) -> bool:
     return type(dim) is type(alpha) is int and dim == 0 and alpha == 1 and fold is None
 
 
-def scatter_add(input: Any, dim: int, index: Any, src: Any, *, fold: int | None = None) -> Any:
+def scatter_add(
+    input: OwnArray, dim: int, index: OwnArray, src: OwnArray, *, fold: int | None = None
+) -> OwnArray:
     """Return `torch.scatter_add(input, dim, index, src)`, with each cell exact and rounded once.
 
     For `dim=0` in two dimensions, `src[i, j]` is added to cell `[index[i, j], j]`. The cell's own
@@ -117,7 +121,9 @@ def scatter_add(input: Any, dim: int, index: Any, src: Any, *, fold: int | None 
     return checked_once(_add, (input, index, src), Call.SCATTER_ADD, False, dim, 1, fold)
 
 
-def scatter_add_(input: Any, dim: int, index: Any, src: Any, *, fold: int | None = None) -> Any:
+def scatter_add_(
+    input: OwnArray, dim: int, index: OwnArray, src: OwnArray, *, fold: int | None = None
+) -> OwnArray:
     """Do `scatter_add` in place, and return `input`. After an error it is unchanged."""
     is_flat = getattr(input, "ndim", 0) == 1
     if is_flat and _are_defaults(dim, 1, fold) and usual.add_few_rows(input, index, src):
@@ -128,8 +134,14 @@ def scatter_add_(input: Any, dim: int, index: Any, src: Any, *, fold: int | None
 
 
 def index_add(
-    input: Any, dim: int, index: Any, source: Any, *, alpha: complex = 1, fold: int | None = None
-) -> Any:
+    input: OwnArray,
+    dim: int,
+    index: OwnArray,
+    source: OwnArray,
+    *,
+    alpha: complex = 1,
+    fold: int | None = None,
+) -> OwnArray:
     """Return `torch.index_add(input, dim, index, source)`, with each cell exact and rounded once.
 
     Slice `i` of `alpha * source` along `dim` is added to slice `index[i]` of `input`.
@@ -153,8 +165,14 @@ def index_add(
 
 
 def index_add_(
-    input: Any, dim: int, index: Any, source: Any, *, alpha: complex = 1, fold: int | None = None
-) -> Any:
+    input: OwnArray,
+    dim: int,
+    index: OwnArray,
+    source: OwnArray,
+    *,
+    alpha: complex = 1,
+    fold: int | None = None,
+) -> OwnArray:
     """Do `index_add` in place, and return `input`. After an error it is unchanged."""
     if _are_defaults(dim, alpha, fold) and usual.add_few_rows(input, index, source):
         return input
@@ -164,19 +182,19 @@ def index_add_(
     return updated_once(_add, (input, index, source), Call.INDEX_ADD, True, dim, alpha, fold)
 
 
-def _axis_of_src(dim: Any, axis: Any, ndim: int) -> int:
+def _axis_of_src(dim: Any, axis: int | None, ndim: int) -> int:
     name, dim = arguments.either(
         "dim", None if axis is not None and dim == 0 else dim, "axis", axis
     )
     return arguments.one_axis(dim, ndim, name, "src")
 
 
-def _result_dtype(library: Library, src: Any, dtype: Any, kind: Reduce) -> Any:
+def _result_dtype(library: Library, src: OwnArray, dtype: OwnDType, kind: Reduce) -> OwnDType:
     what = "the mean of src" if kind == Reduce.MEAN else "the sum of src"
     return arguments.result_dtype(library, library.dtype_of(src), what, dtype, kind == Reduce.MEAN)
 
 
-def _dimensions(index: Any) -> int:
+def _dimensions(index: OwnArray) -> int:
     if isinstance(index, list | tuple):
         return 1 + _dimensions(index[0]) if index and not isinstance(index[0], int) else 1
     return getattr(index, "ndim", 1)
@@ -184,7 +202,7 @@ def _dimensions(index: Any) -> int:
 
 def _by_rows(
     src: Any, index: Any, dim: Any, dim_size: Any, reduce: Any, dtype: Any, fold: Any, axis: Any
-) -> Any:
+) -> OwnArray:
     src = portable.checked(src, "src")
     dim, src = _axis_of_src(dim, axis, src.ndim), _at_least_1d(src)
     size = None if dim_size is None else arguments.size(dim_size, "dim_size")
@@ -202,7 +220,7 @@ def _by_rows(
 
 def _scatter(
     src: Any, index: Any, dim: Any, dim_size: Any, reduce: Any, dtype: Any, fold: Any, axis: Any
-) -> Any:
+) -> OwnArray:
     library, kind = lazy_library_of(src, index), arguments.reduce(reduce, '"min", "max", ')
     src = library.operand(src, "src")
     dim, src = _axis_of_src(dim, axis, src.ndim), _at_least_1d(src)
@@ -217,16 +235,16 @@ def _scatter(
 
 
 def scatter(
-    src: Any,
-    index: Any,
+    src: OwnArray,
+    index: OwnArray,
     dim: int = 0,
     dim_size: int | None = None,
     reduce: str = "sum",
     *,
-    dtype: Any = None,
+    dtype: OwnDType = None,
     fold: int | None = None,
     axis: int | None = None,
-) -> Any:
+) -> OwnArray:
     """Reduce the slices of `src` that share an index exactly, as PyG's `scatter`.
 
     Args:
@@ -251,7 +269,9 @@ def scatter(
     return checked_once(_scatter, (src, index), dim, dim_size, reduce, dtype, fold, axis)
 
 
-def _segment_csr(src: Any, indptr: Any, dim: Any, reduce: Any, dtype: Any, axis: Any) -> Any:
+def _segment_csr(
+    src: OwnArray, indptr: OwnArray, dim: int, reduce: str, dtype: OwnDType, axis: int | None
+) -> OwnArray:
     library, kind = library_of(src), arguments.reduce(reduce)
     src = library.operand(src, "src")
     dim, src = _axis_of_src(dim, axis, src.ndim), _at_least_1d(src)
@@ -264,14 +284,14 @@ def _segment_csr(src: Any, indptr: Any, dim: Any, reduce: Any, dtype: Any, axis:
 
 
 def segment_csr(
-    src: Any,
-    indptr: Any,
+    src: OwnArray,
+    indptr: OwnArray,
     dim: int = 0,
     reduce: str = "sum",
     *,
-    dtype: Any = None,
+    dtype: OwnDType = None,
     axis: int | None = None,
-) -> Any:
+) -> OwnArray:
     """Return the exact sum or mean of each run `indptr[i]:indptr[i + 1]` of `src` along `dim`.
 
     The offsets never decrease and lie within `src`, but need not cover it. An empty segment is
@@ -283,7 +303,7 @@ def segment_csr(
     return checked_once(_segment_csr, (src, indptr), dim, reduce, dtype, axis)
 
 
-def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
+def bincount(x: OwnArray, weights: OwnArray = None, minlength: int = 0) -> OwnArray:
     """Return how often each integer occurs in the 1-D `x`, or the exact sum of its weights.
 
     The result has `max(x) + 1` entries, and at least `minlength`. Counts are int64. Sums are

@@ -9,11 +9,12 @@ from reprosum._api import arguments
 from reprosum._api.arguments import Axis
 from reprosum._libraries import ndarrays, portable
 from reprosum._libraries.choice import checked_once, is_tensor, lazy_library_of, library_of
+from reprosum._libraries.protocol import OwnArray, OwnDType
 
-Reduction = Callable[[Any], Any]  # of (output, term)
+Reduction = Callable[[OwnArray], OwnArray]  # of (output, term)
 
 
-def mask_for(x: Any, where: Any) -> Any:
+def mask_for(x: OwnArray, where: OwnArray) -> OwnArray:
     mask = portable.beside(where, x, "where")
     if lazy_library_of(mask).kind_of(mask.dtype) != "b":
         raise TypeError(f"where must hold bools, but has dtype {mask.dtype}")
@@ -23,7 +24,9 @@ def mask_for(x: Any, where: Any) -> Any:
     return portable.broadcast(mask, tuple(x.shape))
 
 
-def present(x: Any, where: Any, dtype: Any, out: Any) -> tuple[Any, Any, Any]:
+def present(
+    x: OwnArray, where: OwnArray, dtype: OwnDType, out: OwnArray
+) -> tuple[OwnArray, OwnArray, OwnDType]:
     """Return x, where and dtype so that pandas' missing integers are left out, as NaN would be."""
     if (found := ndarrays.without_missing(x)) is None:
         return x, where, dtype
@@ -32,20 +35,24 @@ def present(x: Any, where: Any, dtype: Any, out: Any) -> tuple[Any, Any, Any]:
     return x, mask if where is None else mask & mask_for(x, where), dtype
 
 
-def zeroed(x: Any, where: Any) -> Any:
+def zeroed(x: OwnArray, where: OwnArray) -> OwnArray:
     """Return x with zeros in place of the elements that `where` leaves out."""
     x = portable.checked(x, "x", is_lazy=True)
     module = portable.module_of(x)
     return module.where(mask_for(x, where), x, module.zeros_like(x))
 
 
-def _along_lines(x: Any, axis: Axis, dim: Axis, keep: bool, reduce: Callable[..., Any]) -> Any:
+def _along_lines(
+    x: OwnArray, axis: Axis, dim: Axis, keep: bool, reduce: Callable[..., Any]
+) -> OwnArray:
     axes, shape = arguments.reduction(library_of(x), x, axis, dim, keep)
     shape = [n for at, n in enumerate(x.shape) if at not in axes] if shape is None else shape
     return portable.scalar_if_0d(reduce(portable.as_lines(x, axes), axes).reshape(shape))
 
 
-def _of_selected(reduce: Reduction, x: Any, where: Any, axis: Axis, dim: Axis, keep: bool) -> Any:
+def _of_selected(
+    reduce: Reduction, x: OwnArray, where: OwnArray, axis: Axis, dim: Axis, keep: bool
+) -> OwnArray:
     """Reduce the elements that `where` picks. Outputs with equally many terms go together."""
     x = portable.checked(x, "x")
     mask, module = mask_for(x, where), portable.module_of(x)
@@ -67,8 +74,14 @@ def _of_selected(reduce: Reduction, x: Any, where: Any, axis: Axis, dim: Axis, k
 
 
 def with_initial(
-    reduce: Reduction, x: Any, initial: Any, dtype: Any, axis: Axis, dim: Axis, keep: bool
-) -> Any:
+    reduce: Reduction,
+    x: OwnArray,
+    initial: OwnArray,
+    dtype: OwnDType,
+    axis: Axis,
+    dim: Axis,
+    keep: bool,
+) -> OwnArray:
     """Reduce with one more term, which as in NumPy is first converted to the result's dtype."""
     x = portable.checked(x, "x")
     first, library = portable.beside(initial, x, "initial"), library_of(x)
@@ -88,7 +101,7 @@ def with_initial(
     return _along_lines(x, axis, dim, keep, with_a_column)
 
 
-def dtype_for(out: Any, dtype: Any) -> Any:
+def dtype_for(out: OwnArray, dtype: OwnDType) -> OwnDType:
     """Return the result's dtype. With `out` it is that array's, so that there is one rounding."""
     if out is None:
         return dtype
@@ -101,7 +114,7 @@ def dtype_for(out: Any, dtype: Any) -> Any:
     return library.dtype_of(out)
 
 
-def delivered(result: Any, out: Any) -> Any:
+def delivered(result: Any, out: OwnArray) -> OwnArray:
     """Write the result to `out` and return that, or just return the result."""
     if out is None:
         return result
@@ -117,15 +130,15 @@ def delivered(result: Any, out: Any) -> Any:
 
 def reduced(
     function: Callable[..., Any],
-    x: Any,
+    x: OwnArray,
     axis: Axis,
     dim: Axis,
     keep: bool,
-    dtype: Any,
+    dtype: OwnDType,
     options: tuple[Any, ...],
-    where: Any,
-    out: Any,
-) -> Any:
+    where: OwnArray,
+    out: OwnArray,
+) -> OwnArray:
     """Return function(x, axis, dim, keep, dtype, *options) of the elements that `where` picks."""
     dtype = dtype if out is None else dtype_for(out, dtype)
     if where is None:

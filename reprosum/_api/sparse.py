@@ -11,8 +11,10 @@ import numpy as np
 from reprosum._api import arguments
 from reprosum._api.arguments import Axis
 from reprosum._api.scatters import scatter
+from reprosum._jobs.dtypes import Array
 from reprosum._libraries import ndarrays, portable
 from reprosum._libraries.choice import is_tensor, library_of
+from reprosum._libraries.protocol import OwnArray, OwnDType
 from reprosum.cpu import backend as cpu
 
 Matmul = Callable[..., Any]
@@ -20,7 +22,7 @@ Matmul = Callable[..., Any]
 _TILE = 1 << 21
 
 
-def is_sparse(x: Any) -> bool:
+def is_sparse(x: OwnArray) -> bool:
     """Say whether x is sparse. Every sum and matmul asks, so the usual answers come first."""
     if type(x) is np.ndarray:
         return False
@@ -30,7 +32,7 @@ def is_sparse(x: Any) -> bool:
     return hasattr(x, "tocoo")
 
 
-def _entries(x: Any, name: str) -> tuple[list[Any], Any]:
+def _entries(x: OwnArray, name: str) -> tuple[list[Any], Any]:
     """Return the coordinates, on the host, and the values."""
     if is_tensor(x):
         from reprosum._libraries.torch.sparse import entries
@@ -41,7 +43,9 @@ def _entries(x: Any, name: str) -> tuple[list[Any], Any]:
     return [each.astype(np.int64) for each in listed.coords], ndarrays.operand(listed.data, name)
 
 
-def total(x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, fold: Any) -> Any:
+def total(
+    x: OwnArray, axis: Axis, dim: Axis, keep: bool, dtype: OwnDType, fold: int | None
+) -> OwnArray:
     coordinates, values = _entries(x, "x")
     library = library_of(values)
     axes, shape = arguments.reduction(library, x, axis, dim, keep)
@@ -55,8 +59,14 @@ def total(x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, fold: Any) -> A
 
 
 def by_entries(
-    matmul: Matmul, rows: Any, sources: Any, values: Any, dense: Any, count: int, dtype: Any
-) -> Any:
+    matmul: Matmul,
+    rows: Array,
+    sources: Array,
+    values: OwnArray,
+    dense: OwnArray,
+    count: int,
+    dtype: OwnDType,
+) -> OwnArray:
     """Add values[i] * dense[sources[i]] to row rows[i]. Rows of one length make one batch."""
     lengths, order = np.bincount(rows, minlength=count), np.argsort(rows, kind="stable")
     starts, by_length = lengths.cumsum() - lengths, np.argsort(lengths, kind="stable")
@@ -72,7 +82,7 @@ def by_entries(
     return joined[portable.beside(np.argsort(by_length), dense, "b"), 0]
 
 
-def _by_kernel(matmul: Matmul, a: Any, x: Any, dtype: Any) -> Any:
+def _by_kernel(matmul: Matmul, a: OwnArray, x: OwnArray, dtype: OwnDType) -> Any:
     """Return a CSR matrix of SciPy's times a real vector, or None for anything else."""
     if is_tensor(x) or x.shape[1] != 1 or not a.dtype.kind == x.dtype.kind == "f" or not a.nnz:
         return None
@@ -95,7 +105,9 @@ def _by_kernel(matmul: Matmul, a: Any, x: Any, dtype: Any) -> Any:
     return out[:, None]
 
 
-def _sparse_times_dense(matmul: Matmul, a: Any, b: Any, is_turned: bool, dtype: Any) -> Any:
+def _sparse_times_dense(
+    matmul: Matmul, a: OwnArray, b: OwnArray, is_turned: bool, dtype: OwnDType
+) -> OwnArray:
     """Return a @ b, or a.T @ b if is_turned, for a sparse a and a 2-D b."""
     if (
         a.ndim == 2
@@ -122,7 +134,7 @@ def _sparse_times_dense(matmul: Matmul, a: Any, b: Any, is_turned: bool, dtype: 
     )
 
 
-def product(matmul: Matmul, a: Any, b: Any, dtype: Any) -> Any:
+def product(matmul: Matmul, a: OwnArray, b: OwnArray, dtype: OwnDType) -> OwnArray:
     """Return the dense product of two factors, one of them sparse, of one or two dimensions."""
     if is_sparse(a) and is_sparse(b):
         raise TypeError("a and b are both sparse, but one of them must be dense")

@@ -11,11 +11,14 @@ from reprosum._engine.statistics import DDOF_BITS
 from reprosum._jobs.kinds import Reduce
 from reprosum._libraries import portable
 from reprosum._libraries.choice import lazy_library_of, library_of
+from reprosum._libraries.protocol import OwnArray, OwnDType
 
 _MAX_DDOF = 2**44
 
 
-def cumsum(x: Any, axis: int | None = None, *, dtype: Any = None, dim: int | None = None) -> Any:
+def cumsum(
+    x: OwnArray, axis: int | None = None, *, dtype: OwnDType = None, dim: int | None = None
+) -> OwnArray:
     """Return the running sums along an axis, each exact and rounded once.
 
     With no axis, `x` is flattened first. The other arguments are those of `sum`.
@@ -32,8 +35,8 @@ def cumsum(x: Any, axis: int | None = None, *, dtype: Any = None, dim: int | Non
 
 
 def _moment(
-    x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, kind: Reduce, ddof: float
-) -> Any:
+    x: OwnArray, axis: Axis, dim: Axis, keep: bool, dtype: OwnDType, kind: Reduce, ddof: float
+) -> OwnArray:
     library = lazy_library_of(x)
     x = library.operand(x, "x")
     axes, shape = arguments.reduction(library, x, axis, dim, keep)
@@ -44,7 +47,7 @@ def _moment(
 
 def _statistic(
     x: Any, axis: Axis, dim: Axis, keep: bool, dtype: Any, options: Any, where: Any, out: Any
-) -> Any:
+) -> OwnArray:
     """Return a variance, a deviation or a norm. The options are the kind and the ddof."""
     is_usual = dtype is where is out is None
     if is_usual and (found := usual.reduce(x, axis, dim, keep, *options)) is not None:
@@ -52,7 +55,7 @@ def _statistic(
     return selections.reduced(_moment, x, axis, dim, keep, dtype, options, where, out)
 
 
-def _ddof(x: Any, ddof: Any, correction: Any) -> float:
+def _ddof(x: OwnArray, ddof: Any, correction: Any) -> float:
     if ddof is correction is None:
         return float(library_of(x).default_ddof)
     name, ddof = arguments.either("ddof", ddof, "correction", correction)
@@ -63,25 +66,25 @@ def _ddof(x: Any, ddof: Any, correction: Any) -> float:
     return float(ddof)
 
 
-def _without_nan(x: Any, where: Any) -> Any:
+def _without_nan(x: OwnArray, where: OwnArray) -> OwnArray:
     x = portable.checked(x, "x")
     with np.errstate(invalid="ignore"):
         return (x == x) if where is None else (x == x) & selections.mask_for(x, where)
 
 
 def var(
-    x: Any,
+    x: OwnArray,
     axis: Axis = None,
     *,
     ddof: float | None = None,
-    dtype: Any = None,
+    dtype: OwnDType = None,
     keepdims: bool = False,
     correction: float | None = None,
     dim: Axis = None,
     keepdim: bool = False,
-    where: Any = None,
-    out: Any = None,
-) -> Any:
+    where: OwnArray = None,
+    out: OwnArray = None,
+) -> OwnArray:
     """Return the exact variance over the given axes, rounded once.
 
     It is real for complex input, and NaN if a term is not finite or there are at most `ddof`.
@@ -100,18 +103,18 @@ def var(
 
 
 def std(
-    x: Any,
+    x: OwnArray,
     axis: Axis = None,
     *,
     ddof: float | None = None,
-    dtype: Any = None,
+    dtype: OwnDType = None,
     keepdims: bool = False,
     correction: float | None = None,
     dim: Axis = None,
     keepdim: bool = False,
-    where: Any = None,
-    out: Any = None,
-) -> Any:
+    where: OwnArray = None,
+    out: OwnArray = None,
+) -> OwnArray:
     """Return the exact root of the exact variance, rounded once. The arguments are those of `var`.
 
     >>> float(reprosum.std([1e16, 1e16 + 2, 1e16 + 4], ddof=1))
@@ -122,18 +125,18 @@ def std(
 
 
 def nanvar(
-    x: Any,
+    x: OwnArray,
     axis: Axis = None,
     *,
     ddof: float | None = None,
-    dtype: Any = None,
+    dtype: OwnDType = None,
     keepdims: bool = False,
     correction: float | None = None,
     dim: Axis = None,
     keepdim: bool = False,
-    where: Any = None,
-    out: Any = None,
-) -> Any:
+    where: OwnArray = None,
+    out: OwnArray = None,
+) -> OwnArray:
     """Do as `var`, leaving out the elements that are NaN.
 
     >>> float(reprosum.nanvar([1.0, float("nan"), 2.0]))
@@ -146,18 +149,18 @@ def nanvar(
 
 
 def nanstd(
-    x: Any,
+    x: OwnArray,
     axis: Axis = None,
     *,
     ddof: float | None = None,
-    dtype: Any = None,
+    dtype: OwnDType = None,
     keepdims: bool = False,
     correction: float | None = None,
     dim: Axis = None,
     keepdim: bool = False,
-    where: Any = None,
-    out: Any = None,
-) -> Any:
+    where: OwnArray = None,
+    out: OwnArray = None,
+) -> OwnArray:
     """Do as `std`, leaving out the elements that are NaN.
 
     >>> float(reprosum.nanstd([1.0, float("nan"), 2.0]))
@@ -170,16 +173,16 @@ def nanstd(
 
 
 def norm(
-    x: Any,
+    x: OwnArray,
     *,
     axis: Axis = None,
-    dtype: Any = None,
+    dtype: OwnDType = None,
     keepdims: bool = False,
     dim: Axis = None,
     keepdim: bool = False,
-    where: Any = None,
-    out: Any = None,
-) -> Any:
+    where: OwnArray = None,
+    out: OwnArray = None,
+) -> OwnArray:
     """Return the exact Euclidean norm of the elements over the given axes, rounded once.
 
     It is never a matrix norm, and its gradient at zero is zero. The arguments are those of `mean`.

@@ -15,6 +15,7 @@ from reprosum._engine import matmul, reductions, scatters, statistics
 from reprosum._jobs.kinds import Call, Reduce
 from reprosum._jobs.scatter import Scatter
 from reprosum._libraries.choice import usual_views
+from reprosum._libraries.protocol import OwnArray
 from reprosum.cpu import backend as cpu
 
 _ALL_AXES = [tuple(range(ndim)) for ndim in range(65)]
@@ -24,7 +25,9 @@ _SCATTER, _INDEX_ADD, _BINCOUNT = Call.SCATTER, Call.INDEX_ADD, Call.BINCOUNT
 _usual_job = functools.cache(Scatter)
 
 
-def reduce(x: Any, axis: Axis, dim: Axis, keep: bool, kind: Reduce, ddof: Any = None) -> Any:
+def reduce(
+    x: OwnArray, axis: Axis, dim: Axis, keep: bool, kind: Reduce, ddof: float | None = None
+) -> Any:
     """Sum or average x, or with a ddof take the moment that the kind names."""
     if (found := usual_views(x)) is None:
         return None
@@ -54,7 +57,7 @@ def reduce(x: Any, axis: Axis, dim: Axis, keep: bool, kind: Reduce, ddof: Any = 
     return out if shape is None else library.shaped(out, shape)
 
 
-def product(a: Any, b: Any) -> Any:
+def product(a: OwnArray, b: OwnArray) -> Any:
     if (found := usual_views(a, b)) is None:
         return None
     library, needs_grad, (left, right) = found
@@ -75,7 +78,7 @@ def product(a: Any, b: Any) -> Any:
     return library.from_view(out)
 
 
-def linear(x: Any, weight: Any, bias: Any) -> Any:
+def linear(x: OwnArray, weight: OwnArray, bias: OwnArray) -> OwnArray:
     if (found := usual_views(x, weight) if bias is None else usual_views(x, weight, bias)) is None:
         return None
     library, needs_grad, (left, right, *added) = found
@@ -92,7 +95,9 @@ def linear(x: Any, weight: Any, bias: Any) -> Any:
     return library.from_view(out)
 
 
-def add(input: Any, dim: Any, index: Any, src: Any, call: Call, in_place: bool = False) -> Any:
+def add(
+    input: OwnArray, dim: int, index: OwnArray, src: OwnArray, call: Call, in_place: bool = False
+) -> Any:
     if type(dim) is not int or (found := usual_views(src, input, index)) is None:
         return None
     library, needs_grad, (terms, base, entries) = found
@@ -121,7 +126,7 @@ def add(input: Any, dim: Any, index: Any, src: Any, call: Call, in_place: bool =
     return library.from_view(out)
 
 
-def add_few_rows(target: Any, index: Any, src: Any, alpha: float = 1.0) -> bool:
+def add_few_rows(target: OwnArray, index: OwnArray, src: OwnArray, alpha: float = 1.0) -> bool:
     """Try a small index_add_ along the first axis, and say whether it is done."""
     if (found := usual_views(target, src, index)) is None:
         return False
@@ -134,20 +139,20 @@ def add_few_rows(target: Any, index: Any, src: Any, alpha: float = 1.0) -> bool:
     return True
 
 
-def scatter(src: Any, index: Any, dim: Any, size: Any, reduce: Any) -> Any:
+def scatter(src: OwnArray, index: OwnArray, dim: int, size: int | None, reduce: str) -> Any:
     kind = _KINDS.get(reduce) if type(reduce) is str and type(dim) is int else None
     if kind is None or not (size is None or (type(size) is int and size >= 0)):
         return None
     return _by_rows(Scatter(_SCATTER, dim, size, 1, kind), src, index)
 
 
-def bincount(x: Any, weights: Any, least: Any) -> Any:
+def bincount(x: OwnArray, weights: OwnArray, least: int) -> Any:
     if type(least) is not int or least < 0 or getattr(weights, "ndim", 0) != 1:
         return None
     return _by_rows(Scatter(_BINCOUNT, 0, least), weights, x)
 
 
-def _by_rows(job: Scatter, src: Any, index: Any) -> Any:
+def _by_rows(job: Scatter, src: OwnArray, index: OwnArray) -> Any:
     if (found := usual_views(src, index)) is None:
         return None
     (library, needs_grad, (terms, entries)), dim = found, job.dim

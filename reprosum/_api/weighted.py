@@ -11,9 +11,10 @@ from reprosum._api.scatters import scatter
 from reprosum._engine import averages, rationals
 from reprosum._libraries import ndarrays, portable
 from reprosum._libraries.choice import is_tensor, library_of
+from reprosum._libraries.protocol import OwnArray, OwnDType
 
 
-def _weights_for(x: Any, weights: Any, axis: Axis) -> Any:
+def _weights_for(x: OwnArray, weights: OwnArray, axis: Axis) -> OwnArray:
     """Broadcast weights to x. As in NumPy, they have its shape, or that of the axes as given."""
     if tuple(weights.shape) == tuple(x.shape):
         return weights
@@ -30,16 +31,16 @@ def _weights_for(x: Any, weights: Any, axis: Axis) -> Any:
 
 
 def average(
-    x: Any,
+    x: OwnArray,
     axis: Axis = None,
-    weights: Any = None,
+    weights: OwnArray = None,
     *,
-    dtype: Any = None,
+    dtype: OwnDType = None,
     keepdims: bool = False,
-    out: Any = None,
+    out: OwnArray = None,
     dim: Axis = None,
     keepdim: bool = False,
-) -> Any:
+) -> OwnArray:
     """Return `sum(weights * x) / sum(weights)` over the given axes, with one rounding in all.
 
     The weights are real, and have the shape of `x` or of those axes. If they add up to zero it
@@ -73,7 +74,9 @@ def average(
     return selections.delivered(portable.scalar_if_0d(value.reshape(shape)), out)
 
 
-def histogram(x: Any, bins: Any = 10, range: Any = None, weights: Any = None) -> tuple[Any, Any]:
+def histogram(
+    x: OwnArray, bins: Any = 10, range: Any = None, weights: OwnArray = None
+) -> tuple[OwnArray, OwnArray]:
     """Return each bin's count, or the exact sum of its weights, and the bins' edges.
 
     The edges and the binning are those of `np.histogram`. Counts are int64, and sums have the

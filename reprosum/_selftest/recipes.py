@@ -24,7 +24,7 @@ _RELU_CELL = functools.partial(torch.nn.RNNCell, nonlinearity="relu")
 
 
 def _each(
-    library: Any, names: str, call: Callable[..., Any] = lambda f, x, y: f(x)
+    library: object, names: str, call: Callable[..., Any] = lambda f, x, y: f(x)
 ) -> dict[str, Check]:
     return {
         name: lambda x, y, name=name: call(getattr(library, name), x, y)  # type: ignore[misc]
@@ -36,7 +36,7 @@ def _labels(x: Tensor, *shape: int) -> Tensor:
     return torch.randint(1, 6, shape, device=x.device)
 
 
-def _recurrent(kind: Any, x: Tensor, **options: Any) -> Any:
+def _recurrent(kind: Callable[..., torch.nn.Module], x: Tensor, **options: Any) -> Any:
     return kind(8, 3, **options, dtype=x.dtype, device=x.device)(x[0] if options else x[0, 0])
 
 

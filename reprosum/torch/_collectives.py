@@ -14,9 +14,10 @@ from reprosum._libraries.torch import tensors
 from reprosum._libraries.torch.adapter import LIBRARY
 
 Message = TypeVar("Message")
+Group = dist.ProcessGroup | None  # None for the default one
 
 
-def gather(message: Message, group: Any, device: torch.device | None = None) -> list[Message]:
+def gather(message: Message, group: Group, device: torch.device | None = None) -> list[Message]:
     """Return every rank's message. A group that carries no CPU tensors sends them by this GPU."""
     said: list[Any] = [None] * dist.get_world_size(group)
     with torch.cuda.device(device if device is not None and device.type == "cuda" else -1):
@@ -36,7 +37,7 @@ def _bytes(flat: Tensor) -> Tensor:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # a short vector has any stride
 
 
-def reduce_shards(flat: Tensor, sizes: list[int], mean: bool, group: Any) -> Tensor:
+def reduce_shards(flat: Tensor, sizes: list[int], mean: bool, group: Group) -> Tensor:
     """Return the sum over ranks of this rank's shard. The shards have these sizes.
 
     Each rank receives everyone's terms for its own. They travel as bytes, which any backend takes.
@@ -53,7 +54,7 @@ def reduce_shards(flat: Tensor, sizes: list[int], mean: bool, group: Any) -> Ten
     return total
 
 
-def reduce_flat(flat: Tensor, mean: bool, group: Any) -> None:
+def reduce_flat(flat: Tensor, mean: bool, group: Group) -> None:
     """Replace a vector by its exact sum or mean over the ranks.
 
     Each rank sums one shard and sends it to the others: the traffic of a ring all-reduce.
@@ -69,7 +70,7 @@ def reduce_flat(flat: Tensor, mean: bool, group: Any) -> None:
         work.wait()
 
 
-def _check(tensor: Any, op: Any) -> None:
+def _check(tensor: object, op: object) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"tensor has type {type(tensor).__name__}, but must be a tensor")
     kind = tensors.kind_of(tensors.operand(tensor, "tensor").dtype)
@@ -82,7 +83,7 @@ def _check(tensor: Any, op: Any) -> None:
         raise ValueError(f"tensor overlaps itself (strides {tensor.stride()}); pass a copy")
 
 
-def all_reduce(tensor: Tensor, op: str = "sum", group: Any = None) -> Tensor:
+def all_reduce(tensor: Tensor, op: str = "sum", group: Group = None) -> Tensor:
     """Replace a tensor, on every rank, by the ranks' exact sum or mean, rounded once. Return it.
 
     Args:
@@ -114,7 +115,7 @@ def all_reduce(tensor: Tensor, op: str = "sum", group: Any = None) -> Tensor:
     return tensor
 
 
-def ddp_hook(state: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
+def ddp_hook(state: Group, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
     """Average DistributedDataParallel's gradients exactly, so that no rank's place matters.
 
     Register it by `ddp.register_comm_hook(state, ddp_hook)`, where the state is a process group or

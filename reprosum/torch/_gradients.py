@@ -11,10 +11,11 @@ from torch import Tensor
 from reprosum._api import arguments
 from reprosum._engine.accumulator import BufferedSums, Change, Sums, survey_together
 from reprosum._engine.totals import ExactTotals, Layout
+from reprosum._jobs.dtypes import AnyArray
 from reprosum._libraries.torch import tensors
 from reprosum._libraries.torch.adapter import LIBRARY
 from reprosum._libraries.torch.memory import NUMPY_DTYPES
-from reprosum.torch._collectives import disagreement, gather
+from reprosum.torch._collectives import Group, disagreement, gather
 from reprosum.torch._exact import merging
 
 
@@ -70,7 +71,7 @@ class GradAccumulator:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"_change": Change(), **state})  # older pickles lack it
 
-    def _sums_of(self, number: int, like: Any = None) -> BufferedSums:
+    def _sums_of(self, number: int, like: AnyArray = None) -> BufferedSums:
         parameter = self._parameters[number]
         like = LIBRARY.view_of(parameter, f"parameters[{number}]") if like is None else like
         if number not in self._sums:
@@ -97,7 +98,7 @@ class GradAccumulator:
                 self._sums_of(number, view).add(view, found.get(number))
                 self._parameters[number].grad = None
 
-    def all_reduce(self, group: Any = None) -> None:
+    def all_reduce(self, group: Group = None) -> None:
         """Give every rank of a process group the sums of all of them, still unrounded.
 
         Every rank must call it, even one that had no micro-batch.

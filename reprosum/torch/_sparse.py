@@ -1,5 +1,6 @@
 """A sparse tensor's entries, and the exact sums of those that share a cell."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ def entries(x: Tensor) -> tuple[Tensor, Tensor]:
     return x._indices(), x._values()
 
 
-def positions(coordinates: Tensor, shape: Any) -> Tensor:
+def positions(coordinates: Tensor, shape: Sequence[int]) -> Tensor:
     if len(coordinates) == 1:
         return coordinates[0]
     flat = coordinates.new_zeros(coordinates.shape[1])

@@ -1,6 +1,6 @@
 """What torch_scatter's functions compute. Every step and every gradient is free of order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ class _Gather(torch.autograd.Function):
         return x.index_select(0, index)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return rs.scatter(grad, ctx.index, 0, ctx.count), None
 
 
@@ -34,7 +34,9 @@ class _Recipe(torch.autograd.Function):
     """A function and its derivative. `slope` gets the gradient, the argument and the result."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, compute: Callable[[Tensor], Tensor], slope: Any) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, compute: Callable[[Tensor], Tensor], slope: Callable[..., Tensor]
+    ) -> Tensor:
         with compat.without_python_dispatch():
             out = compute(x)
         ctx.slope = slope
@@ -42,7 +44,7 @@ class _Recipe(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return ctx.slope(grad, *ctx.saved_tensors), None, None
 
 
@@ -205,7 +207,13 @@ def _require_out(out: Tensor, shape: list[int], like: Tensor) -> None:
 
 
 def scatter(
-    name: str, src: Tensor, index: Tensor, dim: int, out: Any, size: Any, flag: bool
+    name: str,
+    src: Tensor,
+    index: Tensor,
+    dim: int,
+    out: Tensor | None,
+    size: int | None,
+    flag: bool,
 ) -> list[Tensor]:
     dim = arguments.one_axis(dim, tensors.operand(src, "src").ndim, "dim", "src")
     size = None if size is None else arguments.size(size, "dim_size")
@@ -223,7 +231,7 @@ def scatter(
     return results if out is None else [out.copy_(results[0]), *results[1:]]
 
 
-def _segments(indptr: Tensor, leading: Any, length: int) -> Tensor:
+def _segments(indptr: Tensor, leading: Sequence[int], length: int) -> Tensor:
     """Return each position's segment. One that lies in none gets their count."""
     if indptr.ndim > len(leading) + 1:
         raise ValueError(f"indptr has shape {tuple(indptr.shape)}, with more dimensions than src")
@@ -237,7 +245,7 @@ def _segments(indptr: Tensor, leading: Any, length: int) -> Tensor:
     return found.masked_fill_(found < 0, count)
 
 
-def segment_csr(name: str, src: Tensor, indptr: Tensor, out: Any) -> list[Tensor]:
+def segment_csr(name: str, src: Tensor, indptr: Tensor, out: Tensor | None) -> list[Tensor]:
     dim, count = indptr.ndim - 1, max(indptr.shape[-1] - 1, 0)
     arguments.one_axis(dim, src.ndim, "the last axis of indptr", "src")
     if dim == 0 and count and src.is_floating_point() and name in ("sum", "add", "mean"):
@@ -252,7 +260,7 @@ def segment_csr(name: str, src: Tensor, indptr: Tensor, out: Any) -> list[Tensor
     return results
 
 
-def gather_coo(src: Tensor, index: Tensor, out: Any) -> Tensor:
+def gather_coo(src: Tensor, index: Tensor, out: Tensor | None) -> Tensor:
     dim = arguments.one_axis(index.ndim - 1, src.ndim, "the last axis of index", "src")
     shape = [*src.shape[:dim], index.shape[dim], *src.shape[dim + 1 :]]
     rows = ByCell.of(src.new_empty(()).expand(shape), index, dim, src.shape[dim])
@@ -262,7 +270,7 @@ def gather_coo(src: Tensor, index: Tensor, out: Any) -> Tensor:
     return result if out is None else out.copy_(result)
 
 
-def gather_csr(src: Tensor, indptr: Tensor, out: Any) -> Tensor:
+def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None) -> Tensor:
     dim = arguments.one_axis(indptr.ndim - 1, src.ndim, "the last axis of indptr", "src")
     if src.shape[dim] != max(indptr.shape[-1] - 1, 0):
         raise ValueError(
@@ -281,7 +289,13 @@ def gather_csr(src: Tensor, indptr: Tensor, out: Any) -> Tensor:
 
 
 def call(
-    name: str, src: Tensor, index: Tensor, dim: int, out: Any, size: Any, flag: bool
+    name: str,
+    src: Tensor,
+    index: Tensor,
+    dim: int,
+    out: Tensor | None,
+    size: int | None,
+    flag: bool,
 ) -> list[Tensor]:
     kind, _, reduce = name.partition(" ")
     tensors.operand(src, "src")

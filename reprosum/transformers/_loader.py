@@ -45,7 +45,7 @@ def _on_global_generators(collate: Any) -> tuple[Any, int]:
 class Loader:
     """Yields this rank's parts of the samples that a plain DataLoader, for one rank, would."""
 
-    def __init__(self, plain: Any, split: Split, data_seed: Any, seed: int) -> None:
+    def __init__(self, plain: Any, split: Split, data_seed: int | None, seed: int) -> None:
         if not isinstance(plain, DataLoader) or type(plain.batch_sampler) is not BatchSampler:
             raise refusal(
                 "a loader that forms its own batches; give a DataLoader a sampler instead"

@@ -12,6 +12,7 @@ from torch import Tensor
 from reprosum._libraries.torch import compat
 from reprosum.torch._batch.block import global_batch
 from reprosum.torch._batch.independence import FollowsTheSplit
+from reprosum.torch._batch.recorder import Recorder
 from reprosum.torch._data import collation, generators, nests
 from reprosum.torch._data.collation import Sample
 from reprosum.torch._data.parts import Part, Source
@@ -41,7 +42,7 @@ class _Rehearsed(global_batch):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(model, NO_GROUP)
 
-    def _end(self, recorder: Any) -> None:
+    def _end(self, recorder: Recorder) -> None:
         self.divisor = recorder.count
         super()._end(recorder)
 
@@ -80,7 +81,9 @@ def _left_unchanged(model: torch.nn.Module) -> Iterator[None]:
     return undone(lambda: None, restore)
 
 
-def _outcome(model: Any, run: RunPart, source: Source, split: list[list[Sample]]) -> _Outcome:
+def _outcome(
+    model: torch.nn.Module, run: RunPart, source: Source, split: list[list[Sample]]
+) -> _Outcome:
     sizes: list[int] = []
     with _left_unchanged(model), generators.kept():
         for norm in batch_norms(model):  # it spans the ranks exactly, but takes only one part
@@ -143,7 +146,9 @@ class Rehearsals:
             self._spread = max(2 * (own[-1][0] - own[0][0]), self._spread)
         return [own[0][1], larger[-1 if self._part_size > 1 else 0][1]] if larger else []
 
-    def _compare(self, model: Any, samples: list[Sample], run: RunPart, step: int) -> bool:
+    def _compare(
+        self, model: torch.nn.Module, samples: list[Sample], run: RunPart, step: int
+    ) -> bool:
         """Raise unless the samples agree together and apart. Say whether padding took part."""
         collate = self._source.collate
         with generators.kept():
@@ -158,7 +163,9 @@ class Rehearsals:
             )
         return bool(shapes[0] != shapes[1])
 
-    def hold_if_due(self, model: Any, parts: list[Part], run: RunPart, step: int) -> None:
+    def hold_if_due(
+        self, model: torch.nn.Module, parts: list[Part], run: RunPart, step: int
+    ) -> None:
         own = [x for part in parts if not part.ticket.share.is_filler for x in part.extremes]
         is_lazy = self._steps_left <= 0 and any(map(torch.nn.parameter.is_lazy, model.parameters()))
         if is_lazy or not self._is_due(own):

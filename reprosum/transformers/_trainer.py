@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest.mock import patch
 
@@ -119,14 +119,14 @@ class Trainer(transformers.Trainer):
         return batches, None
 
     @contextlib.contextmanager
-    def _as_samples(self, ids: Any, step: int) -> Iterator[None]:
+    def _as_samples(self, ids: Iterable[int], step: int) -> Iterator[None]:
         """Enter samples(), and seed Python and NumPy alike for each part of a step."""
         with generators.kept():
             generators.reseed("model", self.args.seed, step)
             with rt.samples(ids, step=step, seed=self.args.seed, ragged=True):
                 yield
 
-    def _run_part(self, model: Any, batch: Any, ids: range, inputs: Any) -> None:
+    def _run_part(self, model: torch.nn.Module, batch: Any, ids: range, inputs: Any) -> None:
         """Run one part's forward and backward passes.
 
         A sample's id is its position in the global batch. Without a batch, nothing is added.
@@ -144,7 +144,9 @@ class Trainer(transformers.Trainer):
             if batch is not None:
                 batch.backward(losses, count)
 
-    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+    def training_step(
+        self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None
+    ) -> Tensor:
         """Run all the parts of an accumulation at its last step, and nothing at the others."""
         self._steps_left -= 1
         if self._steps_left:
@@ -177,7 +179,9 @@ class Trainer(transformers.Trainer):
             out.metrics[key] = float(total.result(divide_by=sum(counts)))
         return out
 
-    def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+    def prediction_step(
+        self, model: torch.nn.Module, inputs: Any, *arguments: Any, **options: Any
+    ) -> Any:
         if self._evaluated is None:
             return super().prediction_step(model, inputs, *arguments, **options)
         ticket, usual, found = self._evaluated.ticket, self.compute_loss, []

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from reprosum._libraries.torch import compat
+from reprosum._libraries.torch.compat import Arguments, Op
 from reprosum.torch._batch.state import State
 from reprosum.torch._exact.synced_norm import AcrossRanks
 from reprosum.torch._host.bookkeeping import tensors_in
@@ -21,7 +22,7 @@ def _without_rows(state: State, x: Any, *rest: Any) -> Any:
     return x.clone(), *statistics
 
 
-def runner(state: State, op: Any, arguments: Any) -> Callable[..., Any]:
+def runner(state: State, op: Op, arguments: Arguments) -> Callable[..., Any]:
     """Return what runs this call of native_batch_norm."""
     x, is_training = arguments[0], arguments[5]
     if not is_training or state.is_in_instance_norm or state.provenance.is_shared(x):

@@ -177,7 +177,7 @@ class global_batch:
             for ranks in () if has_ended else (recorder.state.ranks, recorder.state.sharding.peers):
                 ranks.tell(error)
 
-    def __exit__(self, _: Any, error: BaseException | None, __: Any) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         try:
             if error is None and self._recorder is not None:
                 self._end(self._recorder)

@@ -1,11 +1,11 @@
 """The number of losses is the default count only where it does not follow the split."""
 
 import math
-from typing import Any
 
 from torch import Tensor
 
 from reprosum._libraries.torch import compat
+from reprosum.torch._batch.origins import Node
 from reprosum.torch._host.bookkeeping import bookkeeping
 from reprosum.torch._host.dispatch_keys import untraced
 from reprosum.torch._ops.keys import Batch
@@ -18,9 +18,9 @@ _MASKS = {
 }
 
 
-def _same_size_nodes(losses: Tensor) -> tuple[list[Any], bool]:
+def _same_size_nodes(losses: Tensor) -> tuple[list[Node], bool]:
     """Return the last steps that made the losses, and whether any had a larger operand."""
-    found: list[Any] = [losses.grad_fn] if losses.grad_fn else []
+    found: list[Node] = [losses.grad_fn] if losses.grad_fn else []
     is_reduced = False
     for node in found:
         for child, result in node.next_functions if not hasattr(node, "use") else ():
@@ -31,16 +31,16 @@ def _same_size_nodes(losses: Tensor) -> tuple[list[Any], bool]:
     return found, is_reduced
 
 
-def _size(node: Any, result: int) -> int:
+def _size(node: Node, result: int) -> int:
     return math.prod(node._input_metadata[result].shape)
 
 
-def _saved(node: Any, name: str) -> Tensor | None:
+def _saved(node: Node, name: str) -> Tensor | None:
     """Return a tensor that a node saved, or None if reading it might rerun a checkpoint."""
     return None if compat.packed_by(node, name).unpack_hook else compat.saved_by(node, name)
 
 
-def _has_padding(node: Any, is_ragged: bool) -> bool:
+def _has_padding(node: Node, is_ragged: bool) -> bool:
     with bookkeeping(), untraced():
         if node.name() in _BY_CLASS and (labels := _saved(node, "target")) is not None:
             unsigned = compat.saved_by(node, "ignore_index")

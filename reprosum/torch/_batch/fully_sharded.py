@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from reprosum._libraries.torch import compat
-from reprosum.torch._host.patches import Patch
+from reprosum.torch._host.patches import Function, Patch
 from reprosum.torch._mode import dispatch
 from reprosum.torch._sharded import layouts
 
@@ -89,13 +89,13 @@ def _groups(root: Any) -> list[Any]:
     return [*dict.fromkeys(group for state in states for group in state._fsdp_param_groups)]
 
 
-def _all_gather(original: Any, shards: list[Any], *rest: Any) -> Any:
+def _all_gather(original: Function, shards: list[Any], *rest: Any) -> Any:
     if batch := dispatch.open_batch():
         batch.state.before_all_gather(shards)  # type: ignore[attr-defined]
     return original(shards, *rest)
 
 
-def _to_unsharded(original: Any, shard: Any) -> None:
+def _to_unsharded(original: Function, shard: Any) -> None:
     original(shard)
     if batch := dispatch.open_batch():
         batch.state.after_all_gather(shard, shard.unsharded_param)  # type: ignore[attr-defined]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from reprosum._libraries.torch import compat
+from reprosum.torch._batch.origins import Node
 from reprosum.torch._batch.state import State
 
 _BROADCASTS = {
@@ -22,11 +23,12 @@ _WEIGHT_EDGES = {
     **{f"Native{kind}NormBackward0": (1, 2) for kind in ("Layer", "Group", "Batch")},
 }
 
-Follows = Callable[[Any, int, Any, int], bool]  # (node, edge, child, the child's result)
+Follows = Callable[[Node, int, Node, int], bool]  # (node, edge, child, the child's result)
+Parents = dict[Node, Node]  # each node of a graph, and the one that led to it
 
 
-def _walk(roots: list[Any], follows: Follows | None = None) -> dict[Any, Any]:
-    """Return each node that can be reached, with the node that led to it."""
+def _walk(roots: list[Node], follows: Follows | None = None) -> Parents:
+    """Return each node that can be reached from the roots."""
     parents, waiting = dict.fromkeys(roots), list(roots)
     while waiting:
         node = waiting.pop()
@@ -38,7 +40,7 @@ def _walk(roots: list[Any], follows: Follows | None = None) -> dict[Any, Any]:
     return parents
 
 
-def _culprit(state: State, node: Any, parents: dict[Any, Any]) -> tuple[str, str]:
+def _culprit(state: State, node: Node, parents: Parents) -> tuple[str, str]:
     """Return the op that used a parameter on samples undetached, and why that matters."""
     path = [node]
     while parents[path[-1]] is not None:
@@ -52,7 +54,7 @@ def _culprit(state: State, node: Any, parents: dict[Any, Any]) -> tuple[str, str
     return path[min(1, len(path) - 1)].name(), why
 
 
-def require_no_leak(state: State, roots: list[Any]) -> dict[Any, Any]:
+def require_no_leak(state: State, roots: list[Node]) -> Parents:
     """Refuse a graph that reaches a parameter other than by a use of ours. Return its nodes."""
     parents = _walk(roots)
     for node in parents:
@@ -67,11 +69,11 @@ def require_no_leak(state: State, roots: list[Any]) -> dict[Any, Any]:
     return parents
 
 
-def _shape(node: Any, result: int) -> tuple[int, ...]:
+def _shape(node: Node, result: int) -> tuple[int, ...]:
     return tuple(node._input_metadata[result].shape)
 
 
-def require_exact(state: State, graph: dict[Any, Any], samples: int | None) -> None:
+def require_exact(state: State, graph: Parents, samples: int | None) -> None:
     """Refuse a use whose other operand was taken for a sample's tensor, but serves them all.
 
     A tensor from outside the model counts as a sample's. The mistake shows when the result can

@@ -17,7 +17,10 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from reprosum._libraries.torch import compat
+from reprosum.torch._batch.graph import Parents
+from reprosum.torch._batch.origins import Node
 from reprosum.torch._batch.state import State
+from reprosum.torch._batch.uses import WeightUse
 from reprosum.torch._host.bookkeeping import bookkeeping, tensors_in
 from reprosum.torch._host.dispatch_keys import untraced
 from reprosum.torch._host.dtensors import is_sharded
@@ -41,7 +44,7 @@ class FollowsTheSplit(NotImplementedError):
     """Another split of the batch would give other bits."""
 
 
-def _can_call(node: Any) -> bool:
+def _can_call(node: Node) -> bool:
     function = getattr(node, "_forward_cls", None)
     if function is not None and "reprosum" not in f"{function.__module__} {function.__name__}":
         return False
@@ -57,7 +60,7 @@ def _can_call(node: Any) -> bool:
     return "BatchNorm" not in node.name()
 
 
-def _sent_back(node: Any, grads: list[Tensor | None]) -> list[Tensor | None]:
+def _sent_back(node: Node, grads: list[Tensor | None]) -> list[Tensor | None]:
     """Return a gradient for each edge, or none if this node cannot be passed."""
     if hasattr(node, "use") or node.name() in _BATCH_NORMS:
         return grads[:1]
@@ -73,7 +76,7 @@ def _sent_back(node: Any, grads: list[Tensor | None]) -> list[Tensor | None]:
     return []
 
 
-def _in_order(graph: dict[Any, Any]) -> list[Any]:
+def _in_order(graph: Parents) -> list[Node]:
     """Return the nodes, each before its children."""
     children = {node: [x for x, _ in node.next_functions if x is not None] for node in graph}
     parents = collections.Counter(x for each in children.values() for x in each)
@@ -114,7 +117,7 @@ def _is_one_samples(is_reached: Tensor, count: int, batch: Batch | None) -> bool
     return any(x.min() == x.max() for x in owners)
 
 
-def _pass_on(node: Any, given: Probes, waiting: dict[Any, Probes], count: int) -> None:
+def _pass_on(node: Node, given: Probes, waiting: dict[Node, Probes], count: int) -> None:
     results = range(len(node._input_metadata))
     sent = []
     for side in range(max(map(len, given.values()))):
@@ -133,14 +136,14 @@ def _pass_on(node: Any, given: Probes, waiting: dict[Any, Probes], count: int) -
 
 
 def _shared_elements(
-    losses: Tensor, graph: dict[Any, Any], count: int, stops_at_layers: bool
-) -> Iterator[tuple[Any, Tensor]]:
+    losses: Tensor, graph: Parents, count: int, stops_at_layers: bool
+) -> Iterator[tuple[WeightUse, Tensor]]:
     """Yield each use where both probes reach an element, with what the first of them reaches."""
     order, below = _in_order(graph), dict[Any, Any]()
     for node in reversed(order):
         nearest = (below[x] for x, _ in node.next_functions if below.get(x))
         below[node] = getattr(node, "use", None) or next(nearest, None)
-    waiting: dict[Any, Probes] = collections.defaultdict(dict)
+    waiting: dict[Node, Probes] = collections.defaultdict(dict)
     ones = torch.ones_like(losses)
     start = [ones] if losses.numel() == 1 else _two_probes(ones, losses != 0, count)
     waiting[losses.grad_fn][losses.output_nr] = start
@@ -163,7 +166,7 @@ def _is_due(state: State, kinds: frozenset[str]) -> bool:
     return bool((seen[kinds] - 1) % EVERY == 0)
 
 
-def check(state: State, losses: Tensor, graph: dict[Any, Any], batch: Batch | None) -> None:
+def check(state: State, losses: Tensor, graph: Parents, batch: Batch | None) -> None:
     """Raise if a part's samples depend on each other. Only some parts are checked.
 
     Without samples(), a row of the losses may be a token or a node of one sample. Those meet inside

@@ -1,13 +1,14 @@
 """Catches each op that has a weight among its arguments, and follows it or records its use."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from reprosum._libraries.torch import compat
+from reprosum._libraries.torch.compat import Arguments, Op, Options
 from reprosum.torch._batch import batch_norm, origins
 from reprosum.torch._batch.origins import Origin
 from reprosum.torch._batch.state import State, open_state
@@ -52,12 +53,12 @@ _RECURRENT = {
 }
 
 
-def _name(op: Any) -> str:
+def _name(op: Op) -> str:
     name: str = op.overloadpacket.__name__
     return name.removesuffix("_")
 
 
-def _broadcasts(op: Any) -> bool:
+def _broadcasts(op: Op) -> bool:
     return _name(op) in _BROADCASTING or is_tagged_pointwise(_name(op))
 
 
@@ -66,13 +67,18 @@ def _is_first(samples: list[Tensor]) -> bool:
     return all(x.grad_fn is None for x in samples)
 
 
-def _repeat_nothing(origin: Origin, shape: Any) -> bool:
+def _repeat_nothing(origin: Origin, shape: Sequence[int]) -> bool:
     with bookkeeping():
         return all(cells.is_distinct(where.expand(shape)) for _, where in origin)
 
 
 def entered(
-    state: State, x: Tensor, origin: Origin, op: str, shape: Any = None, is_first: bool = False
+    state: State,
+    x: Tensor,
+    origin: Origin,
+    op: str,
+    shape: Sequence[int] | None = None,
+    is_first: bool = False,
 ) -> Tensor:
     """Return a copy of a weight, expanded to this shape, as a sample's tensor."""
     with bookkeeping_on(x):
@@ -92,7 +98,7 @@ def _enter_in_place(state: State, x: Tensor, op: str, is_first: bool) -> None:
         base.detach_().copy_(copy)
 
 
-def _enter_all(state: State, op: Any, arguments: Any, weights: Weights, is_first: bool) -> Any:
+def _enter_all(state: State, op: Op, arguments: Arguments, weights: Weights, is_first: bool) -> Any:
     """Return the arguments, with each weight expanded as far as the op would."""
     name, label, given = _name(op), str(op.overloadpacket), tensors_in(*arguments)
     broadcasts = _broadcasts(op)
@@ -161,7 +167,9 @@ def _run_detached(
     return (first, *others) if others else first
 
 
-def _selected(state: State, op: Any, arguments: Any, options: Any, weights: Weights) -> Any:
+def _selected(
+    state: State, op: Op, arguments: Arguments, options: Options, weights: Weights
+) -> Any:
     """Run an op that picks a weight's elements by samples' indices, and record that use."""
     with bookkeeping_on(arguments[0]):
         table = arguments[0].detach()
@@ -174,7 +182,7 @@ def _selected(state: State, op: Any, arguments: Any, options: Any, weights: Weig
     return AsSample.apply(state.anchor, out, use)
 
 
-def _note_sparse(state: State, name: str, arguments: Any, weights: Weights) -> None:
+def _note_sparse(state: State, name: str, arguments: Arguments, weights: Weights) -> None:
     at = {"embedding": 4, "_embedding_bag": 5}.get(name, len(arguments))
     if at < len(arguments) and arguments[at]:
         state.gradients.sparse |= {
@@ -182,7 +190,7 @@ def _note_sparse(state: State, name: str, arguments: Any, weights: Weights) -> N
         }
 
 
-def _require_whole_samples(state: State, op: Any, given: list[Tensor], weights: Weights) -> None:
+def _require_whole_samples(state: State, op: Op, given: list[Tensor], weights: Weights) -> None:
     shards: Any = getattr(current(), "shards", None)
     if shards and state.sharding.peers.size > 1 and any(x in shards.ranges for x in given):
         why = (
@@ -201,7 +209,7 @@ def _share_literal_indices(state: State, given: list[Tensor]) -> None:
             state.provenance.share(x)
 
 
-def _intercept(state: State, op: Any, arguments: Any, options: Any) -> Any:
+def _intercept(state: State, op: Op, arguments: Arguments, options: Options) -> Any:
     """Run an op. If it moves weights, keep their origins; if they meet samples, record the use."""
     name, given = _name(op), tensors_in(*arguments, *options.values())
     run = batch_norm.runner(state, op, arguments) if name == "native_batch_norm" else op
@@ -249,7 +257,7 @@ def _open_state() -> State | None:
 
 
 @mended
-def _catch(op: Any, casts: list[Any], keys: Any, *arguments: Any, **options: Any) -> Any:
+def _catch(op: Op, casts: list[Any], keys: Any, *arguments: Any, **options: Any) -> Any:
     if any(map(keys.has, casts)):  # autocast calls the op afresh, so we shall see it again
         return op.redispatch(keys.remove(BATCH_KEY.key), *arguments, **options)
     state = _open_state()
@@ -261,7 +269,7 @@ def _catch(op: Any, casts: list[Any], keys: Any, *arguments: Any, **options: Any
         )
 
 
-def _catch_instance_norm(op: Any, keys: Any, *arguments: Any) -> Any:
+def _catch_instance_norm(op: Op, keys: Any, *arguments: Any) -> Any:
     """Flag an instance norm, which torch builds from a batch norm with a channel a sample."""
     state = _open_state()
     if state is None:
@@ -276,7 +284,7 @@ def _catch_instance_norm(op: Any, keys: Any, *arguments: Any) -> Any:
 
 
 def compose(
-    state: State, name: str, compute: Callable[..., Any], arguments: Any, options: Any
+    state: State, name: str, compute: Callable[..., Any], arguments: Arguments, options: Options
 ) -> Any:
     """Run one of the mode's composites, so that the ops on its weights are seen."""
     if name in _RECURRENT:  # a first state is each sample's own, though it be zeros or a weight

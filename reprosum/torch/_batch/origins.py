@@ -12,10 +12,13 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from reprosum._libraries.torch import compat
+from reprosum._libraries.torch.compat import Arguments, Op, Options
 from reprosum.torch._exact import cells
 from reprosum.torch._host.bookkeeping import bookkeeping, bookkeeping_on, tensors_in
 from reprosum.torch._ops.common import DOUBLE
 from reprosum.torch._sharded.presence import whole
+
+Node = Any  # of autograd's graph, whose own type lacks most of the attributes
 
 RESHAPES = {"view", "_unsafe_view", "_reshape_alias"}
 COPIES = {"clone", "_to_copy", "alias"}
@@ -47,7 +50,7 @@ class Transformed:
 Origin = tuple[tuple[int | Transformed, Tensor], ...]
 
 
-def _leaves(root: Any) -> list[Tensor]:
+def _leaves(root: Node) -> list[Tensor]:
     seen, waiting, leaves = {root}, [root], []
     while waiting:
         node = waiting.pop()
@@ -58,13 +61,15 @@ def _leaves(root: Any) -> list[Tensor]:
     return leaves
 
 
-def _selector(op: Any, name: str, arguments: Any, options: Any) -> Callable[[Tensor], Tensor]:
+def _selector(
+    op: Op, name: str, arguments: Arguments, options: Options
+) -> Callable[[Tensor], Tensor]:
     if name == "embedding":
         return lambda x: x[arguments[1].long()]
     return lambda x: op(x, *arguments[1:], **options)
 
 
-def _rearranged(op: Any, name: str, arguments: Any, source: Tensor, where: Tensor) -> Tensor:
+def _rearranged(op: Op, name: str, arguments: Arguments, source: Tensor, where: Tensor) -> Tensor:
     """Run the op on cell numbers. They count from 1, so that its zeros stand for no cell."""
 
     def numbered(x: Any) -> Any:
@@ -94,7 +99,7 @@ class Origins:
 
     def of(self, x: Tensor) -> Origin | None:
         """Return a weight's origin, unless it has to do with a leaf that is not of this batch."""
-        node: Any = x.grad_fn
+        node: Node = x.grad_fn
         if node is not None and (self._token, x.output_nr) in node.metadata:
             origin: Origin = node.metadata[self._token, x.output_nr]
             return origin
@@ -115,13 +120,17 @@ class Origins:
 
     def keep(self, outs: list[Tensor], origins: list[Origin]) -> None:
         for out, origin in zip(outs, origins, strict=True):
-            node: Any = out.grad_fn
+            node: Node = out.grad_fn
             if node is not None and out.is_floating_point() and out.layout is torch.strided:
                 node.metadata[self._token, out.output_nr] = origin
 
 
 def moved(
-    op: Any, arguments: Any, options: Any, weights: dict[Tensor, Origin], outs: list[Tensor]
+    op: Op,
+    arguments: Arguments,
+    options: Options,
+    weights: dict[Tensor, Origin],
+    outs: list[Tensor],
 ) -> list[Origin]:
     """Return the origin of each of a move's results."""
     name, device = op.overloadpacket.__name__, outs[0].device

@@ -8,12 +8,15 @@ import functools
 import sys
 import weakref
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch import UntypedStorage as Storage
 
 from reprosum._libraries.torch import compat
+from reprosum._libraries.torch.compat import Arguments, Op, Options
 from reprosum.torch._host.bookkeeping import bookkeeping, tensors_in
 from reprosum.torch._host.dtensors import local
 from reprosum.torch._ops.keys import batches
@@ -28,7 +31,7 @@ class _Kind(enum.Enum):
 
 
 @functools.cache
-def _facts(op: Any) -> tuple[_Kind, bool]:
+def _facts(op: Op) -> tuple[_Kind, bool]:
     """Return an op's kind, and whether it writes to an argument."""
     if not isinstance(op, compat.OpOverload):
         return _Kind.RANDOM, False
@@ -55,21 +58,21 @@ def _storage(x: Tensor) -> Any:
 
 def _is_in_a_module() -> bool:
     """Say whether a module is running. A checkpoint runs part of one again during backward()."""
-    frame: Any = sys._getframe()
+    frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code is not compat.call_of_a_module.__code__:
         frame = frame.f_back
     return frame is not None or compat.running_node() is not None
 
 
 # Tables of indices outlive the batch that made them, since models keep them in caches of their own.
-_shared_indices: weakref.WeakSet[Any] = weakref.WeakSet()
+_shared_indices: weakref.WeakSet[Storage] = weakref.WeakSet()
 
 
 class Provenance:
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         self._shared = _shared_indices | map(_storage, parameters)
-        self._literals: weakref.WeakSet[Any] = weakref.WeakSet()  # data or constants; who can say
-        self._writers: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._literals: weakref.WeakSet[Storage] = weakref.WeakSet()  # data, or constants
+        self._writers: weakref.WeakKeyDictionary[Storage, str] = weakref.WeakKeyDictionary()
         self._modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self.buffers: list[tuple[str, Tensor]] = []
         self.mixing_ops: dict[int, str] = {}  # by its node's number, each op that kept its weights
@@ -113,7 +116,7 @@ class Provenance:
                 if not (x.requires_grad or torch.nn.parameter.is_lazy(x)):
                     self._shared.add(_storage(x))
 
-    def _note_draw(self, op: Any, results: list[Tensor]) -> None:
+    def _note_draw(self, op: Op, results: list[Tensor]) -> None:
         """Note a model's draw by position. A loader may draw too, and a lazy module."""
         seen, self._draws_seen = self._draws_seen, batches.own.draws_outside
         if seen == self._draws_seen or any(isinstance(x, torch.nn.Parameter) for x in results):
@@ -121,7 +124,7 @@ class Provenance:
         if "dropout" in op.name() or _is_in_a_module():
             self.draw_by_position = str(op.overloadpacket)
 
-    def note(self, op: Any, arguments: Any, options: Any, out: Any) -> None:
+    def note(self, op: Op, arguments: Arguments, options: Options, out: Any) -> None:
         """Follow an op that has just run below autograd."""
         kind, writes = _facts(op)
         if kind is _Kind.VIEW:

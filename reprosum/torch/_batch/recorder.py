@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from reprosum._libraries.torch import compat
+from reprosum._libraries.torch.compat import Arguments, Options
 from reprosum.torch._batch import batch_norm, graph, independence, interception
 from reprosum.torch._batch.buffers import Buffers
+from reprosum.torch._batch.origins import Node
 from reprosum.torch._batch.state import Owner, State
 from reprosum.torch._collectives import disagreement
 from reprosum.torch._exact import cells
@@ -21,6 +24,7 @@ from reprosum.torch._exact.rounding import rounded
 from reprosum.torch._exact.summands import Terms
 from reprosum.torch._gradients import describe
 from reprosum.torch._host.bookkeeping import BATCH_KEY, bookkeeping, bookkeeping_on, tensors_in
+from reprosum.torch._host.patches import Function
 from reprosum.torch._mode import dispatch
 from reprosum.torch._ops import keys
 from reprosum.torch._sharded.presence import whole
@@ -56,14 +60,14 @@ class Recorder(Owner):
         self.losses: dict[torch.dtype, PendingSum] = {}
         self._buffers = Buffers(state, model)
         self._is_counted, self._mode = False, mode
-        self._hook: Any = None
+        self._hook: RemovableHandle | None = None
         self._sizes_followed: set[frozenset[tuple[int, ...]]] = set()  # by each part's masks
 
     @property
     def spans_ranks(self) -> bool:
         return self.state.ranks.size > 1
 
-    def _adopt(self, module: torch.nn.Module, _: Any) -> None:
+    def _adopt(self, module: torch.nn.Module, _: object) -> None:
         if dispatch.open_batch() is self:
             self.state.provenance.adopt(module)
 
@@ -82,7 +86,9 @@ class Recorder(Owner):
         torch.clear_autocast_cache()
         self._mode.batch = None
 
-    def compose(self, name: str, compute: Callable[..., Any], given: Any, options: Any) -> Any:
+    def compose(
+        self, name: str, compute: Callable[..., Any], given: Arguments, options: Options
+    ) -> Any:
         return interception.compose(self.state, name, compute, given, options)
 
     def backward(self, losses: Tensor, count: int) -> None:
@@ -95,7 +101,7 @@ class Recorder(Owner):
             self._is_counted = False
         self.count += count
 
-    def run_backward(self, engine: Any, roots: Any, *rest: Any, **options: Any) -> Any:
+    def run_backward(self, engine: Function, roots: Any, *rest: Any, **options: Any) -> Any:
         """Stand in for autograd's engine. `rest` has the gradients, two flags and the inputs."""
         state, was_collecting = self.state, self.state.gradients.is_collecting
         for x in tensors_in(rest[3]):
@@ -127,7 +133,7 @@ class Recorder(Owner):
         with torch.enable_grad():
             return interception.entered(self.state, root, origin, "the loss")
 
-    def _run_part(self, run: Callable[[], Any], losses: list[Tensor], nodes: list[Any]) -> Any:
+    def _run_part(self, run: Callable[[], Any], losses: list[Tensor], nodes: list[Node]) -> Any:
         state, way = self.state, _COUNTED if self._is_counted else _PLAIN
         if self.ways - {way}:
             raise RuntimeError(_MIXED)

@@ -1,9 +1,10 @@
-"""How a batch's parameters and ranks are laid out. For an unsharded model there is nothing to it."""
+"""How a batch's parameters and ranks are laid out. It is trivial for an unsharded model."""
 
 import contextlib
 import sys
 import weakref
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -78,7 +79,7 @@ class Sharding:
             self.local_parts[number].shape if number in self.local_parts else tuple(parameter.shape)
         )
 
-    def unsharded(self, numbers: Iterable[int]) -> Any:
+    def unsharded(self, numbers: Iterable[int]) -> AbstractContextManager[None]:
         return self.fsdp.unsharded(numbers) if self.fsdp else contextlib.nullcontext()
 
     def own_part(self, number: int, grad: Tensor) -> Tensor:

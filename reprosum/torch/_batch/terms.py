@@ -81,7 +81,7 @@ def _without_idle_rows(x: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
 
 @_rule("matmul", "mm", "bmm", "mv", "dot", "vdot", at=(0, 1, 2))
 def _matmul(
-    at: int, where: Tensor, grad: Tensor, _: Any, a: Tensor, b: Tensor, *__: Any
+    at: int, where: Tensor, grad: Tensor, _: object, a: Tensor, b: Tensor, *__: Any
 ) -> Summands:
     if at == 2:
         yield Terms(where, grad)
@@ -124,18 +124,18 @@ def _grouped(
 
 
 @_rule("mul", at=(0, 1))
-def _mul(at: int, where: Tensor, grad: Tensor, _: Any, *factors: Tensor) -> Summands:
+def _mul(at: int, where: Tensor, grad: Tensor, _: object, *factors: Tensor) -> Summands:
     yield Terms(where, grad.to_dense(), factors[1 - at].to_dense().to(grad.device, grad.dtype))
 
 
 @_rule("_prelu_kernel", at=(1,))
-def _prelu(_: int, where: Tensor, grad: Tensor, __: Any, x: Tensor, weight: Tensor) -> Summands:
+def _prelu(_: int, where: Tensor, grad: Tensor, __: object, x: Tensor, weight: Tensor) -> Summands:
     yield Terms(where, grad.masked_fill(x > 0, 0), x.masked_fill(x > 0, 0))
 
 
 @_rule("convolution", at=(1, 2))
 def _convolution(
-    at: int, where: Tensor, grad: Tensor, _: Any, x: Tensor, weight: Tensor, *rest: Any
+    at: int, where: Tensor, grad: Tensor, _: object, x: Tensor, weight: Tensor, *rest: Any
 ) -> Summands:
     _, stride, padding, dilation, is_transposed, _, groups = rest
     if at == 2:
@@ -148,7 +148,13 @@ def _convolution(
         yield Matmuls(where.unflatten(0, (groups, -1)), [(left, windows)], 1, 1)
 
 
-def _affine(is_weight: bool, where: Tensor, grad: Tensor, x: Tensor, statistics: Any) -> Summands:
+def _affine(
+    is_weight: bool,
+    where: Tensor,
+    grad: Tensor,
+    x: Tensor,
+    statistics: Callable[[], tuple[Tensor, Tensor]],
+) -> Summands:
     """Yield the terms of a norm's weight or bias.
 
     `statistics` returns the mean and the inverse deviation that backward() uses.
@@ -161,7 +167,7 @@ def _affine(is_weight: bool, where: Tensor, grad: Tensor, x: Tensor, statistics:
 
 @_rule("native_layer_norm", at=(2, 3))
 def _layer_norm(
-    at: int, where: Tensor, grad: Tensor, saved: Any, x: Tensor, shape: list[int], *_: Any
+    at: int, where: Tensor, grad: Tensor, saved: list[Tensor], x: Tensor, shape: list[int], *_: Any
 ) -> Summands:
     axes = tuple(range(x.ndim - len(shape), x.ndim))
     return _affine(at == 2, where, grad, x, lambda: (normalisation.mean_of(x, axes), saved[1]))
@@ -169,7 +175,7 @@ def _layer_norm(
 
 @_rule("native_group_norm", at=(1, 2))
 def _group_norm(
-    at: int, where: Tensor, grad: Tensor, saved: Any, x: Tensor, *rest: Any
+    at: int, where: Tensor, grad: Tensor, saved: list[Tensor], x: Tensor, *rest: Any
 ) -> Summands:
     x, axes, shape = normalisation.in_groups(x, rest[-2])
     inverse = saved[1].view(*saved[1].shape, *[1] * len(axes))
@@ -179,7 +185,7 @@ def _group_norm(
 
 @_rule("native_batch_norm", at=(1, 2))
 def _batch_norm(
-    at: int, where: Tensor, grad: Tensor, saved: Any, x: Tensor, *rest: Any
+    at: int, where: Tensor, grad: Tensor, saved: list[Tensor], x: Tensor, *rest: Any
 ) -> Summands:
     (axes, shape), (*_, mean, variance, is_training, _, epsilon) = normalisation.by_channel(x), rest
 
@@ -195,7 +201,9 @@ def _batch_norm(
 
 
 @_rule("_embedding_bag", at=(0,))
-def _embedding_bag(_: int, where: Tensor, grad: Tensor, saved: Any, *arguments: Any) -> Summands:
+def _embedding_bag(
+    _: int, where: Tensor, grad: Tensor, saved: list[Tensor], *arguments: Any
+) -> Summands:
     defaults = [None, None, None, False, 0, False, None, False, -1]
     given: list[Any] = [*arguments, *defaults[len(arguments) :]]
     indices, offsets, by_frequency, mode, _, scales, _, padding = given[1:]

@@ -7,13 +7,15 @@ back to the parameters, and the result is hashed.
 import contextlib
 import functools
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
+from reprosum._jobs.dtypes import Array
 from reprosum._libraries.torch import compat
 from reprosum.torch._batch.origins import Transformed
 from reprosum.torch._exact import cells
@@ -53,7 +55,7 @@ def _bits(x: Tensor) -> Tensor:
     return x.contiguous().view(_INTEGERS[x.itemsize])
 
 
-def _classes(signatures: list[Tensor], axis: int) -> tuple[Any, Any]:
+def _classes(signatures: list[Tensor], axis: int) -> tuple[Array, Array]:
     """Group equal slices. Return each group's first slice, in order, and each slice's group."""
     with bookkeeping():
         size = signatures[0].shape[axis]
@@ -101,7 +103,13 @@ class Transform:
         shape = tuple(map(len, self._firsts))
         self.identity = Identity(source.parameters, shape, self.values.dtype, self.digest(shape))
 
-    def _grad(self, edges: Any, grads: Any, inputs: Any, creates_graph: bool = False) -> Any:
+    def _grad(
+        self,
+        edges: Iterable[Tensor | GradientEdge],
+        grads: Iterable[Tensor],
+        inputs: Iterable[Tensor],
+        creates_graph: bool = False,
+    ) -> Any:
         with _without_hooks(self._parameters), without_autocast():
             return compat.start_of_backward(
                 tuple(edges),
@@ -131,7 +139,7 @@ class Transform:
             return [whole(x) for x in self._grad(found, directions, [grad]) if x is not None]
         return []
 
-    def _find_repeats(self, axis: int) -> tuple[Any, Any]:
+    def _find_repeats(self, axis: int) -> tuple[Array, Array]:
         every = np.arange(self.values.shape[axis])
         for uses_slopes in (False, True) if len(every) > 1 else ():
             firsts, groups = _classes([self.values, *(self._slopes if uses_slopes else [])], axis)

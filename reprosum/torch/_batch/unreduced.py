@@ -9,6 +9,9 @@ from torch.autograd.graph import GradientEdge
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from reprosum._libraries.torch.compat import Arguments
+from reprosum.torch._batch.origins import Node
+
 _BY_CLASS = functional.cross_entropy, functional.nll_loss
 _BY_ELEMENT = (
     *(functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss),
@@ -30,10 +33,12 @@ class Means(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._by_node: dict[Any, _Mean] = {}
+        self._by_node: dict[Node, _Mean] = {}
         self._is_alone = not torch.is_grad_enabled()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Arguments = (), kwargs: Any = None
+    ) -> Any:
         options = kwargs or {}
         is_mean = options.get("reduction") == "mean" and options.get("weight") is None
         if is_mean and func in (*_BY_CLASS, *_BY_ELEMENT):
@@ -56,7 +61,7 @@ class Means(TorchFunctionMode):
             self._by_node[out.grad_fn] = _Mean(edge, terms, count, out.detach().clone())
         return out
 
-    def _found_in(self, node: Any) -> list[_Mean] | None:
+    def _found_in(self, node: Node) -> list[_Mean] | None:
         """Return the means of which a node is a weighted sum, if it is one."""
         if node in self._by_node:
             return [self._by_node[node]]

@@ -2,15 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from reprosum._libraries.torch.compat import Options
 from reprosum.torch._batch.origins import Origin
 from reprosum.torch._batch.state import State
-from reprosum.torch._batch.terms import RULES
+from reprosum.torch._batch.terms import RULES, Summands
 from reprosum.torch._exact.summands import Terms
 from reprosum.torch._host.bookkeeping import BATCH_KEY, bookkeeping, tensors_in, without_autocast
 from reprosum.torch._host.dtensors import is_sharded
@@ -70,11 +71,11 @@ class Call:
 
     run: Callable[..., Any]
     arguments: list[Any]
-    options: dict[str, Any]
+    options: Options
     positions: list[int]  # of the samples
     others: list[Tensor]  # the results after the first
 
-    def filled(self, samples: Any) -> list[Any]:
+    def filled(self, samples: Sequence[Tensor]) -> list[Any]:
         given = dict(zip(self.positions, samples, strict=True))
         return [given.get(at, x) for at, x in enumerate(self.arguments)]
 
@@ -146,7 +147,7 @@ def _hand_over_terms(use: WeightUse, call: Call, grad: Tensor, arguments: list[A
                 given[at] = given[at].clone() if is_copied else given[at].detach()
     rule = RULES[use.op.partition(".")[2]].summands
 
-    def summands(at: int, where: Tensor) -> Any:
+    def summands(at: int, where: Tensor) -> Summands:
         return rule(at, where, grad, others, *given, **call.options)
 
     for at in left:
@@ -156,7 +157,9 @@ def _hand_over_terms(use: WeightUse, call: Call, grad: Tensor, arguments: list[A
             raise use.state.refusal(use.state.gradients.names_in(use.origins[at]), use.op) from None
 
 
-def _with_graph(use: WeightUse, call: Call, grad: Tensor, samples: Any) -> list[Tensor | None]:
+def _with_graph(
+    use: WeightUse, call: Call, grad: Tensor, samples: Sequence[Tensor]
+) -> list[Tensor | None]:
     """Return the samples' gradients with their graph, by rerunning the op on attached weights."""
     with BATCH_KEY.skipped(), without_autocast():
         aliases = [x.view_as(x) if x.requires_grad else x for x in samples]

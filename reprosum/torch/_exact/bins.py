@@ -91,7 +91,7 @@ def _finite_bands(x: Tensor) -> tuple[list[tuple[Tensor, int]], bool]:
 
 
 def _slices(lines: Tensor, width: int) -> tuple[list[Tensor], Tensor]:
-    """Split lines into slices, each of integers up to 2 ** width times a unit, and a sparse rest."""
+    """Split lines into slices, of integers up to 2 ** width times a unit, and a sparse rest."""
     slices = []
     while int(lines.count_nonzero()) > _SPARSE * lines.numel():
         tops = torch.maximum(lines.amax(-1, keepdim=True), -lines.amin(-1, keepdim=True))

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,7 @@ from torch import Tensor
 from reprosum._core.formats import MINUS_INFINITY, PLUS_INFINITY
 from reprosum._engine.totals import ExactTotals, Layout
 from reprosum._libraries.torch import tensors
+from reprosum.torch._collectives import Group
 
 # Smaller tensors of bins are joined, to about this many words a collective.
 BUCKET_WORDS = 1 << 20
@@ -32,7 +33,7 @@ def buckets(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[l
         yield bucket
 
 
-def add_across_ranks(planes: list[Tensor], group: Any) -> None:
+def add_across_ranks(planes: list[Tensor], group: Group) -> None:
     by_device = itertools.groupby([x.view(-1) for x in planes], lambda x: x.device)
     for bucket in (x for _, run in by_device for x in buckets(run, len)):
         joined = bucket[0] if len(bucket) == 1 else torch.cat(bucket)
@@ -51,7 +52,9 @@ def counts_as_flags(counts: Tensor) -> Tensor:
     return counts[0].clamp(max=PLUS_INFINITY) | counts[1].clamp(max=MINUS_INFINITY)
 
 
-def merge_ranks(parts: list[ExactTotals], layouts: Iterable[Sequence[Layout]], group: Any) -> None:
+def merge_ranks(
+    parts: list[ExactTotals], layouts: Iterable[Sequence[Layout]], group: Group
+) -> None:
     """Add up each of these totals over the ranks, given every rank's layout of it."""
     for totals, everyones in zip(parts, layouts, strict=True):
         totals.align_with(everyones)

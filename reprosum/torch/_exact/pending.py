@@ -1,8 +1,7 @@
 """One tensor's unrounded gradient, and the memory that all of them share."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -34,7 +33,7 @@ class PendingSum:
 
     def clear(self) -> None:
         self.totals = bins.no_totals(math.prod(self.shape), self.device)
-        self.kept: dict[Any, Kept] = {}
+        self.kept: dict[Hashable, Kept] = {}
         self.versions: list[tuple[Tensor, int]] = []
         self.storages: dict[int, int] = {}  # the bytes at each address that is kept alive
 

@@ -6,7 +6,7 @@ sum in float64, and a bound on the sum of the terms' magnitudes.
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, Self
 
 import torch
@@ -138,7 +138,7 @@ class Matmuls:
     def worth_keeping(self, shape: tuple[int, ...]) -> Self:
         return self
 
-    def layout(self) -> Any:
+    def layout(self) -> Hashable:
         """Return a key for the products that can be joined, such as a recurrent layer's many."""
         where = self.where
         cells = (where.shape, where.stride(), where.storage_offset()) if where.is_meta else id(self)

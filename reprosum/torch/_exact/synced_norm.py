@@ -17,7 +17,9 @@ from reprosum.torch._ops.common import DOUBLE, apply, formatted_like, rounded
 from reprosum.torch._ops.nn import normalisation
 
 
-def _means(ranks: Ranks, topic: str, *terms: tuple[Tensor, Any]) -> tuple[int, list[list[Exact]]]:
+def _means(
+    ranks: Ranks, topic: str, *terms: tuple[Tensor, Tensor | None]
+) -> tuple[int, list[list[Exact]]]:
     """Return a channel's count over all ranks, and the exact means of each kind of term."""
     x = terms[0][0]
     own = (
@@ -38,7 +40,9 @@ def _rounded(values: list[Exact], x: Tensor) -> Tensor:
 
 class AcrossRanks(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ranks: Ranks, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
+    def forward(
+        ctx: Any, ranks: Ranks, x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any
+    ) -> Any:
         *running, _, momentum, epsilon = rest
         with bookkeeping():
             count, (means, squares) = _means(ranks, "a batch norm", (x, None), (x, x))

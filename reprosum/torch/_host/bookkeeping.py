@@ -31,7 +31,7 @@ def bookkeeping() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def bookkeeping_on(*tensors: Any) -> Iterator[None]:
+def bookkeeping_on(*tensors: object) -> Iterator[None]:
     """Do as bookkeeping(), but let a DTensor keep its own dispatch."""
     if not any(map(is_sharded, tensors)):
         with bookkeeping():
@@ -41,7 +41,7 @@ def bookkeeping_on(*tensors: Any) -> Iterator[None]:
         yield
 
 
-def tensors_in(*given: Any) -> list[Tensor]:
+def tensors_in(*given: object) -> list[Tensor]:
     found = []
     for x in given:
         if type(x) in SCALAR_TYPES:

@@ -1,11 +1,13 @@
 """Dispatch keys that torch has no kernels on. Each is on only in threads that ask for it."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from reprosum._libraries.torch import compat
+from reprosum._libraries.torch.compat import Op
 
 IMPLICIT = compat.Key.CompositeImplicitAutograd
 
@@ -27,7 +29,7 @@ class SpareKey:
         for op in compat.higher_order_ops.values():
             op.fallthrough(self.key)
 
-    def catch(self, op: Any, kernel: Any) -> None:
+    def catch(self, op: Op, kernel: Callable[..., Any]) -> None:
         """Give an op a kernel, which gets the key set and then the op's arguments."""
         if op.namespace not in self._libraries:
             self._libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
@@ -43,11 +45,11 @@ class SpareKey:
         return compat.excluding(self.as_set)
 
 
-def has_kernel(op: Any, key: Any) -> bool:
+def has_kernel(op: Op, key: Any) -> bool:
     return bool(compat.is_dispatched(op.name()) and compat.has_kernel_on_key(op.name(), key))
 
 
-def overloads(name: str) -> list[Any]:
+def overloads(name: str) -> list[Op]:
     packet = getattr(torch.ops.aten, name)
     return [getattr(packet, overload) for overload in packet.overloads()]
 

@@ -13,7 +13,7 @@ def is_sharded_type(kind: type) -> bool:
     return issubclass(kind, getattr(module, "DTensor", ()))
 
 
-def is_sharded(x: Any) -> bool:
+def is_sharded(x: object) -> bool:
     return type(x) is not Tensor and is_sharded_type(type(x))
 
 

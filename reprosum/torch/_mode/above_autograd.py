@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from reprosum._libraries.torch import compat
+from reprosum._libraries.torch.compat import Arguments, Op, Options
 from reprosum.torch._host.dispatch_keys import ABOVE_AUTOGRAD, IMPLICIT, has_kernel, overloads
 from reprosum.torch._host.interrupts import mended
 from reprosum.torch._mode.dispatch import current
@@ -28,13 +29,13 @@ _CONVOLUTIONS, _PROMOTED = ("conv1d", "conv2d", "conv3d"), "index_copy"
 _BANNED_ON_CUDA = "binary_cross_entropy"
 
 
-def _is_cast_differently(op: Any) -> bool:
+def _is_cast_differently(op: Op) -> bool:
     name = op.overloadpacket.__name__
     is_on_one_list = has_kernel(op, _CPU_AUTOCAST) != has_kernel(op, _CUDA_AUTOCAST)
     return (is_on_one_list and name not in _NEED_NO_CAST) or name == _BANNED_ON_CUDA
 
 
-def _as_the_cpu_casts(op: Any, arguments: Any, options: Any) -> Any:
+def _as_the_cpu_casts(op: Op, arguments: Arguments, options: Options) -> Any:
     """Run an op of the CPU's list on CUDA tensors. Autocast leaves float64 alone."""
     name, narrow = op.overloadpacket.__name__, torch.get_autocast_dtype("cuda")
 
@@ -53,7 +54,7 @@ def _as_the_cpu_casts(op: Any, arguments: Any, options: Any) -> Any:
 
 
 class _Caught(NamedTuple):
-    op: Any
+    op: Op
     has_rule: bool
     is_cast_differently: bool
     autocasts: list[Any]  # the keys of autocast on which it has a kernel

@@ -6,6 +6,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import torch
@@ -20,7 +21,7 @@ from reprosum.torch._mode.dispatch import Block, Dispatcher, Policy, current, on
 _KINDS = "replaced", "safe", "unsupported"
 
 
-def _policy(unsupported: Any, allow: Any) -> Policy:
+def _policy(unsupported: object, allow: object) -> Policy:
     if not isinstance(unsupported, str) or unsupported not in ("raise", "warn"):
         raise ValueError(f'unsupported must be "raise" or "warn", but is {unsupported!r}')
     if not isinstance(allow, Iterable):
@@ -133,7 +134,7 @@ class reproducible(Session):
         self._close(block)
         threads.leave_if_idle()
 
-    def __exit__(self, _: Any, error: BaseException | None, __: Any) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         try:
             block = self._block_to_end()
             was_dropped = self._blocks[block] is on_this_thread() and not ABOVE_AUTOGRAD.is_on()
@@ -164,6 +165,6 @@ class reproducible(Session):
         return awaited  # type: ignore[return-value]
 
 
-def ensured() -> Any:
+def ensured() -> AbstractContextManager[object]:
     """Return a block that turns the mode on, or keeps the caller's policy if it is on already."""
     return contextlib.nullcontext() if current() else reproducible()

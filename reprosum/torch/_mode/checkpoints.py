@@ -46,5 +46,12 @@ def _only_in_the_mode(function: Callable[..., Any]) -> Callable[..., Any]:
     return repeat
 
 
-def keep_function(original: Any, keeper: Any, function: Any, /, *rest: Any, **options: Any) -> Any:
+def keep_function(
+    original: Callable[..., Any],
+    keeper: object,
+    function: Callable[..., Any],
+    /,
+    *rest: Any,
+    **options: Any,
+) -> Any:
     return original(keeper, _only_in_the_mode(function), *rest, **options)

@@ -70,7 +70,9 @@ def _scatter_into(out: Tensor, x: Tensor, operation: Any, group: Any) -> Tensor:
     return out.copy_(own.view(out.shape))
 
 
-def _scatter(x: Tensor, operation: Any, ranks: int, group: Any, out: Any = None) -> Tensor:
+def _scatter(
+    x: Tensor, operation: Any, ranks: int, group: Any, out: Tensor | None = None
+) -> Tensor:
     out = x.new_empty(len(x) // ranks, *x.shape[1:]) if out is None else out
     return _scatter_into(out, x, operation, group)
 
@@ -96,7 +98,9 @@ def _reduce(tensors: list[Tensor], group: Any, operation: Any, root: int, *_: An
     return _done([x.copy_(total.view(x.shape)) if group.rank() == root else x])
 
 
-def _scatter_lists(outs: list[Tensor], lists: Any, group: Any, operation: Any, *_: Any) -> Any:
+def _scatter_lists(
+    outs: list[Tensor], lists: list[list[Tensor]], group: Any, operation: Any, *_: Any
+) -> Any:
     (out,), (parts,), group = outs, lists, _group(group)
     sizes = [x.numel() for x in parts]
     require(len(sizes) == group.size() and sizes[group.rank()] == out.numel())
@@ -104,7 +108,9 @@ def _scatter_lists(outs: list[Tensor], lists: Any, group: Any, operation: Any, *
     return outs, _done([out.copy_(own.view(out.shape))])
 
 
-def _scatter_coalesced(outs: Any, tensors: Any, group: Any, operation: Any, *_: Any) -> Any:
+def _scatter_coalesced(
+    outs: list[Tensor], tensors: list[Tensor], group: Any, operation: Any, *_: Any
+) -> Any:
     pairs = zip(outs, tensors, strict=True)
     return _done([_scatter_into(out, x, operation, group) for out, x in pairs])
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from reprosum._libraries.torch import compat, registry
+from reprosum._libraries.torch.compat import Arguments, Op, Options
 from reprosum._libraries.torch.tensors import SCALAR_TYPES
 from reprosum.torch._host import interrupts, patches
 from reprosum.torch._host.dispatch_keys import ABOVE_AUTOGRAD, IMPLICIT
@@ -50,7 +51,7 @@ class Block:
     batch: OpenBatch | None = None  # the global_batch() that was open already
 
 
-def _has_own_dispatch(kind: Any) -> bool:
+def _has_own_dispatch(kind: type[Tensor]) -> bool:
     return (
         kind is not compat.FakeTensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
     )
@@ -60,7 +61,7 @@ def _is_meta_or_fake(x: Tensor) -> bool:
     return x.is_meta or isinstance(x, compat.FakeTensor)
 
 
-def _has_no_values(arguments: Any, options: Any) -> bool:
+def _has_no_values(arguments: Arguments, options: Options) -> bool:
     """Say whether the op works on meta or fake tensors."""
     for x in arguments:
         x = x[0] if type(x) is list and x else x
@@ -74,7 +75,7 @@ def _has_no_values(arguments: Any, options: Any) -> bool:
     return bool(compat.count_modes()) and compat.infra_mode(compat.FAKE) is not None
 
 
-def _raise_as_torch_would(op: Any, arguments: Any, options: Any) -> None:
+def _raise_as_torch_would(op: Op, arguments: Arguments, options: Options) -> None:
     """Run torch's own op, so that any error is torch's.
 
     Copies on the CPU keep a target unchanged, and a GPU's context alive.
@@ -89,7 +90,7 @@ def _raise_as_torch_would(op: Any, arguments: Any, options: Any) -> None:
         op(*given[0], **given[1])
 
 
-def _warn_if_outside(mode: "Dispatcher", _: Any) -> None:
+def _warn_if_outside(mode: "Dispatcher", _: object) -> None:
     if current() is None and not mode.has_warned_of_backward:
         mode.has_warned_of_backward = True
         message = "backward() is running outside reproducible(), so its gradients are torch's own"
@@ -129,7 +130,9 @@ class Dispatcher(compat.DispatchMode, registry.ExactMode):
         if out is not None and not compat.is_view(out) and out.grad_fn is not None:
             out.grad_fn.register_prehook(functools.partial(_warn_if_outside, self))
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Op, types: Any, args: Arguments = (), kwargs: Any = None
+    ) -> Any:
         had_grad, modes = torch.is_grad_enabled(), compat.count_modes()
         try:
             if self.newest is not None:
@@ -152,7 +155,7 @@ class Dispatcher(compat.DispatchMode, registry.ExactMode):
             interrupts.mend(error, had_grad, modes)
             raise
 
-    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def run(self, op: Op, args: Arguments, kwargs: Options) -> Any:
         route = _routes.get(id(op)) or _routes.setdefault(id(op), route_of(op))
         if subnormals.are_flushed_here():
             self.refuse(subnormals.SETTING, "while it is on")
@@ -166,13 +169,13 @@ class Dispatcher(compat.DispatchMode, registry.ExactMode):
             self.knows_torchs_threads = True
         return out
 
-    def run_sharded(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def run_sharded(self, op: Op, args: Arguments, kwargs: Options) -> Any:
         hooks.dtensor_runner.prepare()
         if (route := route_of(op)).way in BUILT_FROM_OPS:
             return self.follow(op, route, args, kwargs)
         return hooks.dtensor_runner.follow(op, self.run, args, kwargs)
 
-    def follow(self, op: Any, route: Route, args: Any, kwargs: Any) -> Any:
+    def follow(self, op: Op, route: Route, args: Arguments, kwargs: Options) -> Any:
         if route.requantises and integers.is_quantised(*args):
             self.refuse(route.name, "for quantised tensors")
             return op(*args, **kwargs)
@@ -191,12 +194,12 @@ class Dispatcher(compat.DispatchMode, registry.ExactMode):
         finally:
             compat.pop_mode(None)
 
-    def decompose(self, op: Any, route: Route, arguments: Any, options: Any) -> Any:
+    def decompose(self, op: Op, route: Route, arguments: Arguments, options: Options) -> Any:
         if route.way is Way.COMPOSITE and route.rule.when(*arguments, **options):
             return self.compose(op, route, arguments, options)
         return op._op_dk(IMPLICIT, *arguments, **options)
 
-    def replace(self, op: Any, route: Route, arguments: Any, options: Any) -> Any:
+    def replace(self, op: Op, route: Route, arguments: Arguments, options: Options) -> Any:
         try:
             is_needed = route.rule.when(*arguments, **options)
             if is_needed and not _has_no_values(arguments, options):
@@ -215,7 +218,7 @@ class Dispatcher(compat.DispatchMode, registry.ExactMode):
         self.calls["replaced" if is_needed else "safe", route.name] += 1
         return op._op(*arguments, **options)
 
-    def run_rule(self, route: Route, arguments: Any, options: Any) -> Any:
+    def run_rule(self, route: Route, arguments: Arguments, options: Options) -> Any:
         keys.batches.in_force = self.batches
         had_grad = torch.is_grad_enabled()
         try:
@@ -229,7 +232,7 @@ class Dispatcher(compat.DispatchMode, registry.ExactMode):
             self.newest = weakref.ref(first)
         return out
 
-    def compose(self, op: Any, route: Route, arguments: Any, options: Any) -> Any:
+    def compose(self, op: Op, route: Route, arguments: Arguments, options: Options) -> Any:
         def run() -> Any:
             if self.batch is None:
                 return route.rule.compute(*arguments, **options)
@@ -243,7 +246,7 @@ class Dispatcher(compat.DispatchMode, registry.ExactMode):
         self.calls["replaced", route.name] += 1
         return out
 
-    def run_unknown(self, op: Any, route: Route, arguments: Any, options: Any) -> Any:
+    def run_unknown(self, op: Op, route: Route, arguments: Arguments, options: Options) -> Any:
         """Run an op of torch's own that has no rule. It is safe if no floats are involved."""
         takes_floats = (
             isinstance(op, compat.HigherOrderOp)
@@ -303,7 +306,7 @@ def wrap_for_good(patch: patches.Patch, replacement: Callable[..., Any]) -> patc
     return patches.wrap(patch, lambda original: in_the_mode(original, replacement))
 
 
-def in_the_mode(original: Any, replacement: Callable[..., Any]) -> Any:
+def in_the_mode(original: patches.Function, replacement: Callable[..., Any]) -> patches.Function:
     """Wrap a function of torch's. The replacement gets the original, and then its arguments."""
     replacement = interrupts.mended(replacement)
 

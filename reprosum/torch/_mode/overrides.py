@@ -7,7 +7,7 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ import torch.utils.checkpoint
 from torch.optim import optimizer
 
 from reprosum._libraries.torch import compat
+from reprosum._libraries.torch.compat import Op
+from reprosum.torch._host.patches import Function
 from reprosum.torch._mode import adam, checkpoints, parallel, unfused
 from reprosum.torch._mode.dispatch import current, in_the_mode, open_batch
 from reprosum.torch._mode.routes import BUILT_FROM_OPS, route_of
@@ -25,7 +27,7 @@ from reprosum.torch._ops import captures
 _unoptimised: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def _run_script(original: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
+def _run_script(original: Function, function: Any, /, *arguments: Any, **options: Any) -> Any:
     """Run a scripted function unoptimised.
 
     TorchScript's optimiser fuses ops into kernels below the mode, and has its own gradients.
@@ -42,7 +44,7 @@ def _forget_plan(function: Any) -> None:
         function._debug_flush_compilation_cache()
 
 
-def _decompose(_: Any, op: Any, /, *arguments: Any, **options: Any) -> Any:
+def _decompose(_: object, op: Op, /, *arguments: Any, **options: Any) -> Any:
     """Decompose an op as we do, so that a mode such as FlopCounterMode keeps our recipe."""
     mode, route = current(), route_of(op)
     if mode is None or route.way not in BUILT_FROM_OPS:
@@ -50,16 +52,16 @@ def _decompose(_: Any, op: Any, /, *arguments: Any, **options: Any) -> Any:
     return mode.decompose(op, route, arguments, options)
 
 
-def _interpolate(_: Any, x: torch.Tensor, *options: Any) -> Any:
+def _interpolate(_: object, x: torch.Tensor, *options: Any) -> Any:
     name = {3: "linear1d", 4: "bilinear2d", 5: "trilinear3d"}[x.ndim]
     return getattr(torch.ops.aten, f"upsample_{name}").vec(x, *options)
 
 
-def _max_pool(_: Any, *arguments: Any) -> Any:
+def _max_pool(_: object, *arguments: Any) -> Any:
     return torch.ops.aten.max_pool3d_with_indices(*arguments)
 
 
-def _run_backward(engine: Any, /, *arguments: Any, **options: Any) -> Any:
+def _run_backward(engine: Function, /, *arguments: Any, **options: Any) -> Any:
     """Run backward() on this thread, though the user may have turned autograd's on again."""
     batch = open_batch()
     with torch.autograd.set_multithreading_enabled(False):
@@ -68,7 +70,7 @@ def _run_backward(engine: Any, /, *arguments: Any, **options: Any) -> Any:
         return batch.run_backward(engine, *arguments, **options)
 
 
-def _verify_batch_size(original: Any, size: Any) -> None:
+def _verify_batch_size(original: Function, size: Sequence[int]) -> None:
     """Run torch's check, unless other ranks may have more values for each channel."""
     batch = open_batch()
     if batch is None or not batch.spans_ranks:
@@ -141,7 +143,7 @@ class _Installed:
             setattr(owner, name, original)
         self.originals = {}
 
-    def set_user(self, user: Any, is_using: bool) -> None:
+    def set_user(self, user: object, is_using: bool) -> None:
         """Keep the overrides on while they have users. A repeat completes an interrupted call."""
         with self.lock:
             if is_using and not self.users:

@@ -13,9 +13,11 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from reprosum._libraries.torch import compat
+from reprosum._libraries.torch.compat import Arguments
 from reprosum.torch._collectives import ddp_hook
 from reprosum.torch._exact.ranks import Ranks
 from reprosum.torch._exact.synced_norm import AcrossRanks
+from reprosum.torch._host.patches import Function
 from reprosum.torch._mode.dispatch import current, open_batch
 
 _hooked: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -26,7 +28,7 @@ def _exact_in_the_mode(group: Any, bucket: GradBucket) -> torch.futures.Future[t
     return (allreduce_hook if current() is None else ddp_hook)(group, bucket)
 
 
-def ddp_forward(original: Any, ddp: Any, /, *inputs: Any, **options: Any) -> Any:
+def ddp_forward(original: Function, ddp: Any, /, *inputs: Any, **options: Any) -> Any:
     if open_batch() is not None:
         # The batch sums over the ranks itself, and some of them may have no part.
         if ddp.device_ids:
@@ -41,7 +43,7 @@ def ddp_forward(original: Any, ddp: Any, /, *inputs: Any, **options: Any) -> Any
     return original(ddp, *inputs, **options)
 
 
-def refuse_replicas(original: Any, /, *arguments: Any, **options: Any) -> Any:
+def refuse_replicas(original: Function, /, *arguments: Any, **options: Any) -> Any:
     if mode := current():
         mode.refuse("nn.DataParallel", "for its sum over devices")
     return original(*arguments, **options)
@@ -52,7 +54,9 @@ class _Synced(TorchFunctionMode):
         super().__init__()
         self._ranks = ranks
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Arguments = (), kwargs: Any = None
+    ) -> Any:
         if func is not functional.batch_norm:
             return func(*args, **kwargs or {})
         x, mean, variance, *affine, is_training, momentum, epsilon = (
@@ -62,7 +66,7 @@ class _Synced(TorchFunctionMode):
         return AcrossRanks.apply(self._ranks, *given)[0]
 
 
-def sync_batch_norm(_: Any, module: Any, x: Tensor) -> Any:
+def sync_batch_norm(_: object, module: Any, x: Tensor) -> Any:
     """Run SyncBatchNorm exactly. Inside global_batch(), any batch norm spans the ranks already."""
     is_synced = module.training and open_batch() is None
     ranks = Ranks(module.process_group) if is_synced else None

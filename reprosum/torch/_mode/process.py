@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing import spawn
 from typing import Any
 
@@ -75,7 +75,7 @@ _process = _Process()
 class _Call:
     """Unpickling this makes the call."""
 
-    def __init__(self, function: Any, *arguments: Any) -> None:
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
         self.function, self.arguments = function, arguments
 
     def __reduce__(self) -> tuple[Any, Any]:

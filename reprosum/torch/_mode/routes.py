@@ -2,11 +2,12 @@
 
 import enum
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from reprosum._libraries.torch import compat
+from reprosum._libraries.torch.compat import Op
 from reprosum.torch._host.dispatch_keys import IMPLICIT, has_kernel
 from reprosum.torch._mode import collectives
 from reprosum.torch._mode.spellings import spelled
@@ -50,7 +51,7 @@ _NO_RULE = Rule(refusal(), Kind.RECIPE, has_floats)
 
 
 @functools.cache
-def route_of(op: Any) -> Route:
+def route_of(op: Op) -> Route:
     if isinstance(op, compat.HigherOrderOp):
         return Route(f"higher_order.{op.name()}", Way.UNKNOWN, _NO_RULE)
     route = _route_of(op)
@@ -66,7 +67,7 @@ def route_of(op: Any) -> Route:
     return route._replace(adds_duplicates=may_add or name in SELECTIONS)
 
 
-def _route_of(op: Any) -> Route:
+def _route_of(op: Op) -> Route:
     name, route = op.overloadpacket.__name__, functools.partial(Route, str(op.overloadpacket))
     if str(op.overloadpacket) in collectives.RULES:
         return route(Way.REPLACED, collectives.RULES[str(op.overloadpacket)])

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reprosum._libraries.torch.compat import Arguments, Op
 from reprosum.torch._ops.common import converted
 from reprosum.torch._ops.elementwise.arithmetic import are_plain
 from reprosum.torch._ops.table import REPLACED, UPDATES, Kind, Rule, Test, always, call, require
@@ -65,7 +66,7 @@ def _can_update(x: Tensor, y: Any, *alpha: Any) -> bool:
     return not isinstance(y, Tensor) or (y.ndim == 0 and y.device == x.device)
 
 
-def _is_sparse_update(given: Any) -> bool:
+def _is_sparse_update(given: Arguments) -> bool:
     x, y = given[:2]
     is_sparse = isinstance(y, Tensor) and y.is_sparse and x.layout is torch.strided
     return is_sparse and x.is_floating_point() and (x.shape, x.dtype) == (y.shape, y.dtype)
@@ -105,7 +106,7 @@ def _foreach(name: str, is_in_place: bool) -> Rule:
     return Rule(compute, Kind.RECIPE, always)
 
 
-def spelled(op: Any, name: str, table: dict[str, Rule]) -> Rule | None:
+def spelled(op: Op, name: str, table: dict[str, Rule]) -> Rule | None:
     """Return the table's rule for an op, adapted to its spelling, if there is one."""
     is_in_place = name.endswith("_") and not name.endswith("__")
     base = name.removesuffix("_") if is_in_place else name

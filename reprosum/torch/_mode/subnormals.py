@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from reprosum._libraries.torch import compat
+from reprosum._libraries.torch.compat import Arguments
 from reprosum.torch._host.dispatch_keys import untraced
 
 SETTING = "torch.set_flush_denormal"
@@ -17,7 +18,7 @@ def are_flushed_here() -> bool:
     return not _LEAST + _LEAST
 
 
-def may_take_threads(out: Any, arguments: Any) -> bool:
+def may_take_threads(out: Any, arguments: Arguments) -> bool:
     """Say whether an op was large enough for torch's threads.
 
     Asking the threads sooner would start them, and a process cannot fork safely after that.

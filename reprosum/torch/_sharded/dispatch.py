@@ -5,14 +5,16 @@ No result is ever a Partial sum of rounded parts, which is what torch's own stra
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from reprosum._libraries.torch import compat
+from reprosum._libraries.torch.compat import Arguments, Op, Options
 from reprosum.torch._host.bookkeeping import tensors_in
 from reprosum.torch._host.dtensors import local
 from reprosum.torch._mode.hooks import RunOp
@@ -35,18 +37,20 @@ def _mapped(function: Callable[[Tensor], Any], given: Any) -> Any:
     return function(given) if isinstance(given, Tensor) else given
 
 
-def _written(op: Any, arguments: Any, options: Any) -> list[Tensor]:
+def _written(op: Op, arguments: Arguments, options: Options) -> list[Tensor]:
     named = dict(zip((x.name for x in op._schema.arguments), arguments, strict=False)) | options
     outs = [x.name for x in op._schema.arguments if x.alias_info and x.alias_info.is_write]
     return tensors_in(*(named.get(name) for name in outs))
 
 
-def _chosen(tensors: list[Tensor], axes: Axes, written: list[Tensor], mesh: Any) -> list[Any]:
+def _chosen(
+    tensors: list[Tensor], axes: Axes, written: list[Tensor], mesh: DeviceMesh
+) -> list[Hashable]:
     """Return the label that each dimension of the mesh shards: the one that spares the most."""
-    chosen: list[Any] = []
+    chosen: list[Hashable] = []
     pairs = list(zip(tensors, axes.operands, strict=False))
     for at in range(mesh.ndim):
-        spared: dict[Any, float] = {}
+        spared: dict[Hashable, float] = {}
         for x, of_x in pairs:
             if isinstance(x, DTensor) and type(each := x.placements[at]) is Shard:
                 is_target = any(x is y for y in written)
@@ -60,13 +64,13 @@ def _chosen(tensors: list[Tensor], axes: Axes, written: list[Tensor], mesh: Any)
     return chosen
 
 
-def _placements(chosen: list[Any], of_x: Labels) -> Placements:
+def _placements(chosen: list[Hashable], of_x: Labels) -> Placements:
     return tuple(
         Shard(of_x.index(x)) if x is not None and x in of_x else Replicate() for x in chosen
     )
 
 
-def _alike(op: Any, run: RunOp, tensors: list[Any], arguments: Any, options: Any) -> Any:
+def _alike(op: Op, run: RunOp, tensors: list[Any], arguments: Arguments, options: Options) -> Any:
     """Run an elementwise op on the shards of tensors of one layout, whatever that layout is."""
     first = next(x for x in tensors if x.ndim)
     out = run(op, *_mapped(local, (arguments, options)))
@@ -84,7 +88,7 @@ def _are_alike(tensors: list[Any]) -> bool:
     return all((x.shape, x.placements, x.device_mesh) == layout for x in shaped[1:])
 
 
-def _common_mesh(op: Any, tensors: list[Any]) -> Any:
+def _common_mesh(op: Op, tensors: list[Any]) -> Any:
     """Return the mesh to work on. A tensor that is the same on every rank fits any."""
     given = [x for x in tensors if isinstance(x, DTensor)]
     sharded = [x for x in given if not all(each.is_replicate() for each in x.placements)]
@@ -97,11 +101,13 @@ def _common_mesh(op: Any, tensors: list[Any]) -> Any:
     return max(sharded or given, key=lambda x: x.device_mesh.size()).device_mesh
 
 
-def _by_labels(op: Any, run: RunOp, tensors: list[Any], arguments: Any, options: Any) -> Any:
+def _by_labels(
+    op: Op, run: RunOp, tensors: list[Any], arguments: Arguments, options: Options
+) -> Any:
     mesh, written = _common_mesh(op, tensors), _written(op, arguments, options)
     axes = labels.axes_of(op, tensors, arguments, options)
     chosen, waiting = _chosen(tensors, axes, written, mesh), list(axes.operands)
-    sizes: dict[Any, int] = {}
+    sizes: dict[Hashable, int] = {}
     copies: dict[int, tuple[Tensor, Placements]] = {}
 
     def shard(x: Any) -> Tensor:
@@ -133,7 +139,7 @@ def _by_labels(op: Any, run: RunOp, tensors: list[Any], arguments: Any, options:
     return _mapped(lambda x: targets[id(x)] if id(x) in targets else wrapped(x), out)
 
 
-def _one_by_one(op: Any, run: RunOp, arguments: Any, options: Any) -> Any:
+def _one_by_one(op: Op, run: RunOp, arguments: Arguments, options: Options) -> Any:
     """Take a _foreach op's tensors in turn."""
     if labels.name_of(op) == "norm":
         given = {"dtype": arguments[2]} if len(arguments) > 2 else options
@@ -146,7 +152,7 @@ def _one_by_one(op: Any, run: RunOp, arguments: Any, options: Any) -> Any:
     return None if op._schema.is_mutable else results
 
 
-def _by_torch(op: Any, arguments: Any, options: Any) -> Any:
+def _by_torch(op: Op, arguments: Arguments, options: Options) -> Any:
     with contextlib.suppress(RuntimeError):  # it has no strategy, or none for these shards
         out = op(*arguments, **options)
         found = [x for x in tensors_in(out) if isinstance(x, DTensor)]
@@ -155,7 +161,7 @@ def _by_torch(op: Any, arguments: Any, options: Any) -> Any:
     return None
 
 
-def follow(op: Any, run: RunOp, arguments: Any, options: Any) -> Any:
+def follow(op: Op, run: RunOp, arguments: Arguments, options: Options) -> Any:
     name, tensors = labels.name_of(op), tensors_in(*arguments, *options.values())
     sharded: list[Any] = [x for x in tensors if isinstance(x, DTensor)]
     if not sharded:
@@ -187,7 +193,7 @@ def follow(op: Any, run: RunOp, arguments: Any, options: Any) -> Any:
         return _by_labels(op, run, tensors, arguments, options)
 
 
-def _unwatched(op: Any, arguments: Any, options: Any) -> Any:
+def _unwatched(op: Op, arguments: Arguments, options: Options) -> Any:
     return op(*arguments, **options)
 
 

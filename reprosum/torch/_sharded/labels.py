@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from reprosum._libraries.torch.compat import Arguments, Op, Options
 from reprosum.torch._host.dispatch_keys import is_tagged_pointwise
 
 Labels = tuple[Hashable, ...]
@@ -32,7 +33,7 @@ _ELEMENTWISE = {
 _RULES: dict[str, Callable[..., Axes | None]] = {}
 
 
-def name_of(op: Any) -> str:
+def name_of(op: Op) -> str:
     name: str = op.overloadpacket.__name__
     return name.removeprefix("_foreach_").removesuffix("_")
 
@@ -49,7 +50,7 @@ def _broadcast(shape: Sequence[int], full: Sequence[int]) -> Labels:
     return tuple(at if size == full[at] else None for at, size in enumerate(shape, first))
 
 
-def axes_of(op: Any, tensors: list[Tensor], arguments: Any, options: Any) -> Axes:
+def axes_of(op: Op, tensors: list[Tensor], arguments: Arguments, options: Options) -> Axes:
     """Label an op's axes. With no rule, every rank computes the whole result."""
     name = name_of(op)
     if is_elementwise(name):
@@ -85,7 +86,7 @@ def _addmm(base: Tensor, a: Tensor, b: Tensor, *_: Any, **__: Any) -> Axes:
     return Axes([found.operands[2], *found.operands[:2]], found.result)
 
 
-def reduced_axes(x: Tensor, dim: Any) -> list[int]:
+def reduced_axes(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:
     listed = [dim] if isinstance(dim, int) else dim or range(x.ndim)
     return sorted({axis % x.ndim for axis in listed}) if x.ndim else []
 
@@ -96,12 +97,14 @@ def _without(x: Tensor, axes: Sequence[int], keeps_them: bool = True) -> Axes:
 
 
 @_rule("sum", "nansum", "mean", "amax", "amin", "logsumexp")
-def _reduction(x: Tensor, dim: Any = None, keepdim: bool = False, **_: Any) -> Axes:
+def _reduction(
+    x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False, **_: Any
+) -> Axes:
     return _without(x, reduced_axes(x, dim), keepdim)
 
 
 @_rule("reduce")
-def _our_reduction(x: Tensor, divisor: Any, axes: list[int], *_: Any) -> Axes | None:
+def _our_reduction(x: Tensor, divisor: Tensor | None, axes: list[int], *_: Any) -> Axes | None:
     return _without(x, axes, False) if divisor is None else None
 
 

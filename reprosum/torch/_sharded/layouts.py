@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from reprosum._libraries.torch import compat
@@ -29,7 +30,7 @@ def chunk(length: int, number: int, count: int) -> range:
     return range(min(number * size, length), min((number + 1) * size, length))
 
 
-def box(shape: Sequence[int], mesh: Any, placements: Placements) -> list[range]:
+def box(shape: Sequence[int], mesh: DeviceMesh, placements: Placements) -> list[range]:
     """Return this rank's positions along each axis."""
     ranges = [range(size) for size in shape]
     for at, placement in enumerate(placements):
@@ -41,7 +42,7 @@ def box(shape: Sequence[int], mesh: Any, placements: Placements) -> list[range]:
 
 
 def ranges_of(
-    shape: Sequence[int], mesh: Any, placements: Placements
+    shape: Sequence[int], mesh: DeviceMesh, placements: Placements
 ) -> tuple[ShardRange, ...] | None:
     """Return where this rank's shard lies along each sharded axis, or None if it is not one box."""
     if any(type(each) not in (Shard, Replicate, Partial) for each in placements):
@@ -51,7 +52,7 @@ def ranges_of(
     return tuple(ShardRange(axis, ranges[axis].start, shape[axis]) for axis in axes)
 
 
-def replicated(mesh: Any) -> Placements:
+def replicated(mesh: DeviceMesh) -> Placements:
     return tuple(Replicate() for _ in range(mesh.ndim))
 
 
@@ -63,7 +64,7 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
-def wrap(shard: Tensor, mesh: Any, placements: Placements, shape: Sequence[int]) -> Any:
+def wrap(shard: Tensor, mesh: DeviceMesh, placements: Placements, shape: Sequence[int]) -> Any:
     """Make a DTensor from a shard. It is contiguous, so that all ranks agree on its strides."""
     meta = compat.lazily(compat.TENSOR_META)(
         torch.Size(shape), contiguous_strides(shape), shard.dtype
@@ -79,7 +80,7 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def summed(x: Any, op: Any = "a DTensor") -> Any:
+def summed(x: Any, op: object = "a DTensor") -> Any:
     """Add up a DTensor with a Partial placement exactly."""
     partial = [(at, each) for at, each in enumerate(x.placements) if each.is_partial()]
     if not partial:
@@ -98,7 +99,7 @@ def summed(x: Any, op: Any = "a DTensor") -> Any:
     return wrap(values, x.device_mesh, placements, x.shape)
 
 
-def local_as(x: Tensor, mesh: Any, placements: Placements) -> Tensor:
+def local_as(x: Tensor, mesh: DeviceMesh, placements: Placements) -> Tensor:
     """Return this rank's elements under other placements. A plain tensor counts as replicated."""
     now, values = replicated(mesh), x
     if isinstance(x, DTensor):

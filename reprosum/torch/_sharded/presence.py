@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from reprosum._libraries.torch.compat import Arguments, Op, Options
 from reprosum.torch._host.dtensors import is_sharded
 from reprosum.torch._mode import hooks
 from reprosum.torch._mode.hooks import RunOp
@@ -22,7 +23,7 @@ class Runner:
 
         shards.install()
 
-    def follow(self, op: Any, run: RunOp, arguments: Any, options: Any) -> Any:
+    def follow(self, op: Op, run: RunOp, arguments: Arguments, options: Options) -> Any:
         from reprosum.torch._sharded import dispatch
 
         return dispatch.follow(op, run, arguments, options)

@@ -6,17 +6,19 @@ positions, and an uneven one must get its true size back in from_local().
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import Shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement, Shard
 from torch.utils.weak import WeakIdKeyDictionary
 
 from reprosum._libraries.torch import compat
+from reprosum._libraries.torch.compat import Arguments, Op
 from reprosum.torch._host.bookkeeping import tensors_in
-from reprosum.torch._host.patches import Patch
+from reprosum.torch._host.patches import Function, Patch
 from reprosum.torch._mode import dispatch
 from reprosum.torch._ops import keys
 from reprosum.torch._sharded import labels, layouts
@@ -29,7 +31,7 @@ _DRAWING = {*labels.ELEMENTWISE_DRAWS, "dropout", "scaled_dot_product_attention"
 
 
 def _reshaped(
-    held: ShardRange, old: Any, new: Any, is_unsqueezed_at: int | None
+    held: ShardRange, old: Sequence[int], new: Sequence[int], is_unsqueezed_at: int | None
 ) -> ShardRange | None:
     """Return a range after a reshape, or None unless it stays the outermost factor of an axis."""
     if is_unsqueezed_at is not None:
@@ -47,7 +49,7 @@ def _reshaped(
 
 
 def _moved(
-    held: ShardRange, name: str, x: Tensor, out: Tensor, arguments: Any
+    held: ShardRange, name: str, x: Tensor, out: Tensor, arguments: Arguments
 ) -> ShardRange | None:
     if name in _RESHAPES:
         at = arguments[1] % out.ndim if name == "unsqueeze" else None
@@ -76,11 +78,11 @@ class Shards:
     def __init__(self) -> None:
         self.ranges: Any = WeakIdKeyDictionary()
 
-    def _after(self, name: str, x: Tensor, out: Tensor, arguments: Any) -> Ranges:
+    def _after(self, name: str, x: Tensor, out: Tensor, arguments: Arguments) -> Ranges:
         moved = [_moved(held, name, x, out, arguments) for held in self.ranges[x] or []]
         return None if None in moved or not moved else tuple(sorted(filter(None, moved)))
 
-    def _window(self, op: Any, x: Tensor) -> tuple[ShardRange, ...]:
+    def _window(self, op: Op, x: Tensor) -> tuple[ShardRange, ...]:
         ranges: Ranges = self.ranges[x]
         if ranges is None or labels.name_of(op) not in _DRAWING:
             raise NotImplementedError(
@@ -90,7 +92,7 @@ class Shards:
             )
         return ranges
 
-    def follow(self, op: Any, run: Callable[[], Any], arguments: Any) -> Any:
+    def follow(self, op: Op, run: Callable[[], Any], arguments: Arguments) -> Any:
         known = [x for x in tensors_in(*arguments) if x in self.ranges]
         if not known or op.namespace not in ("aten", "reprosum"):
             for x in known if "reduce" in op.name() else ():  # a sum over ranks is no shard
@@ -109,7 +111,7 @@ class Shards:
         return out
 
 
-def _to_local(original: Any, x: Any, **options: Any) -> Tensor:
+def _to_local(original: Function, x: Any, **options: Any) -> Tensor:
     out: Tensor = original(x, **options)
     mode, ranges = dispatch.current(), layouts.ranges_of(x.shape, x.device_mesh, x.placements)
     if mode is not None and ranges != ():
@@ -119,10 +121,10 @@ def _to_local(original: Any, x: Any, **options: Any) -> Tensor:
 
 
 def _from_local(
-    original: Any,
+    original: Function,
     local_tensor: Tensor,
-    device_mesh: Any = None,
-    placements: Any = None,
+    device_mesh: DeviceMesh | None = None,
+    placements: Sequence[Placement] | None = None,
     **options: Any,
 ) -> Any:
     """Call from_local() with the true shape, since torch takes all shards to be of one size."""

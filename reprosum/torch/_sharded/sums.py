@@ -4,7 +4,7 @@ Each function returns None where it does not apply, or would move more.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -41,7 +41,7 @@ def _only_sharding(x: Any, axes: list[int]) -> int | None:
 
 
 def _over_ranks(
-    x: Any, at: int, summands: list[Summand], shape: Any, dtype: Any, count: int
+    x: Any, at: int, summands: list[Summand], shape: Sequence[int], dtype: torch.dtype, count: int
 ) -> Any:
     pending, mesh = PendingSum(shape, dtype, x.device), x.device_mesh
     for summand in summands:
@@ -51,7 +51,9 @@ def _over_ranks(
     return layouts.wrap(out, mesh, layouts.replicated(mesh), shape)
 
 
-def _matmul(a: Any, b: Any, bias: Any = None, dtype: Any = None, fold: int = 0) -> Any:
+def _matmul(
+    a: Any, b: Any, bias: Any = None, dtype: torch.dtype | None = None, fold: int = 0
+) -> Any:
     if fold or a.ndim < 2 or b.ndim != 2 or not isinstance(bias, Tensor | None):
         return None
     shape, dtype, given = (*a.shape[:-1], b.shape[1]), dtype or a.dtype, [a, b]
@@ -82,7 +84,7 @@ def _matmul(a: Any, b: Any, bias: Any = None, dtype: Any = None, fold: int = 0) 
     return _over_ranks(x, at, summands, shape, dtype, 1)
 
 
-def _total(x: Any, axes: list[int], keeps_them: bool, dtype: Any, is_mean: bool) -> Any:
+def _total(x: Any, axes: list[int], keeps_them: bool, dtype: torch.dtype, is_mean: bool) -> Any:
     at, count = _only_sharding(x, axes), math.prod(x.shape[axis] for axis in axes)
     if (
         at is None
@@ -106,13 +108,21 @@ def _reduction(is_mean: bool) -> Callable[..., Any]:
     return compute
 
 
-def _our_reduction(x: Any, divisor: Any, axes: Any, dtype: Any, kind: int, fold: int) -> Any:
+def _our_reduction(
+    x: Any, divisor: Tensor | None, axes: Sequence[int], dtype: torch.dtype, kind: int, fold: int
+) -> Any:
     if divisor is not None or fold or kind not in (Reduce.SUM, Reduce.MEAN):
         return None
     return _total(x, list(axes), False, dtype, kind == Reduce.MEAN)
 
 
-def _norm(x: Any, order: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+def _norm(
+    x: Any,
+    order: float = 2,
+    dim: int | Sequence[int] | None = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Any:
     """Return the norm of a whole gradient, for clipping."""
     is_usual = order == 2 and dim is None and not keepdim and dtype in (None, x.dtype)
     if not (is_usual and isinstance(x, DTensor) and x.is_floating_point()):
@@ -126,7 +136,7 @@ def _norm(x: Any, order: Any = 2, dim: Any = None, keepdim: bool = False, dtype:
     return layouts.wrap(from_host(root, x.device).view(()), mesh, layouts.replicated(mesh), ())
 
 
-def _embedding(table: Any, indices: Any, *_: Any) -> Any:
+def _embedding(table: Any, indices: Tensor, *_: Any) -> Any:
     """Look up rows of a sharded table. One rank has each, and the others add zeros to its bytes."""
     at, mesh = _only_sharding(table, [0]), getattr(table, "device_mesh", None)
     if at is None or mesh is None or 2 * indices.numel() > len(table):

@@ -6,7 +6,6 @@ import sys
 import weakref
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +24,7 @@ _NODES_REMEMBERED = 1 << 18
 _names: dict[int, str] = {}
 
 
-def _give_name(thing: Any, name: str) -> None:
+def _give_name(thing: object, name: str) -> None:
     if id(thing) not in _names:
         weakref.finalize(thing, _names.pop, id(thing), None)
     _names[id(thing)] = name

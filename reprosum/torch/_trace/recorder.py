@@ -1,12 +1,14 @@
 """Records each op that computes or copies: from the mode if that is on, and else from a kernel."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from reprosum._libraries.torch import compat, registry
+from reprosum._libraries.torch.compat import Arguments, Op, Options
 from reprosum._traces.file import Writer, opening
 from reprosum.torch._host.dispatch_keys import IMPLICIT, KEY_OF_TRACES, SpareKey, has_kernel
 from reprosum.torch._mode import dispatch, hooks
@@ -109,7 +111,7 @@ def _is_watching() -> bool:
 
 
 @functools.lru_cache(1 << 14)
-def _tensor_opening(name: str, path: str | None, dtype: torch.dtype, shape: Any) -> str:
+def _tensor_opening(name: str, path: str | None, dtype: torch.dtype, shape: Sequence[int]) -> str:
     label = name if path is None else f"{name} = {path}"
     return opening(label, f"{str(dtype).removeprefix('torch.')}{tuple(shape)}")
 
@@ -118,7 +120,7 @@ _record_opening = functools.lru_cache(1 << 14)(opening)
 
 
 def _describe(
-    name: str, value: Any, is_read: bool, tensors: list[str], settings: list[str]
+    name: str, value: object, is_read: bool, tensors: list[str], settings: list[str]
 ) -> None:
     if isinstance(value, Tensor):
         shape = () if value.is_nested else value.shape
@@ -132,7 +134,7 @@ def _describe(
 
 
 class _Op:
-    def __init__(self, op: Any) -> None:
+    def __init__(self, op: Op) -> None:
         name, schema = op.overloadpacket.__name__, op._schema
         self.label, self.allocates = str(op.overloadpacket), name in _ALLOCATIONS
         self.is_random = torch.Tag.nondeterministic_seeded in op.tags
@@ -149,7 +151,9 @@ class _Op:
         ]
         self.scratch = _SCRATCH_OUTPUTS.get(name, ())
 
-    def record(self, own: Watcher, run: Any, arguments: Any, options: Any) -> Any:
+    def record(
+        self, own: Watcher, run: Callable[..., Any], arguments: Arguments, options: Options
+    ) -> Any:
         head = _record_opening(self.label, self.is_random, *own.places.now())
         named = dict(zip(self.names, arguments, strict=False), **options)
         inputs, outputs, settings = [], [], []  # type: list[str], list[str], list[str]
@@ -174,7 +178,7 @@ def _cleared(out: Tensor) -> Tensor:
     return out
 
 
-def _is_traced(op: Any) -> bool:
+def _is_traced(op: Op) -> bool:
     """Say whether an op belongs in a trace.
 
     A view computes nothing. lift_fresh is one in name, but is where Python's data comes in.
@@ -190,7 +194,7 @@ def _is_traced(op: Any) -> bool:
 _ops: dict[int, _Op | None] = {}
 
 
-def _observe(op: Any, run: Any, arguments: Any, options: Any) -> Any:
+def _observe(op: Op, run: Callable[..., Any], arguments: Arguments, options: Options) -> Any:
     if id(op) not in _ops:
         _ops[id(op)] = _Op(op) if _is_traced(op) else None
     own, known = watcher(), _ops[id(op)]
@@ -203,7 +207,7 @@ def _observe(op: Any, run: Any, arguments: Any, options: Any) -> Any:
         return known.record(own, run, arguments, options)
 
 
-def _kernel(op: Any, keys: Any, /, *arguments: Any, **options: Any) -> Any:
+def _kernel(op: Op, keys: Any, /, *arguments: Any, **options: Any) -> Any:
     if compat.count_modes() and dispatch.current():
         with BELOW_AUTOGRAD.skipped():
             return op(*arguments, **options)
