@@ -20,12 +20,15 @@ $(READY): requirements-dev.txt pyproject.toml
 demo: $(READY)
 	$(BIN)/python -m reprosum demo
 
+# Two workers share two cores, so OpenMP's threads must not spin while they wait.
+PYTEST := GOMP_SPINCOUNT=300 $(BIN)/python -m pytest -q -n 2 --dist loadfile
+
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "not soak" $(ARGS)
+	$(PYTEST) --no-loadscope-reorder -m "not soak" $(ARGS)
 
 # All but the emulator, other processes and the long sweeps.
 test-quick: $(READY)
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow and not soak" --hypothesis-profile=quick $(ARGS)
+	$(PYTEST) -m "not slow and not soak" --hypothesis-profile=quick $(ARGS)
 
 # The versions on today's GPU machines, which need no GPU to compile and emulate. It takes 7 GB.
 test-gpu-stack:
@@ -66,7 +69,7 @@ test-arm:
 	PYTHON=$(PYTHON) tools/selftest_on_arm.sh build/arm
 
 soak: $(READY)
-	$(BIN)/python -m pytest -q -n 2 -m soak
+	$(PYTEST) -m soak
 	$(BIN)/python -m tools.soak $(ARGS)
 
 # Weakens each error bound in turn, and checks that a test notices.

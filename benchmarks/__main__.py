@@ -13,6 +13,7 @@ from benchmarks import (
     everyday,
     gpu_costs,
     harness,
+    kernels,
     layouts,
     mode,
     moving,
@@ -28,7 +29,7 @@ from reprosum.cpu.runtime import tiers
 
 
 def print_races(pattern: str) -> None:
-    modules = everyday, scatters, sums, products, algebra, moving
+    modules = everyday, scatters, sums, products, algebra, moving, kernels
     cases = [case for each in modules for case in each.CASES if re.search(pattern, case.name)]
     runs = steps.RUNS | ops.RUNS | distributed.RUNS | mode.RUNS | batches.RUNS | layouts.RUNS
     runs = {name: run for name, run in (runs | strategies.RUNS).items() if re.search(pattern, name)}

@@ -57,3 +57,13 @@ def instructions_a_term(is_flat: bool, counts: bool = False) -> float:
     assert len(adds) == 3 * quick_adds.RUN, "the path misses an atomic"
     last = adds[(3 if counts else 2) * quick_adds.RUN - 1]
     return (next(at for at in range(last, len(path)) if "EXIT" in path[at]) + 1) / quick_adds.RUN
+
+
+def atomics_and_loops(kernel: jit.Kernel) -> tuple[int, int]:
+    """Count a kernel's atomic instructions, and the backward branches before its last exit."""
+    lines = _LINE.findall(disassembled(kernel))
+    lines = lines[: max(at for at, (*_, text) in enumerate(lines) if text.startswith("EXIT"))]
+    labelled = {label: at for at, (label, _, _) in enumerate(lines) if label}
+    jumps = [(at, re.findall(r"\.L\w+", x[2])) for at, x in enumerate(lines) if "BRA" in x[2]]
+    loops = sum(labelled.get(targets[0], len(lines)) <= at for at, targets in jumps)
+    return sum(text.startswith(("ATOM", "RED.", "REDG")) for *_, text in lines), loops

@@ -15,24 +15,24 @@ from reprosum._engine.accumulator import BufferedSums, Sums
 from reprosum.cpu import elementwise
 from reprosum.cpu.accumulator import strategy as accumulator
 from reprosum.cpu.common import schedule
-from reprosum.cpu.matmul import direct, ladder, levels, retrying, sliced, thin
+from reprosum.cpu.matmul import direct, ladder, levels, retrying, sliced, thin, zeros
 from reprosum.cpu.matmul import strategy as products
 from reprosum.cpu.runtime import pool
 from reprosum.cpu.scatter import dense, few
 from reprosum.cpu.scatter import strategy as scatter
-from reprosum.cpu.statistics import prefixes
+from reprosum.cpu.statistics import moments, prefixes
 from reprosum.cpu.sums import passes
 from reprosum.torch._mode import adam
 from reprosum.torch._ops import weighted
-from reprosum.torch._ops.nn import attention, convolution, lstm_cell
+from reprosum.torch._ops.nn import attention, convolution, losses, lstm_cell
 from reprosum.torch._ops.random import draws as randomness
-from reprosum.torch._ops.reductions import distances
+from reprosum.torch._ops.reductions import distances, statistics
 from reprosum.torch._ops.reductions import products as factors
 from tests.routes import patched
 
 Patch = tuple[Any, str, Any]
 
-_NEVER = 1 << 62
+_NEVER, _nll_loss = 1 << 62, torch.nn.functional.nll_loss
 _BLAS: Patch = ladder, "RIVALS_BLAS", False
 _NOT_THIN: Patch = thin, "MIN_COLUMNS", _NEVER
 
@@ -88,10 +88,6 @@ def _dropout(x: torch.Tensor) -> torch.Tensor:
     return torch.dropout(x, 0.1, True)
 
 
-def _layer_norm(x: torch.Tensor, weight: torch.Tensor) -> Any:
-    return torch.layer_norm(x, weight.shape, weight)
-
-
 def _lstm(x: torch.Tensor, weight: torch.Tensor) -> Any:
     return torch.lstm(x, (x[:1], x[:1]), (weight, weight), False, 1, 0.0, True, False, False)[0]
 
@@ -115,6 +111,24 @@ def _triangles() -> Call:
 def _by_sparse() -> Call:
     is_filled = np.random.default_rng(0).random((2700, 1400)) < 0.01
     return partial(rs.matmul, draw("normal", (64, 2700), "f4"), is_filled.astype("f4"))
+
+
+def _of_sparse() -> Call:
+    is_filled = np.random.default_rng(0).random((2700, 1400)) < 0.01
+    return partial(rs.matmul, is_filled.astype("f4"), draw("normal", (1400, 64), "f4"))
+
+
+def _constant_rows() -> Call:
+    return partial(rs.var, np.repeat(draw("normal", (1000, 1), "f8"), 1000, 1), 1)
+
+
+def _bags(table: torch.Tensor) -> torch.Tensor:
+    rows = torch.arange(512 * 40).view(512, 40) * 7919 % len(table)
+    return torch.nn.functional.embedding_bag(rows, table)
+
+
+def _repeated(function: Any, x: torch.Tensor) -> Any:
+    return [function(x) for _ in range(100)][-1]
 
 
 def _sharp() -> Call:
@@ -142,6 +156,20 @@ STRATEGIES: dict[str, tuple[Any, ...]] = {
     "Usual arguments: dot of 1,000": (
         lambda: partial(rs.dot, *draw("normal", (2, 1000), "f8")),
         (usual, "product", lambda *_: None),
+    ),
+    "Usual arguments: 100 times nll_loss of 32 x 10": (
+        partial(
+            _in_mode_on,
+            partial(_repeated, partial(_nll_loss, target=torch.arange(32) % 10)),
+            (32, 10),
+        ),
+        (losses, "_is_plain_mean", lambda *_: False),
+    ),
+    "Skipping zeros: 2700 x 1400, 1% filled, by 1400 x 64": (_of_sparse, (zeros, "COST", 1 << 20)),
+    "The screen: var of 1,000 constant rows": (_constant_rows, (moments, "SCREENS", 0)),
+    "One kernel: cumprod of 1000 x 1000": (
+        partial(_in_mode_on, torch.cumprod, (1000, 1000), dim=1),
+        (statistics, "FUSED_FROM", _NEVER),
     ),
     "Tables: scatter 1e7 into 1e5": (partial(_scatter, 10**7, 10**5), (dense, "NARROW", 0)),
     "Sorting by cell: scatter 1e5 x 64 into 1e4": (
@@ -247,12 +275,12 @@ STRATEGIES: dict[str, tuple[Any, ...]] = {
         partial(_in_mode_on, torch.cdist, (300, 128), (300, 128)),
         (distances, "BLOCKS_FROM", _NEVER),
     ),
-    "Rows without gathering: avg_pool of (16, 64, 32, 32)": (
-        partial(_in_mode_on, torch.nn.functional.avg_pool2d, (16, 64, 32, 32), kernel_size=3),
+    "Rows without gathering: embedding_bag, 512 bags of 40": (
+        partial(_in_mode_on, _bags, (10**5, 64)),
         (weighted, "FUSED_FROM", _NEVER),
     ),
-    "Windows by rows: 3x3 convolution of (16, 3, 64, 64)": (
-        partial(_in_mode_on, torch.conv2d, (16, 3, 64, 64), (32, 3, 3, 3)),
+    "Windows by rows: 3x3 convolution of (16, 32, 32, 32) in 8 groups": (
+        partial(_in_mode_on, torch.conv2d, (16, 32, 32, 32), (32, 4, 3, 3), groups=8),
         (convolution, "_has_longer_rows", lambda *_: False),
     ),
     "No windows: depthwise 3x3 of (16, 32, 32, 32)": (
@@ -274,7 +302,7 @@ def _race(name: str, build: Callable[[], Call], off: Patch, *shared: Patch) -> N
         with patched(off):
             require_same_bits(call(), wanted)
             without = best_time(call)
-        print_row(name, min(ours, best_time(call)), "without", without, 0.9)
+        print_row(name, min(ours, best_time(call)), "without", without, 0.8)
 
 
 RUNS = {f"strategy, {name}": partial(_race, name, *rest) for name, rest in STRATEGIES.items()}

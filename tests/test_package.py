@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import reprosum
+import reprosum.numba as rn
 import reprosum.torch as rt
 from tests.helpers import ROOT, run_python
 
@@ -63,7 +64,8 @@ def run_examples(text, name, names):
 def test_examples():
     texts = {name: getattr(reprosum, name).__doc__ for name in reprosum.__all__}
     texts |= {name: getattr(rt, name).__doc__ for name in rt.__all__}
-    names = {"reprosum": reprosum, "np": np, "rt": rt, "torch": torch}
+    texts |= {name: getattr(rn, name).__doc__ for name in rn.__all__}
+    names = {"rn": rn, "reprosum": reprosum, "np": np, "rt": rt, "torch": torch}
     results = [run_examples(text, name, dict(names)) for name, text in texts.items()]
     for page in ROOT / "README.md", *(ROOT / "docs").glob("*.md"):
         results.append(run_examples(page.read_text(), page.name, {}))
@@ -100,7 +102,7 @@ def test_public_names_and_signatures():
 
     found = [
         line
-        for module in (reprosum, rt)
+        for module in (reprosum, rt, rn)
         for name in module.__all__
         for line in described(f"{module.__name__}.{name}", getattr(module, name))
     ]

@@ -69,7 +69,7 @@ def test_imports_point_one_way(folder):
         assert [edge for edge in edges if order.index(edge[0]) < order.index(edge[1])] == []
 
 
-@pytest.mark.parametrize("backend", ["reprosum.cpu.", "reprosum.cuda."])
-def test_a_back_end_has_one_door(backend):
-    entering = [x for x in IMPORTS if x[1].startswith(backend) and not x[0].startswith(backend)]
-    assert entering and sorted(x for x in entering if x[1] != f"{backend}backend") == []
+@pytest.mark.parametrize("back_end", ["reprosum.cpu.", "reprosum.cuda."])
+def test_a_back_end_has_one_door(back_end):
+    entering = [x for x in IMPORTS if x[1].startswith(back_end) and not x[0].startswith(back_end)]
+    assert entering and sorted(x for x in entering if x[1] != f"{back_end}backend") == []

@@ -14,7 +14,9 @@ torch/test_trainer_splits.py::test_resuming.*-[124]\]
 torch/test_trainer_splits.py::test_(a_spawned_worker|the_usual_trainer)
 torch/test_trainer_splits.py::test_what_follows.*-1\]
 torch/test_trainers.py
-torch/test_layouts.py::test_the_example
+torch/test_layouts.py::test_(the_example|other_models|sequence_par|.*\[[34]\])
+torch/test_cliffs.py::test_the_benchmark_calls
+torch/test_models.py::test_training_on_an_imitation.*\[default
 torch/test_mode_scopes.py::test_run_under_torchrun
 cpu/test_scatter.py::test_more_than_2_to_the_31
 test_first_run.py::test_compile_covers

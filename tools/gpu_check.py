@@ -57,7 +57,7 @@ STEPS = [
     _tests(
         "accumulators, gradients and the rest",
         90,
-        "engine/test_accumulator libraries/test_cuda_torch api/test_built",
+        "engine/test_accumulator libraries/test_cuda_torch api/test_built cuda/test_user_kernels",
     ),
     _timings("times that have a target", 120, "^(scatter|sum,|GCN).*float32"),
     _timings("other times", SECONDS, "^(?!(scatter|sum,|GCN).*float32)"),

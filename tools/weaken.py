@@ -122,9 +122,9 @@ WEAKENINGS = {
     "cuda/runtime/teams.py": [("exchange_float(value[2], distance)", "0.0", SUMS + "back_end")],
     "cuda/scatter/table_rounding.py": [("value[2] + doubt", "value[2]", SUMS + "back_end")],
     "torch/_exact/pending.py": [
-        ("1.02 * 2.0**-53", "0.9 * 2.0**-53", LAYERS + "tally"),
-        ("DEPTH + additions", "additions", LAYERS + "tally"),
-        ("DEPTH + additions", "DEPTH", LAYERS + "tally"),
+        ("1.02 * 2.0**-53", "0.9 * 2.0**-53", LAYERS + "pending"),
+        ("DEPTH + additions", "additions", LAYERS + "pending"),
+        ("DEPTH + additions", "DEPTH", LAYERS + "pending"),
     ],
     "torch/_exact/rounding.py": [
         (

@@ -17,7 +17,7 @@ from reprosum._libraries.choice import is_tensor, library_named, library_of
 from reprosum._libraries.protocol import Library, OwnArray, OwnDType
 
 
-def _dtype_name(dtype: OwnDType) -> str:
+def dtype_name(dtype: OwnDType) -> str:
     """Return the name of a floating or complex dtype, which may be of any library."""
     name = str(dtype).removeprefix("torch.")
     if name not in serial.DTYPES and type(dtype).__module__ != "torch":
@@ -27,7 +27,7 @@ def _dtype_name(dtype: OwnDType) -> str:
     return name
 
 
-def _shape(shape: Any) -> tuple[int, ...]:
+def checked_shape(shape: Any) -> tuple[int, ...]:
     sizes = (shape,) if isinstance(shape, numbers.Integral) else shape
     sizes = tuple(arguments.size(size, "a size in shape") for size in sizes)
     if not serial.is_sane_shape(sizes):
@@ -73,11 +73,11 @@ class Accumulator:
         like: OwnArray = None,
         fold: int | None = None,
     ) -> None:
-        self._dtype, bins = _dtype_name(dtype), arguments.bins(fold)
+        self._dtype, bins = dtype_name(dtype), arguments.bins(fold)
         is_complex = self._dtype.startswith("complex")
         if bins and is_complex:
             raise ValueError(f"fold is {fold}, but it is for real floating sums, not {self._dtype}")
-        self._sums = Sums.of_nothing(self._adopt(like), _shape(shape), is_complex, bins)
+        self._sums = Sums.of_nothing(self._adopt(like), checked_shape(shape), is_complex, bins)
 
     def _adopt(self, like: OwnArray) -> AnyArray:
         """Take an array's library and device, but keep no hold on its memory."""
@@ -232,3 +232,10 @@ class Accumulator:
     def __setstate__(self, state: tuple[bytes, str, str]) -> None:
         data, library, device = state
         self._open(data, library_named(library).empty_on(device))
+
+
+def holding(sums: Sums, dtype: OwnDType, like: OwnArray) -> Accumulator:
+    """Return an accumulator that takes over these sums, which are on the device of `like`."""
+    total = Accumulator(sums.shape, dtype, like=like)
+    total._sums = sums
+    return total

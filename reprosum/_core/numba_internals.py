@@ -11,7 +11,11 @@ from numba.core.callconv import excinfo_ptr_t
 from numba.core.codegen import JITCodeLibrary, get_host_cpu_features
 from numba.core.compiler import CompilerBase, DefaultPassBuilder
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.errors import TypingError
 from numba.core.imputils import lower_constant
 from numba.core.registry import cpu_target
+from numba.core.target_extension import current_target
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
+from numba.cpython.unsafe.tuple import tuple_setitem
 from numba.misc.appdirs import AppDirs
+from numba.np.numpy_support import as_dtype

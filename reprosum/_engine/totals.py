@@ -147,7 +147,7 @@ class ExactTotals:
         add(ours, theirs) adds planes of words, at most `repeats` of theirs to one of our cells.
         flag(ours, theirs) does the same with OR, for the vectors of flags.
         """
-        other._trim()
+        other.trim()
         if other.load * repeats > limbs.MAX_LOAD // 2:
             other.carry()
         self._make_load_fit(other.load * repeats)
@@ -158,7 +158,7 @@ class ExactTotals:
         if other.flags is not None:
             flag(self.flags, other.flags)
 
-    def _trim(self) -> None:
+    def trim(self) -> None:
         """Drop the empty bins at each end. A window is laid out for a term's full precision."""
         backend = backend_of(self.words)
 

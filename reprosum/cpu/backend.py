@@ -34,6 +34,7 @@ from reprosum.cpu.runtime.interrupts import interrupts_held
 from reprosum.cpu.runtime.jit import Kernel
 from reprosum.cpu.runtime.nans import has_nan
 from reprosum.cpu.runtime.pool import THREADS, run_all, share_threads_with
+from reprosum.cpu.runtime.primitives import NumbaType
 from reprosum.cpu.scatter.extremes import find_extremes
 from reprosum.cpu.scatter.few import add_rows
 from reprosum.cpu.scatter.indices import cells_needed, first_outside, read_entry, sort_by_cell
@@ -41,3 +42,6 @@ from reprosum.cpu.scatter.strategy import count, scatter, segment, update
 from reprosum.cpu.statistics.strategy import reduce_moment, scan, scan_integers
 from reprosum.cpu.sums.ladder import open_outputs
 from reprosum.cpu.sums.strategy import reduce_integers, reduce_real
+from reprosum.cpu.user_code import calls, cells
+from reprosum.cpu.user_code.calls import NO_AXIS, Job
+from reprosum.cpu.user_code.lowering import run as run_for_user

@@ -31,7 +31,6 @@ from reprosum.cuda.elementwise import evaluate
 from reprosum.cuda.layers import map_rows, norm_gradients, normalise
 from reprosum.cuda.matmul.strategy import multiply, multiply_integers
 from reprosum.cuda.runtime import plans, recording
-from reprosum.cuda.runtime.driver import context_of
 from reprosum.cuda.runtime.gpu import Gpu, raise_posted_fault, require_classical_products
 from reprosum.cuda.runtime.recording import Gemm
 from reprosum.cuda.scatter.faults import defer as defer_fault

@@ -1,4 +1,4 @@
-"""The bounds of the fused layers, and of a batch's tallies."""
+"""The bounds of the fused layers, and of a batch's pending sums."""
 
 from fractions import Fraction
 
@@ -71,12 +71,12 @@ def assert_holds(summand, terms):
     assert 0.9 * bound < error <= bound
 
 
-def test_a_tally_of_rows_that_loses_the_most_at_every_addition():
+def test_a_pending_sum_of_rows_that_loses_the_most_at_every_addition():
     terms = torch.tensor([1, *[2.0**-53] * 20_000])
     assert_holds(TableRows(torch.zeros(len(terms), dtype=torch.int64), terms[:, None]), terms)
 
 
-def test_a_tally_of_products_under_a_gemm_that_loses_the_most(monkeypatch):
+def test_a_pending_sum_of_products_under_a_gemm_that_loses_the_most(monkeypatch):
     def in_order(x, y, out):
         return out.copy_((x[..., None] * y[:, None]).cumsum(2)[:, :, -1])
 

@@ -53,7 +53,7 @@ def test_links_take_four_bytes_a_term_and_the_unlinked_route_has_none(gpu):
 
 
 def test_the_documented_costs_are_the_emulators():
-    assert gpu_costs.table() in (ROOT / "docs" / "cuda.md").read_text()
+    assert gpu_costs.table() in (ROOT / "docs" / "cuda-internals.md").read_text()
 
 
 def test_rung_3_stays_on_the_device(gpu):

@@ -33,6 +33,7 @@ def _foreign_private_attributes():
     attributes = [x for x in nodes if isinstance(x, ast.Attribute) and re.match("_[a-z]", x.attr)]
     ours = {x.name for x in nodes if isinstance(x, ast.FunctionDef)}
     ours |= {x.attr for x in attributes if isinstance(x.ctx, ast.Store)}
+    ours |= {x.id for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
     yield from (x.attr for x in attributes if x.attr not in ours)
 
 
@@ -40,11 +41,11 @@ def test_no_other_module_reads_an_attribute_that_is_not_listed():
     listed = set(re.findall(r"\w+", inspect.getsource(compat)))
     of_python = {"_replace", "_make", "_fields", "_asdict", "_getframe"}
     of_numba = {"_codegen", "_data_layout", "_finalize_dynamic_globals", "_function_pass_manager"}
-    of_numba |= {"_engine"}
-    of_transformers = {"_evaluated", "_add_dataloader", "_remove_dataloader", "_prepare_inputs"}
+    of_others = {"_engine", "_meta", "_add_dataloader", "_remove_dataloader", "_prepare_inputs"}
     found = set(_foreign_private_attributes())
-    unlisted = found - listed - of_python - of_numba - of_transformers
-    assert "_version" in found and [x for x in unlisted if not hasattr(torch.ops.aten, x)] == []
+    unlisted = found - listed - of_python - of_numba - of_others
+    assert "_backward_hooks" in found
+    assert [x for x in unlisted if not hasattr(torch.ops.aten, x)] == []
 
 
 @pytest.mark.parametrize("module", compat.OF_INSTANCES)

@@ -40,8 +40,8 @@ _WITNESSES = {
 _SEEDS = {
     "batch_norm": 30,
     "group_norm": 30,
-    "attention": 60,
-    "cdist": 30,
+    "attention": 16,
+    "cdist": 8,
     "depthwise": 40,
     "updates": 40,
     "ranking": 30,

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import itertools
 import json
 import os
@@ -204,43 +205,51 @@ def on_each_rank():
 
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
+    """Give a function from the number of ranks to each one's results."""
+
+    @functools.cache
+    def on(ranks):
+        if ranks > 2:
+            on(2)  # which saves the checkpoint
+        return launch("tests.torch.test_layouts:on_each_rank", ranks)
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CHECKPOINT", str(tmp_path_factory.mktemp("checkpoint")))
-        return {n: launch("tests.torch.test_layouts:on_each_rank", n) for n in LAYOUTS}
+        yield on
 
 
-def test_each_layout_and_each_resumed_run_ends_on_the_hash_of_one_process(found):
+@pytest.mark.parametrize("ranks", LAYOUTS)
+def test_each_layout_and_each_resumed_run_ends_on_the_hash_of_one_process(found, ranks):
     wanted = trained("plain")
-    for ranks, results in found.items():
-        for each in results:
-            assert len(each["llama"]) > len(LAYOUTS[ranks])
-            assert each["llama"] == dict.fromkeys(each["llama"], wanted)
+    for each in found(ranks):
+        assert len(each["llama"]) > len(LAYOUTS[ranks])
+        assert each["llama"] == dict.fromkeys(each["llama"], wanted)
+        assert each["bfloat16"] == found(2)[0]["bfloat16"]
 
 
 def test_plain_torch_gives_several_hashes(found):
-    assert len({each for results in found.values() for each in results[0]["torch"]}) > 1
+    assert len({*found(2)[0]["torch"], without_a_batch("plain", contextlib.nullcontext)}) > 1
 
 
-def test_tensor_parallelism_needs_no_global_batch(found):
-    wanted = without_a_batch("plain")
-    assert [found[ranks][0]["no batch"]["tp"] for ranks in (2, 4)] == [wanted] * 2
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_tensor_parallelism_needs_no_global_batch(found, ranks):
+    assert found(ranks)[0]["no batch"]["tp"] == without_a_batch("plain")
 
 
-def test_without_a_global_batch_fsdp_takes_ddps_exact_mean(found):
-    for ranks in 2, 3:
-        assert found[ranks][0]["no batch"]["fsdp"] == found[ranks][0]["no batch"]["ddp"]
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_without_a_global_batch_fsdp_takes_ddps_exact_mean(found, ranks):
+    assert found(ranks)[0]["no batch"]["fsdp"] == found(ranks)[0]["no batch"]["ddp"]
 
 
 def test_other_models_with_idle_ranks_and_uneven_shards(found):
     wanted = other_models(0)
-    assert [each["others"] for each in found[3]] == [wanted] * 3
-    assert {each["hybrid"] for each in found[4]} == {wanted["gemma"]}
-    assert len({each["bfloat16"] for results in found.values() for each in results}) == 1
+    assert [each["others"] for each in found(3)] == [wanted] * 3
+    assert {each["hybrid"] for each in found(4)} == {wanted["gemma"]}
 
 
 @pytest.mark.parametrize("optimiser", OPTIMISERS)
 def test_sequence_parallelism_with_each_kind_of_optimiser(found, optimiser):
-    hashes = {each["sequences"][optimiser] for ranks in (3, 4) for each in found[ranks]}
+    hashes = {each["sequences"][optimiser] for ranks in (3, 4) for each in found(ranks)}
     assert hashes == {by_sequences(optimiser)}
 
 

@@ -92,7 +92,7 @@ def test_the_route_for_a_gpu_finds_the_kernels_rows(kind, dtype):
     x = tensor(hard(np.random.default_rng(0), kind, (60, 5), f"f{dtype[1]}").view(dtype))
     for is_max in True, False:
         given = x, torch.arange(60) % 7, 9, is_max
-        rows = extremes.find_extremes(x.numpy(), given[1].numpy(), 9, is_max)[1]
+        rows = extremes.cpu.find_extremes(x.numpy(), given[1].numpy(), 9, is_max)[1]
         assert extremes.rows_by_torch(*given).tolist() == rows.tolist()
 
 

@@ -9,14 +9,12 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from reprosum._engine import matmul as products
-from reprosum._engine import reductions
-from reprosum._jobs.dtypes import Array
 from reprosum._jobs.kinds import Reduce
 from reprosum._libraries.torch.compat import Context
 from reprosum._libraries.torch.memory import NUMPY_DTYPES
 from reprosum._libraries.torch.reductions import for_input, reduce
 from reprosum._libraries.torch.registry import Derivatives, Op, is_eager, register
-from reprosum._libraries.torch.tensors import from_view, plain_view, view_of
+from reprosum._libraries.torch.tensors import from_view, view_of
 
 
 def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, dtype: torch.dtype, fold: int) -> Tensor:
@@ -83,44 +81,8 @@ def gradients(
     return to_a, _gradient(a.mH, grad.mT, b, grad.shape[:-2]) if wanted[1] else None
 
 
-def _on_views(left: Array, right: Array, like: Tensor) -> Tensor:
-    """Do as _product_like, for left @ right."""
-    if like.ndim == 2 and like.stride(0) == 1 != like.stride(1):
-        return from_view(products.matmul(right.T, left.T, None, left.dtype).T)
-    return from_view(products.matmul(left, right, None, left.dtype).reshape(like.shape))
-
-
-def _usual_gradients(
-    a: Tensor,
-    b: Tensor,
-    grad: Tensor,
-    bias: tuple[torch.Size, torch.dtype] | None,
-    wanted: Sequence[bool],
-) -> tuple[Tensor | None, ...] | None:
-    """Return the first derivatives of a layer or an unbroadcast batch on the CPU, or else None."""
-    left, right, up = plain_view(a), plain_view(b), plain_view(grad)
-    if left is None or right is None or up is None or not (up.size and left.size):
-        return None
-    if not left.dtype is right.dtype is up.dtype:
-        return None
-    if right.ndim == 2:
-        left, up = left.reshape(-1, left.shape[-1]), up.reshape(-1, up.shape[-1])
-    elif left.shape[:-2] != right.shape[:-2]:
-        return None
-    if wanted[2] and (up.ndim != 2 or bias != (up.shape[1:], grad.dtype)):
-        return None
-    return (
-        _on_views(up, right.mT, a) if wanted[0] else None,
-        _on_views(left.mT, up, b) if wanted[1] else None,
-        from_view(reductions.reduce(up, (0,), up.dtype)) if wanted[2] else None,
-    )
-
-
 def _backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
     (a, b), wanted = ctx.saved_tensors, ctx.needs_input_grad
-    is_first_order = not torch.is_grad_enabled() and is_eager()
-    if is_first_order and (found := _usual_gradients(a, b, grad, ctx.bias, wanted)):
-        return found
     to_a, to_b = gradients(a, b, grad, wanted)
     if not wanted[2]:
         return to_a, to_b, None

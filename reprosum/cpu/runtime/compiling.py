@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -66,13 +66,25 @@ def cached_files(name: str) -> list[Path]:
         return []
 
 
+@contextlib.contextmanager
+def compiler_held() -> Iterator[None]:
+    """Bracket every use of the compiler, which then works even if the user has turned it off.
+
+    A Ctrl-C waits: LLVM's callbacks would swallow it, and its finalisers could free a thing twice.
+    """
+    with interrupts_held(), global_compiler_lock:
+        was_disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, False
+        try:
+            yield
+        finally:
+            numba.config.DISABLE_JIT = was_disabled
+
+
 def built(function: Any, name: str, signature: Any, body: str = "", **options: Any) -> Any:
     """Return Numba's dispatcher, which owns the machine code. body names a function to inline."""
     function.__qualname__ = name
     jit = functools.partial(numba.njit, signature, **_OPTIONS | {"forceinline": False} | options)
     with (
-        interrupts_held(),  # LLVM's callbacks and finalisers would swallow one
-        global_compiler_lock,
         linking_only(body),
         event.install_listener("numba:compile", notice.WAIT),
     ):

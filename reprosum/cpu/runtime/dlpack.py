@@ -67,8 +67,10 @@ def viewer(table: object) -> Callable[[Any, Any], Any]:
     table is the `__dlpack_c_exchange_api__` of x's type.
     """
     signature = PyObject()(types.int64, PyObject(), PyObject())
-    name = compiling.file_name(_view, "")
-    (result,) = compiling.built(_view, name, signature, no_cpython_wrapper=False).overloads.values()
+    with compiling.compiler_held():
+        name = compiling.file_name(_view, "")
+        built = compiling.built(_view, name, signature, no_cpython_wrapper=False)
+    (result,) = built.overloads.values()
     return functools.partial(
         result.entry_point, _function(table, b"dlpack_exchange_api", _DESCRIBE)
     )

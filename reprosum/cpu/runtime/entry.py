@@ -118,6 +118,15 @@ def _ask(words: Words) -> int:
 
 
 @portable
+def set_exception(error: int) -> None:
+    """Make what fail() was given this thread's exception, whether or not it holds the GIL."""
+    state, parts = call_c(_visit.value, ()), words_at(error)
+    call_c(_raise.value, (parts[0], parts[1], parts[2]))
+    call_c(_free.value, (error,))
+    call_c(_end_visit.value, (state,))
+
+
+@portable
 def _read_view(x: int, words: Words) -> None:
     fields = words_at(x)
     pack(words, (0, 0, 0, 0, 0))
@@ -182,9 +191,7 @@ def _enter(form_array: Words, arguments: Words) -> int:
         call_c(_let_go.value, (room[HELD],))
         room[NEXT], _SPARE_ROOM[0] = _SPARE_ROOM.value, words[room_at]
     if result == FAILED and waiting[0]:
-        error = words_at(waiting[0])
-        call_c(_raise.value, (error[0], error[1], error[2]))
-        call_c(_free.value, (error,))
+        set_exception(waiting[0])
     return_if_raised(result == FAILED)
     return result  # type: ignore[no-any-return]
 

@@ -70,15 +70,15 @@ class Kernel(dict[Key, Compiled], Shared):
         return dict(zip(self.slots, key if len(self.slots) != 1 else (key,), strict=True))
 
     def __missing__(self, key: Key) -> Compiled:
-        with global_compiler_lock:
+        with compiling.compiler_held():
             if key not in self:
                 self[key] = Compiled(self.function, self._encodings(key))
             return self[key]
 
     def is_on_disk(self, key: Key) -> bool:
-        return bool(
-            compiling.cached_files(compiling.file_name(self.function, self._encodings(key)))
-        )
+        with compiling.compiler_held():
+            name = compiling.file_name(self.function, self._encodings(key))
+        return bool(compiling.cached_files(name))
 
     @property
     def uses(self) -> int:

@@ -170,6 +170,17 @@ def fetch_add(words: NumbaType, amount: NumbaType) -> Definition:
 
 
 @primitive
+def swap_if(word: NumbaType, old: NumbaType, new: NumbaType) -> Definition:
+    """Store the new value if the word holds the old one, atomically. Return what it held."""
+    return types.int64, lambda _, b, at, x, y: b.extract_value(b.cmpxchg(at, x, y, "seq_cst"), 0)
+
+
+@primitive
+def copy_bytes(target: NumbaType, source: NumbaType, count: NumbaType) -> Definition:
+    return types.none, lambda _, builder, *given: cgutils.raw_memcpy(builder, *given, 1)
+
+
+@primitive
 def address_of(pointer: NumbaType) -> Definition:
     return types.int64, lambda _, builder, p: builder.ptrtoint(p, INT64)
 

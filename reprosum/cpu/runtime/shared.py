@@ -19,7 +19,7 @@ from numba.extending import (
 )
 
 from reprosum._core.numba_internals import AttributeTemplate, infer_getattr, lower_constant
-from reprosum.cpu.runtime.primitives import INT64, Context, NumbaType, Pointer
+from reprosum.cpu.runtime.primitives import INT64, NumbaType, Pointer
 
 _everything: list[object] = []  # machine code may point to it
 
@@ -77,14 +77,15 @@ box(PyObject)(lambda _, x, c: c.builder.bitcast(x, c.pyapi.pyobj))
 typeof_impl.register(Shared)(lambda *_: Pointer(types.int64))
 
 
-def _lower_symbol(context: Context, builder: IRBuilder, kind: NumbaType, shared: Shared) -> Value:
+def emit_shared(builder: IRBuilder, shared: Shared) -> Value:
+    """Return a pointer to the object's words, by its symbol."""
     found = builder.module.globals.get(shared.symbol)
     if found is None:  # of no size, so that LLVM assumes nothing about how many words there are
         found = ir.GlobalVariable(builder.module, ir.ArrayType(INT64, 0), shared.symbol)
     return builder.bitcast(found, INT64.as_pointer())
 
 
-lower_constant(Pointer)(_lower_symbol)
+lower_constant(Pointer)(lambda context, builder, kind, shared: emit_shared(builder, shared))
 
 
 @infer_getattr

@@ -104,7 +104,7 @@ def unpack(words: NumbaType, model: NumbaType) -> Definition:
     return model, lambda context, builder, where, _: emit_unpack(context, builder, model, where)
 
 
-def _emit_call(
+def emit_call(
     context: Context, builder: IRBuilder, address: Value, kind: NumbaType, arguments: Value
 ) -> Any:
     """Emit a call on a tuple, or on words that are packed already. Return the status and result."""
@@ -123,7 +123,7 @@ def _invoke(address: NumbaType, arguments: NumbaType) -> Definition:
     """Call a kernel, and fail if it does. An integer may stand for a pointer, but for no float."""
 
     def emit(context: Context, builder: IRBuilder, where: Value, values: Value) -> Value:
-        status, result = _emit_call(context, builder, where, arguments, values)
+        status, result = emit_call(context, builder, where, arguments, values)
         with cgutils.if_unlikely(builder, status.is_error):
             context.call_conv.return_status_propagate(builder, status)
         return result
@@ -141,7 +141,7 @@ def attempt(address: NumbaType, arguments: NumbaType, error: NumbaType) -> Defin
     def emit(
         context: Context, builder: IRBuilder, where: Value, values: Value, place: Value
     ) -> Value:
-        status, result = _emit_call(context, builder, where, arguments, values)
+        status, result = emit_call(context, builder, where, arguments, values)
         with cgutils.if_unlikely(builder, status.is_error):
             is_ours = builder.icmp_signed("==", status.code, _RAISED)
             given = builder.ptrtoint(status.excinfoptr, INT64)
@@ -173,7 +173,7 @@ def invoke_on_threads(parallel: NumbaType, address: NumbaType, arguments: NumbaT
         function = ir.Function(builder.module, callee, "on_one_thread")
         function.linkage, (given,) = "internal", function.args
         inner = ir.IRBuilder(function.append_basic_block())
-        _emit_call(context, inner, inner.load(given), _WORDS, inner.gep(given, [INT64(1)]))
+        emit_call(context, inner, inner.load(given), _WORDS, inner.gep(given, [INT64(1)]))
         inner.ret_void()
         words = cgutils.alloca_once(builder, INT64, 1 + count_words(arguments))
         builder.store(kernel, words)

@@ -41,6 +41,7 @@ from reprosum.cpu.runtime.primitives import (
     words_at,
 )
 from reprosum.cpu.runtime.room import Room, scratch
+from reprosum.cpu.runtime.shared import Setting
 from reprosum.cpu.runtime.teams import ANYONE, count_tasks, spread
 from reprosum.cpu.runtime.views import View, count_of, is_float, precision_of
 from reprosum.cpu.runtime.words import MAX_WORDS, invoke, pack
@@ -48,6 +49,7 @@ from reprosum.cpu.sums.exact import add_terms, is_open
 from reprosum.cpu.sums.passes import estimate_products, estimate_sums
 
 _CONSTANT = -1
+SCREENS = Setting("screen of moments", 1)
 
 
 @portable
@@ -186,5 +188,8 @@ def compute(room: Room, x: View, summed: int, out: View, moment: Moment) -> int:
     count = pack(words, (target, finish, moment, gap, squares, sums, outputs))
     if spread(find(_finish, 0, 0), words, count, outputs, count_tasks(16 * outputs), ANYONE):
         work = work_on(room, terms, target, Codes(x.code, out.code, 0, SHORT_POSITIONS), outputs)
-        invoke(find(_finish_open, 0, 0), (work, moment, (not is_narrow) & (moment.parts == 1)))
+        invoke(
+            find(_finish_open, 0, 0),
+            (work, moment, (not is_narrow) & (moment.parts == 1) & (SCREENS.value != 0)),
+        )
     return 0

@@ -22,8 +22,9 @@ def require_classical_products() -> None:
         )
 
 
-def raise_posted_fault(context: driver.Context) -> None:
+def raise_posted_fault(ordinal: int) -> None:
     """Raise the fault that a replayed graph has reported. It waits only if there is one."""
+    context = driver.context_of(ordinal)
     if context.mailbox.words[0]:
         with context:
             driver.wait_for_all_streams()  # or the message could be half written
@@ -40,7 +41,7 @@ class Gpu(ABC):
     def __init__(self, ordinal: int, stream: int) -> None:
         self.ordinal, self.stream, self.context = ordinal, stream, driver.context_of(ordinal)
         if self.context.mailbox.words[0] and not (current.recording or self.is_capturing()):
-            raise_posted_fault(self.context)
+            raise_posted_fault(ordinal)
 
     @property
     def capacity(self) -> int:
@@ -118,6 +119,11 @@ class Gpu(ABC):
         )
         with self.context:
             driver.read(self.stream, host, address, size)
+
+    def wait_for_all_streams(self) -> None:
+        self.require_eager("this call waits for the GPU")
+        with self.context:
+            driver.wait_for_all_streams()
 
     def wait_for(self, other: "Gpu") -> None:
         """Hold our later work until that of another stream of this device, so far, is done."""

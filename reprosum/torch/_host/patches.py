@@ -20,6 +20,8 @@ class Patch(enum.Enum):
 
     THREAD_START = "threading:Thread", "start"
     SPAWN = "multiprocessing.spawn", "get_preparation_data"
+    GRAPH_END = "torch.cuda:CUDAGraph", "capture_end"
+    GRAPH_REPLAY = "torch.cuda:CUDAGraph", "replay"
     TO_LOCAL = "torch.distributed.tensor:DTensor", "to_local"
     FROM_LOCAL = "torch.distributed.tensor:DTensor", "from_local"
     COLLECTIVE_RESULT = compat.WRAPPER_OF_COLLECTIVES
@@ -27,18 +29,18 @@ class Patch(enum.Enum):
     FSDP_TO_UNSHARDED = f"{compat.FSDP_GROUPS}:FSDPParam", "to_unsharded"
 
 
-_originals: dict[Patch, Function] = {}
+_originals: dict[tuple[object, str], Function] = {}
 
 
 def wrap(patch: Patch, wrapper_of: Callable[[Function], Function]) -> Function:
     """Put wrapper_of(original) in the original's place, once. Return the original."""
-    if patch not in _originals:
-        path, name = patch.value
-        try:
-            original = getattr(owner := pkgutil.resolve_name(path), name)
-        except (ImportError, AttributeError):
-            compat.refuse_without([f"{path}.{name}"])
+    path, name = patch.value
+    try:
+        original = getattr(owner := pkgutil.resolve_name(path), name)
+    except (ImportError, AttributeError):
+        compat.refuse_without([f"{path}.{name}"])
+    if (owner, name) not in _originals:
         is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
         setattr(owner, name, (staticmethod if is_static else lambda x: x)(wrapper_of(original)))
-        _originals[patch] = original
-    return _originals[patch]
+        _originals[owner, name] = original
+    return _originals[owner, name]

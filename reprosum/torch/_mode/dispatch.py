@@ -25,7 +25,7 @@ from reprosum.torch._mode.routes import BUILT_FROM_OPS, Route, Way, route_of
 from reprosum.torch._ops import keys
 from reprosum.torch._ops.captures import is_captured
 from reprosum.torch._ops.elementwise import integers
-from reprosum.torch._ops.elementwise.arithmetic import are_plain
+from reprosum.torch._ops.elementwise.arithmetic import are_safe
 from reprosum.torch._ops.sparse.duplicates import with_duplicates_added
 from reprosum.torch._ops.table import Unsupported, has_floats
 
@@ -111,7 +111,10 @@ class Dispatcher(compat.DispatchMode, registry.ExactMode):
         self.newest: weakref.ref[Tensor] | None = None
         self.batch: OpenBatch | None = None
         self.shards: ShardFollower | None = None  # until there are any
-        self.had_autograd_threads = torch.autograd.is_multithreading_enabled()
+        # inference_mode turns them off for its own length, and may end before we do.
+        self.had_autograd_threads = (
+            torch.autograd.is_multithreading_enabled() or torch.is_inference_mode_enabled()
+        )
         self.knows_torchs_threads = False  # whether they flush subnormals
 
     @classmethod
@@ -181,7 +184,7 @@ class Dispatcher(compat.DispatchMode, registry.ExactMode):
             return op(*args, **kwargs)
         if route.adds_duplicates and getattr(args[0], "is_sparse", False):
             args = with_duplicates_added(route.name, args, kwargs)
-        if route.way is _SAFE or (route.name in _ARITHMETIC and not kwargs and are_plain(*args)):
+        if route.way is _SAFE or (route.name in _ARITHMETIC and not kwargs and are_safe(*args)):
             self.calls["safe", route.name] += 1
             return op._op(*args, **kwargs)
         if route.way is _REPLACED:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from reprosum._libraries.torch.compat import Arguments, Op
 from reprosum.torch._ops.common import converted
-from reprosum.torch._ops.elementwise.arithmetic import are_plain
+from reprosum.torch._ops.elementwise.arithmetic import are_safe
 from reprosum.torch._ops.table import REPLACED, UPDATES, Kind, Rule, Test, always, call, require
 from reprosum.torch._sparse import to_dense
 
@@ -61,7 +61,7 @@ def _with_outs(rule: Rule, names: list[str]) -> Rule:
 
 def _can_update(x: Tensor, y: Any, *alpha: Any) -> bool:
     """Say whether torch's own in-place sum or product is safe, and cannot fail."""
-    if alpha or not are_plain(x, y) or x.layout is not torch.strided:
+    if alpha or not are_safe(x, y) or x.layout is not torch.strided:
         return False
     return not isinstance(y, Tensor) or (y.ndim == 0 and y.device == x.device)
 

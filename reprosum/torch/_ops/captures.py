@@ -16,6 +16,7 @@ from torch.cuda import CUDAGraph
 
 from reprosum._libraries.torch import compat
 from reprosum._libraries.torch.tensors import to_numpy, view_of
+from reprosum.torch._host import patches
 
 Key = tuple[int, int]
 
@@ -105,7 +106,7 @@ class Capture:
         """Before a replay, raise any fault that an earlier one left, and draw new keys."""
         from reprosum.cuda import backend as cuda
 
-        cuda.raise_posted_fault(cuda.context_of(self.ordinal))
+        cuda.raise_posted_fault(self.ordinal)
         with compat.without_modes():
             keys = np.array([draw() for draw in self.draws], np.float64)
             for number, page in enumerate(self.pages):
@@ -120,10 +121,7 @@ def current() -> Capture | None:
     return next(iter(_open.values())) if len(_open) == 1 else None
 
 
-def _follow_graphs(kind: Any) -> None:
-    """Wrap capture_end and replay for good, since a graph may be replayed outside the mode."""
-    capture_end, replay = kind.capture_end, kind.replay
-
+def _with_finish(capture_end: patches.Function) -> patches.Function:
     @functools.wraps(capture_end)
     def end(graph: CUDAGraph) -> None:
         capture = vars(graph)[_ATTRIBUTE] = _open.pop(graph, None)
@@ -132,21 +130,24 @@ def _follow_graphs(kind: Any) -> None:
             with compat.without_modes():
                 capture.finish()
 
+    return end
+
+
+def _with_refresh(replay: patches.Function) -> patches.Function:
     @functools.wraps(replay)
     def refreshed(graph: CUDAGraph) -> None:
         if (capture := vars(graph).get(_ATTRIBUTE)) is not None:
             capture.refresh()
         replay(graph)
 
-    vars(refreshed)[_ATTRIBUTE] = True
-    kind.capture_end, kind.replay = end, refreshed
+    return refreshed
 
 
 def begin(
     original: Callable[..., None], graph: CUDAGraph, /, *arguments: Any, **options: Any
 ) -> None:
     """Stand in for CUDAGraph.capture_begin, and open a Capture for the graph."""
-    if not hasattr(torch.cuda.CUDAGraph.replay, _ATTRIBUTE):
-        _follow_graphs(torch.cuda.CUDAGraph)
+    patches.wrap(patches.Patch.GRAPH_END, _with_finish)
+    patches.wrap(patches.Patch.GRAPH_REPLAY, _with_refresh)  # it may be replayed outside the mode
     original(graph, *arguments, **options)
     _open[graph] = Capture()

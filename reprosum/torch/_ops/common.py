@@ -13,8 +13,7 @@ from reprosum._engine.backends import backend_of
 from reprosum._jobs.kinds import Reduce
 from reprosum._libraries.torch import compat, gpu_route, reductions, registry
 from reprosum._libraries.torch.memory import NUMPY_DTYPES
-from reprosum._libraries.torch.tensors import plain_view, view_of
-from reprosum.cpu import backend as cpu
+from reprosum._libraries.torch.tensors import view_of
 from reprosum.torch._ops.captures import is_captured
 from reprosum.torch._ops.table import Unsupported, is_inexact, open_capture, require
 
@@ -25,7 +24,6 @@ Dims = int | Sequence[int] | None
 HALVES = frozenset([torch.float16, torch.bfloat16])
 DOUBLE = torch.float64
 FLOATS = frozenset([*HALVES, torch.float32, DOUBLE])
-_READ_AS_THEY_ARE = FLOATS | {torch.bool}
 # The values of a loss's `reduction`.
 NONE, MEAN, SUM = range(3)
 
@@ -51,40 +49,7 @@ def apply(formula: Formula, *operands: Operand, dtype: torch.dtype | None = None
 
     The result is laid out as the first full-sized tensor, and by default has the first's dtype.
     """
-    out = _on_usual_floats(formula, operands, dtype)
-    return gpu_route.run(_apply, operands, (formula, dtype)) if out is None else out
-
-
-def _on_usual_floats(
-    formula: Formula, operands: Sequence[Any], dtype: torch.dtype | None
-) -> Tensor | None:
-    """Do as _apply for CPU floats of which the first is full-sized, or else return None."""
-    first, views = operands[0], list[Any]()
-    if type(first) is not Tensor or first.is_cuda or (dtype or first.dtype) not in FLOATS:
-        return None
-    for x in operands:
-        if type(x) is float or type(x) is int:
-            views.append(float(x))
-        elif (view := plain_view(x)) is None or x.dtype not in _READ_AS_THEY_ARE:
-            return None
-        else:
-            views.append(view)
-    shape = views[0].shape
-    for view in views[1:]:
-        if type(view) is not float and view.shape != shape and not _broadcasts(view.shape, shape):
-            return None
-    if 0 in views[0].strides:
-        return None
-    out = torch.empty_like(first) if dtype is None else torch.empty_like(first, dtype=dtype)
-    cpu.evaluate(formula, view_of(out), views)
-    return out
-
-
-def _broadcasts(own: tuple[int, ...], shape: tuple[int, ...]) -> bool:
-    for at in range(1, len(own) + 1):
-        if at > len(shape) or own[-at] not in (1, shape[-at]):
-            return False
-    return True
+    return gpu_route.run(_apply, operands, (formula, dtype))  # type: ignore[no-any-return]
 
 
 def _apply(*given: Any) -> Tensor:

@@ -37,7 +37,7 @@ from reprosum.torch._sparse import may_have_duplicates
 _SAFE_DTYPES = frozenset([torch.float32, torch.float64])
 
 
-def are_plain(x: object, y: object, alpha: object = 1) -> bool:
+def are_safe(x: object, y: object, alpha: object = 1) -> bool:
     """Recognise quickly the sums and products that are safe, which are most of a model's ops."""
     if alpha != 1 or not isinstance(x, Tensor) or x.dtype not in _SAFE_DTYPES:
         return False

@@ -126,7 +126,7 @@ def _correlate(
         if cpu.depthwise.correlate(_images(x), *given, _images(out), *sides):
             return
     axes, groups, length = x.ndim - 2, geometry.groups, math.prod(weight.shape[2:])
-    if _has_longer_rows(out, x, weight):
+    if groups > 1 and _has_longer_rows(out, x, weight):
         _correlate_by_rows(out, x, weight, bias, geometry)
         return
     windows = windows_of(x, list(weight.shape[3:]), list(out.shape[2:]), geometry, True)
