@@ -13,7 +13,7 @@ def main() -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser("run", help="run a script with the torch mode on")
     _run.add_arguments(run)
-    compare = commands.add_parser("diff", help="find the first op at which two traces part")
+    compare = commands.add_parser("diff", help="find the first op or step at which two traces part")
     compare.add_argument("traces", metavar="TRACE", nargs=2)
     fill = commands.add_parser("compile", help="fill the CPU's kernel cache ahead of time")
     fill.add_argument("--also", nargs="+", default=[], choices=variants.HALVES, help="dtypes")

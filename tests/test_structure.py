@@ -14,7 +14,7 @@ from tests.helpers import ROOT
 ORDERS = {
     "reprosum": "_traces _core _jobs cpu cuda _engine _libraries _api numba torch __init__ "
     "torch_scatter transformers _selftest _precompile _run _demo __main__",
-    "reprosum.torch": "_host _sparse _ops _collectives _exact _gradients _mode _samples "
+    "reprosum.torch": "_host _sparse _ops _collectives _exact _gradients _mode _rules _samples "
     "_sharded _fingerprint _batch _trace _data _fan_out __init__",
 }
 MODULES = {

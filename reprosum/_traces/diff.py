@@ -1,4 +1,4 @@
-"""Finds the first op at which two traces part, and says what happened there."""
+"""Finds the first op or step at which two traces part, and says what happened there."""
 
 import itertools
 import math
@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 
 from reprosum._traces.file import NotATrace, Reader, Record, TensorFields
+from reprosum._traces.steps import StepCheck
 
 EQUAL, DIFFERENT, NO_VERDICT = range(3)
 
@@ -13,7 +14,7 @@ EQUAL, DIFFERENT, NO_VERDICT = range(3)
 Placed = tuple[float, Record | None]
 
 
-def _of_thread(trace: Reader, thread: int | None) -> Iterator[Placed]:
+def of_thread(trace: Reader, thread: int | None) -> Iterator[Placed]:
     numbered = enumerate(trace.records()) if thread is not None else ()
     return ((place, record) for place, (whose, record) in numbered if whose == thread)
 
@@ -26,13 +27,13 @@ def _content(tensors: list[TensorFields]) -> list[list[str]]:
     return [tensor[1:] for tensor in tensors]
 
 
-def _are_equal(a: Record | None, b: Record | None) -> bool:
+def are_equal(a: Record | None, b: Record | None) -> bool:
     if a is None or b is None or (a.op, a.settings) != (b.op, b.settings):
         return False
     return _content(a.inputs) == _content(b.inputs) and _content(a.outputs) == _content(b.outputs)
 
 
-def _where(record: Record) -> list[str]:
+def where(record: Record) -> list[str]:
     stage = f"backward pass, {record.node}" if record.node else "forward pass"
     rows = ("op", f"{record.op} ({stage})"), ("module", record.module), ("source", record.line)
     return [f"  {label}: {text}" for label, text in rows if text]
@@ -49,7 +50,7 @@ def _differing(role: str, ours: list[TensorFields], theirs: list[TensorFields]) 
 
 def _cause(a: Record, b: Record) -> list[str]:
     if a.op != b.op:
-        return ["The runs call different ops here. The second run has:", *_where(b)]
+        return ["The runs call different ops here. The second run has:", *where(b)]
     if inputs := _differing("input", a.inputs, b.inputs):
         origin = "It came from before the trace, or from outside torch."
         return [f"It was handed a tensor that already differed. {origin}", *inputs]
@@ -60,15 +61,40 @@ def _cause(a: Record, b: Record) -> list[str]:
     return [f"It computed differently, from equal inputs.{hint}", *outputs]
 
 
+def parting(count: int, a: Record, b: Record) -> list[str]:
+    """Describe two ops that differ, after that many that agreed."""
+    return [f"The runs part at op {count + 1}.", *where(a), *_cause(a, b)]
+
+
 def _report(traces: list[Reader], count: int, a: Record | None, b: Record | None) -> list[str]:
     if a is not None and b is not None:
-        return [f"The runs part at op {count + 1}.", *_where(a), *_cause(a, b)]
+        return parting(count, a, b)
     shorter, longer = traces if a is None else traces[::-1]
     ends = shorter.ending()
     return [
         f"They agree for {count} ops. There {shorter.path} {ends}, and {longer.path} goes on:",
-        *_where(a or b),  # type: ignore[arg-type]
+        *where(a or b),  # type: ignore[arg-type]
     ]
+
+
+def _other_settings(traces: list[Reader]) -> list[str]:
+    ours, theirs = (trace.about for trace in traces)
+    settings = [key for key in ours if ours[key] != theirs.get(key)]
+    return [f"The runs also differ in {x}: {ours[x]} against {theirs.get(x)}." for x in settings]
+
+
+def _compare_steps(traces: list[Reader]) -> tuple[int, list[str]]:
+    """Compare the steps that both have, since one run may have been stopped or resumed."""
+    check = StepCheck(traces[1])
+    for record in traces[0].steps():
+        if difference := check.difference(record):
+            return DIFFERENT, [difference, *_other_settings(traces)]
+    if traces[0].is_damaged():
+        return NO_VERDICT, [f"{traces[0].path} {traces[0].ending()}, so the rest is unknown."]
+    if problem := check.unfinished():
+        return NO_VERDICT, [problem]
+    first, last = check.compared[0], check.compared[-1]
+    return EQUAL, [f"The traces are equal in the steps that both have: {first} to {last}."]
 
 
 def compare(first: str, second: str) -> tuple[int, list[str]]:
@@ -77,12 +103,16 @@ def compare(first: str, second: str) -> tuple[int, list[str]]:
     Threads interleave by chance, so each is compared apart, paired in the order of their starts.
     """
     traces = [Reader(first), Reader(second)]
+    if traces[0].every != traces[1].every:
+        return NO_VERDICT, [f"{x.path} has a line for every {x.every}." for x in traces]
+    if traces[0].every == "step":
+        return _compare_steps(traces)
     threads = [sorted({thread for thread, _ in trace.records()}) for trace in traces]
     partings, total = [], 0
     for number, pair in enumerate(itertools.zip_longest(*threads)):
-        streams = itertools.zip_longest(*map(_of_thread, traces, pair), fillvalue=(math.inf, None))
+        streams = itertools.zip_longest(*map(of_thread, traces, pair), fillvalue=(math.inf, None))
         for count, ((place, a), (other_place, b)) in enumerate(streams):
-            if not _are_equal(a, b):
+            if not are_equal(a, b):
                 lines = _report(traces, count, a, b)
                 lines[1:1] = [f"  thread: number {number + 1} of those traced"] if number else []
                 partings.append((a is None or b is None, min(place, other_place), lines))
@@ -94,10 +124,7 @@ def compare(first: str, second: str) -> tuple[int, list[str]]:
         if any(x.hides_ops() for x in traces) or not any(x.is_whole for x in traces):
             return NO_VERDICT, [f"They agree for {total} ops, but the rest is unknown.", *ends]
         return EQUAL, [f"The traces are equal: {total} ops.", *ends]
-    ours, theirs = (trace.about for trace in traces)
-    settings = [key for key in ours if ours[key] != theirs.get(key)]
-    notes = [f"The runs also differ in {x}: {ours[x]} against {theirs.get(x)}." for x in settings]
-    return DIFFERENT, [*min(partings)[2], *notes]
+    return DIFFERENT, [*min(partings)[2], *_other_settings(traces)]
 
 
 def main(first: str, second: str) -> int:

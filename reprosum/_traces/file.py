@@ -1,15 +1,18 @@
 """A trace's lines. docs/traces.md defines the format, which must stay readable."""
 
+import itertools
 import json
 import os
 import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
-FORMAT, VERSION = "reprosum trace", 1
+FORMAT = "reprosum trace"
+# A trace of ops keeps the version that older releases can read.
+VERSIONS = {"op": 1, "step": 2}
 _HEADER_BYTES, _END = 1 << 16, {"end": True}
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -35,6 +38,20 @@ class Record(NamedTuple):
     outputs: list[TensorFields]
 
 
+class StepRecord(NamedTuple):
+    """An optimiser's parameters after one step."""
+
+    number: int
+    layout: str  # the hash of their dtypes and shapes
+    hashes: list[str]
+    names: list[str]  # for each hash, in the first line of this layout
+
+
+def op_line(thread: int, head: str, settings: str, inputs: str, outputs: str) -> str:
+    """head is the opening of a Record. The inputs and outputs are JSON, joined by commas."""
+    return f'[{thread},{head[1:]}"{settings}",[{inputs}],[{outputs}]]'
+
+
 def opening(*fields: object) -> str:
     """Return a list's first fields as text, to be kept: encoding is much of a small op's cost."""
     return f"{_encode(fields)[:-1]},"
@@ -46,10 +63,10 @@ class Writer:
     Each line is one unbuffered write, so that a crash loses none and a fork repeats none.
     """
 
-    def __init__(self, path: str | os.PathLike[str], **about: object) -> None:
+    def __init__(self, path: str | os.PathLike[str], every: str = "op", **about: object) -> None:
         self._file = open(os.fspath(path), "wb", buffering=0)  # noqa: SIM115
         self._lock = threading.Lock()
-        self._write(_encode({"format": FORMAT, "version": VERSION, **about}))
+        self._write(_encode({"format": FORMAT, "version": VERSIONS[every], **about}))
         _writers.add(self)
 
     def _write(self, line: str) -> None:
@@ -59,11 +76,10 @@ class Writer:
                 rest = rest[self._file.write(rest) :]
 
     def add(self, thread: int, head: str, settings: str, inputs: str, outputs: str) -> None:
-        """Write one op's line.
+        self._write(op_line(thread, head, settings, inputs, outputs))
 
-        head is the opening of a Record. The inputs and outputs are JSON, joined by commas.
-        """
-        self._write(f'[{thread},{head[1:]}"{settings}",[{inputs}],[{outputs}]]')
+    def add_step(self, record: StepRecord) -> None:
+        self._write(_encode(record))
 
     def close(self) -> None:
         try:
@@ -104,6 +120,10 @@ def _is_record(fields: object) -> bool:
     return all(isinstance(x, list) and len(x) == 3 for x in (*fields[-2], *fields[-1]))
 
 
+def _is_step(fields: object) -> bool:
+    return isinstance(fields, list) and list(map(type, fields)) == [int, str, list, list]
+
+
 def _rereadable(path: str) -> IO[bytes]:
     """Open a file, or a temporary copy of a pipe, which can be read only once."""
     file = open(path, "rb")  # noqa: SIM115
@@ -133,20 +153,26 @@ class Reader:
             raise NotATrace(f"{path} cannot be read: {error.strerror}") from None
         if not isinstance(header, dict) or header.get("format") != FORMAT:
             raise NotATrace(f"{path} is not a trace: it does not start with a trace's header")
-        if header.get("version") != VERSION:
+        kinds = [kind for kind, number in VERSIONS.items() if number == header.get("version")]
+        if not kinds:
             raise NotATrace(
                 f"{path} has format version {header.get('version')}, but this release reads only "
-                f"version {VERSION}: it needs a newer reprosum"
+                f"up to version {max(VERSIONS.values())}: it needs a newer reprosum"
             )
         self.about: dict[str, Any] = header
-        self._start = self._file.tell()
+        self.every, self._start = kinds[0], self._file.tell()
 
-    def records(self) -> Iterator[tuple[int, Record]]:
-        """Yield each op with its thread, up to the end or the first line that is cut or damaged."""
-        self._file.seek(self._start)
-        for number, line in enumerate(self._file, 2):
-            if _is_record(fields := _parsed(line)):
-                yield fields[0], Record(*fields[1:])
+    def _lines(self, is_valid: Callable[[object], bool]) -> Iterator[list[Any]]:
+        """Yield each line's fields, up to the end or the first line that is cut or damaged.
+
+        Several of these may be under way at once.
+        """
+        place = self._start
+        for number in itertools.count(2):
+            self._file.seek(place)
+            place += len(line := self._file.readline())
+            if is_valid(fields := _parsed(line)):
+                yield fields
                 continue
             if fields == _END and not self._file.read(1):
                 self.is_whole = True
@@ -155,6 +181,16 @@ class Reader:
             else:
                 self._partial_line = line
             return
+
+    def records(self) -> Iterator[tuple[int, Record]]:
+        """Yield each op with its thread."""
+        return ((fields[0], Record(*fields[1:])) for fields in self._lines(_is_record))
+
+    def steps(self) -> Iterator[StepRecord]:
+        return map(StepRecord._make, self._lines(_is_step))
+
+    def is_damaged(self) -> bool:
+        return bool(self._damaged_line)
 
     def hides_ops(self) -> bool:
         """Say whether a damaged or partial line may have been an op."""

@@ -20,6 +20,7 @@ from reprosum.cpu.accumulator.strategy import (
     survey_terms,
 )
 from reprosum.cpu.chains import run_chain
+from reprosum.cpu.checksums import MULTIPLIER, add_checksum
 from reprosum.cpu.common.arrays import broadcast_to, empty, from_host, memory_of, to_host, zeros
 from reprosum.cpu.elementwise import evaluate
 from reprosum.cpu.layers import bags, depthwise, distances, dropout, products, scans

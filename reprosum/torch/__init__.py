@@ -10,15 +10,19 @@ from reprosum.torch._gradients import GradAccumulator
 
 if _typing.TYPE_CHECKING or not _compat.missing:
     from reprosum.torch._batch.block import global_batch
+    from reprosum.torch._data.loader import Loader
     from reprosum.torch._mode.block import reproducible
     from reprosum.torch._mode.process import disable, enable
+    from reprosum.torch._rules import rule
     from reprosum.torch._samples import samples
     from reprosum.torch._trace.block import trace
 else:
+    Loader = rule = _compat.refuse
     reproducible = enable = disable = global_batch = samples = trace = _compat.refuse
 
 __all__ = [
     "GradAccumulator",
+    "Loader",
     "all_reduce",
     "ddp_hook",
     "disable",
@@ -27,6 +31,7 @@ __all__ = [
     "fingerprint",
     "global_batch",
     "reproducible",
+    "rule",
     "samples",
     "trace",
 ]

@@ -34,6 +34,18 @@ def _rows(given: Any, count: int) -> tuple[keys.Integers, ...]:
     return tuple(vectors)
 
 
+def seeded_by_rows(
+    ids: Any, step: int, seed: int, is_ragged: bool, rows: Any
+) -> contextlib.AbstractContextManager[None]:
+    """Return the block of samples(), which does not mind if the mode is off."""
+    numbers = _vector(ids, "ids")
+    vectors = _rows(rows, len(numbers))
+    text = f"{arguments.integer(seed, 'seed')},{arguments.integer(step, 'step')}"
+    generator_seed, *salt = struct.unpack_from("<3I", hashlib.sha256(text.encode()).digest())
+    batch = keys.Batch(numbers, (salt[0], salt[1]), bool(is_ragged or vectors), vectors)
+    return keys.shared_generator.seeded_for(batch, generator_seed)
+
+
 @contextlib.contextmanager
 def samples(
     ids: Any, *, step: int, seed: int = 0, ragged: bool = False, rows: Any = ()
@@ -57,14 +69,9 @@ def samples(
     >>> torch.equal(mask([7, 8, 9])[2], mask([9])[0])
     True
     """
-    numbers = _vector(ids, "ids")
-    vectors = _rows(rows, len(numbers))
-    text = f"{arguments.integer(seed, 'seed')},{arguments.integer(step, 'step')}"
-    generator_seed, *salt = struct.unpack_from("<3I", hashlib.sha256(text.encode()).digest())
     own = keys.batches.own
-    batch = keys.Batch(numbers, (salt[0], salt[1]), bool(ragged or vectors), vectors)
     modes_before = None if dispatch.current() else own.modes_entered
-    with keys.shared_generator.seeded_for(batch, generator_seed):
+    with seeded_by_rows(ids, step, seed, ragged, rows):
         yield
     if modes_before == own.modes_entered and not dispatch.current():
         warnings.warn(

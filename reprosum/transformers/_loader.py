@@ -16,14 +16,9 @@ from reprosum.torch._batch.independence import FollowsTheSplit
 from reprosum.torch._data import generators, nests, parts
 from reprosum.torch._data.parts import Part, Split
 from reprosum.torch._exact.ranks import Ranks
-from reprosum.torch._mode.dispatch import Policy, current
 from reprosum.transformers._options import refusal
 
 _WORKERS_OPTIONS = "prefetch_factor", "multiprocessing_context", "timeout", "worker_init_fn"
-
-
-def _as_it_is(part: Any) -> Any:
-    return part
 
 
 def _on_global_generators(collate: Any) -> tuple[Any, int]:
@@ -54,8 +49,8 @@ class Loader:
         self._plain, self._ranks = plain, Ranks(None)
         self._seed = seed if data_seed is None else data_seed
         collate, collators_seed = _on_global_generators(plain.collate_fn)
-        policy = mode.policy if (mode := current()) else Policy("raise", frozenset(), set())
-        self.source = parts.Source(self.dataset, collate, self._seed + collators_seed, policy)
+        seed, policy = self._seed + collators_seed, parts.current_policy()
+        self.source = parts.Source(self.dataset, collate, seed, policy, keeps_extremes=True)
         self._epoch = self._orders = self._skipped = 0
         self._tickets: list[parts.Ticket] = []
         self._indexed: Any = None
@@ -80,7 +75,7 @@ class Loader:
     def _data_loader(self, dataset: Any, workers: int, **options: Any) -> Any:
         options |= {name: getattr(self._plain, name) for name in _WORKERS_OPTIONS}
         options |= {"num_workers": workers, "pin_memory": self._plain.pin_memory}
-        return DataLoader(dataset, None, collate_fn=_as_it_is, **options)
+        return parts.data_loader(dataset, **options)
 
     def group_by_whole_batches(self) -> None:
         if isinstance(self.sampler, LengthGroupedSampler):

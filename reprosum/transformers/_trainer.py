@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
 
@@ -13,8 +13,7 @@ from torch import Tensor
 
 import reprosum as rs
 import reprosum.torch as rt
-from reprosum.torch._data import generators
-from reprosum.torch._data.parts import Part, Split
+from reprosum.torch._data.parts import Part, Split, as_samples
 from reprosum.torch._mode.block import ensured
 from reprosum.transformers import _options
 from reprosum.transformers._loader import Evaluated, Loader
@@ -118,14 +117,6 @@ class Trainer(transformers.Trainer):
         self._steps_left = len(batches)
         return batches, None
 
-    @contextlib.contextmanager
-    def _as_samples(self, ids: Iterable[int], step: int) -> Iterator[None]:
-        """Enter samples(), and seed Python and NumPy alike for each part of a step."""
-        with generators.kept():
-            generators.reseed("model", self.args.seed, step)
-            with rt.samples(ids, step=step, seed=self.args.seed, ragged=True):
-                yield
-
     def _run_part(self, model: torch.nn.Module, batch: Any, ids: range, inputs: Any) -> None:
         """Run one part's forward and backward passes.
 
@@ -137,7 +128,7 @@ class Trainer(transformers.Trainer):
                 f"collator returned {rows} rows"
             )
         given = model, self._prepare_inputs(inputs)
-        with self._as_samples(ids, self.state.global_step):
+        with as_samples(ids, self.state.global_step, self.args.seed):
             with self.compute_loss_context_manager():
                 compute = functools.partial(self.compute_loss, *given, num_items_in_batch=None)
                 losses, count, _ = self._unreduce(compute)
@@ -194,7 +185,7 @@ class Trainer(transformers.Trainer):
             found.append((losses.detach().double().flatten().cpu().numpy(), int(count)))
             return losses.detach().sum() / max(int(count), 1), outputs
 
-        with ensured(), self._as_samples(ticket.indices, _EVALUATION):
+        with ensured(), as_samples(ticket.indices, _EVALUATION, self.args.seed):
             with patch.object(self, "compute_loss", compute_loss):
                 out = super().prediction_step(model, inputs, *arguments, **options)
             if out[0] is not None and not found:  # Seq2SeqTrainer calls the model itself

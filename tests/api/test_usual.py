@@ -11,12 +11,11 @@ from torch.autograd import forward_ad
 import reprosum as rs
 import reprosum.torch as rt
 from reprosum._api import usual
-from reprosum._libraries.torch import matmul
 from tests.cases import pick
 from tests.helpers import array, hard, kinds, layouts, rngs, tensor
 from tests.routes import patched
 
-NO_SHORTCUTS = [(usual, "usual_views", lambda *_: None), (matmul, "plain_view", lambda _: None)]
+NO_SHORTCUTS = [(usual, "usual_views", lambda *_: None)]
 
 
 def draw_call(rng, kind):

@@ -165,7 +165,6 @@ def test_an_inner_index_cannot_reach_the_next_row():
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_word_that_could_wrap_is_reported(sign):
     cells = rn.zeros(1)
-    cells.words[on_cpu._COPIES] = 0
     rn.add(cells, 0, 1e-300)
     plane = min(on_cpu.contents_of(cells.words).planes.items())[1]
     plane[0] = sign * (2**62 - 2**40)

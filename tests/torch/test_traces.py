@@ -245,7 +245,7 @@ def test_a_crash_loses_nothing(tmp_path):
         (None, "cannot be read"),
         (b"", "not a trace"),
         (b"\xff\x00PK" * 10**5, "not a trace"),
-        (b'{"format": "reprosum trace", "version": 2}\n', "newer reprosum"),
+        (b'{"format": "reprosum trace", "version": 3}\n', "newer reprosum"),
     ],
     ids=["missing", "empty", "binary", "newer"],
 )

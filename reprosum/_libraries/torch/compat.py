@@ -91,6 +91,7 @@ op_names_on_key = _private("_C._dispatch_get_registrations_for_dispatch_key")
 is_dispatched = _private("_C._dispatch_has_kernel")
 has_kernel_on_key = _private("_C._dispatch_has_kernel_for_dispatch_key")
 OpOverload, HigherOrderOp = _private("_ops.OpOverload"), _private("_ops.HigherOrderOperator")
+OpPacket = _private("_ops.OpOverloadPacket")
 higher_order_ops = _private("_ops._higher_order_ops")
 higher_order_fallthroughs = _private("_ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS")
 
@@ -204,6 +205,7 @@ local_shard = operator.attrgetter("_local_tensor")
 
 # These are attributes of instances, so only a test can look for them, in each module's source.
 OF_INSTANCES = {
+    "torch._library.custom_ops": ["_opoverload"],
     "torch.autograd.function": ["_forward_cls"],
     "torch.nn.parallel.distributed": ["_comm_hooks"],
     "torch.distributed.distributed_c10d": ["_get_backend", "_timeout"],

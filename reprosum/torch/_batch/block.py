@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from reprosum._api import arguments
 from reprosum._libraries.torch.tensors import PLAIN_TYPES
-from reprosum.torch._batch import counts, interception
+from reprosum.torch._batch import counts, interception, jointly
 from reprosum.torch._batch.recorder import Recorder
 from reprosum.torch._batch.sharding import Sharding
 from reprosum.torch._batch.state import State, open_state
@@ -61,6 +61,20 @@ def _hand_over(parameters: list[Tensor], grads: dict[int, Tensor]) -> None:
                 hook(parameter)
 
 
+def _require_losses(losses: Any) -> None:
+    if not (isinstance(losses, Tensor) and losses.is_floating_point()):
+        kind = losses.dtype if isinstance(losses, Tensor) else type(losses).__name__
+        raise TypeError(f"losses must be a tensor of real floats, but is {kind}")
+
+
+def _checked_count(count: Any) -> int:
+    count = count.item() if isinstance(count, Tensor) else count
+    count = int(count) if isinstance(count, float) and count.is_integer() else count
+    if (number := arguments.integer(count, "count")) < 0:
+        raise ValueError(f"count is {number}, but must not be negative")
+    return number
+
+
 class global_batch:
     """Inside `reproducible()`, make the gradients the same however a batch is split.
 
@@ -108,19 +122,52 @@ class global_batch:
             count: What this part adds to the divisor, such as its number of real tokens. By
                 default it is the number of losses, unless they are reduced or hold padding.
         """
-        recorder = self._recorder
-        if recorder is None or open_state() is not recorder.state:
-            raise RuntimeError("backward() must be called inside its global_batch() block")
-        if not (isinstance(losses, Tensor) and losses.is_floating_point()):
-            kind = losses.dtype if isinstance(losses, Tensor) else type(losses).__name__
-            raise TypeError(f"losses must be a tensor of real floats, but is {kind}")
-        count = count.item() if isinstance(count, Tensor) else count
-        count = int(count) if isinstance(count, float) and count.is_integer() else count
+        recorder = self._open_recorder("backward")
+        _require_losses(losses)
         if count is None:
             count = counts.default_count(losses, recorder.state.samples_of_this_part())
-        if (count := arguments.integer(count, "count")) < 0:
-            raise ValueError(f"count is {count}, but must not be negative")
-        recorder.backward(losses, count)
+        recorder.backward(losses, _checked_count(count))
+
+    @mended
+    def backward_jointly(
+        self,
+        step: Any,
+        encode: Callable[[Any], Any],
+        losses: Callable[..., Tensor],
+        count: Any = None,
+    ) -> None:
+        """Add the terms of losses in which the samples meet, such as contrastive ones.
+
+        Every rank must make the call. It holds one part's activations at a time, and so runs
+        `encode` twice on each if the rank has several.
+
+        Args:
+            step: One of a `Loader`'s.
+            encode: It gets a part, and returns a tensor or a tuple of them, with a row a sample.
+            losses: It gets those rows for the whole batch, in the order of `step.ids`, and returns
+                the losses. It may use parameters.
+            count: The divisor for the whole batch; by default the number of losses.
+        """
+        recorder = self._open_recorder("backward_jointly")
+        if not isinstance(step, jointly.Step):
+            raise TypeError(f"step has type {type(step).__name__}, but must come from a Loader")
+        given = None if count is None else _checked_count(count)
+
+        def counted(*rows: Tensor) -> tuple[Tensor, int]:
+            _require_losses(found := losses(*rows))
+            return found, found.numel() if given is None else given
+
+        try:
+            jointly.backward(recorder, step, encode, counted)
+        except BaseException as error:
+            recorder.failure = error
+            raise
+
+    def _open_recorder(self, method: str) -> Recorder:
+        recorder = self._recorder
+        if recorder is None or open_state() is not recorder.state:
+            raise RuntimeError(f"{method}() must be called inside its global_batch() block")
+        return recorder
 
     def __enter__(self) -> Self:
         mode = dispatch.current()

@@ -38,6 +38,7 @@ class FullySharded:
         roots: list[Any] = [x for x in modules if id(x) not in inner and is_ours(x)]
         self.groups = [group for root in roots for group in _groups(root)]
         self.numbers = {each: number_of(each) for x in self.groups for each in x.fsdp_params}
+        self._of_roots = [x for root in roots for x in root._get_fsdp_state()._fsdp_param_groups]
         for root in roots:
             root._get_fsdp_state()._lazy_init()  # a rank without a part never runs forward()
         for group in self.groups:
@@ -65,6 +66,16 @@ class FullySharded:
         stream = group.device_handle.current_stream()
         given = group.fsdp_params, group._all_gather_process_group, False, stream, stream
         self._all_gather(*given, group.device, group._all_gather_comm)
+
+    @contextlib.contextmanager
+    def roots_gathered(self) -> Iterator[None]:
+        for group in self.groups:  # so that all ranks gather the same
+            group.reshard()
+        numbers = [self.numbers[x] for group in self._of_roots for x in group.fsdp_params]
+        with self.unsharded([number for number in numbers if number is not None]):
+            yield
+        for group in self.groups:
+            group.reshard()
 
     @contextlib.contextmanager
     def unsharded(self, numbers: Iterable[int]) -> Iterator[None]:

@@ -192,5 +192,5 @@ def check(state: State, losses: Tensor, graph: Parents, batch: Batch | None) -> 
             "in global_batch(), the samples depend on each other: the losses of two of them send "
             f"gradients to the same result of {found[0][0].op} with {found[0][0].names()}, so "
             "another split would give other weights. A contrastive loss, a balancing loss and "
-            f"statistics over the batch all do that{advice}"
+            f"statistics over the batch all do that; use batch.backward_jointly() for those{advice}"
         )

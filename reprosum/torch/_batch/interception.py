@@ -253,7 +253,8 @@ def _intercept(state: State, op: Op, arguments: Arguments, options: Options) -> 
 
 
 def _open_state() -> State | None:
-    return None if compat.has_transforms() else open_state()
+    state = None if compat.has_transforms() else open_state()
+    return state if state is not None and state.is_watching else None
 
 
 @mended

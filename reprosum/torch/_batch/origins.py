@@ -50,7 +50,7 @@ class Transformed:
 Origin = tuple[tuple[int | Transformed, Tensor], ...]
 
 
-def _leaves(root: Node) -> list[Tensor]:
+def leaves_behind(root: Node) -> list[Tensor]:
     seen, waiting, leaves = {root}, [root], []
     while waiting:
         node = waiting.pop()
@@ -103,7 +103,7 @@ class Origins:
         if node is not None and (self._token, x.output_nr) in node.metadata:
             origin: Origin = node.metadata[self._token, x.output_nr]
             return origin
-        leaves = sorted([x] if node is None else _leaves(node), key=self._number)
+        leaves = sorted([x] if node is None else leaves_behind(node), key=self._number)
         numbers = tuple(map(self._number, leaves))
         if not numbers or min(numbers) < 0 or x.is_complex() or x.layout is not torch.strided:
             return None

@@ -60,6 +60,7 @@ class Recorder(Owner):
         self.losses: dict[torch.dtype, PendingSum] = {}
         self._buffers = Buffers(state, model)
         self._is_counted, self._mode = False, mode
+        self._are_rows = False
         self._hook: RemovableHandle | None = None
         self._sizes_followed: set[frozenset[tuple[int, ...]]] = set()  # by each part's masks
 
@@ -89,6 +90,8 @@ class Recorder(Owner):
     def compose(
         self, name: str, compute: Callable[..., Any], given: Arguments, options: Options
     ) -> Any:
+        if not self.state.is_watching:
+            return compute(*given, **options)
         return interception.compose(self.state, name, compute, given, options)
 
     def backward(self, losses: Tensor, count: int) -> None:
@@ -101,9 +104,29 @@ class Recorder(Owner):
             self._is_counted = False
         self.count += count
 
+    def backward_rows(self, rows: list[Tensor], grads: list[Tensor]) -> None:
+        """Run one part's backward pass from its encoded rows, which are no losses."""
+        self._is_counted = self._are_rows = True
+        try:
+            if rows:
+                torch.autograd.backward(rows, grads)
+            else:
+                self._run_part(lambda: None, [], [])
+        finally:
+            self._is_counted = self._are_rows = False
+
+    def add_joint_losses(self, losses: Tensor, count: int) -> None:
+        """Count the losses of the whole batch, which every rank has, once."""
+        losses = whole(losses)
+        if self.state.ranks.rank == 0:
+            self._add_losses([losses])
+            self.count += count
+
     def run_backward(self, engine: Function, roots: Any, *rest: Any, **options: Any) -> Any:
         """Stand in for autograd's engine. `rest` has the gradients, two flags and the inputs."""
         state, was_collecting = self.state, self.state.gradients.is_collecting
+        if not state.is_watching:
+            return engine(roots, *rest, **options)
         for x in tensors_in(rest[3]):
             if (origin := state.origin_of(x)) is not None:
                 raise NotImplementedError(
@@ -161,13 +184,15 @@ class Recorder(Owner):
         state.samples.clear()
         state.parts += is_part
         self.ways.add(way)
-        losses = [*map(whole, losses)]
+        self._add_losses([] if self._are_rows else [*map(whole, losses)])
+        return out
+
+    def _add_losses(self, losses: list[Tensor]) -> None:
         with bookkeeping():
             for x in losses:
                 pending = self._loss_sum(x.dtype)
                 if x.numel():
                     Terms(cells.whole(()), x.to(pending.device)).add_exactly(pending.totals)
-        return out
 
     def _loss_sum(self, dtype: torch.dtype) -> PendingSum:
         if dtype not in self.losses:

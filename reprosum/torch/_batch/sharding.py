@@ -82,6 +82,10 @@ class Sharding:
     def unsharded(self, numbers: Iterable[int]) -> AbstractContextManager[None]:
         return self.fsdp.unsharded(numbers) if self.fsdp else contextlib.nullcontext()
 
+    def roots_gathered(self) -> Any:
+        """Return a block in which every rank has all of the weights of FSDP's root."""
+        return self.fsdp.roots_gathered() if self.fsdp else contextlib.nullcontext()
+
     def own_part(self, number: int, grad: Tensor) -> Tensor:
         return (
             self.fsdp.own_part(number, grad) if self.fsdp and number in self.fsdp.shards else grad

@@ -1,6 +1,7 @@
 """What the ops and the backward passes of one open global_batch() share."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,6 +30,7 @@ class State:
         self.is_open = True
         self.parts, self.is_finishing = 0, False
         self.is_filling_in = False  # whether this forward pass only keeps other ranks company
+        self.is_watching = True  # except while the losses of the whole batch are computed
         self.samples: dict[bytes, Batch] = {}  # the blocks that this part's forward pass ran in
         self.has_batch_norm = self.is_in_instance_norm = False
         self.running_statistics: list[Tensor] = []
@@ -75,6 +77,12 @@ class State:
 
     def origin_of(self, x: Tensor) -> Origin | None:
         return self.origins.of(x) if x.requires_grad and self.provenance.is_shared(x) else None
+
+    @contextlib.contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """Let ops and autograd run as they would outside the block."""
+        turn = functools.partial(setattr, self, "is_watching")
+        return undone(lambda: turn(False), lambda: turn(True))
 
     @staticmethod
     @contextlib.contextmanager

@@ -78,8 +78,9 @@ def _rotation(groups: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _without_hooks(parameters: list[Tensor]) -> Iterator[None]:
-    held = [(hooks, dict(hooks)) for x in parameters if (hooks := x._backward_hooks)]
+def without_hooks(parameters: list[Tensor]) -> Iterator[None]:
+    both = (y for x in parameters for y in (x._backward_hooks, x._post_accumulate_grad_hooks))
+    held = [(hooks, dict(hooks)) for hooks in both if hooks]
 
     def clear() -> None:
         for hooks, _ in held:
@@ -110,7 +111,7 @@ class Transform:
         inputs: Iterable[Tensor],
         creates_graph: bool = False,
     ) -> Any:
-        with _without_hooks(self._parameters), without_autocast():
+        with without_hooks(self._parameters), without_autocast():
             return compat.start_of_backward(
                 tuple(edges),
                 tuple(grads),

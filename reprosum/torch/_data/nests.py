@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from reprosum.torch._data.graphs import is_graph
 from reprosum.torch._fingerprint import fingerprint
 
 
@@ -22,6 +23,8 @@ def leaves(x: Any) -> Iterator[Any]:
     elif _is_flat(x) or hasattr(x, "__array_interface__"):
         array = np.asarray(x)
         yield array if array.dtype.kind in "biufc" else str(array.tolist())
+    elif is_graph(x):
+        yield from leaves(x.to_dict())
     elif isinstance(x, Mapping | list | tuple):
         for each in x.values() if isinstance(x, Mapping) else x:
             yield from leaves(each)

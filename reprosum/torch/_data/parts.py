@@ -6,13 +6,14 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from reprosum.torch._batch.independence import FollowsTheSplit
 from reprosum.torch._data import collation, generators, nests
 from reprosum.torch._data.collation import Sample
 from reprosum.torch._mode.block import reproducible
 from reprosum.torch._mode.dispatch import Policy, current
+from reprosum.torch._samples import seeded_by_rows
 
 # An epoch's first batches, and then one in this many, are read twice to find hidden state.
 _FIRST_EXAMINED, _EXAMINED_EVERY = 3, 100
@@ -23,9 +24,11 @@ class Share(NamedTuple):
 
     start: int  # in the batch
     length: int
-    is_filler: bool  # it repeats another rank's sample, so that all ranks make the same calls
-    real: int  # the samples of all ranks together
-    ends_round: bool
+    is_filler: bool = (
+        False  # it repeats another rank's sample, so that all ranks make the same calls
+    )
+    real: int = 0  # the samples of all ranks together
+    ends_round: bool = True
 
 
 class Split(NamedTuple):
@@ -77,6 +80,28 @@ def tickets_of_epoch(split: Split, epoch: int, order: list[Any], skipped: int) -
         yield from tickets(split, epoch, number, indices)
 
 
+def current_policy() -> Policy:
+    return mode.policy if (mode := current()) else Policy("raise", frozenset(), set())
+
+
+@contextlib.contextmanager
+def as_samples(ids: Iterable[int], step: int, seed: int, rows: Any = ()) -> Iterator[None]:
+    """Enter samples(), and seed Python and NumPy alike for each part of a step."""
+    with generators.kept():
+        generators.reseed("model", seed, step)
+        with seeded_by_rows(ids, step, seed, True, rows):
+            yield
+
+
+def _as_it_is(part: Part) -> Part:
+    return part
+
+
+def data_loader(dataset: Dataset[Part], **options: Any) -> Any:
+    """Return a DataLoader of whole parts."""
+    return DataLoader(dataset, None, collate_fn=_as_it_is, **options)  # type: ignore[arg-type]
+
+
 @dataclasses.dataclass
 class Source:
     """A dataset and its collator. A worker gets a copy."""
@@ -85,6 +110,7 @@ class Source:
     collate: Callable[..., Any]
     seed: int
     policy: Policy
+    keeps_extremes: bool = False
     epoch: int | None = None
 
     @contextlib.contextmanager
@@ -112,7 +138,8 @@ class Source:
     def part(self, ticket: Ticket, samples: list[Sample]) -> Part:
         if _is_examined(ticket):
             collation.examine(self.collate, samples)
-        sized = sorted(((nests.size(x.value), x) for x in samples), key=lambda x: x[0])
+        measured = samples if self.keeps_extremes else []
+        sized = sorted(((nests.size(x.value), x) for x in measured), key=lambda x: x[0])
         ends = sized[:: max(len(sized) - 1, 1)]
         extremes = [(size, Sample(x.key, nests.copied(x.value))) for size, x in ends]
         return Part(ticket, collation.collated(self.collate, samples), extremes)

@@ -27,7 +27,7 @@ class Ranks:
         if group is not NO_GROUP and (group is not None or has_default):
             self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
-            raise ValueError("this rank is not in the group that was given to global_batch()")
+            raise ValueError("this rank is not in the group that was given")
         self.failure: Exception | None = None  # all ranks know of it, so no more rounds follow
 
     @classmethod

@@ -31,9 +31,10 @@ class SpareKey:
 
     def catch(self, op: Op, kernel: Callable[..., Any]) -> None:
         """Give an op a kernel, which gets the key set and then the op's arguments."""
-        if op.namespace not in self._libraries:
-            self._libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
-        self._libraries[op.namespace].impl(op, kernel, self.name, with_keyset=True)
+        namespace = op.partition("::")[0] if isinstance(op, str) else op.namespace
+        if namespace not in self._libraries:
+            self._libraries[namespace] = torch.library.Library(namespace, "IMPL")
+        self._libraries[namespace].impl(op, kernel, self.name, with_keyset=True)
 
     def is_on(self) -> bool:
         return bool(compat.is_included(self.key))

@@ -22,6 +22,8 @@ class Patch(enum.Enum):
     SPAWN = "multiprocessing.spawn", "get_preparation_data"
     GRAPH_END = "torch.cuda:CUDAGraph", "capture_end"
     GRAPH_REPLAY = "torch.cuda:CUDAGraph", "replay"
+    BATCHED_NMS = "torchvision.ops.boxes", "_batched_nms_coordinate_trick"
+    COMPILED_ROI_ALIGN = "torchvision.ops.roi_align:", "is_compile_supported"
     TO_LOCAL = "torch.distributed.tensor:DTensor", "to_local"
     FROM_LOCAL = "torch.distributed.tensor:DTensor", "from_local"
     COLLECTIVE_RESULT = compat.WRAPPER_OF_COLLECTIVES

@@ -1,6 +1,7 @@
 """Catches ops before torch picks their route or derivative, and gives autocast the CPU's lists."""
 
 import functools
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from reprosum.torch._host.interrupts import mended
 from reprosum.torch._mode.dispatch import current
 from reprosum.torch._mode.routes import route_of
 from reprosum.torch._ops.nn import attention
-from reprosum.torch._ops.table import COMPOSITES, DERIVATIVES, Rule
+from reprosum.torch._ops.table import COMPOSITES, DERIVATIVES, FOREIGN, Rule
 
 _CPU_AUTOCAST, _CUDA_AUTOCAST = compat.Key.AutocastCPU, compat.Key.AutocastCUDA
 # On the CPU's list alone, but left as they are: these promote their own arguments, or are refused.
@@ -80,6 +81,25 @@ def _catch(caught: _Caught, keys: Any, *args: Any, **kwargs: Any) -> Any:
     return op.redispatch(keys.remove(ABOVE_AUTOGRAD.key), *args, **kwargs)
 
 
+@functools.cache
+def _caught_by_name(name: str) -> _Caught:
+    namespace, packet, *overload = re.split(r"::|\.", name)
+    op = getattr(
+        getattr(getattr(torch.ops, namespace), packet), overload[0] if overload else "default"
+    )
+    autocasts = [key for key in (_CPU_AUTOCAST, _CUDA_AUTOCAST) if has_kernel(op, key)]
+    return _Caught(op, True, False, autocasts, None)
+
+
+def catch_foreign(name: str) -> None:
+    """Catch an op of FOREIGN, which its library need not have defined yet."""
+
+    def kernel(keys: Any, /, *arguments: Any, **options: Any) -> Any:
+        return _catch(_caught_by_name(name), keys, *arguments, **options)
+
+    ABOVE_AUTOGRAD.catch(name, kernel)
+
+
 def _register() -> None:
     ruled = {op for name in COMPOSITES for op in overloads(name) if has_kernel(op, IMPLICIT)}
     ruled |= {op for name in DERIVATIVES for op in overloads(name) if not op._schema.is_mutable}
@@ -95,6 +115,8 @@ def _register() -> None:
         derivative = DERIVATIVES.get(op.overloadpacket.__name__)
         caught = _Caught(op, op in ruled, op in differing, autocasts, derivative)
         ABOVE_AUTOGRAD.catch(op, functools.partial(_catch, caught))
+    for name in FOREIGN:
+        catch_foreign(name)
 
 
 _register()

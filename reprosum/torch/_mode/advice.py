@@ -26,7 +26,7 @@ _WAYS = {
     "linear_cross_entropy": "Leave out its options, so that it is not computed in chunks.",
     "flex_attention": "Use scaled_dot_product_attention with a mask.",
     r"^higher_order": "Write it with Python's own if, for or while.",
-    r"^(?!aten\.)": "Its kernel is out of the mode's sight. Use a version of it in plain torch.",
+    r"^(?!aten\.)": "Its kernel is out of the mode's sight. Write it in plain torch, with rule().",
     "": "Write it with the ops that docs/ops.md lists.",
 }
 

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import sys
 import warnings
 import weakref
 from collections.abc import Callable
@@ -26,8 +27,9 @@ from reprosum.torch._ops import keys
 from reprosum.torch._ops.captures import is_captured
 from reprosum.torch._ops.elementwise import integers
 from reprosum.torch._ops.elementwise.arithmetic import are_safe
+from reprosum.torch._ops.nn import vision
 from reprosum.torch._ops.sparse.duplicates import with_duplicates_added
-from reprosum.torch._ops.table import Unsupported, has_floats
+from reprosum.torch._ops.table import FOREIGN, Unsupported, has_floats
 
 # By id, since an op hashes in Python. route_of() keeps each alive.
 _routes: dict[int, Route] = {}
@@ -159,7 +161,7 @@ class Dispatcher(compat.DispatchMode, registry.ExactMode):
             raise
 
     def run(self, op: Op, args: Arguments, kwargs: Options) -> Any:
-        route = _routes.get(id(op)) or _routes.setdefault(id(op), route_of(op))
+        route = _routes.get(id(op)) or _new_route(op)
         if subnormals.are_flushed_here():
             self.refuse(subnormals.SETTING, "while it is on")
         if observers and route.way not in BUILT_FROM_OPS:
@@ -244,7 +246,8 @@ class Dispatcher(compat.DispatchMode, registry.ExactMode):
         try:
             out = run() if self.shards is None else self.shards.follow(op, run, arguments)
         except (ValueError, TypeError, IndexError):
-            _raise_as_torch_would(op, arguments, options)
+            if op.name() not in FOREIGN:
+                _raise_as_torch_would(op, arguments, options)
             raise
         self.calls["replaced", route.name] += 1
         return out
@@ -284,6 +287,23 @@ class Dispatcher(compat.DispatchMode, registry.ExactMode):
 
 
 compat.never_compile(Dispatcher.__torch_dispatch__)
+
+
+def forget_routes() -> None:
+    route_of.cache_clear()
+    _routes.clear()
+
+
+def _new_route(op: Op) -> Route:
+    adapt_torchvision()  # it may have been imported since the mode began
+    return _routes.setdefault(id(op), route_of(op))
+
+
+def adapt_torchvision() -> None:
+    """Take away the choices that torchvision makes by device, in Python."""
+    if hasattr(sys.modules.get("torchvision"), "get_image_backend"):  # its last definitions
+        wrap_for_good(patches.Patch.BATCHED_NMS, vision.nms_as_on_the_cpu)
+        wrap_for_good(patches.Patch.COMPILED_ROI_ALIGN, lambda *_: False)
 
 
 def on_this_thread() -> Dispatcher | None:

@@ -16,6 +16,7 @@ from reprosum.torch._ops.safe import SAFE
 from reprosum.torch._ops.sparse.duplicates import KEEP_DUPLICATES, SELECTIONS
 from reprosum.torch._ops.table import (
     COMPOSITES,
+    FOREIGN,
     REPLACED,
     Kind,
     Rule,
@@ -47,7 +48,8 @@ class Route(NamedTuple):
     requantises: bool = False  # whether it computes in floats for a quantised argument
 
 
-_NO_RULE = Rule(refusal(), Kind.RECIPE, has_floats)
+REFUSE = refusal()
+_NO_RULE = Rule(REFUSE, Kind.RECIPE, has_floats)
 
 
 @functools.cache
@@ -69,6 +71,8 @@ def route_of(op: Op) -> Route:
 
 def _route_of(op: Op) -> Route:
     name, route = op.overloadpacket.__name__, functools.partial(Route, str(op.overloadpacket))
+    if op.name() in FOREIGN:
+        return route(Way.COMPOSITE, FOREIGN[op.name()])
     if str(op.overloadpacket) in collectives.RULES:
         return route(Way.REPLACED, collectives.RULES[str(op.overloadpacket)])
     if op.namespace in _COLLECTIVE_NAMESPACES and "reduce" in name:

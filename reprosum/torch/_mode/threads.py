@@ -8,7 +8,7 @@ from reprosum._libraries.torch import compat
 from reprosum.torch._host import interrupts
 from reprosum.torch._host.dispatch_keys import ABOVE_AUTOGRAD
 from reprosum.torch._mode import above_autograd, overrides  # noqa: F401
-from reprosum.torch._mode.dispatch import Dispatcher, on_this_thread
+from reprosum.torch._mode.dispatch import Dispatcher, adapt_torchvision, on_this_thread
 
 
 def _users_modes() -> list[Any]:
@@ -39,6 +39,7 @@ def join() -> Dispatcher:
     """Return this thread's dispatcher, which does nothing until a block is open in it."""
     mode = on_this_thread()
     if mode is None:
+        adapt_torchvision()
         interrupts.finish(_restack, mode := Dispatcher(), True, _users_modes())
     return mode
 

@@ -38,6 +38,8 @@ REPLACED: dict[str, Rule] = {}
 COMPOSITES: dict[str, Rule] = {}
 # Caught there too, since torch's derivative would follow the order of the terms.
 DERIVATIVES: dict[str, Rule] = {}
+# Other libraries' ops, by their qualified names. These too are caught above autograd.
+FOREIGN: dict[str, Rule] = {}
 # Ways to spare an in-place op the whole of its target. Each says whether it has done the op.
 UPDATES: dict[str, Test] = {}
 
@@ -76,6 +78,7 @@ def _declarer(table: dict[str, Rule], kind: Kind) -> Callable[..., Callable[[Fun
 exact, recipe, ordered = (_declarer(REPLACED, kind) for kind in Kind)
 exact_composite, composite = _declarer(COMPOSITES, Kind.EXACT), _declarer(COMPOSITES, Kind.RECIPE)
 derivative = _declarer(DERIVATIVES, Kind.RECIPE)
+foreign = functools.partial(_declarer(FOREIGN, Kind.RECIPE), when=always)
 
 
 def extend(*names: str, when: Test) -> Callable[[Function], Function]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from reprosum._libraries.torch import compat, registry
 from reprosum._libraries.torch.compat import Arguments, Op, Options
+from reprosum._traces.expect import Expectation
 from reprosum._traces.file import Writer, opening
 from reprosum.torch._host.dispatch_keys import IMPLICIT, KEY_OF_TRACES, SpareKey, has_kernel
 from reprosum.torch._mode import dispatch, hooks
@@ -78,7 +79,7 @@ class Watcher:
     """The traces that a thread writes to, each with the thread's number in it."""
 
     def __init__(self) -> None:
-        self.traces: dict[Writer, int] = {}
+        self.traces: dict[Writer | Expectation, int] = {}
         self.places = places.Places()
 
 
@@ -86,7 +87,7 @@ def watcher() -> Watcher | None:
     return (compat.has_slot(_SLOT) and compat.get_slot(_SLOT)) or None
 
 
-def watch(writer: Writer, thread: int) -> None:
+def watch(writer: Writer | Expectation, thread: int) -> None:
     if (own := watcher()) is None:
         compat.set_slot(_SLOT, own := Watcher())
     own.traces[writer] = thread
@@ -95,7 +96,7 @@ def watch(writer: Writer, thread: int) -> None:
     registry.watchers.append(_is_watching)
 
 
-def unwatch(writer: Writer) -> None:
+def unwatch(writer: Writer | Expectation) -> None:
     hooks.observers.pop()
     registry.watchers.pop()
     if (own := watcher()) is not None:
