@@ -3,11 +3,14 @@
 import contextlib
 import functools
 import math
+import statistics
 import tempfile
+import time
 import timeit
 from collections.abc import Callable
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import reprosum as rs
 import reprosum.torch as rt
@@ -91,6 +94,26 @@ def traces() -> None:
             print_row(f"{name} step {label}, traced", traced, "untraced", untraced, 2)
 
 
+def traces_of_steps() -> None:
+    """The cost is less than the noise between runs, so a hook on each side of ours times it."""
+    for name in "BERT", "small BERT":
+        step, marks = training_step(BUILDERS[name]), []
+
+        def mark(*_: object, marks: list[float] = marks) -> None:
+            marks.append(time.perf_counter())
+
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            rt.reproducible(),
+            register_optimizer_step_post_hook(mark),
+            rt.trace(f"{folder}/trace", every="step"),
+            register_optimizer_step_post_hook(mark),
+        ):
+            whole = best_time(step, 4)
+        cost = statistics.median(b - a for a, b in zip(marks[::2], marks[1::2], strict=True))
+        print_row(f"{name} step with a trace of steps", whole, "less its cost", whole - cost, 1.02)
+
+
 def safe_ops() -> None:
     x = torch.ones(4)
     for name, call in ("neg", x.neg), ("add", functools.partial(x.add, x)):
@@ -116,5 +139,6 @@ RUNS = {
     "convolution": convolution,
     "BERT": bert,
     "safe op": safe_ops,
-    "trace": traces,
+    "trace of ops": traces,
+    "trace of steps": traces_of_steps,
 }

@@ -186,7 +186,7 @@ def test_a_bad_encoder_is_named_and_leaves_the_gradients():
         "must give dense tensors": lambda part: {"rows": model(part)},
         "pad to a fixed length": lambda part: [x[:, : len(x)] for x in model(part)],
         "other rows when it was run again": lambda part: [x + next(calls) for x in model(part)],
-        "depend|meet": lambda part: [x - x.mean(0) for x in model(part)],
+        "not its encode": lambda part: [(x := model(part))[0], x[1] - x[1].mean(0)],
     }
     for text, encode in faults.items():
         with pytest.raises((TypeError, ValueError, RuntimeError), match=text):

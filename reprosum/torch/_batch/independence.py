@@ -89,13 +89,14 @@ def _in_order(graph: Parents) -> list[Node]:
     return order
 
 
-def _two_probes(grad: Tensor, is_live: Tensor, count: int) -> list[Tensor]:
+def _two_probes(grad: Tensor, is_live: Tensor, count: int, has_rows: bool = False) -> list[Tensor]:
     """Return two gradients, each of which is zero outside its own samples.
 
-    In any layout, the first and the last element are of different samples if any are.
+    has_rows says that the first axis is the samples'. In any layout, the first and the last element
+    are of different samples if any are.
     """
     ours, theirs = torch.zeros(2, *grad.shape, dtype=torch.bool, device=grad.device)
-    if len(grad) == count and count not in grad.shape[1:]:
+    if has_rows or (len(grad) == count and count not in grad.shape[1:]):
         ours[count // 2] = True
         theirs = ~ours
     elif len(live := is_live.reshape(-1).nonzero()) > 1:
@@ -136,7 +137,7 @@ def _pass_on(node: Node, given: Probes, waiting: dict[Node, Probes], count: int)
 
 
 def _shared_elements(
-    losses: Tensor, graph: Parents, count: int, stops_at_layers: bool
+    roots: list[Tensor], are_rows: bool, graph: Parents, count: int, stops_at_layers: bool
 ) -> Iterator[tuple[WeightUse, Tensor]]:
     """Yield each use where both probes reach an element, with what the first of them reaches."""
     order, below = _in_order(graph), dict[Any, Any]()
@@ -144,9 +145,10 @@ def _shared_elements(
         nearest = (below[x] for x, _ in node.next_functions if below.get(x))
         below[node] = getattr(node, "use", None) or next(nearest, None)
     waiting: dict[Node, Probes] = collections.defaultdict(dict)
-    ones = torch.ones_like(losses)
-    start = [ones] if losses.numel() == 1 else _two_probes(ones, losses != 0, count)
-    waiting[losses.grad_fn][losses.output_nr] = start
+    for x in roots:
+        ones = torch.ones_like(x)
+        start = [ones] if x.numel() == 1 else _two_probes(ones, x != 0, count, are_rows)
+        waiting[x.grad_fn][x.output_nr] = start
     for node in order:
         if not ((given := waiting.pop(node, None)) and below[node]):
             continue
@@ -166,31 +168,38 @@ def _is_due(state: State, kinds: frozenset[str]) -> bool:
     return bool((seen[kinds] - 1) % EVERY == 0)
 
 
-def check(state: State, losses: Tensor, graph: Parents, batch: Batch | None) -> None:
+def check(state: State, roots: list[Tensor], are_rows: bool, graph: Parents) -> None:
     """Raise if a part's samples depend on each other. Only some parts are checked.
 
+    The roots are losses, or else they have one row for each sample.
     Without samples(), a row of the losses may be a token or a node of one sample. Those meet inside
     the model, so only what follows its last layers is checked then.
     """
-    count = len(batch.ids) if batch else len(losses) if losses.ndim else 1
+    batch, roots = state.samples_of_this_part(), [x for x in roots if x.numel()]
+    if not roots or any(map(is_sharded, roots)):
+        return
+    count = len(batch.ids) if batch else len(roots[0]) if roots[0].ndim else 1
     kinds = frozenset(node.name() for node in graph)
     is_unclear = batch is None and any(op in kind for kind in kinds for op in _GRAPH_OPS)
-    if count < 2 or is_unclear or is_sharded(losses) or not losses.numel():
-        return
-    if not _is_due(state, kinds):
+    if count < 2 or is_unclear or not _is_due(state, kinds):
         return
     with bookkeeping(), untraced():
         found = [
-            (use, _is_one_samples(reached, count, batch))
-            for use, reached in _shared_elements(losses, graph, count, batch is None)
+            (use, not are_rows and _is_one_samples(reached, count, batch))
+            for use, reached in _shared_elements(roots, are_rows, graph, count, batch is None)
         ]
     # If both probes stay within one sample, we have misread whose losses they are.
     if found and not any(is_misread for _, is_misread in found):
         del _seen[state.gradients.parameters[0]]
         advice = "" if batch else ". If this part is a single sample, say so with samples()"
+        place = (
+            "in backward_jointly()'s losses, not its encode"
+            if are_rows
+            else "in backward_jointly()"
+        )
         raise FollowsTheSplit(
             "in global_batch(), the samples depend on each other: the losses of two of them send "
             f"gradients to the same result of {found[0][0].op} with {found[0][0].names()}, so "
             "another split would give other weights. A contrastive loss, a balancing loss and "
-            f"statistics over the batch all do that; use batch.backward_jointly() for those{advice}"
+            f"statistics over the batch all do that; those belong {place}{advice}"
         )

@@ -169,8 +169,8 @@ class Recorder(Owner):
         )
         every_node = graph.require_no_leak(state, nodes)
         graph.require_exact(state, every_node, samples)
-        for x in losses:
-            independence.check(state, x, every_node, state.samples_of_this_part())
+        for roots in [losses] if self._are_rows else ([x] for x in losses):
+            independence.check(state, roots, self._are_rows, every_node)
         state.gradients.is_collecting = True
         try:
             out = run()

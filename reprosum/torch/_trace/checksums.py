@@ -15,7 +15,7 @@ from torch import Tensor
 from reprosum._core.formats import NOT_A_NUMBER, special_bits
 from reprosum._jobs.dtypes import Array, encoding_of
 from reprosum._libraries.torch.memory import NUMPY_DTYPES
-from reprosum._libraries.torch.tensors import view_of
+from reprosum._libraries.torch.tensors import plain_view, view_of
 from reprosum.cpu import backend as cpu
 from reprosum.torch._exact import cells
 from reprosum.torch._host.bookkeeping import bookkeeping
@@ -71,9 +71,15 @@ def of_parameters(parameters: Sequence[Tensor]) -> Array:
     """Return each one's sum. Every rank that holds a shard of one must make the call."""
     totals = np.zeros(len(parameters), np.int64)
     elsewhere, to_add = collections.defaultdict(dict), collections.defaultdict(list)  # type: Any, Any
-    held = [_own_rows(x) if is_sharded(x) else (x, None, []) for x in parameters]
+    held = {}
+    for at, x in enumerate(parameters):
+        view = plain_view(x) if x.is_floating_point() else None
+        if view is not None and view.flags.c_contiguous and view.size:
+            cpu.add_checksum(view, None, totals[at:])
+        else:
+            held[at] = _own_rows(x) if is_sharded(x) else (x, None, [])
     with bookkeeping():
-        for at, (x, firsts, axes) in enumerate(held):
+        for at, (x, firsts, axes) in held.items():
             for axis in axes:
                 to_add[parameters[at].device_mesh, axis].append(at)  # type: ignore[attr-defined]
             if not x.numel():

@@ -1,6 +1,7 @@
 """Records a line after each optimiser's step."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import os
@@ -28,7 +29,8 @@ MOST_HASHES = 128
 def _own_count(optimiser: torch.optim.Optimizer) -> int | None:
     """A parameter that had no gradient in some steps has counted fewer."""
     holders = *optimiser.param_groups, *optimiser.state.values()
-    counts = [local(x["step"]) for x in holders if isinstance(x, dict) and "step" in x]
+    counts = [x["step"] for x in holders if isinstance(x, dict) and "step" in x]
+    counts = [x if type(x) is Tensor else local(x) for x in counts]
     with compat.without_python_dispatch():
         if counts and all(isinstance(x, Tensor) and x.is_cuda for x in counts):
             counts = [torch.stack([x.to(counts[0].device) for x in counts]).max()]  # one wait
@@ -80,11 +82,11 @@ class _Steps:
         self._counts[optimiser] = self._counts.get(optimiser, 0) + 1
         with untraced(), compat.without_torch_function():
             number, sums = _own_count(optimiser), checksums.of_parameters(parameters)
-            forms = repr([(x.dtype, *x.shape) for x in parameters])
+            layout = _layout(tuple((x.dtype, x.shape) for x in parameters))
         size = -(-len(parameters) // MOST_HASHES)
         starts = list(range(0, len(parameters), size or 1))
-        hashes = [_hash(sums[at : at + size].astype("<i8").tobytes()) for at in starts]
-        layout = _hash(forms.encode())
+        data = sums.astype("<i8").tobytes()
+        hashes = [_hash(data[8 * at : 8 * (at + size)]) for at in starts]
         if is_new := layout not in self._names:
             self._names[layout] = self._names_of(optimiser, starts)
         number = self._counts[optimiser] if number is None else number
@@ -93,6 +95,11 @@ class _Steps:
 
 def _hash(data: bytes) -> str:
     return hashlib.blake2b(data, digest_size=8).hexdigest()
+
+
+@functools.lru_cache(8)
+def _layout(forms: tuple[tuple[torch.dtype, torch.Size], ...]) -> str:
+    return _hash(repr([(dtype, *shape) for dtype, shape in forms]).encode())
 
 
 @contextlib.contextmanager
