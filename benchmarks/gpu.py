@@ -1,5 +1,7 @@
 """Times a GPU with device events. Usage: python -m benchmarks.gpu [REGEX]"""
 
+import contextlib
+import math
 import os
 import re
 import statistics
@@ -8,6 +10,8 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn import functional
@@ -105,13 +109,37 @@ def reductions(dtype: torch.dtype) -> Iterator[Race]:
         yield Race(name, ours, theirs, target)
 
 
+_ROUTES = {"float64": math.inf, "int8": 0}
+
+
+@contextlib.contextmanager
+def _multiplying_by(route: str) -> Iterator[None]:
+    """Take this route whatever the card is. A plan would keep to the other."""
+    from reprosum.cuda.matmul import levels
+    from reprosum.cuda.runtime import plans
+
+    def known(gpu: Any, key: Any, *rest: Any, find: Any = plans.known) -> Any:
+        return find(gpu, (route, key), *rest)
+
+    with (
+        mock.patch.object(levels, "SLOW_FLOAT64", _ROUTES[route]),
+        mock.patch.object(plans, "known", known),
+    ):
+        yield
+
+
 def products(dtype: torch.dtype) -> Iterator[Race]:
     for rows, length, columns in (2048,) * 3, (10240,) * 3, (1 << 18, 512, 512):
         a = torch.randn(rows, length, dtype=dtype, device=DEVICE)
         b = torch.randn(length, columns, dtype=dtype, device=DEVICE)
         target = 3 if dtype == torch.float32 and rows * columns >= 1e8 else None
         name = f"matmul {rows} x {length} x {columns}"
-        yield Race(name, partial(rs.matmul, a, b), partial(torch.matmul, a, b), target)
+        for x, y in [(a, b), (a.bfloat16(), b.bfloat16())][: 1 + (dtype == torch.float32)]:
+            for route in _ROUTES if dtype == torch.float32 else ["float64"]:
+                label = f"{name}{' of bfloat16' * (x is not a)}, by {route}"
+                with _multiplying_by(route):
+                    calls = partial(rs.matmul, x, y), partial(torch.matmul, x, y)
+                    yield Race(label, *calls, target if x is a else None)
 
 
 def device_time(call: Call) -> float:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import reprosum as rs
-from benchmarks import gpu_code
+from benchmarks import gpu_code, gpu_steps
 from tests.gpu_emulator import emulated_gpu
 
 TERMS = 1 << 18
@@ -87,6 +87,7 @@ def main() -> None:
         count = gpu_code.instructions_a_term(*form)
         print(f"| sm_90 instructions a term, float32 scatter, {name} | {count:.1f} | {target} |")
     print(f"| Waits in `GradAccumulator.add`, 20 parameters | {waits_to_take_gradients(20)} | 1 |")
+    gpu_steps.main()
     print("\n| Case | reprosum | Peer | Ratio | Target |\n|---|---|---|---|---|", flush=True)
     subprocess.run([sys.executable, "-m", "benchmarks.gpu_host"], check=True)  # it stubs the driver
 

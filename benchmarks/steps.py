@@ -25,7 +25,7 @@ def _classifier(model: nn.Module, rows: int, *given: torch.Tensor) -> Built:
     return model, lambda: functional.cross_entropy(model(*given), labels)
 
 
-def _citations(kind: str, hidden: int, **options: Any) -> Built:
+def citations(kind: str, hidden: int, **options: Any) -> Built:
     words, edges = (torch.rand(2700, 1433) < 0.013).float(), torch.randint(2700, (2, 10**4))
     model = getattr(graph_models, kind)(1433, hidden, 2, 7, dropout=0.5, **options)
     return _classifier(model, 2700, words / words.sum(1, keepdim=True).clamp(min=1), edges)
@@ -41,7 +41,7 @@ def _llama_model(width: int, inner: int) -> Any:
     return LlamaForCausalLM(LlamaConfig(vocab_size=8000, num_hidden_layers=4, **sizes))
 
 
-def _llama() -> Built:
+def llama() -> Built:
     model = _llama_model(256, 688)
     tokens = torch.randint(8000, (8, 128))
     return model, lambda: model(tokens, labels=tokens).loss
@@ -197,10 +197,10 @@ _CHANGING: list[tuple[str, float, Callable[[], Changing]]] = [
     ("speech step, GRU and CTC, 8 x 80 to 160 frames", 2.5, _speech),
 ]
 _FIXED: list[tuple[str, float, Callable[[], Built]]] = [
-    ("GCN step, the size of Cora", 1, partial(_citations, "GCN", 16)),
-    ("GAT step, the size of Cora", 1, partial(_citations, "GAT", 64, heads=8)),
+    ("GCN step, the size of Cora", 1, partial(citations, "GCN", 16)),
+    ("GAT step, the size of Cora", 1, partial(citations, "GAT", 64, heads=8)),
     ("MLP step, 784-256-128-10, batch 128", 2, mlp),
-    ("Llama step, 4 layers, 256 wide, batch 8 x 128", 2, _llama),
+    ("Llama step, 4 layers, 256 wide, batch 8 x 128", 2, llama),
     ("ResNet-18 step, 16 images of 64 x 64", 3, _resnet),
     ("depthwise-separable step, the same images", 2.5, _separable),
     ("LSTM step, 2 layers, 256 wide, batch 32 x 50", 2.5, _lstm),

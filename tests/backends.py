@@ -22,8 +22,12 @@ TIGHT = {
     "scatter.table_pass": {"TABLE_ALLOWANCE": 1 << 14},
     "scatter.table": {"HUBS_FROM": 0, "HUB_WORDS": 16, "MAX_DEPOSITS": 20, "QUICK_FROM": 0},
     "runtime.plans": {"CALLS_BEFORE_PLANNING": 0},
-    "sums.ladder": {"MIN_RUN": 2, "LONG_AXIS": 4},
+    "sums.ladder": {"MIN_RUN": 2, "LONG_AXIS": 4, "FEW_TERMS": 0},
     "statistics.strategy": {"MAX_STATES": 200, "MAX_OUTPUTS": 300},
+}
+BY_INT8 = {
+    "matmul.strategy": TIGHT["matmul.strategy"],
+    "matmul.levels": {"SLOW_FLOAT64": 0, "INTEGER_LENGTH": 0, "INTEGER_PRODUCTS": 0},
 }
 _BY_ATOMICS = {"scatter.strategy": {"GATHERED_FROM": 2**62}}
 _GATHERED = {"scatter.strategy": {"GATHERED_FROM": 1}}
@@ -54,6 +58,16 @@ def forced(settings):
             )
         )
         yield
+
+
+def without_terms():
+    """Make an entry of a product come out as zero if its planes leave it open."""
+    from reprosum.cuda.matmul import levels
+
+    def none(left, right, described=levels._direct_terms):
+        return described(left[..., :0], right[..., :0])
+
+    return mock.patch.object(levels, "_direct_terms", none)
 
 
 def on_hardware(*names):

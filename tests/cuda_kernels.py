@@ -6,7 +6,7 @@ import pkgutil
 
 import reprosum._core.elementwise
 import reprosum.cuda
-from reprosum._core.elementwise.chains import CHAINS
+from reprosum._core.elementwise.chains import CHAINS, adam
 from reprosum._core.elementwise.formula import FORMULAS
 from reprosum._core.elementwise.pooled import ROW_FORMULAS
 from reprosum.cuda import chains, elementwise, layers
@@ -27,7 +27,8 @@ KERNELS = DECLARED | {
     for kernel in (
         *itertools.starmap(quick_adds.kernel_of, _FORMS),
         *map(elementwise.kernel_of, FORMULAS.values()),
-        *map(chains.kernel_of, CHAINS),
+        *map(chains.kernel_of, [x for x in CHAINS if x is not adam]),
+        chains.kernel_for_lists(adam),
         *map(layers.kernel_of, ROW_FORMULAS),
     )
 }

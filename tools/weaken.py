@@ -119,6 +119,10 @@ WEAKENINGS = {
         ("units, rate)", "units, 0.0)", SUMS + "back_end"),
         ("slack += rate *", "slack += 0.0 *", SUMS + "back_end"),
     ],
+    "cuda/matmul/residues.py": [
+        ("dropped if is_usual", "0.0 if is_usual", "tests/cuda/test_residues.py"),
+        ("1 - power_of_two(-9)", "1 + power_of_two(-6)", "tests/cuda/test_residues.py"),
+    ],
     "cuda/runtime/teams.py": [("exchange_float(value[2], distance)", "0.0", SUMS + "back_end")],
     "cuda/scatter/table_rounding.py": [("value[2] + doubt", "value[2]", SUMS + "back_end")],
     "torch/_exact/pending.py": [

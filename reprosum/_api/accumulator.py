@@ -145,11 +145,10 @@ class Accumulator:
         if self.fold:
             raise ValueError(f"fold is {self.fold}, but only an exact sum can hold products")
         views = self._terms(x, "x"), self._terms(y, "y")
-        factors = np.broadcast_arrays(*(backend_of(view).to_host(view) for view in views))
-        self._require_ending(factors[0].shape, "x * y")
+        self._require_ending(shape := np.broadcast_shapes(*(z.shape for z in views)), "x * y")
+        first, second = (backend_of(view).broadcast_to(view, shape) for view in views)
         ours = self._current()
-        theirs = sums_of_products(factors[0], factors[1], self.shape, len(ours.parts) == 2)
-        ours.merge(theirs if isinstance(ours.like, np.ndarray) else theirs.copy_to(ours.like))
+        ours.merge(sums_of_products(first, second, self.shape, len(ours.parts) == 2))
         return self
 
     def index_add(self, index: OwnArray, source: OwnArray) -> Self:

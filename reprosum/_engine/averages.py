@@ -1,4 +1,4 @@
-"""sum(w x) / sum(w) on the host, rounded once."""
+"""sum(w x) / sum(w), rounded once."""
 
 import math
 from fractions import Fraction
@@ -8,7 +8,7 @@ import numpy as np
 from reprosum._engine import rationals, reductions
 from reprosum._engine.backends import from_parts
 from reprosum._engine.matmul import matmul
-from reprosum._jobs.dtypes import Array, DType, as_words, is_integral, part_dtype
+from reprosum._jobs.dtypes import AnyArray, Array, DType, as_words, is_integral, part_dtype
 
 _FLOAT64 = np.dtype(np.float64)
 # Between these, no step of the estimate underflows or overflows.
@@ -43,14 +43,16 @@ def _average_exactly(x: Array, weights: Array, dtype: DType) -> Array:
     return rationals.rounded(quotients, dtype)
 
 
-def average(x: Array, weights: Array, dtype: DType) -> Array:
+def average(x: AnyArray, weights: AnyArray, dtype: DType) -> AnyArray:
     """Return each output's weighted average. Both are (output, term), and the weights are real."""
     if dtype.kind == "c":
-        real = average(x.real, weights, part_dtype(dtype))
-        joined: Array = from_parts(
-            dtype, real, average(x.imag, weights, real.dtype) if x.dtype.kind == "c" else None
-        )
-        return joined
+        real = average(x.real if x.dtype.kind == "c" else x, weights, part_dtype(dtype))
+        imag = average(x.imag, weights, real.dtype) if x.dtype.kind == "c" else None
+        return from_parts(dtype, real, imag)
+    if not isinstance(x, np.ndarray):
+        from reprosum.cuda import backend as cuda
+
+        return cuda.average(x, weights, dtype)
     x, weights = rationals.numeric(x), rationals.numeric(weights)
     if any(
         is_integral(y.dtype) and y.size and max(-int(y.min()), int(y.max())) > 2**53
@@ -75,5 +77,4 @@ def average(x: Array, weights: Array, dtype: DType) -> Array:
         is_open = (as_words(low) != as_words(high)) | ~((sizes > _LEAST) & (sizes < _MOST)).all(0)
     if is_open.any():
         low[is_open] = _average_exactly(x[is_open], weights[is_open], dtype)
-    out: Array = low
-    return out
+    return low

@@ -27,3 +27,10 @@ def from_parts(dtype: DType, real: AnyArray, imag: AnyArray | None) -> AnyArray:
     if imag is not None:
         out.imag = imag
     return out
+
+
+def constant_beside(like: AnyArray, x: Array) -> AnyArray:
+    """Put a small array on another's GPU, in a way that a CUDA graph can hold."""
+    from reprosum.cuda import backend as cuda
+
+    return cuda.constant(like, x)

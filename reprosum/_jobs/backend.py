@@ -52,6 +52,10 @@ class Backend(Protocol[A]):
     def run_chain(
         self, chain: Chain, arrays: Sequence[A], length: int, numbers: Numbers, /
     ) -> None: ...
+    def run_chain_on_each(
+        self, chain: Chain, groups: Sequence[Sequence[A]], numbers: Numbers, /
+    ) -> None: ...
+    def drop(self, x: A, out: A, is_kept: A, key: tuple[int, int], p: float, /) -> None: ...
 
     # Layers. The arrays have no gaps, and are not empty. Those of x's size lie as it does, and have
     # its dtype. A row is a run along the last axis.

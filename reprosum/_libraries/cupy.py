@@ -13,7 +13,9 @@ from reprosum._libraries import ndarrays
 from reprosum._libraries.protocol import Library
 from reprosum.cuda.backend import DeviceArray, Gemm, Gpu
 
-_ZERO, _ONE = np.zeros(1), np.ones(1)
+_FACTORS = [(np.ones(1, dtype), np.zeros(1, dtype)) for dtype in (np.float64, np.int32)]
+# CUDA_R_8I and CUDA_R_32I; CUBLAS_COMPUTE_32I and CUBLAS_GEMM_DEFAULT.
+_INT8, _INT32, _IN_INT32 = 3, 10, (72, -1)
 
 
 CupyArray = Any  # CuPy is imported only once one of its arrays is met
@@ -41,14 +43,16 @@ class CupyGpu(Gpu):
 
         To cuBLAS, out.mT = right @ left.mT.
         """
-        blas, (left, right, out, items, rows, columns, length) = self.cupy.cuda.cublas, product
+        blas, (left, right, out, items, rows, columns, length) = self.cupy.cuda.cublas, product[:7]
+        one, zero = (x.ctypes.data for x in _FACTORS[product.is_integer])
+        short, long, rest = ([_INT8], [_INT32], _IN_INT32) if product.is_integer else ([], [], ())
         with self.device:
-            blas.dgemmStridedBatched(
+            (blas.gemmStridedBatchedEx if product.is_integer else blas.dgemmStridedBatched)(
                 self.device.cublas_handle,
-                *(blas.CUBLAS_OP_T, blas.CUBLAS_OP_N, columns, rows, length, _ONE.ctypes.data),
-                *(right, length, columns * length),
-                *(left, length, rows * length),
-                *(_ZERO.ctypes.data, out, columns, rows * columns, items),
+                *(blas.CUBLAS_OP_T, blas.CUBLAS_OP_N, columns, rows, length, one),
+                *(right, *short, length, columns * length),
+                *(left, *short, length, rows * length),
+                *(zero, out, *long, columns, rows * columns, items, *rest),
             )
 
     def convert(self, x: DeviceArray, dtype: DType) -> DeviceArray:

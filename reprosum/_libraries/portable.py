@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from reprosum._engine.backends import backend_of
-from reprosum._jobs.dtypes import Array
+from reprosum._jobs.dtypes import AnyArray, Array
 from reprosum._libraries import ndarrays
 from reprosum._libraries.choice import is_tensor, lazy_library_of, library_of
 from reprosum._libraries.protocol import OwnArray, OwnDType
@@ -25,11 +25,18 @@ def checked(x: Any, name: str, is_lazy: bool = False) -> OwnArray:
     return x if ndarrays.is_cupy(x) else operand
 
 
-def to_host(x: Any, name: str) -> Array:
+def view_of(x: Any, name: str) -> AnyArray:
     library = library_of(x)
-    view = library.view_of(library.operand(x.detach() if is_tensor(x) else x, name), name)
-    host: Array = backend_of(view).to_host(view)
+    return library.view_of(library.operand(x.detach() if is_tensor(x) else x, name), name)
+
+
+def to_host(x: Any, name: str) -> Array:
+    host: Array = backend_of(view := view_of(x, name)).to_host(view)
     return host
+
+
+def is_on_gpu(x: OwnArray) -> bool:
+    return bool(x.is_cuda) if is_tensor(x) else ndarrays.is_cupy(x)
 
 
 def beside(x: Any, model: OwnArray, name: str) -> OwnArray:

@@ -19,11 +19,12 @@ from reprosum.cpu.accumulator.strategy import (
     round_folds,
     survey_terms,
 )
-from reprosum.cpu.chains import run_chain
+from reprosum.cpu.chains import run_chain, run_chain_on_each
 from reprosum.cpu.checksums import MULTIPLIER, add_checksum
 from reprosum.cpu.common.arrays import broadcast_to, empty, from_host, memory_of, to_host, zeros
 from reprosum.cpu.elementwise import evaluate
-from reprosum.cpu.layers import bags, depthwise, distances, dropout, products, scans
+from reprosum.cpu.layers import bags, depthwise, distances, products, scans
+from reprosum.cpu.layers.dropout import drop
 from reprosum.cpu.layers.norms import norm_gradients, normalise
 from reprosum.cpu.layers.softmax import map_rows
 from reprosum.cpu.linalg import panels, rotations

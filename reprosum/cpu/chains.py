@@ -51,3 +51,8 @@ def run_chain(chain: Chain, arrays: Sequence[Array], length: int, numbers: Numbe
     compiled = kernel_of(chain)[encoding_of(arrays[0].dtype)]
     given = (*rows, *rows[:1] * (MAX_ARRAYS - len(rows))), length, numbers
     teams.run_over(compiled, given, size, size * len(chain.targets))
+
+
+def run_chain_on_each(chain: Chain, groups: Sequence[Sequence[Array]], numbers: Numbers) -> None:
+    for arrays in groups:
+        run_chain(chain, arrays, arrays[0].size, numbers)

@@ -5,6 +5,6 @@ try:
     import numba_cuda  # noqa: F401
 except ImportError as error:
     raise ImportError(
-        "an array on a GPU needs numba-cuda: install reprosum with its extra for your version of "
-        "CUDA, reprosum[cu12] or reprosum[cu13]"
+        "an array on a GPU needs numba-cuda: install reprosum[cuda], which follows torch's "
+        "version of CUDA, or else reprosum[cu12] or reprosum[cu13]"
     ) from error

@@ -297,6 +297,13 @@ def _launch(
     gpu, count, team = x.gpu, x.size // sharing.period, 1
     if sharing.repeats >= _LEAST_RUN or sharing.period == 1:
         team = THREADS if count >= 4 * THREADS else power_of_two_within(count // 4, WARP)
+    if count <= ladder.FEW_TERMS and x.size <= ladder.FEW_IN_ALL and sharing.period > 1:
+        # It is all in the cache, so larger teams do in one launch what pieces would in two.
+        most = min(count // 8, gpu.capacity // sharing.period)
+        team, can_split = (
+            max(team, THREADS if most >= THREADS else power_of_two_within(most, WARP)),
+            False,
+        )
     # Each piece merges all the estimates, which should not be more work than its own terms.
     pieces = min(ladder.count_pieces(gpu, sharing.period, count, team), math.isqrt(count))
     share = Share(0, sharing.period, pieces if can_split else 1, team, 1, 0)

@@ -17,10 +17,21 @@ Message = TypeVar("Message")
 Group = dist.ProcessGroup | None  # None for the default one
 
 
+def carrier(group: Group, device: torch.device | None) -> torch.device:
+    """Return the device by which data that is on this one, or on the host, must travel."""
+    if device is not None and device.type != "cpu":
+        return device
+    if "cpu:" in dist.get_backend_config(group):
+        return torch.device("cpu")
+    bound = (group or dist.group.WORLD).bound_device_id  # type: ignore[union-attr]
+    return bound or torch.device("cuda", torch.cuda.current_device())
+
+
 def gather(message: Message, group: Group, device: torch.device | None = None) -> list[Message]:
     """Return every rank's message. A group that carries no CPU tensors sends them by this GPU."""
     said: list[Any] = [None] * dist.get_world_size(group)
-    with torch.cuda.device(device if device is not None and device.type == "cuda" else -1):
+    device = carrier(group, device)
+    with torch.cuda.device(device if device.type == "cuda" else -1):
         dist.all_gather_object(said, message, group)
     return said
 

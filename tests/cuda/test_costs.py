@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import reprosum as rs
-from benchmarks import gpu_costs
+from benchmarks import gpu_costs, gpu_steps
 from reprosum.cuda.runtime.gpu import Gpu
 from tests.backends import GPU_ROUTES, forced
 from tests.helpers import ROOT, assert_same_bits, hard
@@ -28,6 +28,18 @@ def test_a_scatter_reads_its_terms_and_its_index_once(gpu):
         rs.scatter(gpu.to_device(x.astype(dtype)), gpu.to_device(index.astype(entries)), 0, 100)
         read.append(gpu.counts.pop("bytes_read") / (4 * terms))
     assert round(read[0] - read[1]) == round(read[2] - read[0]) == 1
+
+
+def test_a_float32_scatter_moves_at_most_16_bytes_a_term():
+    counts = gpu_costs.measure("scatter, float32", gpu_costs.TERMS)
+    assert counts["bytes_read"] + counts["bytes_written"] <= 16 * gpu_costs.TERMS
+
+
+@pytest.mark.parametrize("name", gpu_steps.MODELS)
+def test_a_step_waits_once_and_takes_at_most_twice_torchs_launches(name):
+    theirs, ours = gpu_steps.by_torch(name), gpu_steps.in_the_mode(name, is_timed=False)[0]
+    assert ours.waits.total() <= theirs.waits.total() + 1
+    assert theirs.launches.total() < ours.launches.total() <= 2 * theirs.launches.total()
 
 
 def test_wide_rows_and_segments_have_no_atomics_on_terms(gpu):
@@ -75,13 +87,14 @@ def test_rung_3_stays_on_the_device(gpu):
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_estimates_settle_ordinary_data(gpu, dtype, monkeypatch):
     def launch(device, kernel, *arguments, launch=Gpu.launch):
-        if not re.search("exactly|resolve|retry|scan_states", kernel.name):
+        if not re.search("exactly|resolve|scan_states", kernel.name):
             launch(device, kernel, *arguments)
 
     monkeypatch.setattr(Gpu, "launch", launch)
     x = hard(np.random.default_rng(0), "normal", (150, 150), dtype)
     for call in rs.sum, lambda y: rs.sum(y[:10], 0), rs.var, rs.cumsum, lambda y: rs.matmul(y, y):
-        assert_same_bits(gpu.to_host(call(gpu.to_device(x))), call(x))
+        with forced({"sums.ladder": {"FEW_TERMS": 0}}):
+            assert_same_bits(gpu.to_host(call(gpu.to_device(x))), call(x))
     assert not gpu.ran("exactly")
 
 

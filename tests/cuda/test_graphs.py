@@ -118,6 +118,48 @@ def test_replays_train_to_the_bits_of_eager_steps(device, name):
     assert train(name, device, is_captured=True) == eager and len(set(eager)) == 2
 
 
+@pytest.mark.parametrize("has_overflowed", [0.0, 1.0])
+def test_fused_adam_is_captured_with_a_scalers_verdict(device, has_overflowed):
+    def trained(is_captured):
+        weight = torch.ones(5, device=device, requires_grad=True)
+        optimiser = torch.optim.AdamW([weight], 0.1, fused=True, capturable=True)
+        optimiser._warned_capturable_if_run_uncaptured = True
+        optimiser.grad_scale, optimiser.found_inf = torch.tensor([2.0, 0.0], device=device)
+        weight.grad = torch.arange(5.0, device=device)
+        with rt.reproducible():
+            optimiser.step()
+            step, before = (
+                captured(optimiser.step)[0].replay if is_captured else optimiser.step,
+                weight + 0,
+            )
+            optimiser.found_inf.fill_(has_overflowed)
+            step()
+            assert torch.equal(weight, before) == has_overflowed
+            return rt.fingerprint([weight, weight.grad, optimiser])
+
+    assert trained(True) == trained(False)
+
+
+def test_an_average_and_a_histogram_replay(device):
+    x, weights = torch.ones(2, 3, 40, device=device)
+
+    def call():
+        return (
+            rs.average(x, 1, weights),
+            rs.histogram(x, 5, (-1, 1.1), weights),
+            rs.histogram(x, [0, 1, 3]),
+        )
+
+    graph, out = captured(call)
+    x.normal_(), weights.uniform_()
+    graph.replay()
+    assert rt.fingerprint(out) == rt.fingerprint(call())
+    weights[1] = 0
+    graph.replay()
+    with pytest.raises(ZeroDivisionError, match="add up to zero"):
+        rs.sum(x)
+
+
 def test_each_replay_draws_anew_even_outside_the_mode(device):
     x = torch.ones(200, device=device)
     with rt.reproducible():
@@ -160,7 +202,7 @@ def test_a_bad_index_in_a_replay_writes_nothing_and_the_next_call_raises(device,
     index[2] = 7
     graph.replay()
     assert target[:, 0].tolist() == [4, 8, 0, 0, 0]
-    with pytest.raises(IndexError, match=r"earlier replay.* index was 7, but .* has size 5"):
+    with pytest.raises(IndexError, match=r"replay of a graph.* index was 7, but .* has size 5"):
         rs.sum(target)
     assert rs.sum(target) == 12 * width
 
@@ -212,9 +254,9 @@ def test_rules_that_would_ask_about_values(device, name, monkeypatch):
 
 # The selftest's checks that hold an op which docs/cuda.md says cannot be captured.
 READ_ON_THE_HOST = {
-    *("scatter prod", "segment prod", "histc", "histograms", "renorm", "samples", "transforms"),
+    *("scatter prod", "segment prod", "histc", "histograms", "samples", "transforms"),
     *("elimination", "triangles", "reflections", "spectra", "quantisation", "gamma functions"),
-    *("sparse functions", "sparse mean", "ctc_loss", "grid_sample", "embedding_bag"),
+    *("sparse functions", "sparse mean"),
 }
 
 

@@ -93,10 +93,10 @@ def _unwrapped(x):
 
 
 def _by_numpy(function):
-    def call(*arguments):
+    def call(*arguments, **options):
         first = arguments[0][0] if isinstance(arguments[0], list) else arguments[0]
         with np.errstate(all="ignore"):
-            return first._result(np.asarray(function(*_unwrapped(arguments))))
+            return first._result(np.asarray(function(*_unwrapped(arguments), **options)))
 
     return call
 
@@ -107,6 +107,9 @@ for _name in [
     "diagonal",
     "sum",
     "min",
+    "max",
+    "__le__",
+    "__ge__",
     "__eq__",
     "__lt__",
     "__and__",
@@ -134,39 +137,49 @@ def make_module(machine):
         values[distinct] = x[distinct]
         return ndarray.over(values, pointer.device)
 
-    def matrices(address, items, stride, rows, columns, leading):
+    def matrices(address, dtype, items, stride, rows, columns, leading):
         """cuBLAS's matrices lie column by column."""
-        size, live = (
-            8 * ((items - 1) * stride + (columns - 1) * leading + rows),
-            machine.allocations,
-        )
+        each, live = np.dtype(dtype).itemsize, machine.allocations
+        size = each * ((items - 1) * stride + (columns - 1) * leading + rows)
         assert leading >= rows
         assert any(a <= address <= z - size for a, z in live[_selected.get()[-1]].copy().items())
-        memory = (ctypes.c_char * size).from_address(address)
-        return np.ndarray((items, rows, columns), "f8", memory, 0, (8 * stride, 8, 8 * leading))
+        memory, steps = (ctypes.c_char * size).from_address(address), (stride, 1, leading)
+        return np.ndarray((items, rows, columns), dtype, memory, 0, [each * x for x in steps])
 
     def gemm(handle, turn_a, turn_b, m, n, k, alpha, a, lda, of_a, b, ldb, of_b, beta, *rest):
-        (c, ldc, of_c, items), factors = rest, map(ctypes.c_double.from_address, (alpha, beta))
-        assert handle == ("blas", _selected.get()[-1]) and [x.value for x in factors] == [1, 0]
-        a = (
-            matrices(a, items, of_a, k, m, lda).mT
-            if turn_a
-            else matrices(a, items, of_a, m, k, lda)
+        c, ldc, of_c, items, *dtypes = rest
+        short, long = dtypes or ("f8", "f8")
+        factors = [np.frombuffer(ctypes.string_at(x, 8), long)[0] for x in (alpha, beta)]
+        assert handle == ("blas", _selected.get()[-1]) and factors == [1, 0]
+        assert turn_a and not turn_b
+        a, b = (
+            matrices(a, short, items, of_a, k, m, lda),
+            matrices(b, short, items, of_b, k, n, ldb),
         )
-        b = (
-            matrices(b, items, of_b, n, k, ldb).mT
-            if turn_b
-            else matrices(b, items, of_b, k, n, ldb)
-        )
-        machine.multiply(a, b, matrices(c, items, of_c, m, n, ldc))
+        machine.multiply(a.mT, b, matrices(c, long, items, of_c, m, n, ldc))
+
+    def typed_gemm(*given):
+        """cuBLAS wants int8's addresses and leading dimensions to be multiples of 4."""
+        assert [given[at] for at in (8, 12, 17, 21, 22)] == [3, 3, 10, 72, -1]
+        assert not any(given[at] % 4 for at in (7, 9, 11, 13))
+        gemm(*(x for at, x in enumerate(given[:21]) if at not in (8, 12, 17)), "i1", "i4")
 
     def get_current_stream():
         return SimpleNamespace(ptr=machine.streams[_selected.get()[-1]])
 
     module = ModuleType("cupy")
     module.ndarray, module.asarray = ndarray, asarray
-    for name in "where", "zeros_like", "moveaxis", "concatenate", "broadcast_to":
+    for name in (
+        "where",
+        "zeros_like",
+        "moveaxis",
+        "concatenate",
+        "broadcast_to",
+        "searchsorted",
+        "ones_like",
+    ):
         setattr(module, name, _by_numpy(getattr(np, name)))
     module.cuda = SimpleNamespace(Device=Device, alloc=alloc, get_current_stream=get_current_stream)
     module.cuda.cublas = SimpleNamespace(CUBLAS_OP_N=0, CUBLAS_OP_T=1, dgemmStridedBatched=gemm)
+    module.cuda.cublas.gemmStridedBatchedEx = typed_gemm
     return module

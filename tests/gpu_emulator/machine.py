@@ -66,9 +66,9 @@ class Machine:
 
     def multiply(self, left, right, out):
         def work():
-            self.counts.update(gemms=1)
-            with np.errstate(all="ignore"):
-                np.matmul(left, right, out=out)
+            self.counts.update(gemms=1 if out.dtype == "f8" else len(out))
+            with np.errstate(all="ignore"):  # int8's sums are exact in float64
+                out[...] = np.asarray(left, "f8") @ np.asarray(right, "f8")
 
         self.do(work)
 
@@ -89,6 +89,7 @@ class Driver:
 
     def __init__(self, machine):
         self.machine, self.threads, self.pinned = machine, threading.local(), []
+        machine.require_relaxed = self._require_relaxed
         self.things = [None]  # a handle is a position here
 
     def _handle(self, thing):
@@ -127,6 +128,7 @@ class Driver:
     def cuDeviceGetAttribute(self, attribute, device):
         major, minor = self.machine.capability
         values = {"MAJOR": major, "MINOR": minor, "COUNT": self.machine.multiprocessors}
+        values["RATIO"] = 2 if self.machine.capability in ((8, 0), (9, 0)) else 64
         return 0, values.get(self.CUdevice_attribute(attribute).name.rpartition("_")[2], 0)
 
     def cuDevicePrimaryCtxRetain(self, device):
@@ -144,7 +146,10 @@ class Driver:
         return 0, self.CUstreamCaptureMode(before)
 
     def _require_relaxed(self):
-        if self.threads.mode != self.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED:
+        if (
+            getattr(self.threads, "mode", 0)
+            != self.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        ):
             self.machine.require_no_capture("a call that sets something up")
 
     def cuStreamIsCapturing(self, stream):

@@ -5,6 +5,7 @@ real one does, on any op that would wait for the GPU or copy from the host. For 
 the two apart: a tensor is the host's if one of our rules made it without naming a device.
 """
 
+import collections
 import contextlib
 from unittest import mock
 
@@ -21,6 +22,13 @@ aten = torch.ops.aten
 _GPU, _HOST = torch.device("cpu", 1), torch.device("cpu")
 _COMPOSITES_THAT_WAIT = aten.item, aten.is_nonzero, aten.nonzero_numpy
 _MOVES = aten.to, aten._to_copy
+_NO_LAUNCH = (
+    aten._unsafe_view,
+    aten._local_scalar_dense,
+    aten.item,
+    aten.is_nonzero,
+    aten.result_type,
+)
 _WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -44,11 +52,64 @@ def _is_view(op, given, made):
     return torch.Tag.inplace_view in op.tags or op.overloadpacket is aten.set_
 
 
-class _Capture(Graph, TorchDispatchMode):
+class _Placement(TorchDispatchMode):
+    """Tells the host's tensors from the GPU's, and calls wait() for each op that would wait."""
+
+    def __init__(self):
+        TorchDispatchMode.__init__(self)
+        self.on_host, self.rules = {}, 0
+
+    def is_hosts(self, x):
+        return x.untyped_storage()._cdata in self.on_host
+
+    def leave_on_host(self, tensors):
+        self.on_host |= {x.untyped_storage()._cdata: x for x in _tensors(tensors)}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "profiler":
+            return op(*args, **kwargs)
+        given, device = _tensors(args, kwargs), kwargs.get("device")
+        is_hosts = all(map(self.is_hosts, given)) and (self.rules or given)
+        is_hosts = is_hosts or (self.rules and op is aten.lift_fresh.default)
+        if (device is not None and device.type == "meta") or any(x.is_meta for x in given):
+            return op(*args, **kwargs)
+        if device == _GPU and any(self.is_hosts(x) for x in given) and op.overloadpacket in _MOVES:
+            self.wait("a copy from the host")
+        elif is_hosts and device != _GPU:
+            self.leave_on_host(out := op(*args, **kwargs))
+            return out
+        elif _waits(op, args) or any(self.is_hosts(x) and x.ndim for x in given):
+            self.wait(f"{op} would wait for the GPU, or copy from the host")
+        return self.run(op, args, kwargs, given)
+
+
+class _Tally(_Placement):
+    """Counts each of torch's ops that computes as one launch."""
+
+    def __init__(self):
+        super().__init__()
+        self.launches, self.waits = collections.Counter(), collections.Counter()
+
+    def wait(self, why):
+        self.waits[why] += 1
+
+    def run(self, op, args, kwargs, given):
+        made = _tensors(out := op(*args, **kwargs))
+        is_free = "empty" in op.__name__ or op.overloadpacket in _NO_LAUNCH
+        is_free |= op.namespace == "reprosum"  # the driver counts those
+        is_free |= op.overloadpacket in (aten.promote_types, aten.can_cast)
+        if op.overloadpacket in _MOVES and _GPU in (*args[1:], kwargs.get("device")):
+            is_free = made[0].dtype == given[0].dtype  # it is there already
+        if not is_free and not (made and _is_view(op, given, made)):
+            self.launches[str(op.overloadpacket)] += 1
+        return out
+
+
+class _Capture(Graph, _Placement):
     def __init__(self):
         Graph.__init__(self)
-        TorchDispatchMode.__init__(self)
-        self.saved, self.on_host, self.rules = {}, {}, 0
+        _Placement.__init__(self)
+        self.saved = {}
 
     def note(self, work):
         super().note(work)
@@ -59,24 +120,10 @@ class _Capture(Graph, TorchDispatchMode):
             with compat.without_modes():
                 self.saved[storage.data_ptr()] = storage, storage.clone()
 
-    def is_hosts(self, x):
-        return x.untyped_storage()._cdata in self.on_host
+    def wait(self, why):
+        raise NotCapturable(why)
 
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "profiler":
-            return op(*args, **kwargs)
-        given, device = _tensors(args, kwargs), kwargs.get("device")
-        is_hosts = self.rules and (op is aten.lift_fresh.default or all(map(self.is_hosts, given)))
-        if (device is not None and device.type == "meta") or any(x.is_meta for x in given):
-            return op(*args, **kwargs)
-        if device == _GPU and any(self.is_hosts(x) for x in given) and op.overloadpacket in _MOVES:
-            raise NotCapturable("a copy from the host")
-        if is_hosts and device != _GPU:
-            out = op(*args, **kwargs)
-            self.on_host |= {x.untyped_storage()._cdata: x for x in _tensors(out)}
-            return out
-        if _waits(op, args) or any(self.is_hosts(x) and x.ndim for x in given):
-            raise NotCapturable(f"{op} would wait for the GPU, or copy from the host")
+    def run(self, op, args, kwargs, given):
         for x in given:
             self.keep(x.untyped_storage())
         out = op(*args, **kwargs)
@@ -103,6 +150,15 @@ def _under_all_modes(capture):
         for mode in change(modes[::-1]):
             compat.push_mode(mode)
 
+    @contextlib.contextmanager
+    def without_the_others():
+        before = compat.mode_stack()
+        restack(lambda modes: [x for x in modes if x is capture])
+        try:
+            yield
+        finally:
+            restack(lambda _: before)
+
     def run_rule(*arguments, run=Dispatcher.run_rule):
         capture.rules += 1
         try:
@@ -113,7 +169,7 @@ def _under_all_modes(capture):
     def to_host(method):
         def fetch(x):
             if not capture.is_hosts(x):
-                raise NotCapturable(f"{method.__name__}() would wait for the GPU")
+                capture.wait(f"{method.__name__}() would wait for the GPU")
             return method(x)
 
         return fetch
@@ -128,7 +184,7 @@ def _under_all_modes(capture):
     others = {
         "count_modes": lambda: sum(x is not capture for x in compat.mode_stack()),
         "mode_at": lambda at: [x for x in compat.mode_stack() if x is not capture][at],
-        "without_python_dispatch": contextlib.nullcontext,
+        "without_python_dispatch": without_the_others,
     }
     restack(lambda modes: [capture, *modes])
     try:
@@ -140,6 +196,36 @@ def _under_all_modes(capture):
             yield
     finally:
         restack(lambda modes: [x for x in modes if x is not capture])
+
+
+class _Thresholds(_Placement):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        args, at = (
+            list(args),
+            {aten.threshold: 1, aten.threshold_backward: 2}.get(op.overloadpacket),
+        )
+        if at is not None:
+            args[at] = float(torch.tensor(args[at]).to(args[0].dtype))
+        return op(*args, **kwargs)
+
+    def is_hosts(self, x):
+        return False
+
+    def wait(self, why):
+        pass
+
+
+def thresholds_as_on_cuda():
+    """CUDA's kernel rounds the threshold to the tensor's dtype. Enter this inside the mode."""
+    return _under_all_modes(_Thresholds())
+
+
+@contextlib.contextmanager
+def tallied(on_host=()):
+    """Count the launches and waits of torch's own ops. Enter this inside the mode."""
+    (tally := _Tally()).leave_on_host(on_host)
+    with _under_all_modes(tally):
+        yield tally
 
 
 @contextlib.contextmanager
@@ -170,6 +256,11 @@ def graphs_on(machine, ordinal):
         finally:
             graph.capture_end()
 
+    def on_another_stream(_):
+        """torch may call cudaMalloc, and allows for that on the captured stream alone."""
+        machine.require_relaxed()
+        return contextlib.nullcontext()
+
     class Unbuilt(type(torch.cuda.CUDAGraph)):
         def __call__(cls):
             """torch's constructor needs a GPU."""
@@ -181,6 +272,7 @@ def graphs_on(machine, ordinal):
         "graph": capturing,
         "current_device": lambda: ordinal,
         "default_stream": lambda device: None,
+        "stream": on_another_stream,
         "synchronize": lambda device=None: None,
     }
     with (

@@ -199,6 +199,55 @@ def result(state: State, divisor: int, fmt: Format) -> int:
 
 
 @portable
+def _shift_up(state: State, bits: int, first: int, last: int) -> None:
+    """Multiply digits by 2**bits. The product lies between these limbs."""
+    limbs, rest = bits >> 5, bits & 31
+    for limb in range(last, first - 1, -1):
+        upper = state[limb - limbs] if limb >= limbs else 0
+        lower = state[limb - limbs - 1] if limb > limbs else 0
+        state[limb] = (upper << rest | lower >> 32 - rest) & _DIGIT
+
+
+@portable
+def _subtract_if_fits(state: State, other: State, first: int, last: int) -> int:
+    top = last
+    while top > first and state[top] == other[top]:
+        top -= 1
+    if state[top] < other[top]:
+        return 0
+    for limb in range(first, last + 1):
+        state[limb] -= other[limb]
+    carry(state, first, last)
+    return 1
+
+
+@portable
+def ratio(above: State, below: State, fmt: Format) -> tuple[int, bool]:
+    """Return the bits of one sum over another, and whether that is not zero. Spends both."""
+    if below[FLAGS] != 0:
+        return special_bits(NOT_A_NUMBER, fmt), True
+    (first, last, negative), (other_first, other_last, turns) = _normalise(above), _normalise(below)
+    flags = above[FLAGS]
+    if other_last < other_first:
+        return special_bits(NOT_A_NUMBER, fmt), False
+    if flags != 0:
+        return special_bits(
+            flags ^ NOT_A_NUMBER if turns and flags != NOT_A_NUMBER else flags, fmt
+        ), True
+    if last < first:
+        return 0, True
+    exponent = _leading_position(above, last) - _leading_position(below, other_last)
+    first, last, leading = min(first, other_first), max(last, other_last) + 1, 0
+    _shift_up(above, max(-exponent, 0), first, last)
+    _shift_up(below, max(exponent, 0), first, last)
+    while leading >> fmt.precision == 0:
+        leading, exponent = 2 * leading + _subtract_if_fits(above, below, first, last), exponent - 1
+        _shift_up(above, 1, first, last)
+    sticky = _any_bit_from(above, first, 32 * last + 31)
+    return round_integer(negative ^ turns, leading, sticky, exponent + 1, fmt), True
+
+
+@portable
 def square_root(state: State, divisor: int, second: int, fmt: Format) -> int:
     """Do as quotient() for the root of that quotient, which is not negative."""
     if state[FLAGS] != 0:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from reprosum._libraries.torch import compat
+from reprosum._libraries.torch import compat, late_faults
 from reprosum._libraries.torch.memory import NUMPY_DTYPES, resolved
 from reprosum.cuda.backend import DeviceArray, Gemm, Gpu
 
@@ -14,6 +14,7 @@ _TORCH_DTYPES = {numpy: dtype for dtype, numpy in NUMPY_DTYPES.items()}
 class TorchGpu(Gpu):
     def __init__(self, x: torch.Tensor) -> None:
         self.device, ordinal = x.device, x.get_device()
+        self.may_report_late = late_faults.thread.is_in_rule
         super().__init__(ordinal, compat.lazily(compat.CURRENT_STREAM)(ordinal))
 
     def reserve(self, size: int) -> tuple[torch.Tensor, int]:
@@ -29,15 +30,30 @@ class TorchGpu(Gpu):
         return out.set_(x.owner.untyped_storage(), offset, x.shape)  # type: ignore
 
     def queue_product(self, product: Gemm, owners: tuple[Any, Any, Any]) -> None:
-        items, rows, columns, length = product[3:]
+        items, rows, columns, length = product[3:7]
         shapes = (rows, length), (columns, length), (rows, columns)
-        left, right, out = (
-            owner.view(torch.float64).as_strided(
-                (items, lines, size), (lines * size, size, 1), (address - owner.data_ptr()) // 8
-            )
-            for owner, address, (lines, size) in zip(owners, product[:3], shapes, strict=True)
+        dtypes = (
+            (torch.int8, torch.int8, torch.int32) if product.is_integer else [torch.float64] * 3
         )
-        torch.bmm(left, right.mT, out=out)
+        left, right, out = (
+            owner.view(dtype).as_strided(
+                (items, lines, size),
+                (lines * size, size, 1),
+                (address - owner.data_ptr()) // dtype.itemsize,
+            )
+            for owner, address, (lines, size), dtype in zip(
+                owners, product[:3], shapes, dtypes, strict=True
+            )
+        )
+        if not product.is_integer:
+            torch.bmm(left, right.mT, out=out)
+            return
+        for ours, theirs, result in zip(left, right.mT, out, strict=True):  # it takes no batch
+            compat.integer_product(ours, theirs, out=result)
+
+    def note_post(self) -> None:
+        if not torch.cuda.is_current_stream_capturing():  # or a replay will look
+            late_faults.unsettled.add(self.ordinal)
 
 
 def view_of(x: torch.Tensor) -> DeviceArray:

@@ -1,4 +1,4 @@
-"""Tiles a matrix product, and for each tile slices, multiplies in float64 and proves."""
+"""Tiles a matrix product, and for each tile packs, multiplies by the library's gemm and proves."""
 
 import math
 from typing import NamedTuple
@@ -10,93 +10,162 @@ from reprosum._jobs.dtypes import is_integral
 from reprosum._jobs.tiling import power_of_two_within, tiles_that_fit
 from reprosum.cuda.common import walks
 from reprosum.cuda.common.arrays import DeviceArray, empty
-from reprosum.cuda.common.layout import NOTHING, Shape, Target, View
-from reprosum.cuda.matmul import proving, slicing
+from reprosum.cuda.common.layout import KEEP_NAN, NOTHING, Shape, Target, Terms, View
+from reprosum.cuda.matmul import proving, residues, slicing
+from reprosum.cuda.matmul.lines import Planes
+from reprosum.cuda.runtime.jit import THREADS
 from reprosum.cuda.runtime.recording import Gemm
 from reprosum.cuda.runtime.teams import WARP
-from reprosum.cuda.sums.ladder import Work
+from reprosum.cuda.sums.ladder import team_for_open
 
 # Scratch may take this many bytes, and as many as the operands.
 SCRATCH_ALLOWANCE = 1 << 30
-# Chunks are padded to a multiple of this, which the libraries' fastest kernels need.
-_ALIGNMENT = 8
+# A GPU multiplies by int8 if its float32 is at least this many times as fast as its float64.
+SLOW_FLOAT64 = 16
+# Even there, a matrix needs this inner length to repay the traffic of its int32 results, and this
+# many products to repay a launch for each modulus. Both are estimates from published rates.
+INTEGER_LENGTH, INTEGER_PRODUCTS = 64, 1 << 24
+
+
+def _padded(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
 
 
 class Scheme(NamedTuple):
-    """How a product is sliced, and how its inner dimension is chunked."""
+    """How a product is packed, and how its inner dimension is chunked."""
 
     level: int
+    moduli: int  # 0 for products in float64
     chunks: int
     length: int  # of a chunk
 
+    def pitch(self, lines: int) -> int:
+        return _padded(lines, WARP) if self.moduli else lines
+
+    def planes(self, is_right: bool) -> int:
+        return self.moduli or count_planes(self.level, is_right)
+
+    def products(self) -> int:
+        return self.moduli or len(plane_pairs(self.level))
+
     def scratch_bytes(self, items: int, rows: int, columns: int) -> int:
-        planes = rows * count_planes(self.level, False) + columns * count_planes(self.level, True)
-        words = planes * (self.length + PLANE_NORMS) + len(plane_pairs(self.level)) * rows * columns
-        return 8 * items * self.chunks * words
+        (rows, columns), sizes = map(self.pitch, (rows, columns)), (1, 4) if self.moduli else (8, 8)
+        lines = rows * self.planes(False) + columns * self.planes(True)
+        packed = lines * (sizes[0] * self.length + 8 * PLANE_NORMS)
+        return items * self.chunks * (packed + sizes[1] * self.products() * rows * columns)
 
 
-def _prepare(
-    lines: DeviceArray, scheme: Scheme, is_right: bool
-) -> tuple[DeviceArray, DeviceArray, slicing.Planes]:
-    """Return the planes of (item, line, inner), their facts, and how a kernel knows both."""
-    (items, count, length), (item, line, element) = lines.shape, lines.strides
-    shape, planes = (items * scheme.chunks, count), count_planes(scheme.level, is_right)
-    values = empty(lines, (planes, *shape, scheme.length), np.float64)
-    facts = empty(lines, (PLANE_NORMS + planes, *shape), np.float64)
-    described = slicing.Planes(values.address, facts.address, math.prod(shape), scheme.length)
-    code, team = walks.code_of(lines.dtype), power_of_two_within(scheme.length // 4, WARP)
-    lines.gpu.launch(
-        slicing.prepare,
-        described.lines * team,
-        Shape(described.lines, count, scheme.chunks, items),
-        View(lines.address, code, line, element * scheme.length, item, element),
-        length,
-        described,
-        team,
-        scheme.level,
-        is_right,
+def _scheme_for(left: DeviceArray, right: DeviceArray, out: DeviceArray) -> Scheme:
+    length, widest = left.shape[-1], max(left.itemsize, right.itemsize)
+    level, moduli = 2 if out.itemsize == 8 else int(widest == 8), 0
+    is_large = length >= INTEGER_LENGTH and length * math.prod(out.shape[1:]) >= INTEGER_PRODUCTS
+    if not level and is_large and out.gpu.context.float64_slowness >= SLOW_FLOAT64:
+        moduli = residues.FEW if max(widest, out.itemsize) == 2 else residues.ALL
+    chunks = max(length // (residues.CHUNK if moduli else CHUNK), 1)
+    # The libraries' fastest kernels need such multiples.
+    return Scheme(level, moduli, chunks, _padded(-(-length // chunks), WARP if moduli else 8))
+
+
+def _side(
+    lines: DeviceArray, scheme: Scheme, team: int, is_right: bool
+) -> tuple[DeviceArray, DeviceArray, slicing.Side]:
+    """Return room for the planes of (item, line, inner) and their facts, and its description."""
+    (items, count, _), (item, line, element) = lines.shape, lines.strides
+    shape, planes = (items * scheme.chunks, scheme.pitch(count)), scheme.planes(is_right)
+    values = empty(lines, (planes, *shape, scheme.length), np.int8 if scheme.moduli else np.float64)
+    facts = empty(lines, (PLANE_NORMS + (0 if scheme.moduli else planes), *shape), np.float64)
+    code, total = walks.code_of(lines.dtype), shape[0] * count
+    return (
+        values,
+        facts,
+        slicing.Side(
+            Shape(total, count, scheme.chunks, items),
+            View(lines.address, code, line, element * scheme.length, item, element),
+            Planes(values.address, facts.address, math.prod(shape), shape[1], scheme.length),
+            _padded(total * team, THREADS),
+        ),
     )
-    return values, facts, described
 
 
-def _attempt(
+def _multiply_planes(ours: DeviceArray, theirs: DeviceArray, scheme: Scheme) -> DeviceArray:
+    shape = ours.shape[1], ours.shape[2], theirs.shape[2]
+    products = empty(ours, (scheme.products(), *shape), np.int32 if scheme.moduli else np.float64)
+    owners = ours.owner, theirs.owner, products.owner
+    if scheme.moduli:
+        sizes = scheme.moduli * shape[0], *shape[1:], scheme.length
+        ours.gpu.multiply(
+            Gemm(ours.address, theirs.address, products.address, *sizes, True), owners
+        )
+        return products
+    for number, (i, j) in enumerate(plane_pairs(scheme.level)):
+        addresses = (
+            x.address + at * x.strides[0] for x, at in ((ours, i), (theirs, j), (products, number))
+        )
+        ours.gpu.multiply(Gemm._make([*addresses, *shape, scheme.length, False]), owners)
+    return products
+
+
+def _direct_terms(left: DeviceArray, right: DeviceArray) -> Terms:
+    """Describe each entry (column, row, item) as a dot product."""
+    ours, theirs, length = walks.code_of(left.dtype), walks.code_of(right.dtype), left.shape[-1]
+    return Terms(
+        Shape(length, length, 1, 1),
+        View(left.address, ours, 0, left.strides[1], left.strides[0], 0),
+        View(0, ours, left.strides[2], 0, 0, 0),
+        View(right.address, theirs, right.strides[1], 0, right.strides[0], 0),
+        View(0, theirs, right.strides[2], 0, 0, 0),
+        KEEP_NAN,
+        0,
+    )
+
+
+def _by_columns(x: DeviceArray | None) -> View:
+    if x is None:
+        return NOTHING
+    item, row, column = x.strides
+    return View(x.address, walks.code_of(x.dtype), column, row, item, 0)
+
+
+def _multiply_tile(
     left: DeviceArray,
     right: DeviceArray,
-    out: DeviceArray,
     base: DeviceArray | None,
+    out: DeviceArray,
     scheme: Scheme,
 ) -> None:
-    gpu, (items, rows, columns), pairs = out.gpu, out.shape, plane_pairs(scheme.level)
-    ours, theirs = _prepare(left, scheme, False), _prepare(right, scheme, True)
-    products = empty(out, (len(pairs), items * scheme.chunks, rows, columns), np.float64)
-    for number, (i, j) in enumerate(pairs):
-        addresses = ours[0][i].address, theirs[0][j].address, products[number].address
-        product = Gemm(*addresses, items * scheme.chunks, rows, columns, scheme.length)
-        gpu.multiply(product, (ours[0].owner, theirs[0].owner, products.owner))
-    views = [
-        walks.unjoined(None if x is None else x[None].transpose([3, 2, 1, 0])) for x in (out, base)
-    ]
-    target = Target(
-        Shape(out.size, columns, rows, items), views[0], views[1], NOTHING, 1, 1, 0, False
-    )
-    holds_floats = not (is_integral(left.dtype) or is_integral(right.dtype))
+    gpu, length, team = out.gpu, left.shape[-1], power_of_two_within(scheme.length // 4, WARP)
+    ours, theirs = _side(left, scheme, team, False), _side(right, scheme, team, True)
+    threads = ours[2].threads + theirs[2].threads
+    gpu.launch(slicing.prepare, threads, ours[2], theirs[2], length, team, *scheme[:2])
+    products = _multiply_planes(ours[0], theirs[0], scheme)
+    shape = Shape(out.size, *out.shape[::-1])
+    target = Target(shape, _by_columns(out), _by_columns(base), NOTHING, 1, 1, 0, False)
     partials = proving.Partials(
-        products.address, len(pairs), scheme.chunks, scheme.level, holds_floats
+        products.address,
+        len(products),
+        scheme.chunks,
+        scheme.level,
+        scheme.moduli > 0,
+        max(left.itemsize, right.itemsize) < 8,
+        not (is_integral(left.dtype) or is_integral(right.dtype)),
     )
     team = power_of_two_within(gpu.capacity // out.size, min(scheme.chunks, WARP))
-    gpu.launch(proving.prove, out.size * team, target, partials, ours[2], theirs[2], team)
+    given = target, _direct_terms(left, right), partials, ours[2].planes, theirs[2].planes
+    gpu.launch(proving.prove, out.size * team, *given, team, team_for_open(length, WARP))
 
 
-def multiply(left: DeviceArray, right: DeviceArray, work: Work) -> None:
-    """Write each entry of work.out, (item, row, column), or mark it open."""
-    level = 2 if work.out.itemsize == 8 else 0 if work.overflow_free else 1
-    chunks = max(left.shape[-1] // CHUNK, 1)
-    scheme = Scheme(level, chunks, -(-left.shape[-1] // (chunks * _ALIGNMENT)) * _ALIGNMENT)
-    budget = SCRATCH_ALLOWANCE + left.nbytes + right.nbytes
+def multiply(
+    left: DeviceArray, right: DeviceArray, base: DeviceArray | None, out: DeviceArray
+) -> None:
+    """Write each entry of out, (item, row, column), from lines that are (item, line, inner)."""
+    scheme, budget = _scheme_for(left, right, out), SCRATCH_ALLOWANCE + left.nbytes + right.nbytes
+    if scheme.scratch_bytes(*out.shape) <= budget:
+        _multiply_tile(left, right, base, out, scheme)
+        return
     for tile in tiles_that_fit(
-        work.out.shape,
+        out.shape,
         lambda *sizes: scheme.scratch_bytes(*sizes) <= budget,
         lambda items, rows, columns: 0 if items > 1 else 1 if rows >= columns else 2,
     ):
-        base = None if work.base is None else work.base[tile]
-        _attempt(left[tile[:2]], right[tile[::2]], work.out[tile], base, scheme)
+        own = None if base is None else base[tile]
+        _multiply_tile(left[tile[:2]], right[tile[::2]], own, out[tile], scheme)

@@ -1,4 +1,4 @@
-"""Adds up the float64 products of slices, and bounds each entry."""
+"""Puts the products of the planes together, bounds each entry, and settles those left open."""
 
 import math
 from typing import NamedTuple
@@ -8,11 +8,13 @@ from reprosum._core.summation import estimate, slices
 from reprosum._core.summation.estimate import Estimate
 from reprosum._core.summation.slices import DROPPED, NORM, PLANE_NORMS, UNIT
 from reprosum.cuda.common import finish
-from reprosum.cuda.common.layout import Target, locate
-from reprosum.cuda.matmul.slicing import Planes, fact_at
+from reprosum.cuda.common.layout import Target, Terms, Where, locate
+from reprosum.cuda.matmul import residues
+from reprosum.cuda.matmul.lines import Planes, fact_at
 from reprosum.cuda.runtime.jit import Address, Kernel
 from reprosum.cuda.runtime.primitives import load_float, quotient, thread_number
 from reprosum.cuda.runtime.teams import member_of, team_max, team_merge
+from reprosum.cuda.sums.settling import settle_open, stays_open
 
 
 class Partials(NamedTuple):
@@ -20,6 +22,8 @@ class Partials(NamedTuple):
     number: int  # of products
     chunks: int
     level: int
+    are_residues: bool
+    overflow_free: bool
     holds_floats: bool  # else a NaN in a line stands for a long integer
 
 
@@ -48,26 +52,43 @@ def _bound(
     return slices.finish_sliced((high, low, slack), _facts(left, row), _facts(right, column))
 
 
+@portable
+def _of_chunk(
+    partials: Partials, left: Planes, right: Planes, where: Where, matrix: int
+) -> Estimate:
+    row, column = matrix * left.pitch + where[1], matrix * right.pitch + where[0]
+    place, pitch = row * right.pitch + where[0], left.lines * right.pitch
+    if partials.are_residues:
+        value = residues.combined(partials.values + 4 * place, 4 * pitch, partials.number)
+        return slices.finish_sliced(value, _facts(left, row), _facts(right, column))
+    value = load_float(partials.values + 8 * place), 0.0, 0.0
+    for product in range(1, partials.number):
+        value = estimate.absorb(*value, load_float(partials.values + 8 * (place + product * pitch)))
+    return _bound(value, partials.level, left, row, right, column)
+
+
 @Kernel
-def prove(target: Target, partials: Partials, left: Planes, right: Planes, team: int) -> None:
-    """Write each entry (column, row, item), or mark it open."""
-    entry, columns, rows = quotient(thread_number(), team), target.shape.first, target.shape.second
+def prove(
+    target: Target,
+    terms: Terms,
+    partials: Partials,
+    left: Planes,
+    right: Planes,
+    team: int,
+    team_for_open: int,
+) -> None:
+    """Write each entry (column, row, item). One that the planes leave open is taken directly."""
+    entry, total, has_nan, own = quotient(thread_number(), team), (0.0, 0.0, 0.0), 0, -1
     where, is_entry = locate(target.shape, entry), entry < target.shape.size
-    total, has_nan = (0.0, 0.0, 0.0), 0
     for chunk in range(member_of(team), partials.chunks if is_entry else 0, team):
         matrix = where[2] * partials.chunks + chunk
-        row, column = matrix * rows + where[1], matrix * columns + where[0]
-        address = partials.values + 8 * (row * columns + where[0])
-        value = load_float(address), 0.0, 0.0
-        for product in range(1, partials.number):
-            value = estimate.absorb(
-                *value, load_float(address + 8 * product * left.lines * columns)
-            )
-        value = _bound(value, partials.level, left, row, right, column)
+        value = _of_chunk(partials, left, right, where, matrix)
         total = estimate.merge(*total, value)
         if value[2] != value[2]:
-            has_nan |= math.isnan(_fact(left, DROPPED, row) + _fact(right, DROPPED, column))
+            ours = _fact(left, DROPPED, matrix * left.pitch + where[1])
+            has_nan |= math.isnan(ours + _fact(right, DROPPED, matrix * right.pitch + where[0]))
     total, has_nan = team_merge(total, team), team_max(has_nan, team) & partials.holds_floats
     if is_entry and member_of(team) == 0:
         total = (math.nan, 0.0, 0.0) if has_nan else total
-        finish.write_estimated(finish.output_at(target, where), total, has_nan != 0)
+        own = entry if stays_open(finish.output_at(target, where), total, has_nan != 0) else -1
+    settle_open(terms, target, own, team_for_open, partials.overflow_free, True)

@@ -28,7 +28,7 @@ class DirectLimits(NamedTuple):
         return is_thin or work <= self.products or items * work <= self.products_in_all
 
 
-DIRECT = DirectLimits(4, 1 << 12, 1 << 16)
+DIRECT = DirectLimits(4, 1 << 12, 1 << 20)
 
 
 def _direct(
@@ -54,16 +54,9 @@ def _multiply_lines(
     if DIRECT.admit(items, rows, columns, length):
         ladder.climb(_direct(left, right, bias, out), fold)
         return out
-    # Packing, and each open entry, read along the lines.
-    left, right = (
-        (x if x.strides[-1] == x.itemsize else x.copy()).reshape(items, -1, length)
-        for x in (left, right)
-    )
+    left, right = left.reshape(items, rows, length), right.reshape(items, columns, length)
     entries = out.reshape(items, rows, columns)
-    work = _direct(left, right, None if bias is None else bias.reshape(entries.shape), entries)
-    levels.multiply(left, right, work)
-    ladder.retry(work)
-    ladder.resolve(work)
+    levels.multiply(left, right, None if bias is None else bias.reshape(entries.shape), entries)
     return out
 
 

@@ -44,15 +44,17 @@ class Context:
         _checked("cuInit", 0)
         device = _checked("cuDeviceGet", ordinal)
         self.handle = _checked("cuDevicePrimaryCtxRetain", device)
-        major, minor, multiprocessors = (
+        major, minor, multiprocessors, ratio = (
             int(_checked("cuDeviceGetAttribute", getattr(api.CUdevice_attribute, name), device))
             for name in (
                 "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR",
                 "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR",
                 "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT",
+                "CU_DEVICE_ATTRIBUTE_SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO",
             )
         )
         self.capability, self.multiprocessors = (major, minor), multiprocessors
+        self.float64_slowness = ratio  # float32's rate over float64's
         self.functions: dict[str, Function] = {}
         self.plans: dict[Any, Any] = {}
         with self, outside_capture():

@@ -1,4 +1,4 @@
-"""Where a call runs: a device and a stream, with the caller's allocator and float64 product."""
+"""Where a call runs: a device and a stream, with the caller's allocator and matrix product."""
 
 import ctypes
 import os
@@ -7,6 +7,7 @@ from typing import Any
 
 from reprosum.cuda.runtime import driver
 from reprosum.cuda.runtime.jit import THREADS, Kernel, flatten
+from reprosum.cuda.runtime.mailbox import Message, Post
 from reprosum.cuda.runtime.recording import Fill, Gemm, Launch, Owner, current
 
 # Enough to fill a multiprocessor a whole number of times, whether it holds 2, 3, 4 or 6 at once.
@@ -23,7 +24,7 @@ def require_classical_products() -> None:
 
 
 def raise_posted_fault(ordinal: int) -> None:
-    """Raise the fault that a replayed graph has reported. It waits only if there is one."""
+    """Raise the fault that a kernel has left in the mailbox. It waits only if there is one."""
     context = driver.context_of(ordinal)
     if context.mailbox.words[0]:
         with context:
@@ -32,11 +33,20 @@ def raise_posted_fault(ordinal: int) -> None:
             raise fault
 
 
+def wait_for_faults(ordinal: int) -> None:
+    with driver.context_of(ordinal):
+        driver.wait_for_all_streams()
+    raise_posted_fault(ordinal)
+
+
 class Gpu(ABC):
     """A device and a stream. Each array library subclasses it.
 
-    Making one raises the fault that a replayed graph has reported, if there is one.
+    Making one raises the fault that a kernel has left in the mailbox, if there is one.
     """
+
+    # Whether the caller will look in the mailbox, so that a check need not wait.
+    may_report_late = False
 
     def __init__(self, ordinal: int, stream: int) -> None:
         self.ordinal, self.stream, self.context = ordinal, stream, driver.context_of(ordinal)
@@ -58,7 +68,7 @@ class Gpu(ABC):
 
     @abstractmethod
     def queue_product(self, product: Gemm, owners: tuple[Owner, Owner, Owner]) -> None:
-        """Queue a float64 product. The owners are those of the three matrices, from reserve()."""
+        """Queue a product. The owners are those of the three matrices, from reserve()."""
 
     def allocate(self, size: int) -> tuple[Owner, int]:
         owner, address = self.reserve(size)
@@ -67,7 +77,8 @@ class Gpu(ABC):
         return owner, address
 
     def multiply(self, product: Gemm, owners: tuple[Owner, Owner, Owner]) -> None:
-        require_classical_products()
+        if not product.is_integer:
+            require_classical_products()
         if current.recording:
             current.recording.note(product)
         else:
@@ -96,6 +107,20 @@ class Gpu(ABC):
             return
         with self.context:
             driver.fill(self.stream, address, byte, size)
+
+    def reports_late(self) -> bool:
+        return self.may_report_late or (not current.recording and self.is_capturing())
+
+    def note_post(self) -> None:  # noqa: B027
+        """Hear that a kernel has been queued which may leave a fault in the mailbox."""
+
+    def post(self, message: Message) -> Post:
+        """Return what a kernel needs to leave this fault in the mailbox."""
+        if current.recording:
+            current.recording.may_post = True
+        else:
+            self.note_post()
+        return Post(self.context.mailbox.address, self.context.mailbox.number_of(message))
 
     def is_capturing(self) -> bool:
         with self.context:

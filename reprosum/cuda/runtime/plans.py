@@ -83,7 +83,7 @@ class Plan:
         self, context: Context, recording: Recording, outer: Sequence[range], numbers: list[float]
     ) -> None:
         regions = _Regions(recording, outer)
-        self.scratch, self.zeros = regions.size, regions.zeros
+        self.scratch, self.zeros, self.may_post = regions.size, regions.zeros, recording.may_post
         self.steps: list[tuple[Any, ...]] = []
         # For each region, the start that is packed now, and (words, position, offset) of its uses.
         self.starts = [0] * (len(outer) + 1)
@@ -142,6 +142,8 @@ class Plan:
         owner, scratch = gpu.reserve(self.scratch) if self.scratch else (None, 0)
         stream = gpu.stream
         starts.append(scratch)
+        if self.may_post:
+            gpu.note_post()
         with gpu.context:
             if self.check and driver.is_capturing(stream):
                 return False
@@ -193,7 +195,7 @@ def record(
 
 def known(gpu: Gpu, signature: object, prepare: Callable[..., Any], *arguments: object) -> Any:
     """Return prepare(gpu, *arguments), remembered, if this signature is not new; or else None."""
-    entries = gpu.context.plans
+    entries, signature = gpu.context.plans, (signature, gpu.may_report_late)
     try:
         entry = entries.get(signature, 0)
     except TypeError:  # an option is unhashable

@@ -34,7 +34,10 @@ class Check(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """out = left @ right.mT in float64, for contiguous (item, line, inner)."""
+    """out = left @ right.mT, for contiguous (item, line, inner).
+
+    It is in float64, or else from int8 to int32 with every size a multiple of 32.
+    """
 
     left: int
     right: int
@@ -43,6 +46,7 @@ class Gemm(NamedTuple):
     rows: int
     columns: int
     length: int
+    is_integer: bool = False
 
 
 Step = Launch | Fill | Check | Gemm
@@ -52,7 +56,7 @@ class Recording:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.allocations: dict[range, Owner] = {}  # held, so that no address is reused
-        self.is_spoiled = False
+        self.is_spoiled = self.may_post = False
 
     def spoil(self) -> NoReturn:
         """Give up: the call gets no plan, even if it catches the exception."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from reprosum._core.machine import portable
 from reprosum.cuda.runtime.gpu import Gpu
 from reprosum.cuda.runtime.jit import Address, Kernel
-from reprosum.cuda.runtime.mailbox import Message
+from reprosum.cuda.runtime.mailbox import Message, Post
 from reprosum.cuda.runtime.primitives import is_below, load, store, thread_number
 
 # The first words of a report, which start as zeros. VALUE is any one of the bad entries.
@@ -35,14 +35,19 @@ def has_failed(report: int) -> bool:
     return report != 0 and load(report + 8 * FAULT) != 0
 
 
+@portable
+def send(post: Post, value: int, limit: int) -> None:
+    store(post.mailbox + 8, value)
+    store(post.mailbox + 16, limit)
+    store(post.mailbox, post.message)
+
+
 @Kernel
-def post_fault(report: Address, mailbox: Address, message: int) -> None:
-    if thread_number() == 0 and has_failed(report):
-        store(mailbox + 8, load(report + 8 * VALUE))
-        store(mailbox, message)
+def post_fault(check: Check, post: Post) -> None:
+    if thread_number() == 0 and has_failed(check.report):
+        send(post, load(check.report + 8 * VALUE), check.cells)
 
 
-def defer(gpu: Gpu, report: int, message: Message) -> None:
-    """Have a graph's replay leave a fault in this report for the next call to raise."""
-    mailbox = gpu.context.mailbox
-    gpu.launch(post_fault, 1, report, mailbox.address, mailbox.number_of(message))
+def defer(gpu: Gpu, report: int, message: Message, limit: int = 0) -> None:
+    """Have any fault in this report left in the mailbox, for a later call to raise."""
+    gpu.launch(post_fault, 1, Check(report, limit), gpu.post(message))

@@ -42,15 +42,16 @@ class Guard:
         return words
 
     def settle(self) -> None:
-        """End a call: raise now, or if it is being captured, after a replay that meets a fault."""
+        """End a call: raise now, or leave a fault for later if the GPU may not be waited for."""
         gpu, cells = self.index.gpu, self.check.cells
-        if recording.current.recording:
-            recording.current.recording.note(recording.Check(self.check.report + 8 * FAULT))
-        elif gpu.is_capturing():
-            text = f"an index was {{}}, but its dimension has size {cells}"
+        if gpu.reports_late():
+            text = "an index was {}, but its dimension has size {}"
             if self.is_offsets:
-                text = f"an offset was {{}}, but offsets must not decrease or pass {cells - 1}"
-            faults.defer(gpu, self.check.report, (IndexError, f"{text}; that call added nothing"))
+                text = "an offset was {}, but offsets must not decrease or pass {}"
+            message = IndexError, f"{text}; that call added nothing"
+            faults.defer(gpu, self.check.report, message, cells - self.is_offsets)
+        elif recording.current.recording:
+            recording.current.recording.note(recording.Check(self.check.report + 8 * FAULT))
         else:
             self.words()
 

@@ -7,19 +7,31 @@ a bad index, all four take the general route.
 import functools
 from typing import NamedTuple
 
-from reprosum._core.machine import float_bits, portable
+from numba import cuda
+
+from reprosum._core.machine import bits_float, float_bits, portable
 from reprosum.cuda.runtime import elements
 from reprosum.cuda.runtime.jit import Address, Kernel
 from reprosum.cuda.runtime.primitives import (
     atomic_add,
     is_below,
-    load32,
-    load_float,
+    load,
+    load_shared,
     stepped,
+    store_shared,
+    thread_in_block,
     thread_number,
     unsigned,
 )
-from reprosum.cuda.scatter.sampling import COUNTS, HIGH_ANCHOR, HUBS, LIMIT, LOW_ANCHOR, slot_of
+from reprosum.cuda.scatter.sampling import (
+    COUNTS,
+    HIGH_ANCHOR,
+    HUBS,
+    LIMIT,
+    LOW_ANCHOR,
+    NOTES,
+    slot_of,
+)
 from reprosum.cuda.scatter.table_adds import ONE_TERM, Bins, Stream, add_term
 
 RUN = 4
@@ -89,7 +101,7 @@ def _digits_of(stream: Stream, grid: Grid, entry: int, x: float, column: int) ->
     low = rest + grid.low_anchor
     fits = (abs(x) < grid.limit) & (low - grid.low_anchor == rest)
     slot = slot_of(entry)
-    is_hub = load32(stepped(stream.notes, slot, 8) + 8 * HUBS) == unsigned(entry + 1)
+    is_hub = unsigned(load_shared(HUBS + slot)) == unsigned(entry + 1)
     cell = grid.spare + slot * stream.copies if is_hub else entry
     # Doubles beside an anchor are one unit apart, so their bits count the units.
     return Digits(
@@ -138,19 +150,22 @@ def kernel_of(is_flat: bool, source_code: int, index_code: int) -> Kernel:
         return _digits_of(stream, grid, entry, elements.read(places[1], source_code), places[2])
 
     def add_quickly(stream: Stream, bins: Bins, quick: Quick) -> None:
-        number, step, notes = unsigned(thread_number()), quick.step, stream.notes
+        number, step = unsigned(thread_number()), quick.step
+        if thread_in_block() < NOTES:  # a block reads them once
+            store_shared(thread_in_block(), load(stepped(stream.notes, thread_in_block(), 8)))
+        cuda.syncthreads()
         if number < unsigned(step):
             first = find(stream, quick, number)
             second = after(stream, quick, first, number + step)
             third = after(stream, quick, second, number + 2 * step)
             fourth = after(stream, quick, third, number + 3 * step)
             grid = Grid(
-                load_float(notes + 8 * HIGH_ANCHOR),
-                load_float(notes + 8 * LOW_ANCHOR),
-                load_float(notes + 8 * LIMIT),
+                bits_float(load_shared(HIGH_ANCHOR)),
+                bits_float(load_shared(LOW_ANCHOR)),
+                bits_float(load_shared(LIMIT)),
                 stream.cells + (number >> stream.column_bits & stream.copies - 1),
             )
-            is_counted = load32(notes + 8 * COUNTS)
+            is_counted = unsigned(load_shared(COUNTS))
             a, b = read_digits(stream, grid, first), read_digits(stream, grid, second)
             c, d = read_digits(stream, grid, third), read_digits(stream, grid, fourth)
             if a.fits & b.fits & c.fits & d.fits:

@@ -19,6 +19,8 @@ from reprosum.cuda.scatter.table_rounding import Strays
 HUBS_FROM = 1 << 15
 # A hub's terms are spread over about this many words of each plane.
 HUB_WORDS = 256
+# Spares must be cleared, so a small scatter has fewer.
+ROWS_A_SPARE = 2048
 # Fewer terms than this do not repay the compiling of a kernel for their dtypes.
 QUICK_FROM = 1 << 14
 
@@ -37,7 +39,8 @@ def fold_bins(fold: int, rows: int) -> tuple[Bins, int]:
 def copies_for(shape: tuple[int, ...]) -> int:
     """Return how many spare cells a hub would have, for terms of this shape."""
     outers, rows, columns, parts = shape
-    copies = power_of_two_within(HUB_WORDS // (outers * columns * parts), HUB_WORDS)
+    most = max(rows // ROWS_A_SPARE, HUB_WORDS // 4)
+    copies = power_of_two_within(HUB_WORDS // (outers * columns * parts), most)
     return copies if copies > 1 and rows >= HUBS_FROM else 0
 
 

@@ -194,5 +194,6 @@ def merge_spares(
     start, stop = own_range(shape.size)
     for number in range(start, stop, THREADS):
         where = locate(shape, number)
-        cell = load32(notes + 8 * (HUBS + where[2])) - 1 - first_cell
-        add_to(at(table, where) + cell * cell_stride, load(at(spares, where)))
+        hub = load32(notes + 8 * (HUBS + where[2]))
+        if hub:
+            add_to(at(table, where) + (hub - 1 - first_cell) * cell_stride, load(at(spares, where)))

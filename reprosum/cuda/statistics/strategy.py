@@ -98,7 +98,7 @@ def scan_integers(x: DeviceArray, axis: int, dtype: DType) -> DeviceArray:
 def _resolve_moments(squares: Work, sums: list[Work], moment: Moment, any_open: int) -> None:
     """Queue rung 3, whose threads leave at once if nothing is open."""
     gpu, (terms, target) = squares.out.gpu, squares.describe()
-    share = ladder.share_open(gpu, min(squares.out.size, MAX_STATES), terms.positions.size, 1)
+    share = ladder.share_open(gpu, min(squares.out.size, MAX_STATES), terms.positions.size)
     described = [terms, *(work.describe()[0] for work in sums)]
     if share.pieces > 1 and share.outputs == squares.out.size:
         states = zeros(squares.out, (2 + len(sums), share.outputs, wide.WORDS), np.int64)

@@ -116,7 +116,7 @@ def _is_float(code: int) -> bool:
 
 
 @portable
-def _estimate(terms: Terms, where: Where, task: Task, factor: int) -> Estimate:
+def estimate_terms(terms: Terms, where: Where, task: Task, factor: int) -> Estimate:
     """Estimate this thread's terms of one output. factor is the address of its first, or 0."""
     source = at(terms.source, where)
     value, start, code = (0.0, 0.0, 0.0), task.start, terms.source.code
@@ -143,7 +143,7 @@ def _estimate_all(
     task = own_task(share, terms.positions.size)
     where = locate(target.shape, task.output)
     factor = at(terms.factor, where) if has_factors else 0
-    value = team_merge(_estimate(terms, where, task, factor), share.team)
+    value = team_merge(estimate_terms(terms, where, task, factor), share.team)
     if leads(share, task) and share.pieces > 1:
         number = task.output * share.pieces + task.piece
         elements.write_estimate(share.states + 24 * number, value)
@@ -161,19 +161,6 @@ def estimate_sums(terms: Terms, target: Target, share: Share, overflow_free: boo
 def estimate_products(terms: Terms, target: Target, share: Share, overflow_free: bool) -> None:
     """Do the same with factors, whose registers a sum without them is spared."""
     _estimate_all(terms, target, share, overflow_free, True)
-
-
-@Kernel
-def retry_open(terms: Terms, target: Target, share: Share, overflow_free: bool) -> None:
-    """Estimate the open outputs alone, each in one piece."""
-    task = own_task(share, terms.positions.size)
-    output, own = finish.elect(finish.own_open_output(target, share, task), share.team)
-    while output >= 0:
-        where = locate(target.shape, output)
-        value = team_merge(_estimate(terms, where, task, at(terms.factor, where)), share.team)
-        if leads(share, task):
-            finish.write_estimated(finish.output_at(target, where), value, overflow_free)
-        output, own = finish.elect(own, share.team)
 
 
 @Kernel

@@ -15,7 +15,7 @@ from reprosum.cuda.common.layout import AXES, KEEP_NAN, Share, Target, Terms
 from reprosum.cuda.runtime.gpu import Gpu
 from reprosum.cuda.runtime.jit import THREADS
 from reprosum.cuda.runtime.teams import WARP
-from reprosum.cuda.sums import estimates, exact, folds
+from reprosum.cuda.sums import estimates, exact, folds, settling
 
 # A thread is given at least this many terms before another is called in.
 MIN_RUN = 16
@@ -23,6 +23,8 @@ MIN_RUN = 16
 LONG_AXIS = 64
 # Only this many K-fold sums are split into pieces, since each then needs a large state.
 MAX_SHARED_FOLDS = 1 << 13
+# Sums with up to this many terms each, and this many in all, take one launch.
+FEW_TERMS, FEW_IN_ALL = 1 << 14, 1 << 21
 NO_MOMENT = Moment(0, 0, 0, 0, 0)
 
 
@@ -97,10 +99,15 @@ def _share(gpu: Gpu, terms: Terms, target: Target) -> Share:
     return Share(0, outputs, count_pieces(gpu, outputs, count, team), team, 1, 0)
 
 
-def share_open(gpu: Gpu, outputs: int, terms: int, team: int, can_split: bool = True) -> Share:
-    """Share out the outputs that may be open. team is 1 or WARP, and grows for long sums."""
-    team = THREADS if terms >= THREADS * WARP else WARP if terms >= THREADS else team
-    pieces = count_pieces(gpu, outputs, terms, team) if can_split and team == THREADS else 1
+def team_for_open(terms: int, least: int) -> int:
+    """Return the team for an open output. least is 1 or WARP."""
+    return THREADS if terms >= THREADS * WARP else WARP if terms >= THREADS else least
+
+
+def share_open(gpu: Gpu, outputs: int, terms: int) -> Share:
+    """Share out the outputs that may be open."""
+    team = team_for_open(terms, 1)
+    pieces = count_pieces(gpu, outputs, terms, team) if team == THREADS else 1
     return Share(0, outputs, pieces, team, max(min(outputs * team // gpu.capacity, team), 1), 0)
 
 
@@ -155,17 +162,10 @@ def estimate(work: Work, overflow_free: bool) -> None:
         estimate(work.continued_from(source), overflow_free)
 
 
-def retry(work: Work) -> None:
-    """Estimate the open outputs alone."""
-    gpu, (terms, target) = work.out.gpu, work.describe()
-    share = share_open(gpu, target.shape.size, terms.positions.size, WARP, can_split=False)
-    gpu.launch(estimates.retry_open, threads_of(share), terms, target, share, work.overflow_free)
-
-
 def resolve(work: Work) -> None:
     """Rung 3: write every output that is marked open."""
     gpu, (terms, target) = work.out.gpu, work.describe()
-    share = share_open(gpu, target.shape.size, terms.positions.size, 1)
+    share = share_open(gpu, target.shape.size, terms.positions.size)
     if share.pieces > 1:
         states = zeros(work.out, (share.outputs, exact.STATE_BYTES), np.uint8)
         share = share._replace(states=states.address)
@@ -187,6 +187,19 @@ def _sum_folds(work: Work, fold: int) -> None:
     gpu.launch(folds.finish_folds, share.outputs, target, states.address, fold)
 
 
+def _is_small(work: Work) -> bool:
+    return bool(work.source.size <= min(FEW_TERMS * work.out.size, FEW_IN_ALL))
+
+
+def _sum_wholly(work: Work) -> None:
+    """The terms are in the cache, so a team may take an output's whatever their layout."""
+    gpu, (terms, target) = work.out.gpu, work.describe()
+    outputs, count = target.shape.size, terms.positions.size
+    team = power_of_two_within(min(count // estimates.BATCH, gpu.capacity // outputs), THREADS)
+    share, later = Share(0, outputs, 1, team, 1, 0), team_for_open(count, 1)
+    gpu.launch(settling.sum_wholly, outputs * team, terms, target, share, work.overflow_free, later)
+
+
 def climb(work: Work, fold: int = 0) -> None:
     """Write every output. work.out is contiguous."""
     if work.out.size == 0:
@@ -197,6 +210,9 @@ def climb(work: Work, fold: int = 0) -> None:
     for part in work.parts():
         if fold:
             _sum_folds(part, fold)
+            continue
+        if is_estimated and _is_small(part) and not is_integral(work.out.dtype):
+            _sum_wholly(part)
             continue
         if is_estimated:
             estimate(part, work.overflow_free)

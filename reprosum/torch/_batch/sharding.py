@@ -20,15 +20,31 @@ from reprosum.torch._host.dtensors import is_sharded, local
 _groups: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
-def _private_group(purpose: str, members: list[int], parent: Any, device: torch.device) -> Ranks:
+def _new_group(members: list[int], timeout: Any) -> Any:
+    """Make a group that only its members ask for.
+
+    While the default group is bound to a device, torch would split that, for which NCCL waits on
+    every rank.
+    """
+    world: Any = dist.group.WORLD
+    bound = world.bound_device_id
+    try:
+        world.bound_device_id = None
+        return dist.new_group(members, timeout, use_local_synchronization=True)
+    finally:
+        world.bound_device_id = bound
+
+
+def _private_group(purpose: str, members: list[int], parent: Ranks, kind: torch.device) -> Ranks:
     """Give these ranks their own group, so that news of a failure is never taken for data."""
     if len(members) == 1:
         return Ranks.alone()
     known, key = _groups.setdefault(dist.group.WORLD, {}), (purpose, *sorted(members))
     if key not in known:
-        timeout = parent._get_backend(device).options._timeout
-        known[key] = dist.new_group(sorted(members), timeout, use_local_synchronization=True)
-    return Ranks(known[key])
+        group: Any = parent.group or dist.group.WORLD
+        timeout = group._get_backend(kind).options._timeout
+        known[key] = _new_group(sorted(members), timeout)
+    return Ranks(known[key], parent.device)
 
 
 class Sharding:
@@ -40,7 +56,7 @@ class Sharding:
     def __init__(self, parameters: list[Tensor], names: list[str], group: Any) -> None:
         self.fsdp: Any = None
         self.local_parts: dict[int, Any] = {}
-        self.ranks, self.peers = Ranks(group), Ranks.alone()
+        self.ranks, self.peers = Ranks(group, parameters[0].device), Ranks.alone()
         if "torch.distributed.fsdp" in sys.modules and compat.lazily(compat.COMPOSED_MODULES):
             from reprosum.torch._batch.fully_sharded import FullySharded
 
@@ -54,9 +70,9 @@ class Sharding:
                 self.local_parts[number] = LocalPart(parameters[number], names[number], skipped)
             with bookkeeping():
                 device_type = self.local_parts[sharded[0]].mesh.device_type
-                self._split(group or dist.group.WORLD, device_type)
+                self._split(device_type)
 
-    def _split(self, group: Any, device_type: str) -> None:
+    def _split(self, device_type: str) -> None:
         found = {x.peers for x in self.local_parts.values() if len(x.peers) > 1}
         if len(found) > 1:
             raise NotImplementedError(
@@ -71,8 +87,10 @@ class Sharding:
                 raise ValueError(
                     "the group of global_batch() must hold all the ranks of FSDP's mesh"
                 )
-        self.ranks = _private_group("samples", others, group, device)
-        self.peers = _private_group("peers", peers, group, device)
+        self.ranks, self.peers = (
+            _private_group("samples", others, self.ranks, device),
+            _private_group("peers", peers, self.ranks, device),
+        )
 
     def shape_of(self, number: int, parameter: Tensor) -> tuple[int, ...]:
         return (

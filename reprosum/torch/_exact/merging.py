@@ -11,7 +11,7 @@ from torch import Tensor
 from reprosum._core.formats import MINUS_INFINITY, PLUS_INFINITY
 from reprosum._engine.totals import ExactTotals, Layout
 from reprosum._libraries.torch import tensors
-from reprosum.torch._collectives import Group
+from reprosum.torch._collectives import Group, carrier
 
 # Smaller tensors of bins are joined, to about this many words a collective.
 BUCKET_WORDS = 1 << 20
@@ -37,8 +37,9 @@ def add_across_ranks(planes: list[Tensor], group: Group) -> None:
     by_device = itertools.groupby([x.view(-1) for x in planes], lambda x: x.device)
     for bucket in (x for _, run in by_device for x in buckets(run, len)):
         joined = bucket[0] if len(bucket) == 1 else torch.cat(bucket)
+        joined = joined.to(carrier(group, joined.device))
         dist.all_reduce(joined, group=group)
-        if len(bucket) > 1:
+        if joined is not bucket[0]:
             for plane, total in zip(bucket, joined.split([len(x) for x in bucket]), strict=True):
                 plane.copy_(total)
 

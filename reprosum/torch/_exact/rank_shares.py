@@ -7,6 +7,7 @@ from torch import Tensor
 from reprosum._engine.totals import ExactTotals
 from reprosum._libraries.torch.memory import NUMPY_DTYPES
 from reprosum._libraries.torch.tensors import from_view
+from reprosum.torch._collectives import carrier
 from reprosum.torch._exact import bins
 from reprosum.torch._exact.pending import PendingSum
 from reprosum.torch._exact.ranks import Ranks
@@ -34,6 +35,7 @@ class RankShares:
     def rounded(self, number: int, pending: PendingSum, count: int) -> Tensor:
         self.take(number, pending)
         own = from_view(self.shares.pop(number).result(NUMPY_DTYPES[pending.dtype], count))
+        own = own.to(carrier(self._ranks.group, own.device))
         every = own.new_empty(self._ranks.size, len(own))
         dist.all_gather([*every.view(torch.uint8)], own.view(torch.uint8), self._ranks.group)
-        return every.view(-1)[: pending.totals.cells].view(pending.shape)
+        return every.view(-1)[: pending.totals.cells].view(pending.shape).to(pending.device)

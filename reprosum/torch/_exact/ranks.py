@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -21,7 +22,9 @@ SERVICE = "gathering"
 
 
 class Ranks:
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, device: torch.device | None = None) -> None:
+        """The device is that of this rank's tensors, by which NCCL sends its messages."""
+        self.device = device
         has_default = dist.is_available() and dist.is_initialized()
         self.group, self.rank, self.size = group, 0, 1
         if group is not NO_GROUP and (group is not None or has_default):
@@ -40,7 +43,7 @@ class Ranks:
         said = [(topic, message)]
         if self.size > 1:
             try:
-                said = gather(said[0], self.group)
+                said = gather(said[0], self.group, self.device)
             except RuntimeError as error:  # a rank has died, or is too late
                 self.fail(error)
         for rank, (other, text) in enumerate(said):
@@ -57,7 +60,7 @@ class Ranks:
         """Pass on an error of this rank's own."""
         if self.failure is None and self.size > 1:
             with contextlib.suppress(RuntimeError):  # the others then meet their own timeout
-                gather((_FAILED, f"{type(error).__name__}: {error}"), self.group)
+                gather((_FAILED, f"{type(error).__name__}: {error}"), self.group, self.device)
 
     def _require_one_topic(self, said: list[tuple[str, Any]]) -> None:
         """Raise unless the ranks are at the same exchange.

@@ -27,13 +27,14 @@ _NEED_NO_CAST = (
 )
 # What the CPU casts to 16 bits though CUDA does so only further down, and what it promotes.
 _CONVOLUTIONS, _PROMOTED = ("conv1d", "conv2d", "conv3d"), "index_copy"
-_BANNED_ON_CUDA = "binary_cross_entropy"
+# On both lists, but CUDA refuses the first, and only promotes the second.
+_ON_BOTH_LISTS = "binary_cross_entropy", "grid_sampler"
 
 
 def _is_cast_differently(op: Op) -> bool:
     name = op.overloadpacket.__name__
     is_on_one_list = has_kernel(op, _CPU_AUTOCAST) != has_kernel(op, _CUDA_AUTOCAST)
-    return (is_on_one_list and name not in _NEED_NO_CAST) or name == _BANNED_ON_CUDA
+    return (is_on_one_list and name not in _NEED_NO_CAST) or name in _ON_BOTH_LISTS
 
 
 def _as_the_cpu_casts(op: Op, arguments: Arguments, options: Options) -> Any:

@@ -1,5 +1,6 @@
 """Sends ordinary parameters of Adam and AdamW through one kernel instead of nine ops."""
 
+import collections
 import functools
 from collections.abc import Callable, Sequence
 from itertools import groupby
@@ -65,14 +66,23 @@ def _numbers(step: float, options: dict[str, Any]) -> chains.Numbers:
     return chains.Numbers(*map(float, numbers))
 
 
+def _counted(counters: list[Tensor]) -> list[float]:
+    """Add one to each. With fused=True they are on the GPU, where one wait does for all."""
+    if len(counters) == 1 or any(x.is_cpu or x.device != counters[0].device for x in counters):
+        return [x.add_(1).item() for x in counters]
+    torch.ops.aten._foreach_add_(counters, 1)
+    return torch.stack(counters).tolist()
+
+
 def _fused(groups: Sequence[_Group], options: dict[str, Any]) -> None:
-    by_step: dict[float, chains.Numbers] = {}
+    alike = collections.defaultdict(list)
     with compat.without_python_dispatch():
-        for tensors, counter in groups:
-            step, arrays = counter.add_(1).item(), [*map(view_of, tensors)]
-            numbers = by_step.get(step) or by_step.setdefault(step, _numbers(step, options))
-            backend_of(arrays[0]).run_chain(chains.adam, arrays, arrays[0].size, numbers)
+        for (tensors, _), step in zip(groups, _counted([x for _, x in groups]), strict=True):
+            alike[step, tensors[0].dtype, tensors[0].get_device()].append([*map(view_of, tensors)])
             torch.autograd.graph.increment_version([tensors[0], *tensors[2:]])
+        for (step, *_), lists in alike.items():
+            numbers, backend = _numbers(step, options), backend_of(lists[0][0])
+            backend.run_chain_on_each(chains.adam, lists, numbers)
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import torch
 
-from reprosum._libraries.torch import compat
+from reprosum._libraries.torch import compat, late_faults
 from reprosum.torch._host import interrupts
 from reprosum.torch._host.dispatch_keys import ABOVE_AUTOGRAD
 from reprosum.torch._host.interrupts import Function
@@ -142,6 +142,8 @@ class reproducible(Session):
         except KeyboardInterrupt as interrupt:
             self._end(locals().get("block") or self._block_to_end(), interrupt)
             raise
+        if late_faults.unsettled and error is None and current() is None:
+            late_faults.raise_any(waits=True)
         if was_dropped and error is None:
             raise RuntimeError(
                 "part of this reproducible() block ran plain torch: an inference_mode that began "

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from reprosum._libraries.torch import compat, registry
+from reprosum._libraries.torch import compat, late_faults, registry
 from reprosum._libraries.torch.compat import Arguments, Op, Options
 from reprosum._libraries.torch.tensors import SCALAR_TYPES
 from reprosum.torch._host import interrupts, patches
@@ -168,6 +168,8 @@ class Dispatcher(compat.DispatchMode, registry.ExactMode):
             out = observers[0](op, lambda *a, **k: self.follow(op, route, a, k), args, kwargs)
         else:
             out = self.follow(op, route, args, kwargs)
+        if late_faults.unsettled:
+            late_faults.raise_any(waits=False)
         if not self.knows_torchs_threads and subnormals.may_take_threads(out, args):
             if subnormals.are_flushed_by_torchs_threads():
                 self.refuse(subnormals.SETTING, "in threads that torch started while it was on")
@@ -225,11 +227,13 @@ class Dispatcher(compat.DispatchMode, registry.ExactMode):
 
     def run_rule(self, route: Route, arguments: Arguments, options: Options) -> Any:
         keys.batches.in_force = self.batches
-        had_grad = torch.is_grad_enabled()
+        had_grad, thread = torch.is_grad_enabled(), late_faults.thread
         try:
             compat.set_grad_enabled(False)
+            thread.is_in_rule = True
             out = route.rule.compute(*arguments, **options)
         finally:
+            thread.is_in_rule = False
             compat.set_grad_enabled(had_grad)
         self.calls["replaced", route.name] += 1
         first = out[0] if isinstance(out, tuple) else out

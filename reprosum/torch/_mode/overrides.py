@@ -4,6 +4,7 @@ Each is wrapped while any thread is in the mode, and stays torch's own for the t
 """
 
 import contextlib
+import functools
 import os
 import threading
 import weakref
@@ -15,7 +16,7 @@ import torch.optim.swa_utils
 import torch.utils.checkpoint
 from torch.optim import optimizer
 
-from reprosum._libraries.torch import compat
+from reprosum._libraries.torch import compat, late_faults
 from reprosum._libraries.torch.compat import Op
 from reprosum.torch._host.patches import Function
 from reprosum.torch._mode import adam, checkpoints, parallel, unfused
@@ -64,10 +65,18 @@ def _max_pool(_: object, *arguments: Any) -> Any:
 def _run_backward(engine: Function, /, *arguments: Any, **options: Any) -> Any:
     """Run backward() on this thread, though the user may have turned autograd's on again."""
     batch = open_batch()
+    run = engine if batch is None else functools.partial(batch.run_backward, engine)
     with torch.autograd.set_multithreading_enabled(False):
-        if batch is None:
-            return engine(*arguments, **options)
-        return batch.run_backward(engine, *arguments, **options)
+        out = run(*arguments, **options)
+    if late_faults.unsettled and compat.running_node() is None:
+        late_faults.raise_any(waits=True)  # before an optimiser can use the gradients
+    return out
+
+
+def _seed(original: Function, seed: int) -> None:
+    """The mode draws from the CPU's generator on every device."""
+    original(seed)
+    torch.default_generator.manual_seed(int(seed))
 
 
 def _verify_batch_size(original: Function, size: Sequence[int]) -> None:
@@ -77,6 +86,7 @@ def _verify_batch_size(original: Function, size: Sequence[int]) -> None:
         original(size)
 
 
+_SEEDERS = "manual_seed", "manual_seed_all"
 # (owner, name, what runs in the mode). That gets the original, and then its arguments.
 _OVERRIDES: list[tuple[Any, str, Callable[..., Any]]] = [
     # The transformer layers' fused inference.
@@ -95,6 +105,7 @@ _OVERRIDES: list[tuple[Any, str, Callable[..., Any]]] = [
     # It lays out the weights for cuDNN, which the mode does not use.
     (torch.nn.RNNBase, "flatten_parameters", lambda *_: None),
     (torch.cuda.CUDAGraph, "capture_begin", captures.begin),
+    *((x, name, _seed) for x in (torch.cuda, torch.cuda.random) for name in _SEEDERS),
     (torch.ScriptFunction, "__call__", _run_script),
     (torch.ScriptMethod, "__call__", _run_script),
     (compat.OpOverload, "decompose", _decompose),

@@ -69,6 +69,6 @@ class _Synced(TorchFunctionMode):
 def sync_batch_norm(_: object, module: Any, x: Tensor) -> Any:
     """Run SyncBatchNorm exactly. Inside global_batch(), any batch norm spans the ranks already."""
     is_synced = module.training and open_batch() is None
-    ranks = Ranks(module.process_group) if is_synced else None
+    ranks = Ranks(module.process_group, x.device) if is_synced else None
     with _Synced(ranks) if ranks and ranks.size > 1 else contextlib.nullcontext():
         return super(torch.nn.SyncBatchNorm, module).forward(x)

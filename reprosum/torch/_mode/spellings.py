@@ -9,6 +9,7 @@ from torch import Tensor
 from reprosum._libraries.torch.compat import Arguments, Op
 from reprosum.torch._ops.common import converted
 from reprosum.torch._ops.elementwise.arithmetic import are_safe
+from reprosum.torch._ops.reductions.statistics import norms_of_each
 from reprosum.torch._ops.table import REPLACED, UPDATES, Kind, Rule, Test, always, call, require
 from reprosum.torch._sparse import to_dense
 
@@ -66,6 +67,14 @@ def _can_update(x: Tensor, y: Any, *alpha: Any) -> bool:
     return not isinstance(y, Tensor) or (y.ndim == 0 and y.device == x.device)
 
 
+def _are_scaled_together(targets: list[Tensor], factor: Any) -> bool:
+    """Say whether torch's own one launch would make just one rounded product for each element."""
+    if not (isinstance(factor, Tensor) and factor.is_cuda and factor.itemsize >= 4):
+        return False
+    is_apart = len({x.untyped_storage().data_ptr() for x in (*targets, factor)}) > len(targets)
+    return is_apart and all(x.dtype == factor.dtype for x in targets)
+
+
 def _is_sparse_update(given: Arguments) -> bool:
     x, y = given[:2]
     is_sparse = isinstance(y, Tensor) and y.is_sparse and x.layout is torch.strided
@@ -83,9 +92,13 @@ def _foreach(name: str, is_in_place: bool) -> Rule:
         calls = list(zip(*lists, strict=True))
         is_simple = is_in_place and name in ("add", "sub", "mul") and not options
         if is_simple and all(_can_update(*each) for each in calls):
+            if name == "mul" and _are_scaled_together(*arguments):
+                return torch.ops.aten._foreach_mul_(*arguments)
             for x, y in calls:
                 getattr(x, f"{name}_")(y)
             return None
+        if name == "linalg_vector_norm" and not any([*arguments[2:], *options.values()]):
+            return norms_of_each(*arguments[:2])
         if is_in_place and name in ("add", "sub") and all(map(_is_sparse_update, calls)):
             for x, *rest in calls:
                 if not UPDATES[name](x, *rest, **options):

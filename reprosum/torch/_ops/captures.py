@@ -34,7 +34,7 @@ def may_hold(mask: Tensor) -> bool:
 
 
 def defer_unless(condition: Tensor, error: type[Exception], text: str) -> None:
-    """Have the call that follows a replay raise, if the condition was false in that replay."""
+    """Have a later call raise if this condition, on a GPU, turns out to be false."""
     from reprosum.cuda import backend as cuda
 
     report = view_of((~condition.bool()).long().expand(2).contiguous())
@@ -59,8 +59,13 @@ class Capture:
 
     @staticmethod
     def _buffer(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Allocate outside the graph's own pool, where its earlier ops could overwrite it."""
-        with torch.cuda.stream(torch.cuda.default_stream(device)):
+        """Allocate outside the graph's own pool, where its earlier ops could overwrite it.
+
+        That may take a cudaMalloc, which a capture forbids unless it is told.
+        """
+        from reprosum.cuda import backend as cuda
+
+        with cuda.outside_capture(), torch.cuda.stream(torch.cuda.default_stream(device)):
             return torch.empty(shape, dtype=dtype, device=device)
 
     def constant(self, x: Tensor, device: torch.device) -> Tensor:

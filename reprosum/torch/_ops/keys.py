@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import os
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -28,6 +29,7 @@ Ranges = Sequence[tuple[int, int, int]]  # see window()
 
 # A ragged counter holds an element's last two coordinates, and stays exact in float64.
 _MOST_LINES, _MOST_PLACES = 1 << 25, 1 << 26
+_KEYS_A_SKIP = 1 << 20
 
 
 def _ranks(owners: Integers) -> Integers:
@@ -148,16 +150,46 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: setattr(shared_generator, "lock", threading.RLock()))
 
 
+def _key_from(generator: torch.Generator | None) -> tuple[int, int]:
+    bits = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+    return bits & WORD, bits >> 32
+
+
+@dataclasses.dataclass
+class _Twin:
+    """A CPU generator that follows a GPU's of the same seed."""
+
+    generator: torch.Generator
+    drawn: int = 0
+
+
+@functools.lru_cache(64)
+def _twin_of(seed: int) -> _Twin:
+    return _Twin(torch.Generator().manual_seed(seed))
+
+
 def _next_key(generator: torch.Generator | None, batch: Batch | None) -> tuple[int, int]:
-    """Draw one op's key from a generator, or from torch's default one."""
-    if generator is None or generator.device.type == "cpu":
-        with shared_generator.lock:
+    """Draw one op's key from a generator, or from torch's default one.
+
+    A GPU's generator only counts: at offset 4 n it gives key n of the CPU's for its seed.
+    """
+    with shared_generator.lock:
+        if generator is None or generator.device.type == "cpu":
             shared_generator.hand_to(batch)
-            key = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)
-        return (bits := int(key)) & WORD, bits >> 32
-    seed, offset = generator.initial_seed(), generator.get_offset()
-    generator.set_offset(offset + 4)
-    return philox((offset, offset >> 32, 0, 0), seed, seed >> 32)[:2]
+            return _key_from(generator)
+        seed, number = generator.initial_seed(), generator.get_offset() // 4
+        twin = _twin_of(seed)
+        drawn, twin.drawn = twin.drawn, sys.maxsize  # in case of an interrupt
+        if drawn > number:
+            drawn, twin.generator = 0, torch.Generator().manual_seed(seed)
+        for start in range(drawn, number, _KEYS_A_SKIP):
+            skipped = torch.empty(
+                min(number - start, _KEYS_A_SKIP), dtype=torch.int64, device="cpu"
+            )
+            skipped.random_(generator=twin.generator)
+        key, twin.drawn = _key_from(twin.generator), number + 1
+        generator.set_offset(4 * twin.drawn)
+        return key
 
 
 def _key_of_each_replay(
@@ -284,7 +316,7 @@ class Stream:
             row_size = max(math.prod(shape) // max(len(batch.ids), 1), 1)
             keys = words.reshape(2, shape[0], *[1] * (len(shape) - 1))
             operands = [*_by_position(shape, device, row_size), *keys]
-        return tuple(torch.as_tensor(x).to(device, DOUBLE) for x in operands)
+        return tuple(torch.as_tensor(x).to(device, DOUBLE, non_blocking=True) for x in operands)
 
     def draw(self, formula: Formula, dtype: torch.dtype, *parameters: Operand) -> Tensor:
         return apply(formula, *self.operands, *parameters, dtype=dtype)

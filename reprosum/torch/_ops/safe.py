@@ -15,8 +15,8 @@ _GROUPS = {
         slice_scatter diagonal_scatter as_strided_scatter select_backward slice_backward
         diagonal_backward _chunk_cat _pack_padded_sequence _local_scalar_dense""",
     "Selection": """index _unsafe_index index_select gather take embedding masked_select masked_fill
-        masked_scatter masked_scatter_backward index_fill where nonzero nonzero_static threshold
-        threshold_backward hardtanh_backward hardshrink hardshrink_backward softshrink_backward
+        masked_scatter masked_scatter_backward index_fill where nonzero nonzero_static
+        hardtanh_backward hardshrink hardshrink_backward softshrink_backward
         nan_to_num _unique _unique2 unique_consecutive unique_dim unique_dim_consecutive
         max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d""",
     "Comparison": """eq ne lt le gt ge equal allclose isnan isinf isposinf isneginf isin signbit all

@@ -115,9 +115,17 @@ def require(condition: object) -> None:
     if condition is True:
         return
     if isinstance(condition, Tensor) and captures.is_captured(condition):
-        captures.defer_unless(condition, ValueError, "an op was given values that it refuses")
+        require_later(condition)
     elif not condition:
         raise ValueError("the arguments' dtypes, shapes or values do not suit this op")
+
+
+def require_later(condition: Tensor) -> None:
+    """Do as require() without waiting for a GPU. The caller must be safe if it is false."""
+    if condition.is_cuda:
+        captures.defer_unless(condition, ValueError, "an op was given values that it refuses")
+    else:
+        require(condition)
 
 
 def open_capture(need: str) -> captures.Capture:

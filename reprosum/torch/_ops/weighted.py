@@ -4,7 +4,7 @@ Resampling, pooling, bags and sparse products supply only the taps. The backward
 the same sum with the taps reversed.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from reprosum._core.elementwise import arithmetic
 from reprosum._libraries.torch.tensors import view_of
 from reprosum.cpu import backend as cpu
 from reprosum.torch._ops.captures import may_hold
-from reprosum.torch._ops.common import DOUBLE, apply, beside, can_fuse, total
+from reprosum.torch._ops.common import DOUBLE, FLOATS, apply, beside, can_fuse, total
 from reprosum.torch._ops.table import require
 
 # Fewer terms than this do not repay compiling the CPU's kernel.
@@ -38,6 +38,13 @@ class Taps(NamedTuple):
 
     def where(self, kept: Tensor) -> "Taps":
         return Taps._make(None if x is None else x.expand(kept.shape)[kept] for x in self)
+
+    def masked(self, kept: Tensor) -> "Taps":
+        """Do as where(), for gather_sums alone. On a GPU the others stay, with the cell -1."""
+        if not kept.is_cuda:
+            return self.where(kept)
+        taps = self._replace(cells=self.cells.expand(kept.shape).masked_fill(~kept, -1))
+        return Taps._make(None if x is None else x.expand(kept.shape).flatten() for x in taps)
 
     def to(self, device: torch.device) -> "Taps":
         return Taps._make(None if x is None else x.to(device) for x in self)
@@ -69,8 +76,28 @@ def sum_runs(rows: Tensor, offsets: Tensor, taps: Taps, divisors: Tensor | None)
     return out
 
 
+def _on_a_gpu(rows: Tensor, taps: Taps, cells: int, divisors: Tensor | None) -> Tensor:
+    """Do as gather_sums without waiting. The taps and the divisors may be on the host."""
+    from reprosum.cuda import backend as cuda
+
+    keys, order = taps.cells.long().sort()
+    offsets = torch.searchsorted(keys, torch.arange(cells + 1, device=keys.device))
+    weights = None if taps.weights is None else taps.weights[order].to(DOUBLE)
+    given = (
+        offsets,
+        taps.sources[order].long(),
+        weights,
+        None if divisors is None else divisors.long(),
+    )
+    views: Any = [None if x is None else view_of(beside(x, rows).contiguous()) for x in given]
+    cuda.taps.add_rows(view_of(rows), *views, view_of(out := rows.new_empty(cells, rows.shape[1])))  # type: ignore[call-arg]
+    return out
+
+
 def gather_sums(rows: Tensor, taps: Taps, cells: int, divisors: Tensor | None = None) -> Tensor:
     """Return (cell, column) from (row, column). Sums without weights may have a divisor a cell."""
+    if rows.is_cuda and all(x is None or x.dtype in FLOATS for x in (rows, taps.weights)):
+        return _on_a_gpu(rows, taps, cells, divisors)
     if not suits_kernel(rows, taps.sources, taps.weights):
         return _by_padding(rows, taps, cells, divisors)
     (least, most), counts = taps.sources.aminmax(), torch.bincount(taps.cells, minlength=cells)

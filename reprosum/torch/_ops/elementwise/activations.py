@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,8 +10,8 @@ from torch import Tensor
 from reprosum._core.elementwise import activations as formulas
 from reprosum._core.elementwise import arithmetic
 from reprosum._core.elementwise.formula import Formula
-from reprosum.torch._ops.common import DOUBLE, apply, floating
-from reprosum.torch._ops.table import always, recipe, require
+from reprosum.torch._ops.common import DOUBLE, HALVES, apply, floating
+from reprosum.torch._ops.table import always, ordered, recipe, require
 
 _RULES: dict[str, Callable[..., object]] = {
     "sigmoid_backward": lambda grad, out: apply(formulas.sigmoid_slope, grad, out),
@@ -38,6 +39,28 @@ _RULES: dict[str, Callable[..., object]] = {
 }
 for _name, _rule in _RULES.items():
     recipe(_name)(_rule)
+
+
+def _floor_in(dtype: torch.dtype, limit: float) -> float:
+    """Return the greatest number of this dtype that is not above the limit as a float32."""
+    single = torch.tensor(limit, dtype=torch.float32, device="cpu")
+    near = single.to(dtype)
+    return float(near.nextafter(near.new_full((), -math.inf)) if near.float() > single else near)
+
+
+def _is_half_on_gpu(x: Tensor, *_: object) -> bool:
+    return x.is_cuda and x.dtype in HALVES
+
+
+@ordered("threshold", when=_is_half_on_gpu)
+def threshold(x: Tensor, limit: float, value: float) -> Tensor:
+    """The CPU compares in float32, but CUDA rounds the limit to the nearest of x's dtype."""
+    return torch.threshold(x, limit and _floor_in(x.dtype, limit), value)
+
+
+@ordered("threshold_backward", when=_is_half_on_gpu)
+def threshold_backward(grad: Tensor, x: Tensor, limit: float) -> Any:
+    return torch.ops.aten.threshold_backward(grad, x, limit and _floor_in(x.dtype, limit))
 
 
 @recipe("sigmoid", when=always)

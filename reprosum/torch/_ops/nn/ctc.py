@@ -9,8 +9,9 @@ from torch import Tensor
 
 from reprosum._api import functions as rs
 from reprosum._core.elementwise import arithmetic, functions, layers
-from reprosum.torch._ops.common import DOUBLE, MEAN, NONE, apply, rounded
-from reprosum.torch._ops.table import composite, recipe, require
+from reprosum.torch._ops.captures import is_captured
+from reprosum.torch._ops.common import DOUBLE, MEAN, NONE, apply, beside, rounded
+from reprosum.torch._ops.table import composite, recipe, require, require_later
 
 Lengths = Tensor | Sequence[int]  # one for each sample
 
@@ -24,26 +25,37 @@ class Lattice(NamedTuple):
     states: Tensor
 
 
+def _as_tensor(x: Lengths) -> Tensor:
+    return x if isinstance(x, Tensor) else torch.tensor(x, dtype=torch.int64, device="cpu")
+
+
+def _targets_by_sample(targets: Tensor, lengths: Tensor, longest: int) -> Tensor:
+    """Return (sample, place). What lies beyond a sample's length is not to be used."""
+    if targets.ndim == 2:
+        require(len(targets) == len(lengths) and targets.shape[1] >= longest)
+        return targets[:, :longest]
+    require_later(lengths.sum() == len(targets))
+    places = (lengths.cumsum(0) - lengths)[:, None] + torch.arange(longest, device=targets.device)
+    return torch.nn.functional.pad(targets, (0, 1))[places.clamp(0, len(targets))]
+
+
 def _lattice(
     log_probs: Tensor, targets: Tensor, times: Lengths, lengths: Lengths, blank: int
 ) -> Lattice:
     device, (steps, samples, classes) = log_probs.device, log_probs.shape
-    times, lengths = (
-        torch.as_tensor(x, dtype=torch.int64, device=device).view(-1) for x in (times, lengths)
+    times, lengths = (_as_tensor(x).long().view(-1) for x in (times, lengths))
+    require(len(times) == len(lengths) == samples > 0 and 0 <= blank < classes)
+    require(targets.ndim in (1, 2) and not targets.is_floating_point())
+    longest = targets.shape[-1] if is_captured(lengths) else max(int(lengths.max()), 0)
+    times, lengths, targets = (beside(x, log_probs).long() for x in (times, lengths, targets))
+    is_padding = torch.arange(longest, device=device) >= lengths[:, None]
+    labels = lengths.new_full((samples, 2 * longest + 1), blank)
+    labels[:, 1::2] = _targets_by_sample(targets, lengths, longest).masked_fill(is_padding, blank)
+    given = times, lengths, labels
+    times, lengths, labels = map(Tensor.clamp, given, [0] * 3, (steps, longest, classes - 1))
+    require_later(
+        (times == given[0]).all() & (lengths == given[1]).all() & (labels == given[2]).all()
     )
-    require(
-        len(times) == len(lengths) == samples > 0
-        and 0 <= blank < classes
-        and targets.ndim in (1, 2)
-    )
-    require(
-        ((times >= 0) & (times <= steps) & (lengths >= 0)).all() and not targets.is_floating_point()
-    )
-    longest = int(lengths.max())
-    is_label = torch.arange(longest, device=device) < lengths[:, None]
-    labels, targets = lengths.new_full((samples, 2 * longest + 1), blank), targets.to(device).long()
-    labels[:, 1::2][is_label] = targets if targets.ndim == 1 else targets[:, :longest][is_label]
-    require(((labels >= 0) & (labels < classes)).all())
     scores = log_probs.gather(2, labels.expand(steps, -1, -1)).to(DOUBLE)
     is_outside = torch.arange(labels.shape[1], device=device) > 2 * lengths[:, None]
     is_outside = is_outside | (torch.arange(steps, device=device)[:, None] >= times)[..., None]
@@ -145,11 +157,14 @@ def without_cudnn(
     reduction: int = MEAN,
     zeroes: bool = False,
 ) -> Any:
-    times, lengths = (x.view(-1).tolist() if isinstance(x, Tensor) else x for x in (times, lengths))
+    if isinstance(times, Tensor):
+        times, lengths = times.view(-1), lengths.view(-1)
+        if not (is_captured(times) or is_captured(lengths)):
+            times, lengths = times.tolist(), lengths.tolist()
     batched = log_probs if log_probs.ndim == 3 else log_probs[:, None]
     losses = torch.ops.aten._ctc_loss(batched, targets, times, lengths, blank, zeroes)[0]
     losses = losses.masked_fill(losses == math.inf, 0) if zeroes else losses
     if reduction == NONE:
         return losses if log_probs.ndim == 3 else losses[0]
-    divisors = torch.tensor(lengths, dtype=DOUBLE, device=losses.device).clamp(min=1)
+    divisors = beside(_as_tensor(lengths), losses).to(DOUBLE).clamp(min=1)
     return (losses / divisors).mean().to(losses.dtype) if reduction == MEAN else losses.sum()

@@ -98,9 +98,10 @@ def _neighbours(x: Tensor, grid: Tensor, *options: Any) -> Neighbours:
     return found
 
 
-def _taps(found: Neighbours) -> Taps:
+def _taps(found: Neighbours, is_reversed: bool = False) -> Taps:
     points = torch.arange(len(found.sources), device=found.sources.device)[:, None]
-    return Taps(points, found.sources, found.weights).where(found.is_inside)
+    taps = Taps(points, found.sources, found.weights)
+    return (taps.reversed() if is_reversed else taps).masked(found.is_inside)
 
 
 def _as_rows(x: Tensor) -> Tensor:
@@ -131,9 +132,7 @@ def grid_sample_backward(
     rows = _as_rows(x)
     to_x = None
     if options[-1][0]:
-        to_x = _from_rows(
-            gather_sums(grads, _taps(found).reversed(), len(rows)), len(x), x.shape[2:]
-        )
+        to_x = _from_rows(gather_sums(grads, _taps(found, True), len(rows)), len(x), x.shape[2:])
     step = max(TILE_TERMS // max(found.sources.shape[1] * rows.shape[1], 1), 1)
     tiles = zip(found.sources.split(step), grads.split(step), strict=True)
     dots = torch.cat([rs.matmul(rows[at], g[:, :, None], dtype=DOUBLE)[..., 0] for at, g in tiles])

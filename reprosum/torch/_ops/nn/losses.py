@@ -8,7 +8,7 @@ from torch import Tensor
 from reprosum._api import functions as rs
 from reprosum._core.elementwise import arithmetic, layers
 from reprosum._core.elementwise.formula import Formula
-from reprosum.torch._ops.captures import defer_unless, is_captured
+from reprosum._libraries.torch.tensors import view_of
 from reprosum.torch._ops.common import (
     DOUBLE,
     MEAN,
@@ -62,7 +62,7 @@ def _is_plain_mean(
     """Say whether every sample counts alike, and its class exists."""
     if weight is not None or reduction != MEAN or x.ndim < 2 or x.itemsize < 4 or not x.numel():
         return False
-    if is_captured(classes):
+    if classes.is_cuda:  # it would have to be waited for
         return False
     low, high = map(int, classes.aminmax())
     return low >= 0 and high < x.shape[1] and not low <= ignored <= high
@@ -74,15 +74,19 @@ def _weighted(
     """Return each sample's class, or 0 if it is ignored, its weight, and whether it counts."""
     require_alike(x, weight)
     require(weight is None or weight.shape == (x.shape[axis],))
-    counts = target != ignored
-    classes = target * counts
-    exists = (classes >= 0) & (classes < x.shape[axis])
-    if is_captured(exists):
-        text = f"a loss's target was not one of its {x.shape[axis]} classes, and was ignored"
-        defer_unless(exists.all(), IndexError, text)
-        classes, counts = classes * exists, counts & exists
+    if target.is_cuda:
+        from reprosum.cuda.backend import losses
+
+        given = view_of(target.contiguous()), x.shape[axis], ignored
+        classes, counts = (
+            target.new_empty(target.shape),
+            target.new_empty(target.shape, dtype=torch.bool),
+        )
+        losses.check_targets(*given, view_of(classes), view_of(counts))
     else:
-        require(exists.all())
+        counts = target != ignored
+        classes = target * counts
+        require(((classes >= 0) & (classes < x.shape[axis])).all())
     return classes, counts.to(x.dtype) if weight is None else weight[classes] * counts, counts
 
 
@@ -101,7 +105,8 @@ def nll_loss(
     terms = (-x.gather(axis, classes)).masked_fill(~counts, 0)
     if reduction == NONE:
         return (terms * weights).squeeze(axis), x.new_zeros(()) if axis else rs.sum(weights)
-    terms, weights = terms.reshape(-1), weights.masked_fill(~counts, 0).reshape(-1)
+    weights = weights if weight is None else weights.masked_fill(~counts, 0)  # it may be infinite
+    terms, weights = terms.reshape(-1), weights.reshape(-1)
     if reduction != MEAN:
         return rs.dot(terms, weights), rs.sum(weights)
     if weight is None:

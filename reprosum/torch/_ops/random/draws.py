@@ -9,8 +9,9 @@ from torch import Tensor
 
 from reprosum._api import functions as rs
 from reprosum._core.elementwise import arithmetic, functions, philox
+from reprosum._engine.backends import backend_of
 from reprosum._libraries.torch.tensors import plain_view, view_of
-from reprosum.cpu import backend as cpu
+from reprosum.torch._ops.captures import is_captured
 from reprosum.torch._ops.common import DOUBLE, FLOATS, apply
 from reprosum.torch._ops.keys import Stream, key_for_positions
 from reprosum.torch._ops.reductions import ranking
@@ -211,10 +212,12 @@ def multinomial(
 def native_dropout(x: Tensor, p: float, is_training: bool | None) -> tuple[Tensor, Tensor]:
     if is_training is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    is_kept, view = torch.empty_like(x, dtype=torch.bool), plain_view(x)
-    is_usual = view is not None and x.dtype in FLOATS and x.is_contiguous() and 0 <= p < 1
+    is_kept = torch.empty_like(x, dtype=torch.bool)
+    is_usual = x.layout is torch.strided and x.dtype in FLOATS and x.is_contiguous() and 0 <= p < 1
+    is_usual = is_usual and (plain_view(x) is not None or (x.is_cuda and not is_captured(x)))
     if is_usual and (key := key_for_positions()) is not None:
-        cpu.dropout.drop(view_of(x), view_of(out := torch.empty_like(x)), view_of(is_kept), key, p)
+        views = view_of(x), view_of(out := torch.empty_like(x)), view_of(is_kept)
+        backend_of(views[0]).drop(*views, key, p)
         return out, is_kept
     is_kept.copy_(_coins(x, 1 - p, None))
     return dropout_backward(x, is_kept, 1 / (1 - p) if p < 1 else 0), is_kept

@@ -1,5 +1,6 @@
 """Variances, vector norms, and running products."""
 
+import collections
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +11,11 @@ from torch import Tensor
 from reprosum._api import functions as rs
 from reprosum._core.elementwise import arithmetic, functions
 from reprosum._engine.statistics import DDOF_BITS
-from reprosum._libraries.torch.tensors import view_of
+from reprosum._libraries.torch.tensors import from_view, view_of
 from reprosum.cpu import backend as cpu
 from reprosum.torch._ops.common import (
     DOUBLE,
+    FLOATS,
     Dims,
     apply,
     axes_of,
@@ -103,6 +105,25 @@ def vector_norm(
     return (out if keepdim else out.squeeze(axes)).contiguous()
 
 
+def norms_of_each(tensors: list[Tensor], order: Any = 2) -> list[Tensor]:
+    """Return each one's norm. On a GPU, the small ones share their launches."""
+    found: dict[int, Tensor] = {}
+    alike = collections.defaultdict(list)
+    for at, x in enumerate(tensors):
+        if x.is_cuda and order == 2 and x.dtype in FLOATS and x.layout is torch.strided:
+            from reprosum.cuda.backend import norms
+
+            if x.is_contiguous() and 0 < x.numel() <= norms.MOST_ELEMENTS:
+                alike[x.dtype, x.device].append(at)
+    for numbers in alike.values():
+        together = from_view(norms.norms_of([view_of(tensors[at]) for at in numbers]))
+        found.update(zip(numbers, together.unbind(), strict=True))
+    return [
+        found[at] if at in found else call("linalg_vector_norm", x, order)
+        for at, x in enumerate(tensors)
+    ]
+
+
 @recipe("dist")
 def distance(x: Tensor, y: Tensor, order: float = 2) -> Any:
     return vector_norm(call("sub", x, y), order)
@@ -120,7 +141,7 @@ def renorm(x: Tensor, order: float, dim: int, most: float) -> Tensor:
 
 @recipe("embedding_renorm_")
 def embedding_renorm(weight: Tensor, indices: Tensor, most: float, order: float) -> Tensor:
-    used = indices.unique()
+    used = indices.flatten() if indices.is_cuda else indices.unique()  # repeats write the same
     weight[used] = renorm(weight[used], order, 0, most)
     return weight
 

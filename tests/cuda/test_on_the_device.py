@@ -1,0 +1,93 @@
+"""Calls whose terms must not leave the GPU, against the CPU's bits."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import reprosum as rs
+import reprosum.torch as rt
+from tests.gpu_emulator import emulated_gpu
+from tests.helpers import KINDS, assert_same_bits, hard, tensor
+
+
+def outcome(call, *arguments):
+    try:
+        return call(*arguments)
+    except (ZeroDivisionError, ValueError) as error:
+        return type(error)
+
+
+CALLS = {
+    "average": lambda x, w: [rs.average(x, 1, w), rs.average(x, None, w, dtype="float32")],
+    "histogram": lambda x, w: [
+        *rs.histogram(x, 5, (-2, 1.5), w),
+        *rs.histogram(x, [-1, 0, 0, 3]),
+        *rs.histogram(x, 4),
+    ],
+    "add_products": lambda x, w: [
+        rs.Accumulator(x.shape[1:], like=x).add_products(x, w[0]).result()
+    ],
+}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("dtype", ["f8", "f4", "i4"])
+def test_no_terms_go_to_the_host(gpu, name, dtype):
+    rng = np.random.default_rng(0)
+    for kind in KINDS:
+        shape = (3, int(rng.choice([1, 2, 40, 300])))
+        weights = hard(rng, kind, shape, "f8" if dtype == "i4" else dtype)
+        x = rng.integers(-9, 9, shape, "i4") if dtype == "i4" else hard(rng, kind, shape, dtype)
+        gpu.counts.clear()
+        got = outcome(CALLS[name], gpu.to_device(x), gpu.to_device(weights))
+        assert gpu.counts["bytes_to_host"] <= 64 * gpu.counts["host_reads"]
+        if isinstance(wanted := outcome(CALLS[name], x, weights), type):
+            assert got is wanted
+            continue
+        for ours, theirs in zip(got, wanted, strict=True):
+            assert_same_bits(gpu.to_host(ours), theirs)
+
+
+def bags(mode, is_weighted=False, **options):
+    indices, offsets = torch.tensor([1, 4, 4, 0, 2, 4, 1, 3]), torch.tensor([0, 3, 3, 7])
+    return lambda x: functional.embedding_bag(
+        indices,
+        x[0, 0],
+        offsets,
+        mode=mode,
+        per_sample_weights=x[0, 1, 0] if is_weighted else None,
+        **options,
+    )
+
+
+OPS = {
+    "sum": bags("sum", True, padding_idx=4, include_last_offset=True),
+    "mean": bags("mean", padding_idx=1, scale_grad_by_freq=True),
+    "max": bags("max", padding_idx=4),
+    "max_norm": lambda x: functional.embedding(torch.tensor([1, 1, 3]), x[0, 0] * 1, max_norm=0.5),
+    "grid": lambda x: functional.grid_sample(
+        x, x[..., :2].nan_to_num().clamp(-2, 2), align_corners=True
+    ),
+    "ctc": lambda x: functional.ctc_loss(
+        x[0].transpose(0, 1), torch.tensor([1, 1, 2]), [5, 4], [2, 1]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_an_op_and_its_gradient(name):
+    def run(values):
+        x = tensor(values.copy()).requires_grad_()
+        with rt.reproducible():
+            out = OPS[name](x)
+            return rt.fingerprint([out, torch.autograd.grad(out, x, out)])
+
+    rng = np.random.default_rng(0)
+    for seed, kind in enumerate(KINDS):
+        values = hard(rng, kind, (1, 2, 5, 8), ["f4", "f8"][seed % 2])
+        wanted = run(values)
+        with emulated_gpu(seed) as gpu, gpu.tensors():
+            assert run(values) == wanted
+            assert not gpu.counts["host_reads"]
