@@ -35,12 +35,13 @@ def _graph(name: str, cells: int) -> Race:
     return Race(ours, {"PyG": peers[name]}, _close_to(peers[name]))
 
 
-def _csr(dtype: str, side: int, is_banded: bool) -> Race:
+def _csr(dtype: str, side: int, is_banded: bool, form: str = "csr") -> Race:
     rng, entries = np.random.default_rng(0), 10**7
     offsets = np.arange(0, entries + 1, entries // side, np.int32)
     columns = rng.integers(1000 if is_banded else side, size=(side, entries // side))
     columns = np.sort((columns + np.arange(side)[:, None]) % side).astype(np.int32).reshape(-1)
     a = scipy.sparse.csr_array((rng.standard_normal(entries, dtype), columns, offsets))
+    a = a.asformat(form)
     x = rng.standard_normal(a.shape[1], dtype)
     return Race(partial(rs.matmul, a, x), {"SciPy": lambda: a @ x}, _close_to(lambda: a @ x))
 
@@ -69,6 +70,17 @@ CASES = [
             ("float64, 10 a row, scattered", "f8", 10**6, False),
             ("float64, 10 a row, banded", "f8", 10**6, True),
             ("float64, 100 a row", "f8", 10**5, False),
+            ("float32, 100 a row", "f4", 10**5, False),
+        ]
+    ),
+    *(
+        Case(
+            f"moving {form.upper()} times a vector, 1e7 entries, {name}", 5, partial(_csr, *x, form)
+        )
+        for form in ("csc", "coo")
+        for name, *x in [
+            ("float64, 10 a row, scattered", "f8", 10**6, False),
+            ("float64, 10 a row, banded", "f8", 10**6, True),
             ("float32, 100 a row", "f4", 10**5, False),
         ]
     ),

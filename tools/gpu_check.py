@@ -51,7 +51,7 @@ STEPS = [
     _tests(
         "sums, scatters and products",
         120,
-        "api/test_backends cuda/test_scatter_routes bounds/test_sums",
+        "api/test_backends cuda/test_scatter_routes cuda/test_residues bounds/test_sums",
     ),
     _tests("training, CUDA graphs and plans", 90, "cuda/test_graphs cuda/test_plans"),
     _tests(

@@ -14,6 +14,7 @@ from reprosum._api.scatters import (
     scatter_add_,
     segment_csr,
 )
+from reprosum._api.sparse import sum_duplicates
 from reprosum._api.statistics import cumsum, nanstd, nanvar, norm, std, var
 from reprosum._api.threads import get_num_threads, set_num_threads
 from reprosum._api.weighted import average, histogram
@@ -45,6 +46,7 @@ __all__ = [
     "set_num_threads",
     "std",
     "sum",
+    "sum_duplicates",
     "tensordot",
     "var",
 ]

@@ -10,7 +10,7 @@ import numpy as np
 
 from reprosum._api import arguments
 from reprosum._api.arguments import Axis
-from reprosum._api.scatters import scatter
+from reprosum._api.scatters import scatter, segment_csr
 from reprosum._jobs.dtypes import Array
 from reprosum._libraries import ndarrays, portable
 from reprosum._libraries.choice import is_tensor, library_of
@@ -58,6 +58,37 @@ def total(
     return portable.scalar_if_0d(out.reshape([*kept.values()] if shape is None else shape))
 
 
+def sum_duplicates(matrix: Any) -> Any:
+    """Return a SciPy sparse array in which each position is stored once, with its exact sum.
+
+    The result has the same class and dtype, with sorted indices. Sums of zero stay stored, and
+    the argument is not changed. Call it before `tocsr()`, which adds duplicates in their order.
+
+    >>> import scipy.sparse
+    >>> listed = scipy.sparse.coo_array(([1e16, 1.0, -1e16], ([0, 0, 0], [1, 1, 1])))
+    >>> reprosum.sum_duplicates(listed).toarray()
+    array([[0., 1.]])
+    """
+    if is_tensor(matrix) or not is_sparse(matrix):
+        raise TypeError(
+            f"matrix is a {type(matrix).__name__}, but must be one of SciPy's sparse arrays"
+        )
+    listed = matrix.tocoo()
+    coordinates, values = listed.coords, ndarrays.operand(listed.data, "matrix")
+    if 0 < math.prod(listed.shape) < 2**63:
+        order = np.ravel_multi_index(coordinates, listed.shape).argsort()
+    else:
+        order = np.lexsort(coordinates[::-1])
+    coordinates = [each[order] for each in coordinates]
+    is_first = np.ones(len(order) + 1, bool)
+    is_first[1:-1] = np.any([each[1:] != each[:-1] for each in coordinates], 0)
+    (offsets,) = is_first.nonzero()
+    sums = segment_csr(values[order], offsets, dtype=values.dtype)
+    out = type(listed)((sums, tuple(each[offsets[:-1]] for each in coordinates)), listed.shape)
+    out.has_canonical_format = True
+    return out.tobsr(matrix.blocksize) if matrix.format == "bsr" else out.asformat(matrix.format)
+
+
 def by_entries(
     matmul: Matmul,
     rows: Array,
@@ -83,24 +114,34 @@ def by_entries(
 
 
 def _by_kernel(matmul: Matmul, a: OwnArray, x: OwnArray, dtype: OwnDType) -> Any:
-    """Return a CSR matrix of SciPy's times a real vector, or None for anything else."""
+    """Return a matrix of SciPy's times a real vector, or None for anything else."""
     if is_tensor(x) or x.shape[1] != 1 or not a.dtype.kind == x.dtype.kind == "f" or not a.nnz:
         return None
     library = library_of(x)
     common = library.promote(library.dtype_of(a), library.dtype_of(x))
     out = np.empty(a.shape[0], arguments.result_dtype(library, common, "the product", dtype, False))
-    if out.dtype.kind == "c" or a.format != "csr" or len(a.indptr) != len(out) + 1:
+    if out.dtype.kind == "c":
         return None
+    a = a if a.format in ("csr", "csc") else a.tocoo(copy=False)
+    indices = a.coords if a.format == "coo" else (a.indices, a.indptr)
+    first, second = (np.ascontiguousarray(y, np.result_type(*indices)) for y in indices)
     values, vector = (np.ascontiguousarray(y, common) for y in (a.data, x[:, 0]))
-    integers = [
-        np.ascontiguousarray(y, np.result_type(a.indices, a.indptr)) for y in (a.indices, a.indptr)
-    ]
-    left_open = cpu.multiply_compressed(values, integers[0], integers[1], vector, out)
+    wanted = {"csr": len(out) + 1, "csc": len(vector) + 1, "coo": len(values)}[a.format]
+    if len(second) != wanted or len(first) != len(values):
+        return None
+    if a.format == "csr":
+        left_open = cpu.multiply_compressed(values, first, second, vector, out)
+    else:
+        given = values[: a.nnz], first, second, vector, out
+        left_open = cpu.multiply_listed(*given, a.format == "csc")
     if left_open is None:
         raise IndexError(f"a has an index that lies outside its shape, {a.shape}")
     if left_open:
-        (rows,) = cpu.open_outputs(out).nonzero()
-        (which, sources), values = _entries(a[rows], "a")
+        (rows,) = (is_open := cpu.open_outputs(out)).nonzero()
+        (which, sources), values = _entries(a[rows] if a.format == "csr" else a, "a")
+        if a.format != "csr":
+            (kept,) = is_open[which].nonzero()
+            which, sources, values = np.searchsorted(rows, which[kept]), sources[kept], values[kept]
         out[rows] = by_entries(matmul, which, sources, values, x, len(rows), out.dtype)[:, 0]
     return out[:, None]
 

@@ -3,6 +3,7 @@
 No task changes its inputs, so any of them can be run again.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from functools import partial
@@ -12,8 +13,9 @@ import dask.array as da
 import numpy as np
 from dask.core import flatten
 
-from reprosum._engine import matmul, reductions, scatters
+from reprosum._engine import block_products, matmul, reductions, scatters
 from reprosum._engine.accumulator import Sums
+from reprosum._engine.totals import WORD, ExactTotals
 from reprosum._jobs.dtypes import Array, DType, is_integral
 from reprosum._jobs.kinds import MEANS, SKIP_NAN, Call, Reduce
 from reprosum._jobs.scatter import Scatter
@@ -22,6 +24,9 @@ from reprosum.cpu import backend as cpu
 
 # How many partial sums a task merges.
 FAN_IN = 8
+
+# A product's unrounded sums, with those that wait to be merged, take this many numbers an entry.
+_WORDS_AN_ENTRY = 16
 
 _HOST = np.empty(0)
 
@@ -187,17 +192,46 @@ def _product_chunk(a: Array, b: Array, result: DType) -> Array:
     return out
 
 
+def _partial_product(a: Array, b: Array, goal: Goal) -> Partial:
+    a, b = ndarrays.operand(a, "a chunk of a"), ndarrays.operand(b, "a chunk of b")
+    if is_integral(goal.dtype):
+        return Partial(matmul.matmul(a, b, None, goal.dtype), 0)
+    shape = *a.shape[:-1], b.shape[-1]
+    sums, size = _no_sums(shape, "c" in (a.dtype.kind, b.dtype.kind), goal), math.prod(shape[-2:])
+    for number, item in enumerate(np.ndindex(shape[:-2])):
+        xs, ys = ([z.real, z.imag] if z.dtype.kind == "c" else [z] for z in (a[item], b[item]))
+        for (i, ours), (j, theirs) in itertools.product(enumerate(xs), enumerate(ys)):
+            own = ExactTotals(np.empty((0, size), WORD))
+            block_products.add_product(own, ours, -theirs if i and j else theirs)
+            sums.parts[(i + j) % 2].merge(own, number * size)
+    return Partial(sums, 0)
+
+
+def _by_partial_sums(a: da.Array, b: da.Array, dtype: DType) -> da.Array:
+    goal, (*items, rows, columns, shared) = Goal(dtype, 0, False), range(a.ndim + 1)
+    given = a, (*items, rows, shared), b, (*items, shared, columns)
+    each, meta = partial(_partial_product, goal=goal), np.empty((0,) * (a.ndim + 1), dtype)
+    partials = da.blockwise(
+        each, tuple(range(a.ndim + 1)), *given, meta=meta, token="reprosum-chunk"
+    )
+    return _tree(partials, (shared,), goal)
+
+
 def product(a: MaybeLazy, b: MaybeLazy, dtype: DType) -> da.Array:
     """Return a lazy a @ b.
 
-    A task has whole rows and columns, and fewer of them if they are long.
+    A task has whole rows and columns, unless those are larger than their entries' unrounded sums.
     """
-    batch, factors = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), []
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = (_without_empty_chunks(da.asarray(x)) for x in (a, b))
+    a, b = (da.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
+    height, width, factors = max(a.chunks[-2]), max(b.chunks[-1]), []
+    is_cut = max(len(a.chunks[-1]), len(b.chunks[-2])) > 1 and a.size and b.size
+    if is_cut and _WORDS_AN_ENTRY * height * width < (height + width) * a.shape[-1]:
+        return _by_partial_sums(a, b, dtype)
     for x, inner, outer in (a, -1, -2), (b, -2, -1):
-        x = _without_empty_chunks(da.asarray(x))
         has_many_chunks = len(x.chunks[inner]) > 1 and x.size
-        x = x.rechunk({inner: -1, outer: "auto"} if has_many_chunks else {inner: -1})
-        factors.append(da.broadcast_to(x, (*batch, *x.shape[-2:])))
+        factors.append(x.rechunk({inner: -1, outer: "auto"} if has_many_chunks else {inner: -1}))
     items, meta = tuple(range(len(batch))), np.empty((0,) * (len(batch) + 2), dtype)
     rows, shared, columns = range(len(batch), len(batch) + 3)
     given = factors[0], (*items, rows, shared), factors[1], (*items, shared, columns)

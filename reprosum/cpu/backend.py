@@ -30,6 +30,7 @@ from reprosum.cpu.layers.softmax import map_rows
 from reprosum.cpu.linalg import panels, rotations
 from reprosum.cpu.linalg.lines import run as run_on_matrices
 from reprosum.cpu.matmul.compressed import multiply as multiply_compressed
+from reprosum.cpu.matmul.compressed import multiply_listed
 from reprosum.cpu.matmul.strategy import multiply, multiply_integers
 from reprosum.cpu.runtime.dlpack import viewer
 from reprosum.cpu.runtime.interrupts import interrupts_held

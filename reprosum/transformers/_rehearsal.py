@@ -43,7 +43,7 @@ class _Rehearsed(global_batch):
         super().__init__(model, NO_GROUP)
 
     def _end(self, recorder: Recorder) -> None:
-        self.divisor = recorder.count
+        self.divisor = recorder.means[0].count
         super()._end(recorder)
 
     def _deliver(self, grads: dict[int, Tensor]) -> None:
@@ -121,8 +121,8 @@ class Rehearsals:
     All ranks rehearse the same samples at the same time, since a loss may hold a collective.
     """
 
-    def __init__(self, source: Source, part_size: int) -> None:
-        self._source, self._part_size, self._ranks = source, part_size, Ranks(None)
+    def __init__(self, part_size: int) -> None:
+        self._part_size, self._ranks = part_size, Ranks(None)
         self._steps_left, self._retries = 0, _RETRIES
         # Until padding has been met, samples whose sizes are this far apart call for a rehearsal.
         self._spread: int | None = 0
@@ -147,15 +147,15 @@ class Rehearsals:
         return [own[0][1], larger[-1 if self._part_size > 1 else 0][1]] if larger else []
 
     def _compare(
-        self, model: torch.nn.Module, samples: list[Sample], run: RunPart, step: int
+        self, model: torch.nn.Module, samples: list[Sample], source: Source, run: RunPart, step: int
     ) -> bool:
         """Raise unless the samples agree together and apart. Say whether padding took part."""
-        collate = self._source.collate
+        collate = source.collate
         with generators.kept():
             collation.examine(collate, samples)
             shapes = [nests.shapes(collation.collated(collate, [x])) for x in samples]
         splits = [samples], [samples[:1], samples[1:]]
-        together, apart = (_outcome(model, run, self._source, split) for split in splits)
+        together, apart = (_outcome(model, run, source, split) for split in splits)
         if together != apart:
             raise FollowsTheSplit(
                 f"the weights would depend on how the batch is split. At step {step}, Trainer ran "
@@ -164,7 +164,7 @@ class Rehearsals:
         return bool(shapes[0] != shapes[1])
 
     def hold_if_due(
-        self, model: torch.nn.Module, parts: list[Part], run: RunPart, step: int
+        self, model: torch.nn.Module, parts: list[Part], source: Source, run: RunPart, step: int
     ) -> None:
         own = [x for part in parts if not part.ticket.share.is_filler for x in part.extremes]
         is_lazy = self._steps_left <= 0 and any(map(torch.nn.parameter.is_lazy, model.parameters()))
@@ -172,7 +172,7 @@ class Rehearsals:
             return
         self._steps_left, samples = EVERY - 1, self._chosen(own)
         try:
-            was_padded = bool(samples) and self._compare(model, samples, run, step)
+            was_padded = bool(samples) and self._compare(model, samples, source, run, step)
         except FollowsTheSplit:
             raise
         except Exception:  # a split that raises does not differ in silence; real faults recur

@@ -13,9 +13,9 @@ from torch import Tensor
 
 import reprosum as rs
 import reprosum.torch as rt
-from reprosum.torch._data.parts import Part, Split, as_samples
+from reprosum.torch._data.parts import Part, Source, Split, as_samples
 from reprosum.torch._mode.block import ensured
-from reprosum.transformers import _options
+from reprosum.transformers import _options, _trl
 from reprosum.transformers._loader import Evaluated, Loader
 from reprosum.transformers._losses import Smoothing, Unreducer
 from reprosum.transformers._rehearsal import Rehearsals, batch_norms
@@ -43,17 +43,24 @@ class Trainer(transformers.Trainer):
         skip = functools.partial(_skip_first_batches, usual=usual)
         with (
             ensured(),
+            _trl.adapted(self, is_training=True),
             self._taking_over("get_train_dataloader", self._loader_to_train),
             patch.object(transformers.trainer, "skip_first_batches", skip),
         ):
             return super().train(*arguments, **options)
 
     def evaluate(self, *arguments: Any, **options: Any) -> Any:
-        with self._taking_over("get_eval_dataloader", self._loader_to_evaluate):
+        with (
+            _trl.adapted(self, False),
+            self._taking_over("get_eval_dataloader", self._loader_to_evaluate),
+        ):
             return super().evaluate(*arguments, **options)
 
     def predict(self, *arguments: Any, **options: Any) -> Any:
-        with self._taking_over("get_test_dataloader", self._loader_to_evaluate):
+        with (
+            _trl.adapted(self, False),
+            self._taking_over("get_test_dataloader", self._loader_to_evaluate),
+        ):
             return super().predict(*arguments, **options)
 
     @contextlib.contextmanager
@@ -93,7 +100,7 @@ class Trainer(transformers.Trainer):
                 f"dataloader_drop_last, unless the number of samples is a multiple of {batch}"
             )
         loader.group_by_whole_batches()
-        self._rehearsals = Rehearsals(loader.source, loader.split.size)
+        self._source, self._rehearsals = loader.source, Rehearsals(loader.split.size)
         return loader
 
     def _loader_to_evaluate(self, plain: Any) -> Evaluated:
@@ -117,21 +124,32 @@ class Trainer(transformers.Trainer):
         self._steps_left = len(batches)
         return batches, None
 
+    def _samples_of(self, parts: list[Part], source: Source) -> tuple[list[Part], Source]:
+        """Return the parts to train on, and what collates their samples."""
+        return parts, source
+
+    def _rows_of(self, count: int) -> list[Tensor]:
+        """Return samples()'s `rows` for a part. By default a sample's rows are adjacent."""
+        return []
+
+    def _losses_of(self, model: torch.nn.Module, inputs: Any) -> tuple[Tensor, Any]:
+        with self.compute_loss_context_manager():
+            compute = functools.partial(self.compute_loss, model, inputs, num_items_in_batch=None)
+            return self._unreduce(compute)[:2]
+
     def _run_part(self, model: torch.nn.Module, batch: Any, ids: range, inputs: Any) -> None:
         """Run one part's forward and backward passes.
 
         A sample's id is its position in the global batch. Without a batch, nothing is added.
         """
-        if (rows := find_batch_size(inputs)) != len(ids):
+        if (rows := find_batch_size(inputs)) is None or rows % len(ids):
             raise NotImplementedError(
-                "reprosum's Trainer needs one row for each sample, so it cannot pack them, but the "
-                f"collator returned {rows} rows"
+                "reprosum's Trainer needs as many rows for each sample, so it cannot pack them, "
+                f"but the collator returned {rows} rows for {len(ids)} samples"
             )
-        given = model, self._prepare_inputs(inputs)
-        with as_samples(ids, self.state.global_step, self.args.seed):
-            with self.compute_loss_context_manager():
-                compute = functools.partial(self.compute_loss, *given, num_items_in_batch=None)
-                losses, count, _ = self._unreduce(compute)
+        inputs = self._prepare_inputs(inputs)
+        with as_samples(ids, self.state.global_step, self.args.seed, self._rows_of(len(ids))):
+            losses, count = self._losses_of(model, inputs)
             if batch is not None:
                 batch.backward(losses, count)
 
@@ -145,9 +163,10 @@ class Trainer(transformers.Trainer):
         model.train()
         getattr(self.optimizer, "train", lambda: None)()
         run = functools.partial(self._run_part, model)
-        self._rehearsals.hold_if_due(model, self._parts, run, self.state.global_step)
+        parts, source = self._samples_of(self._parts, self._source)
+        self._rehearsals.hold_if_due(model, parts, source, run, self.state.global_step)
         with rt.global_batch(model) as batch:
-            for part in self._parts:
+            for part in parts:
                 start, length, is_filler = part.ticket.share[:3]
                 with batch._filling_in() if is_filler else contextlib.nullcontext():
                     run(None if is_filler else batch, range(start, start + length), part.inputs)
@@ -177,15 +196,17 @@ class Trainer(transformers.Trainer):
             return super().prediction_step(model, inputs, *arguments, **options)
         ticket, usual, found = self._evaluated.ticket, self.compute_loss, []
 
-        def compute_loss(model: Any, inputs: Any, **_: Any) -> Any:
-            options: Any = {"return_outputs": True, "num_items_in_batch": None}
+        def compute_loss(model: Any, inputs: Any, return_outputs: bool = False, **_: Any) -> Any:
+            options: Any = {"return_outputs": return_outputs, "num_items_in_batch": None}
             losses, count, outputs = self._unreduce_evaluated(
                 lambda: usual(model, inputs, **options)
             )
             found.append((losses.detach().double().flatten().cpu().numpy(), int(count)))
-            return losses.detach().sum() / max(int(count), 1), outputs
+            mean = losses.detach().sum() / max(int(count), 1)
+            return (mean, outputs) if return_outputs else mean
 
-        with ensured(), as_samples(ticket.indices, _EVALUATION, self.args.seed):
+        rows = self._rows_of(len(ticket.indices))
+        with ensured(), as_samples(ticket.indices, _EVALUATION, self.args.seed, rows):
             with patch.object(self, "compute_loss", compute_loss):
                 out = super().prediction_step(model, inputs, *arguments, **options)
             if out[0] is not None and not found:  # Seq2SeqTrainer calls the model itself

@@ -11,7 +11,7 @@ import torch
 import reprosum as rs
 from reprosum.cuda.matmul import residues
 from tests import oracle
-from tests.backends import BY_INT8, forced, without_terms
+from tests.backends import BY_INT8, forced, on_hardware, open_backend, without_terms
 from tests.gpu_emulator import emulated_gpu
 from tests.helpers import KINDS, assert_same_bits, hard, tensor
 
@@ -36,6 +36,17 @@ def test_hard_data_against_the_oracle(dtype):
             got = gpu.to_host(rs.matmul(gpu.to_device(a), gpu.to_device(b.mT)))
             assert gpu.counts["gemms"] >= 16
         assert_same_bits(got, oracle.matmul(a, b.mT, dtype=got.dtype))
+
+
+@pytest.mark.parametrize("name", on_hardware("cupy-4"))
+def test_on_a_real_gpu(name):
+    rng = np.random.default_rng(0)
+    with open_backend(name) as gpu, forced(BY_INT8):
+        for kind in KINDS:
+            a, b = hard(rng, kind, (2, 40, 70), "f4"), hard(rng, kind, (2, 70, 9), "f4")
+            wanted = oracle.matmul(a, b, "f4")
+            assert_same_bits(gpu(rs.matmul, a, b), wanted)
+            assert_same_bits(rs.matmul(tensor(a).cuda(), tensor(b).cuda()).cpu(), wanted)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import tracemalloc
 
 import dask
 import dask.array as da
@@ -18,7 +19,7 @@ from tests.cases import (
     pick,
     some_axes,
 )
-from tests.helpers import assert_same_bits, hard, kinds, rngs, shapes
+from tests.helpers import KINDS, assert_same_bits, hard, kinds, rngs, shapes
 
 pytestmark = pytest.mark.slow
 
@@ -145,3 +146,38 @@ def test_a_cluster_that_loses_a_worker(tmp_path):
     assert marker.exists()
     assert_same_bits(total, oracle.reduce(x))
     assert_same_bits(cells, oracle.scatter(np.zeros(9), 0, index, x))
+
+
+@pytest.mark.parametrize("dtypes", [("f8", "f8"), ("f4", "i8"), ("c16", "c8"), ("i4", "i2")])
+@pytest.mark.parametrize("few_entries", [0, 8])
+def test_a_product_along_a_long_axis(dtypes, few_entries, monkeypatch):
+    monkeypatch.setattr("reprosum._engine.block_products._FEW_ENTRIES", few_entries)
+    rng = np.random.default_rng(0)
+    for kind in KINDS:
+        a, b = (
+            rng.integers(-99, 99, shape).astype(x) if x[0] == "i" else hard(rng, kind, shape, x)
+            for shape, x in zip([(2, 3, 90), (90, 2)], dtypes, strict=True)
+        )
+        lazy = rs.matmul(da.from_array(a, (1, 2, 40)), da.from_array(b, (50, 2)))
+        assert not any("reprosum-product" in name for name in lazy.dask.layers)
+        assert_same_bits(lazy.compute(), rs.matmul(a, b))
+
+
+def test_slices_that_fill_their_bits_multiply_exactly(monkeypatch):
+    monkeypatch.setattr("reprosum._engine.block_products._FEW_ENTRIES", 0)
+    monkeypatch.setattr("reprosum._engine.block_products._STRETCH", 511)
+    a = np.random.default_rng(0).uniform(0.99, 1, (1, 2, 1022))
+    b = np.concatenate([a[0, :, :511], -a[0, :, :511]], 1)
+    a[..., 511:] = a[..., :511] + 2.0**-50
+    got = rs.matmul(da.from_array(a[:, :1], (1, 1, 511)), da.from_array(b[:1].T, (511, 1)))
+    assert_same_bits(got.compute(), rs.matmul(a[:, :1], b[:1].T))
+
+
+def test_a_products_memory_follows_the_chunks():
+    tall = da.random.default_rng(0).standard_normal((400_000, 5), chunks=(10_000, 5))
+    rs.matmul(tall[:20_000].T, tall[:20_000]).compute()
+    tracemalloc.start()
+    rs.matmul(tall.T, tall).compute(scheduler="synchronous")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < tall.nbytes / 4

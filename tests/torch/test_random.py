@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+import reprosum as rs
 import reprosum.torch as rt
 from reprosum._core.elementwise.philox import philox
 
@@ -206,3 +207,27 @@ def test_a_checkpoint_is_not_repeated_in_plain_torch(way):
         out = CHECKPOINTS[way](lambda y: y * torch.rand(9), torch.ones(9, requires_grad=True))
     with pytest.raises(RuntimeError, match="inside the block"):
         out.backward(torch.ones(9))
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("last", ["linear", "attention", "LSTM", "cdist", "sum"])
+def test_a_checkpoint_is_repeated_in_the_mode_whichever_node_asks_first(last, is_reentrant):
+    endings = {
+        "linear": lambda y: torch.nn.functional.linear(y, y[0]),
+        "attention": lambda y: torch.nn.functional.scaled_dot_product_attention(y, y, y),
+        "LSTM": lambda y: torch.lstm_cell(y[0], (y[1], y[2]), y.flatten(0, 1), y.flatten(0, 1))[0],
+        "cdist": lambda y: torch.cdist(y, y),
+        "sum": lambda y: rs.var(y, 0),
+    }
+
+    def block(x):
+        return endings[last](torch.dropout(x.sin(), 0.5, True))
+
+    def gradient(run):
+        torch.manual_seed(0)
+        run(x := torch.randn(4, 6, 6, requires_grad=True)).square().sum().backward()
+        return x.grad
+
+    with rt.reproducible():
+        repeated = gradient(lambda x: checkpoint(block, x, use_reentrant=is_reentrant))
+        assert torch.equal(repeated, gradient(block))

@@ -92,6 +92,9 @@ is_dispatched = _private("_C._dispatch_has_kernel")
 has_kernel_on_key = _private("_C._dispatch_has_kernel_for_dispatch_key")
 OpOverload, HigherOrderOp = _private("_ops.OpOverload"), _private("_ops.HigherOrderOperator")
 integer_product = _private("_int_mm")
+included_keys = _private("_C._dispatch_tls_local_include_set")
+excluded_keys = _private("_C._dispatch_tls_local_exclude_set")
+with_keys = _private("_C._ForceDispatchKeyGuard")
 OpPacket = _private("_ops.OpOverloadPacket")
 higher_order_ops = _private("_ops._higher_order_ops")
 higher_order_fallthroughs = _private("_ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS")
@@ -126,6 +129,7 @@ MODE_FLAGS = (
 FOREACH_DEVICES = "_get_foreach_kernels_supported_devices"
 CheckpointFrame = _private("utils.checkpoint._CheckpointFrame")
 ADAM = importlib.import_module("torch.optim.adam"), "_single_tensor_adam"
+FUNC_GRAD = importlib.import_module("torch._functorch.eager_transforms"), "grad_and_value_impl"
 FUSED_STEPS = [
     (importlib.import_module(f"torch.optim.{name}"), f"_fused_{name}")
     for name in ("adam", "sgd", "adagrad")

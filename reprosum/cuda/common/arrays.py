@@ -100,18 +100,30 @@ class DeviceArray:
 
     def __getitem__(self, key: Any) -> Self:
         """Take integers that are in range, slices, None and one Ellipsis."""
-        keys = list(key) if isinstance(key, tuple) else [key]
-        at = keys.index(...) if ... in keys else len(keys)
-        named = len(keys) - keys.count(None) - keys.count(...)
-        keys[at : at + 1] = [slice(None)] * (self.ndim - named)
-        axes, kept, offset = zip(self.shape, self.strides, strict=True), [], 0
+        keys = key if type(key) is tuple else (key,)
+        shape: list[int] = []
+        strides: list[int] = []
+        offset = axis = 0
         for entry in keys:
-            size, stride = (1, 0) if entry is None else next(axes)
-            chosen = range(size)[slice(None) if entry is None else entry]
-            if isinstance(chosen, range):
-                kept.append((len(chosen), stride * chosen.step))
-            offset += stride * (chosen.start if isinstance(chosen, range) else chosen)
-        return self.restrided([size for size, _ in kept], [stride for _, stride in kept], offset)
+            if entry is None:
+                shape.append(1)
+                strides.append(0)
+            elif entry is ...:
+                stop = axis + len(self.shape) - len(keys) + keys.count(None) + 1
+                shape += self.shape[axis:stop]
+                strides += self.strides[axis:stop]
+                axis = stop
+            else:
+                chosen: Any = range(self.shape[axis])[entry]
+                stride = self.strides[axis]
+                if type(chosen) is range:
+                    shape.append(len(chosen))
+                    strides.append(stride * chosen.step)
+                    chosen = chosen.start
+                offset, axis = offset + stride * chosen, axis + 1
+        return self.restrided(
+            (*shape, *self.shape[axis:]), (*strides, *self.strides[axis:]), offset
+        )
 
     def __setitem__(self, key: Any, x: "DeviceArray") -> None:
         self[key].assign(x)

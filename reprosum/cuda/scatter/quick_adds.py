@@ -17,6 +17,7 @@ from reprosum.cuda.runtime.primitives import (
     is_below,
     load,
     load_shared,
+    opaque,
     stepped,
     store_shared,
     thread_in_block,
@@ -100,7 +101,7 @@ def _digits_of(stream: Stream, grid: Grid, entry: int, x: float, column: int) ->
     rest = x - (high - grid.high_anchor)
     low = rest + grid.low_anchor
     fits = (abs(x) < grid.limit) & (low - grid.low_anchor == rest)
-    slot = slot_of(entry)
+    slot = opaque(slot_of(entry))  # or the compiler would mask the entry twice
     is_hub = unsigned(load_shared(HUBS + slot)) == unsigned(entry + 1)
     cell = grid.spare + slot * stream.copies if is_hub else entry
     # Doubles beside an anchor are one unit apart, so their bits count the units.

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from reprosum._api import arguments
 from reprosum._libraries.torch.tensors import PLAIN_TYPES
-from reprosum.torch._batch import counts, interception, jointly
+from reprosum.torch._batch import counts, interception, jointly, unused
 from reprosum.torch._batch.recorder import Recorder
 from reprosum.torch._batch.sharding import Sharding
 from reprosum.torch._batch.state import State, open_state
@@ -114,19 +114,31 @@ class global_batch:
         return self._loss
 
     @mended
-    def backward(self, losses: Tensor, count: Any = None) -> None:
+    def backward(self, losses: Tensor | Sequence[Tensor], count: Any = None) -> None:
         """Add one part's terms.
 
         Args:
-            losses: Unreduced, of any shape. Each element gets a gradient of 1.
+            losses: Unreduced, of any shape. Each element gets a gradient of 1. For a sum of means,
+                as over molecules and over force components, give a list with a tensor for each.
             count: What this part adds to the divisor, such as its number of real tokens. By
-                default it is the number of losses, unless they are reduced or hold padding.
+                default it is the number of losses, unless they are reduced or hold padding. For a
+                list of losses it is a list too.
         """
         recorder = self._open_recorder("backward")
-        _require_losses(losses)
-        if count is None:
-            count = counts.default_count(losses, recorder.state.samples_of_this_part())
-        recorder.backward(losses, _checked_count(count))
+        if not (isinstance(losses, list | tuple) and losses):
+            losses, count = [losses], [count]  # type: ignore[list-item]
+        given = [None] * len(losses) if count is None else count
+        if not isinstance(given, list | tuple) or len(given) != len(losses):
+            raise ValueError(
+                f"there are {len(losses)} tensors of losses, so count must list as many"
+            )
+        means = []
+        for each, number in zip(losses, given, strict=True):
+            _require_losses(each)
+            if number is None:
+                number = counts.default_count(each, recorder.state.samples_of_this_part())
+            means.append((each, _checked_count(number)))
+        recorder.backward(means)
 
     @mended
     def backward_jointly(
@@ -175,6 +187,7 @@ class global_batch:
             raise RuntimeError("global_batch() needs the mode: enter reproducible() first")
         if mode.batch is not None:
             raise RuntimeError("a global_batch() block is open already, and they do not nest")
+        unused.refuse_automatic_optimisation()
         recorder = self._begin(mode)
         try:
             recorder.open()
@@ -201,7 +214,9 @@ class global_batch:
         return Recorder(state, self._model, mode)
 
     def _deliver(self, grads: dict[int, Tensor]) -> None:
+        has_lost = unused.are_held_by(self._parameters, self._grads)
         _hand_over(self._parameters, grads)
+        unused.note(self._parameters, has_lost)
 
     @mended
     def _end(self, recorder: Recorder) -> None:

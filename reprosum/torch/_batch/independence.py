@@ -29,7 +29,8 @@ from reprosum.torch._ops.keys import Batch
 # A check takes about a backward pass, so each kind of graph has one in this many parts.
 EVERY = 100
 
-_BATCH_NORMS = "NativeBatchNormBackward0", "AcrossRanksBackward"  # they couple, but exactly
+# These couple the samples, but exactly.
+_BATCH_NORMS = "NativeBatchNormBackward0", "AcrossRanksBackward", "ChannelMeansBackward"
 _LAYERS = "reprosum.matmul", "aten.mm", "aten.addmm", "aten.convolution"
 _GRAPH_OPS = "Scatter", "scatter", "IndexAdd", "Sparse", "_Update", "_Gather"
 

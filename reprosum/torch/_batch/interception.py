@@ -160,7 +160,8 @@ def _run_detached(
         _repeat_nothing(x, first.shape) for x in detached_weights.values()
     )
     use = WeightUse(state, label, detached_weights, is_first, keeps_shape)
-    call = Call(run, rest, options, saved, others)
+    is_instance_norm = state.is_in_instance_norm and label.endswith("batch_norm") and arguments[5]
+    call = Call(run, rest, options, saved, others, is_instance_norm)
     with compat.without_modes() if is_sharded(first) else compat.without_python_dispatch():
         samples = [arguments[at] for at in saved]
         first = GradientReader.apply(first, state.anchor, use, call, *samples)
@@ -288,6 +289,8 @@ def compose(
     state: State, name: str, compute: Callable[..., Any], arguments: Arguments, options: Options
 ) -> Any:
     """Run one of the mode's composites, so that the ops on its weights are seen."""
+    if compat.has_transforms():  # a weight that is used here will be refused
+        return compute(*arguments, **options)
     if name in _RECURRENT:  # a first state is each sample's own, though it be zeros or a weight
 
         def own(x: Tensor) -> Tensor:

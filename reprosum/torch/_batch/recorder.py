@@ -1,5 +1,6 @@
 """Runs the backward passes of one global_batch(), and rounds their sums at its end."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from reprosum._libraries.torch import compat
 from reprosum._libraries.torch.compat import Arguments, Options
 from reprosum.torch._batch import batch_norm, graph, independence, interception
 from reprosum.torch._batch.buffers import Buffers
+from reprosum.torch._batch.gradients import Gradients
 from reprosum.torch._batch.origins import Node
 from reprosum.torch._batch.state import Owner, State
 from reprosum.torch._collectives import disagreement
@@ -40,12 +42,25 @@ class _RankSummary(NamedTuple):
 
     parameters: str
     parts: int
-    total: int
+    totals: list[int]
     ways: set[str]
     dtypes: set[torch.dtype]
     buffers: list[str]
     draw_by_position: str | None
     sizes_followed: set[frozenset[tuple[int, ...]]]
+
+
+@dataclasses.dataclass
+class _Mean:
+    """The losses that share a divisor, and their gradients."""
+
+    gradients: Gradients
+    count: int = 0
+    losses: dict[torch.dtype, PendingSum] = dataclasses.field(default_factory=dict)
+
+
+def _added(a: Tensor, b: Tensor) -> Tensor:
+    return a + b if a.layout is b.layout is torch.strided else a.to_dense() + b.to_dense()
 
 
 class Recorder(Owner):
@@ -55,9 +70,9 @@ class Recorder(Owner):
         self, state: State, model: torch.nn.Module | None, mode: dispatch.Dispatcher
     ) -> None:
         self.state, self.note = state, state.provenance.note
-        self.count, self.ways = 0, set[str]()
+        self.means, self.ways = [_Mean(state.gradients)], set[str]()
+        self._mean, self._is_continued, self._goes_on = self.means[0], False, False
         self.failure: BaseException | None = None
-        self.losses: dict[torch.dtype, PendingSum] = {}
         self._buffers = Buffers(state, model)
         self._is_counted, self._mode = False, mode
         self._are_rows = False
@@ -83,6 +98,8 @@ class Recorder(Owner):
         if self._hook is not None:
             self._hook.remove()
         self.state.close()
+        self._mean = _Mean(self.state.gradients)
+        self.means = [self._mean]
         BATCH_KEY.turn(False)
         torch.clear_autocast_cache()
         self._mode.batch = None
@@ -94,15 +111,34 @@ class Recorder(Owner):
             return compute(*given, **options)
         return interception.compose(self.state, name, compute, given, options)
 
-    def backward(self, losses: Tensor, count: int) -> None:
-        with bookkeeping_on(losses):
-            ones = torch.ones_like(losses)
-        self._is_counted = True
+    def _turn_to(self, number: int) -> None:
+        """Have the terms that follow go to this mean."""
+        first = self.means[0].gradients
+        while len(self.means) <= number:
+            self.means.append(_Mean(Gradients(first.parameters, first.names, first.sharding)))
+            self.means[-1].gradients.sparse = first.sparse
+        self._mean = self.means[number]
+        self.state.gradients = self._mean.gradients
+
+    def backward(self, means: list[tuple[Tensor, int]]) -> None:
+        """Run one part's backward pass for each of its kinds of losses, which have these counts."""
+        if len(means) > 1 and self.state.sharding.fsdp:
+            raise NotImplementedError("under FSDP, global_batch() takes only one tensor of losses")
         try:
-            losses.backward(ones)
+            self._is_counted = True
+            for number, (losses, count) in enumerate(means):
+                self._turn_to(number)
+                self._is_continued, self._goes_on = number > 0, number < len(means) - 1
+                with bookkeeping_on(losses):
+                    ones = torch.ones_like(losses)
+                losses.backward(ones, retain_graph=self._goes_on)
+                self._mean.count += count
+        except BaseException as error:
+            self.failure = error if self._is_continued else self.failure
+            raise
         finally:
-            self._is_counted = False
-        self.count += count
+            self._is_counted = self._is_continued = self._goes_on = False
+            self._turn_to(0)
 
     def backward_rows(self, rows: list[Tensor], grads: list[Tensor]) -> None:
         """Run one part's backward pass from its encoded rows, which are no losses."""
@@ -120,7 +156,7 @@ class Recorder(Owner):
         losses = whole(losses)
         if self.state.ranks.rank == 0:
             self._add_losses([losses])
-            self.count += count
+            self._mean.count += count
 
     def run_backward(self, engine: Function, roots: Any, *rest: Any, **options: Any) -> Any:
         """Stand in for autograd's engine. `rest` has the gradients, two flags and the inputs."""
@@ -160,7 +196,7 @@ class Recorder(Owner):
         state, way = self.state, _COUNTED if self._is_counted else _PLAIN
         if self.ways - {way}:
             raise RuntimeError(_MIXED)
-        is_part = any(x.numel() for x in losses) or not losses
+        is_part = not self._is_continued and (any(x.numel() for x in losses) or not losses)
         if is_part and state.parts and state.has_batch_norm:
             raise RuntimeError(batch_norm.ONE_PART)
         batch = keys.batches.innermost(keys.batches.own)
@@ -178,10 +214,11 @@ class Recorder(Owner):
         except BaseException as error:
             self.failure = error
             raise
-        state.provenance.mixing_ops.clear()
-        followed = (each.sizes_followed for each in state.samples.values())
-        self._sizes_followed.add(frozenset().union(*followed) - {()})
-        state.samples.clear()
+        if not self._goes_on:
+            state.provenance.mixing_ops.clear()
+            followed = (each.sizes_followed for each in state.samples.values())
+            self._sizes_followed.add(frozenset().union(*followed) - {()})
+            state.samples.clear()
         state.parts += is_part
         self.ways.add(way)
         self._add_losses([] if self._are_rows else [*map(whole, losses)])
@@ -195,18 +232,20 @@ class Recorder(Owner):
                     Terms(cells.whole(()), x.to(pending.device)).add_exactly(pending.totals)
 
     def _loss_sum(self, dtype: torch.dtype) -> PendingSum:
-        if dtype not in self.losses:
-            self.losses[dtype] = PendingSum((), dtype, self.state.gradients.parameters[0].device)
-        return self.losses[dtype]
+        sums = self._mean.losses
+        if dtype not in sums:
+            sums[dtype] = PendingSum((), dtype, self.state.gradients.parameters[0].device)
+        return sums[dtype]
 
     def _agree(self) -> list[_RankSummary]:
         """Gather what each rank did, and raise on all of them if it would follow the split."""
         state, ranks = self.state, self.state.ranks
-        own = describe(state.gradients.parameters), state.parts, self.count, self.ways
+        counts, dtypes = [x.count for x in self.means], {y for x in self.means for y in x.losses}
+        own = describe(state.gradients.parameters), state.parts, counts, self.ways, dtypes
         draws = state.provenance.draw_by_position, self._sizes_followed
         said = ranks.gather(
             "the counts",
-            _RankSummary(*own, {*self.losses}, self._buffers.holding_samples(), *draws),
+            _RankSummary(*own, self._buffers.holding_samples(), *draws),
         )
         is_split = sum(x.parts for x in said) > 1
         if differs := disagreement([each.parameters for each in said]):
@@ -236,6 +275,19 @@ class Recorder(Owner):
             ranks.fail(RuntimeError(_MIXED))
         return said
 
+    def _rounded(
+        self, number: int, count: int, dtype: torch.dtype
+    ) -> tuple[dict[int, Tensor], Tensor]:
+        """Return one mean's gradients, and its value in this dtype."""
+        self._turn_to(number)
+        mean, ranks = self._mean, self.state.ranks
+        grads = mean.gradients.rounded(count or 1, ranks)
+        with bookkeeping():
+            total = PendingSum((), dtype, mean.gradients.parameters[0].device)
+            for pending in mean.losses.values():
+                total.totals.merge(pending.totals)
+            return grads, rounded([total], count or 1, ranks)[0]
+
     def finish(self) -> tuple[dict[int, Tensor], Tensor]:
         """Return the gradients by their parameters' numbers, and the loss."""
         state, ranks = self.state, self.state.ranks
@@ -248,22 +300,26 @@ class Recorder(Owner):
             state.is_finishing = True
             said = self._agree()
         parts = [each.parts for each in said]
-        count = sum(x.total for x in said) if any(_COUNTED in x.ways for x in said) else 1
-        if any(parts) and not count:
+        counts = [*map(sum, itertools.zip_longest(*(x.totals for x in said), fillvalue=0))]
+        counts = counts if any(_COUNTED in x.ways for x in said) else [1]
+        if any(parts) and not any(counts):
             ranks.fail(
                 ValueError("the parts' counts add up to 0, so there is nothing to divide by")
             )
-        grads = state.gradients.rounded(count or 1, ranks)
+        dtypes = {x for each in said for x in each.dtypes} or {torch.get_default_dtype()}
+        largest = max(dtypes, key=lambda x: (x.itemsize, str(x)))
+        grads, loss = self._rounded(0, counts[0], largest)
+        for number in range(1, len(counts)):
+            others, other_loss = self._rounded(number, counts[number], largest)
+            with bookkeeping():
+                loss = loss + other_loss
+                grads |= {
+                    at: _added(grads[at], x) if at in grads else x for at, x in others.items()
+                }
         with bookkeeping():
             self._buffers.hand_to_idle_ranks(parts)
-            dtypes = {x for each in said for x in each.dtypes} or {torch.get_default_dtype()}
-            largest = max(dtypes, key=lambda x: (x.itemsize, str(x)))
-            total = PendingSum((), largest, state.gradients.parameters[0].device)
-            for pending in self.losses.values():
-                total.totals.merge(pending.totals)
-            (loss,) = rounded([total], count or 1, ranks)
             # No rank may step unless all have come this far.
-            if len(set(state.sharding.peers.gather("the end", (count, float(loss).hex())))) > 1:
+            if len(set(state.sharding.peers.gather("the end", (*counts, float(loss).hex())))) > 1:
                 message = "the ranks of one tensor-parallel group were given different samples"
                 state.sharding.peers.fail(ValueError(message))
             ranks.gather("the end", None)

@@ -17,6 +17,8 @@ _BY_ELEMENT = (
     *(functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss),
     *(functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits),
 )
+_NEGATIONS, _DIVISIONS = ("neg", "__neg__"), ("div", "__truediv__", "true_divide")
+_AT_LEAST_ONE: Any = ((1,), {}), ((), {"min": 1})
 _SUMS = {"AddBackward0", "AddBackward1", "SubBackward0", "CloneBackward0", "ToCopyBackward0"}
 _SCALINGS = {"MulBackward0", "MulBackward1", "DivBackward0", "DivBackward1", "NegBackward0"}
 
@@ -35,11 +37,38 @@ class Means(TorchFunctionMode):
         super().__init__()
         self._by_node: dict[Node, _Mean] = {}
         self._is_alone = not torch.is_grad_enabled()
+        # By a number's id: the number itself, and the terms that it adds up or what it clamps.
+        self._sums: dict[int, tuple[Tensor, Tensor]] = {}
+        self._clamped: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def _note(self, name: str, args: Arguments, options: Any, out: Any) -> None:
+        if not (args and isinstance(out, Tensor) and isinstance(args[0], Tensor)) or out.ndim:
+            return
+        if name == "sum" and len(args) == 1 and not options:
+            self._sums[id(out)] = out, args[0]
+        elif name in _NEGATIONS and id(args[0]) in self._sums:
+            self._sums[id(out)] = out, -self._sums[id(args[0])][1]
+        elif name in ("clamp", "clamp_min") and (args[1:], options) in _AT_LEAST_ONE:
+            self._clamped[id(out)] = out, args[0]
+
+    def _count_of(self, total: Any, divisor: Any) -> int | None:
+        """Return the count if this is a sum over one. A guard against zero is seen through."""
+        if id(total) not in self._sums or not total.is_floating_point():
+            return None
+        is_guarded = id(divisor) in self._clamped
+        count = self._clamped[id(divisor)][1] if is_guarded else divisor
+        if getattr(count, "ndim", 0) or getattr(count, "requires_grad", False):
+            return None
+        if not float(count).is_integer() or count < 0:
+            return None
+        may_hide_a_guard = count == 1 and not is_guarded and not self._sums[id(total)][1].any()
+        return None if may_hide_a_guard else int(count)
 
     def __torch_function__(
         self, func: Any, types: object, args: Arguments = (), kwargs: Any = None
     ) -> Any:
-        options = kwargs or {}
+        options, name = kwargs or {}, getattr(func, "__name__", "")
+        is_quotient = name in _DIVISIONS and len(args) == 2 and not options
         is_mean = options.get("reduction") == "mean" and options.get("weight") is None
         if is_mean and func in (*_BY_CLASS, *_BY_ELEMENT):
             terms = func(*args, **{**options, "reduction": "none"})
@@ -48,11 +77,14 @@ class Means(TorchFunctionMode):
             out = terms.sum() / max(count, 1)
         elif func in (torch.mean, Tensor.mean) and len(args) == 1 and not options:
             out, terms, count = func(*args), args[0], args[0].numel()
+        elif is_quotient and (divisor := self._count_of(*args)) is not None:
+            out, terms, count = func(*args), self._sums[id(args[0])][1], divisor
         else:
             given = [x for x in args if isinstance(x, Tensor)] if self._is_alone else []
             is_traced = any(x.grad_fn for x in given) and not any(x.ndim for x in given)
             with torch.enable_grad() if is_traced else contextlib.nullcontext():
-                return func(*args, **options)
+                self._note(name, args, options, out := func(*args, **options))
+            return out
         if self._is_alone and out.is_floating_point():
             with torch.enable_grad():
                 out = out.detach().requires_grad_().clone()
@@ -86,5 +118,7 @@ class Means(TorchFunctionMode):
             roundings = 4 * len(shares) * max(torch.finfo(x.value.dtype).eps for x in means)
             if abs(float(loss.detach()) - sum(shares)) > roundings * sum(map(abs, shares)):
                 return None
-        scaled = [(x.terms * factor).flatten() for x, factor in zip(means, factors, strict=True)]
-        return torch.cat(scaled), means[0].divisor, factors
+        scaled = [x.terms * factor for x, factor in zip(means, factors, strict=True)]
+        if len(scaled) > 1 and len({x.shape for x in scaled}) == 1:  # a sample's stay together
+            scaled = [torch.stack(scaled, -1)]
+        return torch.cat([x.flatten() for x in scaled]), means[0].divisor, factors

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from reprosum._libraries.torch.compat import Options
 from reprosum.torch._batch.origins import Origin
+from reprosum.torch._batch.slopes import SLOPES
 from reprosum.torch._batch.state import State
 from reprosum.torch._batch.terms import RULES, Summands
 from reprosum.torch._exact.summands import Terms
@@ -74,6 +75,7 @@ class Call:
     options: Options
     positions: list[int]  # of the samples
     others: list[Tensor]  # the results after the first
+    is_instance_norm: bool  # though the op is a batch norm
 
     def filled(self, samples: Sequence[Tensor]) -> list[Any]:
         given = dict(zip(self.positions, samples, strict=True))
@@ -161,6 +163,13 @@ def _with_graph(
     use: WeightUse, call: Call, grad: Tensor, samples: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """Return the samples' gradients with their graph, by rerunning the op on attached weights."""
+    name = "aten.instance_norm" if call.is_instance_norm else use.op
+    at, slope = SLOPES.get(name, (None, None))
+    if slope is not None and at in use.origins and call.positions[:1] == [0]:
+        with without_autocast():
+            x, *others = samples  # those are running statistics
+            to_x = slope(use.state, grad, *call.filled([x.view_as(x), *others]))
+            return [to_x, *[None] * len(others)]
     with BATCH_KEY.skipped(), without_autocast():
         aliases = [x.view_as(x) if x.requires_grad else x for x in samples]
         arguments = call.filled(aliases)

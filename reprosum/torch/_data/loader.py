@@ -119,7 +119,8 @@ class Loader:
             drop_last,
         )
         self._collate = options.pop("collate_fn", None) or graphs.collate
-        self._group, self._options, self._next_epoch = group, options, 0
+        self._group, self._options = group, options
+        self._next_step = self._next_start = 0  # after the last step yielded; of the next iteration
         if not len(self):
             raise ValueError(
                 f"the dataset has {len(dataset)} samples, which make no batch of {batch_size}"
@@ -133,8 +134,17 @@ class Loader:
 
     def __iter__(self) -> Iterator[Step]:
         """Yield the steps of the first epoch, and at each later call those of the next."""
-        start, self._next_epoch = self._next_epoch * len(self), self._next_epoch + 1
-        return self.steps(start, start + len(self))
+        start = self._next_start
+        self._next_start = (start // len(self) + 1) * len(self)
+        yield from self.steps(start, self._next_start)
+
+    def state_dict(self) -> dict[str, int]:
+        """Return the next step's number. Lightning puts it in its checkpoints."""
+        return {"step": self._next_step}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        """Have the next iteration begin at that step, and run to the end of its epoch."""
+        self._next_step = self._next_start = arguments.size(state["step"], "step")
 
     def steps(self, start: int = 0, stop: int | None = None) -> Iterator[Step]:
         """Yield the steps with numbers from start up to stop, or for ever."""
@@ -173,4 +183,5 @@ class Loader:
                 tickets = (x for batch in ahead for x in self._tickets(ranks, *batch))
                 loaded = iter(self._data_loader(tickets))
             own = [] if loaded is None else list(itertools.islice(loaded, count))
-            yield Step(epoch * len(self) + number, epoch, ids, own, self.seed)
+            self._next_step = epoch * len(self) + number + 1
+            yield Step(self._next_step - 1, epoch, ids, own, self.seed)

@@ -38,6 +38,21 @@ def _rounded(values: list[Exact], x: Tensor) -> Tensor:
     return out.view(normalisation.by_channel(x)[1])
 
 
+class ChannelMeans(torch.autograd.Function):
+    """Replaces each element by its channel's mean over all ranks. That is its own adjoint."""
+
+    @staticmethod
+    def forward(ctx: Any, ranks: Ranks, is_left_out: bool, x: Tensor) -> Tensor:
+        ctx.given = ranks, is_left_out
+        with bookkeeping():
+            (means,) = _means(ranks, "a batch norm's slope", (x[:0] if is_left_out else x, None))[1]
+            return rounded(_rounded(means, x), x.dtype).expand(x.shape).contiguous()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return None, None, ChannelMeans.apply(*ctx.given, grad)
+
+
 class AcrossRanks(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -58,11 +73,14 @@ class AcrossRanks(torch.autograd.Function):
             results = formatted_like(out, x), moments[0].view(-1), inverse
         ctx.ranks, ctx.mean, ctx.inverse = ranks, moments[0], inverse.view(moments[0].shape)
         ctx.save_for_backward(x, weight)
+        ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*results[1:])
         return results
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Any) -> Any:
+    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> Any:
+        if grad is None:  # global_batch has sent it on by a way that has a second derivative
+            return (None,) * 9
         x, weight = ctx.saved_tensors
         if torch.is_grad_enabled():
             raise NotImplementedError("batch norm across ranks has no second derivative")

@@ -35,13 +35,17 @@ def set_state(original: Callable[[Tensor], None], new_state: Tensor) -> None:
 
 
 def _only_in_the_mode(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Any node may set off the repeat by reading what it saved, even with our keys turned off."""
+    excluded = compat.excluded_keys()
+
     def repeat(*arguments: Any, **options: Any) -> Any:
         if current() is None:
             raise RuntimeError(
                 "activation checkpointing would repeat a forward pass of reproducible() in plain "
                 "torch, with other values and dropout masks; call backward() inside the block"
             )
-        return function(*arguments, **options)
+        with compat.with_keys(compat.included_keys(), excluded):
+            return function(*arguments, **options)
 
     return repeat
 

@@ -19,7 +19,7 @@ from torch.optim import optimizer
 from reprosum._libraries.torch import compat, late_faults
 from reprosum._libraries.torch.compat import Op
 from reprosum.torch._host.patches import Function
-from reprosum.torch._mode import adam, checkpoints, parallel, unfused
+from reprosum.torch._mode import adam, checkpoints, functional, parallel, unfused
 from reprosum.torch._mode.dispatch import current, in_the_mode, open_batch
 from reprosum.torch._mode.routes import BUILT_FROM_OPS, route_of
 from reprosum.torch._ops import captures
@@ -110,6 +110,7 @@ _OVERRIDES: list[tuple[Any, str, Callable[..., Any]]] = [
     (torch.ScriptMethod, "__call__", _run_script),
     (compat.OpOverload, "decompose", _decompose),
     *((*each, unfused.step) for each in compat.FUSED_STEPS),
+    (*compat.FUNC_GRAD, functional.grad_and_value),
     (torch.autograd, "_engine_run_backward", _run_backward),
     *((owner, "get_rng_state", checkpoints.get_state) for owner in (torch, torch.random)),
     *((owner, "set_rng_state", checkpoints.set_state) for owner in (torch, torch.random)),
