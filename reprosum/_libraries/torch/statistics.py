@@ -44,9 +44,9 @@ def _real_float64(x: Tensor) -> Tensor:
     return _convert(torch.stack([x.real, x.imag], -1) if x.is_complex() else x, torch.float64)
 
 
-def _slopes(ctx: Context) -> tuple[Tensor, Sequence[int]]:
+def _slopes(ctx: Context, x: Tensor) -> tuple[Tensor, Sequence[int]]:
     """Return the derivative by each real number in x, and the axes that share an output."""
-    (x,), (axes, _, kind, ddof) = ctx.saved_tensors, ctx.rest
+    axes, _, kind, ddof = ctx.rest
     reals, all_axes = _real_float64(x), (*axes, x.ndim) if x.is_complex() else axes
     if kind == Reduce.NORM:
         norm = moment(reals, all_axes, torch.float64, Reduce.NORM, 0.0)
@@ -73,13 +73,14 @@ def _slopes(ctx: Context) -> tuple[Tensor, Sequence[int]]:
 
 
 def _moment_backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (x,), (slopes, axes) = ctx.saved_tensors, _slopes(ctx)
+    (x,) = ctx.saved_tensors  # a checkpoint allows one reading
+    slopes, axes = _slopes(ctx, x)
     to_x = slopes * spread(for_input(grad, slopes.dtype), None, axes, slopes.dtype, slopes.shape)
     return (_convert(torch.complex(*to_x.unbind(-1)) if x.is_complex() else to_x, x.dtype),)
 
 
 def _moment_tangent(ctx: Context, tangent: Tensor) -> Tensor:
-    slopes, axes = _slopes(ctx)
+    slopes, axes = _slopes(ctx, *ctx.saved_tensors)
     return reduce(slopes * _real_float64(tangent), None, axes, ctx.rest[1], Reduce.SUM, 0)
 
 

@@ -164,7 +164,7 @@ class Recorder(Owner):
         if not state.is_watching:
             return engine(roots, *rest, **options)
         for x in tensors_in(rest[3]):
-            if (origin := state.origin_of(x)) is not None:
+            if not compat.is_transforms_own(x) and (origin := state.origin_of(x)) is not None:
                 raise NotImplementedError(
                     f"in global_batch(), the gradient of {state.gradients.names_in(origin)} exists "
                     "only after the block, so autograd.grad() and inputs= cannot ask for it"

@@ -162,7 +162,8 @@ def without_cudnn(
         if not (is_captured(times) or is_captured(lengths)):
             times, lengths = times.tolist(), lengths.tolist()
     batched = log_probs if log_probs.ndim == 3 else log_probs[:, None]
-    losses = torch.ops.aten._ctc_loss(batched, targets, times, lengths, blank, zeroes)[0]
+    op = getattr(torch.ops.aten._ctc_loss, "Tensor" if isinstance(times, Tensor) else "default")
+    losses = op(batched, targets, times, lengths, blank, zeroes)[0]
     losses = losses.masked_fill(losses == math.inf, 0) if zeroes else losses
     if reduction == NONE:
         return losses if log_probs.ndim == 3 else losses[0]
