@@ -4,23 +4,32 @@ import re
 
 # Sweeps, and further cases of what `make test` checks already. `make soak` runs these.
 SOAK = r"""
-torch/test_sweep.py::test_(nothing_changes|another_cpu)
+api/test_backends.py.*\[emulator-2
+api/test_backends.py::test_(every_16|fold).*\[emulator.*(3-tight-b?float16|1-bfloat16)
+api/test_backends.py::test_(sums_and_means.*complex64|integers_wrap.*-(i1|u2)|a_result_of.*-u8)
+api/test_built.py::test_against_the_oracle_on.*\[emulator-2
+cpu/test_scatter.py::test_more_than_2_to_the_31
+cuda/test_graphs.py::test_training_gives
+test_first_run.py::test_compile_covers
+test_package.py::test_notebook
+torch/test_batch_trainer.py::test_(the_weights_do_not|the_usual_trainer).*\[(?!language)
+torch/test_batch_trainer.py::test_an_example
+torch/test_cliffs.py::test_(the_benchmark_calls|a_rollouts.*\[float32)
+torch/test_fine_tuning.py::test_(two_ranks|other_options\[(?!SFT with)|trls_own.*\[(?!SFT))
+torch/test_force_fields.py::test_ranks
 torch/test_fusions.py::test_fused_and_separate.*-(?!f4)[^-]*$
-torch/test_batch_trainer.py::test_the_weights_do_not.*\[(?!language|two means)
-torch/test_batch_trainer.py::test_the_usual_trainer.*\[(?!language)
-torch/test_batch_trainer.py::test_an_example.*\[trainer
+torch/test_layouts.py::test_(the_example|other_models|sequence_par|when_a_rank|.*\[[34]\])
+torch/test_mode_interrupts.py::test_an_interrupt_at_any_line\[step-False
+torch/test_mode_scopes.py::test_run_under_torchrun
+torch/test_models.py::test_training_on_an_imitation
+torch/test_step_traces.py::test_the_example_passes_it_on_ranks
+torch/test_sweep.py::test_(nothing_changes|another_cpu)
+torch/test_traces.py::test_a_rotary_table
 torch/test_trainer_splits.py::test_one_set.*\[(?!masking\]|a stream)
 torch/test_trainer_splits.py::test_resuming.*-[124]\]
 torch/test_trainer_splits.py::test_(a_spawned_worker|the_usual_trainer)
 torch/test_trainer_splits.py::test_what_follows.*-1\]
 torch/test_trainers.py
-torch/test_layouts.py::test_(the_example|other_models|sequence_par|.*\[[34]\])
-torch/test_cliffs.py::test_the_benchmark_calls
-torch/test_models.py::test_training_on_an_imitation.*\[default
-torch/test_mode_scopes.py::test_run_under_torchrun
-cpu/test_scatter.py::test_more_than_2_to_the_31
-test_first_run.py::test_compile_covers
-test_package.py::test_notebook
 """
 
 

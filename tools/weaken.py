@@ -71,6 +71,9 @@ WEAKENINGS = {
         ("power_of_two(-44)", "power_of_two(-50)", BRACKETS),
     ],
     "_engine/averages.py": [("_ERROR = 2.0**-96", "_ERROR = 0.0", SUMS + "average")],
+    "_engine/block_products.py": [
+        ("53 - length", "55 - length", "tests/libraries/test_dask.py -k fill_their_bits")
+    ],
     "cpu/sums/across_outputs.py": [
         ("broadcast(2.0**-43)", "broadcast(0.0)", SUMS + "across-f4"),
         ("precision - 48", "precision - 52", LADDER + "plain_sums"),
@@ -115,6 +118,7 @@ WEAKENINGS = {
         ("drift.slack_of(state[2 * LANES + i])", "0.0", LAYERS + "depthwise"),
     ],
     "cpu/layers/distances.py": [("power_of_two(-52)", "power_of_two(-56)", LAYERS + "distance")],
+    "cuda/layers.py": [("divide(*value, ", "divide(value[0], value[1], 0.0, ", LAYERS + "emulator")],
     "cuda/matmul/proving.py": [
         ("units, rate)", "units, 0.0)", SUMS + "back_end"),
         ("slack += rate *", "slack += 0.0 *", SUMS + "back_end"),

@@ -15,6 +15,7 @@ from reprosum.torch._exact.pending import PendingSum
 from reprosum.torch._exact.summands import DEPTH, Matmuls, TableRows
 from tests.bounds.test_sums import GAPS, TOTAL, spread
 from tests.fusions import fusing
+from tests.gpu_emulator import emulated_gpu
 
 
 @pytest.fixture(params=GAPS[:2])
@@ -47,6 +48,13 @@ def test_the_sum_in_the_gradient_of_softmax(trap):
         x.softmax(1), x, functional.pad(trap, (0, 128 - len(trap)))[None]
     )
     assert found[0, -1] == -TOTAL / 128**2
+
+
+def test_those_three_on_the_emulator(trap):
+    with emulated_gpu() as gpu, gpu.tensors():
+        test_a_norms_sums_down_its_columns(trap)
+        test_a_norms_sums_along_its_rows(trap)
+        test_the_sum_in_the_gradient_of_softmax(trap)
 
 
 @pytest.mark.parametrize("is_weighted", [False, True])

@@ -42,6 +42,8 @@ def test_no_other_module_reads_an_attribute_that_is_not_listed():
     of_python = {"_replace", "_make", "_fields", "_asdict", "_getframe"}
     of_numba = {"_codegen", "_data_layout", "_finalize_dynamic_globals", "_function_pass_manager"}
     of_others = {"_engine", "_meta", "_add_dataloader", "_remove_dataloader", "_prepare_inputs"}
+    of_others |= {"_tokenize_prompts", "_generate_single_turn", "_calculate_rewards"}  # TRL's
+    of_others |= {"_generate_and_score_completions", "_get_per_token_logps_and_entropies"}
     found = set(_foreign_private_attributes())
     unlisted = found - listed - of_python - of_numba - of_others
     assert "_backward_hooks" in found

@@ -85,6 +85,7 @@ def test_a_part_may_have_nothing_for_a_mean():
     assert weight.grad == batch.loss == 2.5
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_other_transforms_are_refused_by_name():
     with (
         pytest.raises(NotImplementedError, match=r"torch\.func"),

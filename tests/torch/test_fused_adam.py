@@ -6,7 +6,7 @@ import torch
 
 import reprosum.torch as rt
 from reprosum._libraries.torch import compat
-from reprosum.cpu import backend as cpu
+from reprosum.cpu import chains
 from reprosum.torch._mode import adam
 from tests.helpers import KINDS, assert_same_bits, hard
 
@@ -22,8 +22,8 @@ SETTINGS = [
 @pytest.fixture
 def fused(monkeypatch):
     """List the size of each update that the kernel makes."""
-    sizes, run = [], cpu.run_chain
-    monkeypatch.setattr(cpu, "run_chain", lambda *given: (sizes.append(given[2]), run(*given)))
+    sizes, run = [], chains.run_chain
+    monkeypatch.setattr(chains, "run_chain", lambda *given: (sizes.append(given[2]), run(*given)))
     return sizes
 
 

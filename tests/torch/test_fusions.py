@@ -7,8 +7,8 @@ import torch
 import reprosum.torch as rt
 from reprosum._core.elementwise.brackets import BRACKETS
 from reprosum._core.elementwise.formula import MAX_OPERANDS
-from reprosum.cpu import elementwise
-from reprosum.cpu.layers import depthwise, dropout, products, softmax
+from reprosum.cpu import backend, elementwise
+from reprosum.cpu.layers import depthwise, products, softmax
 from reprosum.torch._ops import weighted
 from reprosum.torch._ops.indexing import updates
 from reprosum.torch._ops.nn import attention_blocks, embeddings, losses, lstm_cell, normalisation
@@ -24,7 +24,7 @@ _WITNESSES = {
     **dict.fromkeys(
         ("layer_norm", "batch_norm", "group_norm"), (normalisation, "_run_backward", bool)
     ),
-    "dropout": (dropout, "drop", lambda out: out is None),
+    "dropout": (backend, "drop", lambda out: out is None),
     "lstm": (lstm_cell, "try_fused", bool),
     "nll_loss": (losses, "_is_plain_mean", bool),
     "depthwise": (depthwise, "filter_slopes", bool),
