@@ -33,7 +33,7 @@ def pytest_collection_modifyitems(items):
     """Whatever uses the GPU emulator, starts a process or has a complex oracle is slow."""
     # Short files come last, so that the workers end together.
     items.sort(key=lambda x: (x.path.parent.name == "torch") * (1 + (x.path.name not in _LONGEST)))
-    is_soak = tiers_of_tests.matcher(tiers_of_tests.SOAK)
+    is_soak, is_slow = map(tiers_of_tests.matcher, (tiers_of_tests.SOAK, tiers_of_tests.SLOW))
     for item in items:
         if is_soak(item.nodeid):
             item.add_marker(pytest.mark.soak)
@@ -41,6 +41,7 @@ def pytest_collection_modifyitems(items):
         starts_process = _PROCESS_STARTERS & set(getattr(code, "co_names", ()))
         if (
             starts_process
+            or is_slow(item.nodeid)
             or re.search(r"emulat|\[.*complex", item.nodeid)
             or item.path.parent.name == "cuda"
         ):

@@ -32,6 +32,23 @@ torch/test_trainer_splits.py::test_what_follows.*-1\]
 torch/test_trainers.py
 """
 
+# The longest of the others. `make test-quick` leaves these out, with those that conftest.py finds.
+SLOW = r"""
+api/test_usual.py::test_the_same_result
+(api/test_backends|core/test_elementwise).py::test_every_16_bit
+cpu/test_(sums|scatter).py::test_sizes_that_are_threaded
+cpu/test_matmul(_bounds)?.py::test_(traps|mixed_dtypes)
+cpu/test_plain_paths.py::test_(one_lost_bit|ties)
+cpu/test_runtime.py::test_(the_cache_is_used|a_kernels_cache_key|the_kernels_target)
+cpu/test_structured.py::test_zeros_and_infinities
+libraries/test_torch.py::test_numpy_input_inside
+numba/test_cells.py::test_each_threading_layer
+torch/test_fusions.py::test_(fused_and_separate|a_bracket_holds)
+torch/test_linalg.py::test_residuals
+torch/test_mode_interrupts.py::test_an_interrupt_at_any_line
+torch/test_mode_settings.py::test_resizing
+"""
+
 
 def matcher(lines):
     return re.compile(f"tests/({'|'.join(lines.strip().splitlines())})").match

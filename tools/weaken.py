@@ -118,7 +118,9 @@ WEAKENINGS = {
         ("drift.slack_of(state[2 * LANES + i])", "0.0", LAYERS + "depthwise"),
     ],
     "cpu/layers/distances.py": [("power_of_two(-52)", "power_of_two(-56)", LAYERS + "distance")],
-    "cuda/layers.py": [("divide(*value, ", "divide(value[0], value[1], 0.0, ", LAYERS + "emulator")],
+    "cuda/layers.py": [
+        ("divide(*value, ", "divide(value[0], value[1], 0.0, ", LAYERS + "emulator")
+    ],
     "cuda/matmul/proving.py": [
         ("units, rate)", "units, 0.0)", SUMS + "back_end"),
         ("slack += rate *", "slack += 0.0 *", SUMS + "back_end"),

@@ -46,7 +46,9 @@ def _culprit(state: State, node: Node, parents: Parents) -> tuple[str, str]:
     while parents[path[-1]] is not None:
         path.append(parents[path[-1]])
     for each in path[1:]:
-        if hasattr(each, "_forward_cls") and not each.name().startswith("Vmapped"):
+        if each.name().startswith("Vmapped"):
+            return "vmap", "a transform of torch.func that it cannot see into"
+        if hasattr(each, "_forward_cls"):
             return each._forward_cls.__name__, "an autograd function that it cannot see into"
         if each._sequence_nr() in state.provenance.mixing_ops:
             return state.provenance.mixing_ops[each._sequence_nr()], ""
