@@ -178,6 +178,7 @@ _GATES = {"rnn_relu": 1, "rnn_tanh": 1, "gru": 3, "lstm": 4}
 CALLS: dict[str, Callable[..., Any]] = {
     **_each(torch, _UNARY, lambda f: lambda unit: f(unit)),
     **_each(nn, _ACTIVATIONS, lambda f: lambda x: f(x)),
+    "threshold": lambda x: nn.threshold(x, 0.1, 2.0),
     **_each(torch, _BINARY, lambda f: lambda unit, unit2: f(unit, unit2)),
     **_each(torch, _ALONG, lambda f: lambda near_one: f(near_one, 1), " of rows"),
     **_each(torch, _ALONG, lambda f: lambda near_one: f(near_one, 0), " of columns"),
