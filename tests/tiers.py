@@ -9,17 +9,21 @@ api/test_backends.py::test_(every_16|fold).*\[emulator.*(3-tight-b?float16|1-bfl
 api/test_backends.py::test_(sums_and_means.*complex64|integers_wrap.*-(i1|u2)|a_result_of.*-u8)
 api/test_built.py::test_against_the_oracle_on.*\[emulator-2
 cpu/test_scatter.py::test_more_than_2_to_the_31
-cuda/test_graphs.py::test_training_gives
-test_first_run.py::test_compile_covers
+cuda/test_graphs.py::test_(training_gives|each_recipe_replays)
+libraries/test_torch.py::test_(compile_without|opcheck).*complex
+test_first_run.py::test_(compile_covers|the_notice)
 test_package.py::test_notebook
 torch/test_batch_trainer.py::test_(the_weights_do_not|the_usual_trainer).*\[(?!language)
 torch/test_batch_trainer.py::test_an_example
+torch/test_batch_uses.py::test_(an_encoder_and|.*_model_gives.*\[(mamba|mixtral|beit))
 torch/test_cliffs.py::test_(the_benchmark_calls|a_rollouts.*\[float32)
 torch/test_fine_tuning.py::test_(two_ranks|other_options\[(?!SFT with)|trls_own.*\[(?!SFT))
 torch/test_force_fields.py::test_ranks
 torch/test_fusions.py::test_fused_and_separate.*-(?!f4)[^-]*$
 torch/test_layouts.py::test_(the_example|other_models|sequence_par|when_a_rank|.*\[[34]\])
+torch/test_loader.py::test_any_ranks
 torch/test_mode_interrupts.py::test_an_interrupt_at_any_line\[step-False
+torch/test_mode_op_infos.py::test_op\[nn.functional.max_pool[23]d
 torch/test_mode_scopes.py::test_run_under_torchrun
 torch/test_models.py::test_training_on_an_imitation
 torch/test_step_traces.py::test_the_example_passes_it_on_ranks

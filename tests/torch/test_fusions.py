@@ -7,7 +7,8 @@ import torch
 import reprosum.torch as rt
 from reprosum._core.elementwise.brackets import BRACKETS
 from reprosum._core.elementwise.formula import MAX_OPERANDS
-from reprosum.cpu import backend, elementwise
+from reprosum.cpu import backend as cpu
+from reprosum.cpu import elementwise
 from reprosum.cpu.layers import depthwise, products, softmax
 from reprosum.torch._ops import weighted
 from reprosum.torch._ops.indexing import updates
@@ -24,7 +25,7 @@ _WITNESSES = {
     **dict.fromkeys(
         ("layer_norm", "batch_norm", "group_norm"), (normalisation, "_run_backward", bool)
     ),
-    "dropout": (backend, "drop", lambda out: out is None),
+    "dropout": (cpu, "drop", lambda out: out is None),
     "lstm": (lstm_cell, "try_fused", bool),
     "nll_loss": (losses, "_is_plain_mean", bool),
     "depthwise": (depthwise, "filter_slopes", bool),
