@@ -112,20 +112,9 @@ def reductions(dtype: torch.dtype) -> Iterator[Race]:
 _ROUTES = {"float64": math.inf, "int8": 0}
 
 
-@contextlib.contextmanager
-def _multiplying_by(route: str) -> Iterator[None]:
-    """Take this route whatever the card is. A plan would keep to the other."""
-    from reprosum.cuda.matmul import levels
-    from reprosum.cuda.runtime import plans
-
-    def known(gpu: Any, key: Any, *rest: Any, find: Any = plans.known) -> Any:
-        return find(gpu, (route, key), *rest)
-
-    with (
-        mock.patch.object(levels, "SLOW_FLOAT64", _ROUTES[route]),
-        mock.patch.object(plans, "known", known),
-    ):
-        yield
+def _multiplying_by(route: str) -> contextlib.AbstractContextManager[Any]:
+    """Take this route whatever the card is."""
+    return mock.patch("reprosum.cuda.matmul.levels.SLOW_FLOAT64", _ROUTES[route])
 
 
 def products(dtype: torch.dtype) -> Iterator[Race]:
@@ -145,7 +134,7 @@ def products(dtype: torch.dtype) -> Iterator[Race]:
 def device_time(call: Call) -> float:
     """Return the median of up to 15 calls, each from an idle GPU: the host's share counts."""
     times: list[float] = []
-    call(), call()  # the second makes a plan
+    call()
     while len(times) < 15 and sum(times) < 1:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda.synchronize()

@@ -1,18 +1,17 @@
 """Times the host's share of a GPU call, over a driver that does nothing.
 
 Usage: python -m benchmarks.gpu_host. The tensors and their allocator are the CPU's.
+
+Nothing is remembered about a shape, so a call with a new one takes the same time.
 """
 
 from collections.abc import Iterator
 from functools import partial
-from unittest import mock
 
 import torch
 
 import reprosum as rs
 from benchmarks.harness import Call, best_time, print_row
-from reprosum.cuda.common import walks
-from reprosum.cuda.runtime import plans
 from tests.gpu_emulator import emulated_gpu
 
 _H100 = 132  # multiprocessors
@@ -35,12 +34,6 @@ def _calls() -> Iterator[tuple[str, Call, float | None]]:
     yield "matmul, its gemm included", partial(rs.matmul, rows[:64], weight), None
 
 
-def _with_no_shape_known(call: Call) -> None:
-    walks._join.cache_clear()
-    walks._padded.cache_clear()
-    call()
-
-
 def main() -> None:
     torch.set_num_threads(1)
     one = torch.ones(1)
@@ -50,9 +43,6 @@ def main() -> None:
             times = [best_time(each) for each in (partial(torch.add, one, one), call) * 2]
             ours, theirs = min(times[1::2]), min(times[::2])
             print_row(f"GPU host time, {name}", ours, "`torch.add` of one element", theirs, target)
-            with mock.patch.object(plans, "known", lambda *_: None):
-                anew = best_time(partial(_with_no_shape_known, call))
-            print_row("The same with new shapes", anew, "repeated", ours, 1.5)
 
 
 if __name__ == "__main__":

@@ -78,11 +78,11 @@ def by_torch(name: str) -> Counts:
 @contextlib.contextmanager
 def idle_gpu() -> Iterator[Counts]:
     """Count what our code asks of the driver and of the library's gemm, and do none of it."""
-    ours = Counts(collections.Counter(), collections.Counter())
+    ours, buffer = Counts(collections.Counter(), collections.Counter()), bytearray(8192)
 
-    def launch(stream: int, launches: Any) -> None:
-        for name, *_ in launches:
-            ours.launches[name] += 1
+    def launch(stream: int, name: str, blocks: int, threads: int, pack: Any, given: Any) -> None:
+        pack(buffer, *given)
+        ours.launches[name] += 1
 
     def read(stream: int, host: int, address: int, size: int) -> None:
         ours.waits["a read of ours"] += 1
@@ -104,7 +104,7 @@ def idle_gpu() -> Iterator[Counts]:
         gpu.tensors(is_checked=False),
         mock.patch.multiple(driver, launch=launch, read=read, fill=fill, wait_for_all_streams=wait),
         mock.patch.object(Kernel, "loaded_in", lambda kernel, _: kernel.name),
-        mock.patch.object(TorchGpu, "queue_product", lambda *_: ours.launches.update(["gemm"])),
+        mock.patch.object(TorchGpu, "multiply", lambda *_: ours.launches.update(["gemm"])),
     ):
         yield ours
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import importlib
 from types import SimpleNamespace
 from unittest import mock
 
@@ -21,7 +20,6 @@ TIGHT = {
     "scatter.gather_pass": {"CHUNK_BITS": 1, "MIN_CHUNKS": 2},
     "scatter.table_pass": {"TABLE_ALLOWANCE": 1 << 14},
     "scatter.table": {"HUBS_FROM": 0, "HUB_WORDS": 16, "MAX_DEPOSITS": 20, "QUICK_FROM": 0},
-    "runtime.plans": {"CALLS_BEFORE_PLANNING": 0},
     "sums.ladder": {"MIN_RUN": 2, "LONG_AXIS": 4, "FEW_TERMS": 0},
     "statistics.strategy": {"MAX_STATES": 200, "MAX_OUTPUTS": 300},
 }
@@ -46,17 +44,9 @@ GPU_ROUTES = {
 
 @contextlib.contextmanager
 def forced(settings):
-    """A plan that was made under other settings would go round these."""
     with contextlib.ExitStack() as stack:
         for module, changes in settings.items():
             stack.enter_context(mock.patch.multiple(f"reprosum.cuda.{module}", **changes))
-        plans = importlib.import_module("reprosum.cuda.runtime.plans")
-        known, label = plans.known, repr(settings)
-        stack.enter_context(
-            mock.patch.object(
-                plans, "known", lambda gpu, key, *rest: known(gpu, (label, key), *rest)
-            )
-        )
         yield
 
 

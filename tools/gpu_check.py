@@ -53,7 +53,7 @@ STEPS = [
         120,
         "api/test_backends cuda/test_scatter_routes cuda/test_residues bounds/test_sums",
     ),
-    _tests("training, CUDA graphs and plans", 90, "cuda/test_graphs cuda/test_plans"),
+    _tests("training, CUDA graphs and threads", 90, "cuda/test_graphs cuda/test_host"),
     _tests(
         "accumulators, gradients and the rest",
         90,

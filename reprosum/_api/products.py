@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from reprosum._api import arguments, sparse, usual
-from reprosum._libraries.choice import checked_once, library_of_all
+from reprosum._libraries.choice import library_of_all
 from reprosum._libraries.protocol import Library, OwnArray, OwnDType
 
 
@@ -85,11 +85,6 @@ def dot(x: OwnArray, y: OwnArray, *, dtype: OwnDType = None, fold: int | None = 
     return _multiply(library, given, False, dtype, fold)
 
 
-def _matmul(a: OwnArray, b: OwnArray, dtype: OwnDType) -> OwnArray:
-    library, given = library_of_all({"a": a, "b": b}, is_lazy=True)
-    return _multiply(library, given, False, dtype, None)
-
-
 def matmul(a: OwnArray, b: OwnArray, *, dtype: OwnDType = None) -> OwnArray:
     """Return `a @ b`, with each entry exact and rounded once.
 
@@ -104,17 +99,8 @@ def matmul(a: OwnArray, b: OwnArray, *, dtype: OwnDType = None) -> OwnArray:
         return found
     if sparse.is_sparse(a) or sparse.is_sparse(b):
         return sparse.product(matmul, a, b, dtype)
-    return checked_once(_matmul, (a, b), dtype)
-
-
-def _linear(x: OwnArray, weight: OwnArray, bias: OwnArray) -> OwnArray:
-    operands = (
-        {"x": x, "weight": weight} if bias is None else {"x": x, "weight": weight, "bias": bias}
-    )
-    library, given = library_of_all(operands)
-    if given["weight"].ndim > 2:
-        raise _misfit(given, "weight must be 1-D or 2-D")
-    return _multiply(library, given, True, None, None)
+    library, given = library_of_all({"a": a, "b": b}, is_lazy=True)
+    return _multiply(library, given, False, dtype, None)
 
 
 def linear(x: OwnArray, weight: OwnArray, bias: OwnArray = None) -> OwnArray:
@@ -128,5 +114,12 @@ def linear(x: OwnArray, weight: OwnArray, bias: OwnArray = None) -> OwnArray:
     >>> reprosum.linear([1e16, 1.0], [[1.0, 1.0]], [-1e16])
     array([1.])
     """
-    found = usual.linear(x, weight, bias)
-    return checked_once(_linear, (x, weight, bias)) if found is None else found
+    if (found := usual.linear(x, weight, bias)) is not None:
+        return found
+    operands = (
+        {"x": x, "weight": weight} if bias is None else {"x": x, "weight": weight, "bias": bias}
+    )
+    library, given = library_of_all(operands)
+    if given["weight"].ndim > 2:
+        raise _misfit(given, "weight must be 1-D or 2-D")
+    return _multiply(library, given, True, None, None)

@@ -9,7 +9,7 @@ from reprosum._api import arguments, selections, sparse, usual
 from reprosum._api.arguments import Axis
 from reprosum._jobs.kinds import MEANS, Reduce
 from reprosum._libraries import ndarrays
-from reprosum._libraries.choice import checked_once, lazy_library_of, library_of
+from reprosum._libraries.choice import lazy_library_of, library_of
 from reprosum._libraries.protocol import OwnArray, OwnDType
 
 _SUM, _MEAN = Reduce.SUM, Reduce.MEAN  # members are slow to look up
@@ -49,7 +49,7 @@ def _sum(
         dtype = selections.dtype_for(out, dtype)
         return selections.delivered(sparse.total(x, axis, dim, keep, dtype, fold), out)
     if where is None and initial is None and out is None:
-        return checked_once(_reduce, (x,), axis, dim, keep, dtype, fold, kind)
+        return _reduce(x, axis, dim, keep, dtype, fold, kind)
     x, dtype = x if where is None else selections.zeroed(x, where), selections.dtype_for(out, dtype)
     if initial is None:
         return selections.delivered(_reduce(x, axis, dim, keep, dtype, fold, kind), out)

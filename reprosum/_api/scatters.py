@@ -7,13 +7,7 @@ from reprosum._api.cells import ByCell
 from reprosum._jobs.kinds import Call, Reduce
 from reprosum._jobs.scatter import Scatter
 from reprosum._libraries import portable
-from reprosum._libraries.choice import (
-    checked_once,
-    is_tensor,
-    lazy_library_of,
-    library_of,
-    updated_once,
-)
+from reprosum._libraries.choice import is_tensor, lazy_library_of, library_of
 from reprosum._libraries.ndarrays import is_cupy
 from reprosum._libraries.protocol import Library, OwnArray, OwnDType
 
@@ -118,7 +112,7 @@ def scatter_add(
     """
     if fold is None and (found := usual.add(input, dim, index, src, Call.SCATTER_ADD)) is not None:
         return found
-    return checked_once(_add, (input, index, src), Call.SCATTER_ADD, False, dim, 1, fold)
+    return _add(input, index, src, Call.SCATTER_ADD, False, dim, 1, fold)
 
 
 def scatter_add_(
@@ -130,7 +124,7 @@ def scatter_add_(
         return input
     if fold is None and usual.add(input, dim, index, src, Call.SCATTER_ADD, True) is not None:
         return input
-    return updated_once(_add, (input, index, src), Call.SCATTER_ADD, True, dim, 1, fold)
+    return _add(input, index, src, Call.SCATTER_ADD, True, dim, 1, fold)
 
 
 def index_add(
@@ -161,7 +155,7 @@ def index_add(
     is_usual = _are_defaults(0, alpha, fold)
     if is_usual and (found := usual.add(input, dim, index, source, Call.INDEX_ADD)) is not None:
         return found
-    return checked_once(_add, (input, index, source), Call.INDEX_ADD, False, dim, alpha, fold)
+    return _add(input, index, source, Call.INDEX_ADD, False, dim, alpha, fold)
 
 
 def index_add_(
@@ -179,7 +173,7 @@ def index_add_(
     is_usual = _are_defaults(0, alpha, fold)
     if is_usual and usual.add(input, dim, index, source, Call.INDEX_ADD, True) is not None:
         return input
-    return updated_once(_add, (input, index, source), Call.INDEX_ADD, True, dim, alpha, fold)
+    return _add(input, index, source, Call.INDEX_ADD, True, dim, alpha, fold)
 
 
 def _axis_of_src(dim: Any, axis: int | None, ndim: int) -> int:
@@ -218,22 +212,6 @@ def _by_rows(
     return rows.shaped(rows.extremes(src, reduce == "max")[0])
 
 
-def _scatter(
-    src: Any, index: Any, dim: Any, dim_size: Any, reduce: Any, dtype: Any, fold: Any, axis: Any
-) -> OwnArray:
-    library, kind = lazy_library_of(src, index), arguments.reduce(reduce, '"min", "max", ')
-    src = library.operand(src, "src")
-    dim, src = _axis_of_src(dim, axis, src.ndim), _at_least_1d(src)
-    index = _at_least_1d(library.index(index, "index", src))
-    _require_entry_a_row(index, "index", src, "src", dim)
-    size = None if dim_size is None else arguments.size(dim_size, "dim_size")
-    result = _result_dtype(library, src, dtype, kind)
-    job = Scatter(
-        Call.SCATTER, dim, size, 1, kind, arguments.fold(fold, library, src, result, kind)
-    )
-    return library.scatter(job, None, src, index, result)
-
-
 def scatter(
     src: OwnArray,
     index: OwnArray,
@@ -266,21 +244,17 @@ def scatter(
     is_extreme = isinstance(reduce, str) and reduce in ("min", "max")
     if is_extreme or _dimensions(index) > 1:
         return _by_rows(src, index, dim, dim_size, reduce, dtype, fold, axis)
-    return checked_once(_scatter, (src, index), dim, dim_size, reduce, dtype, fold, axis)
-
-
-def _segment_csr(
-    src: OwnArray, indptr: OwnArray, dim: int, reduce: str, dtype: OwnDType, axis: int | None
-) -> OwnArray:
-    library, kind = library_of(src), arguments.reduce(reduce)
+    library, kind = lazy_library_of(src, index), arguments.reduce(reduce, '"min", "max", ')
     src = library.operand(src, "src")
     dim, src = _axis_of_src(dim, axis, src.ndim), _at_least_1d(src)
-    indptr = library.index(indptr, "indptr", src)
-    _require_1d(indptr, "indptr")
-    if indptr.shape[0] == 0:
-        raise ValueError("indptr is empty, but needs one more entry than there are segments")
+    index = _at_least_1d(library.index(index, "index", src))
+    _require_entry_a_row(index, "index", src, "src", dim)
+    size = None if dim_size is None else arguments.size(dim_size, "dim_size")
     result = _result_dtype(library, src, dtype, kind)
-    return library.scatter(Scatter(Call.SEGMENT_CSR, dim, None, 1, kind), None, src, indptr, result)
+    job = Scatter(
+        Call.SCATTER, dim, size, 1, kind, arguments.fold(fold, library, src, result, kind)
+    )
+    return library.scatter(job, None, src, index, result)
 
 
 def segment_csr(
@@ -300,7 +274,15 @@ def segment_csr(
     >>> reprosum.segment_csr([1.0, 2.0, 4.0, 8.0], [0, 2, 2, 3])
     array([3., 0., 4.])
     """
-    return checked_once(_segment_csr, (src, indptr), dim, reduce, dtype, axis)
+    library, kind = library_of(src), arguments.reduce(reduce)
+    src = library.operand(src, "src")
+    dim, src = _axis_of_src(dim, axis, src.ndim), _at_least_1d(src)
+    indptr = library.index(indptr, "indptr", src)
+    _require_1d(indptr, "indptr")
+    if indptr.shape[0] == 0:
+        raise ValueError("indptr is empty, but needs one more entry than there are segments")
+    result = _result_dtype(library, src, dtype, kind)
+    return library.scatter(Scatter(Call.SEGMENT_CSR, dim, None, 1, kind), None, src, indptr, result)
 
 
 def bincount(x: OwnArray, weights: OwnArray = None, minlength: int = 0) -> OwnArray:

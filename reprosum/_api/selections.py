@@ -8,7 +8,7 @@ import numpy as np
 from reprosum._api import arguments
 from reprosum._api.arguments import Axis
 from reprosum._libraries import ndarrays, portable
-from reprosum._libraries.choice import checked_once, is_tensor, lazy_library_of, library_of
+from reprosum._libraries.choice import is_tensor, lazy_library_of, library_of
 from reprosum._libraries.protocol import OwnArray, OwnDType
 
 Reduction = Callable[[OwnArray], OwnArray]  # of (output, term)
@@ -142,7 +142,7 @@ def reduced(
     """Return function(x, axis, dim, keep, dtype, *options) of the elements that `where` picks."""
     dtype = dtype if out is None else dtype_for(out, dtype)
     if where is None:
-        return delivered(checked_once(function, (x,), axis, dim, keep, dtype, *options), out)
+        return delivered(function(x, axis, dim, keep, dtype, *options), out)
 
     def reduce(lines: Any) -> Any:
         return function(lines, 1, None, False, dtype, *options)

@@ -1,4 +1,4 @@
-"""Calls on floats on the CPU with the usual arguments, for which most checks have nothing to do.
+"""Calls on floats with the usual arguments, for which most checks have nothing to do.
 
 Each function hands the engine what the full checks would. It returns None if anything is unusual or
 wrong, and those checks then take over.
@@ -12,6 +12,8 @@ import numpy as np
 from reprosum._api import arguments
 from reprosum._api.arguments import Axis
 from reprosum._engine import matmul, reductions, scatters, statistics
+from reprosum._engine.backends import backend_of
+from reprosum._jobs.dtypes import AnyArray
 from reprosum._jobs.kinds import Call, Reduce
 from reprosum._jobs.scatter import Scatter
 from reprosum._libraries.choice import usual_views
@@ -42,7 +44,8 @@ def reduce(
     else:
         axes = arguments.reduction(library, view, axis, dim, False)[0]
     if kind is _SUM:
-        out = cpu.reduce_real(view, None, axes, dtype, None, 1.0, 0)
+        backend = cpu if type(view) is np.ndarray else backend_of(view)
+        out = backend.reduce_real(view, None, axes, dtype, None, 1.0, 0)
     elif ddof is None:
         out = reductions.reduce(view, axes, dtype, kind)
     else:
@@ -70,9 +73,10 @@ def product(a: OwnArray, b: OwnArray) -> Any:
         return None
     if right.dtype is not dtype or not (left.size and right.size):
         return None
-    if needs_grad and not len(ours) > 1 < len(theirs):
+    is_on_cpu = type(left) is np.ndarray
+    if (needs_grad or not is_on_cpu) and not len(ours) > 1 < len(theirs):
         return None
-    out = cpu.multiply(left, right, None, shape, dtype, 0)
+    out = (cpu if is_on_cpu else backend_of(left)).multiply(left, right, None, shape, dtype, 0)
     if needs_grad:
         return library.with_gradient("matmul", out, (a, b, None), (a.dtype, 0))
     return library.from_view(out)
@@ -89,10 +93,18 @@ def linear(x: OwnArray, weight: OwnArray, bias: OwnArray) -> OwnArray:
         return None
     if right.dtype is not dtype:
         return None
-    out = matmul.matmul(left, right.T, addend, dtype)
+    out = matmul.matmul(left, right.mT, addend, dtype)
     if needs_grad:
         return library.with_gradient("matmul", out, (x, weight.mT, bias), (x.dtype, 0))
     return library.from_view(out)
+
+
+def _lies_apart(target: AnyArray, terms: AnyArray, entries: AnyArray) -> bool:
+    """Say whether the target plainly overlaps neither itself nor the others."""
+    if type(target) is not np.ndarray:
+        return bool(target.is_contiguous() and not (terms.spans(target) or entries.spans(target)))
+    may_overlap = np.may_share_memory(target, terms) or np.may_share_memory(target, entries)
+    return target.flags.forc and not may_overlap
 
 
 def add(
@@ -113,9 +125,7 @@ def add(
         return None
     job = _usual_job(call, dim)
     if in_place:
-        if needs_grad or not (base.flags.forc and library.is_writable(input)):
-            return None
-        if np.may_share_memory(base, terms) or np.may_share_memory(base, entries):
+        if needs_grad or not (library.is_writable(input) and _lies_apart(base, terms, entries)):
             return None
         scatters.update(job, base, terms, entries)
         library.note_written(input)
@@ -127,8 +137,8 @@ def add(
 
 
 def add_few_rows(target: OwnArray, index: OwnArray, src: OwnArray, alpha: float = 1.0) -> bool:
-    """Try a small index_add_ along the first axis, and say whether it is done."""
-    if (found := usual_views(target, src, index)) is None:
+    """Try a small index_add_ along the first axis on the CPU, and say whether it is done."""
+    if getattr(target, "is_cuda", False) or (found := usual_views(target, src, index)) is None:
         return False
     library, needs_grad, (table, terms, entries) = found
     if needs_grad or not library.is_writable(target):

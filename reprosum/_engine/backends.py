@@ -1,5 +1,6 @@
 """Finds the back end that holds an array."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,16 @@ from reprosum.cpu import backend as cpu
 _CPU: Backend[Array] = cpu
 
 
-def backend_of(x: AnyArray) -> Backend[Any]:
-    if isinstance(x, np.ndarray):
-        return _CPU
+@functools.cache
+def _cuda() -> Backend[Any]:
     from reprosum.cuda import backend as cuda  # loads numba-cuda
 
     checked: Backend[cuda.DeviceArray] = cuda
     return checked
+
+
+def backend_of(x: AnyArray) -> Backend[Any]:
+    return _CPU if isinstance(x, np.ndarray) else _cuda()
 
 
 def from_parts(dtype: DType, real: AnyArray, imag: AnyArray | None) -> AnyArray:

@@ -45,6 +45,8 @@ class Scatter(NamedTuple):
 
     def covered(self, target: AnyArray, source: AnyArray) -> AnyArray:
         """Return the part of the target that the terms can reach."""
+        if target.shape == self.result_shape(source.shape, target.shape[self.dim]):
+            return target
         sizes = enumerate(source.shape)
         return target[tuple(slice(None if axis == self.dim else n) for axis, n in sizes)]
 

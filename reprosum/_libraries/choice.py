@@ -2,7 +2,7 @@
 
 import pkgutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,9 @@ _met: dict[type, Library] = {np.ndarray: numpy.LIBRARY}
 
 
 def usual_views(*operands: Any) -> tuple[Library, bool, Sequence[Any]] | None:
-    """Return the operands' library, whether a gradient is needed, and their views in NumPy.
+    """Return the operands' library, whether a gradient is needed, and the engine's views.
 
-    That is only for dense arrays of one library on the CPU, of which the first holds real floats.
+    That is only for dense arrays of one library and device, of which the first holds real floats.
     """
     torch = sys.modules.get("torch")
     if torch is not None and torch.compiler.is_dynamo_compiling():
@@ -40,24 +40,6 @@ def usual_views(*operands: Any) -> tuple[Library, bool, Sequence[Any]] | None:
 
 def is_tensor(x: Any) -> bool:
     return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
-def checked_once(function: Callable[..., Any], given: tuple[Any, ...], *options: Any) -> Any:
-    """Return function(*given, *options), from a plan if a GPU has one for such tensors."""
-    if not (getattr(given[0], "is_cuda", False) is True and is_tensor(given[0])):
-        return function(*given, *options)
-    import reprosum._libraries.torch.registry as registry
-
-    return registry.shortcut(function, given, options)
-
-
-def updated_once(function: Callable[..., Any], given: tuple[Any, ...], *options: Any) -> Any:
-    """Do as checked_once, for a function that changes its first operand and returns it."""
-    if not (is_tensor(given[0]) and given[0].is_cuda):
-        return function(*given, *options)
-    import reprosum._libraries.torch.in_place as in_place
-
-    return in_place.shortcut(function, given, options)
 
 
 def library_named(name: str) -> Library:

@@ -1,6 +1,7 @@
 """CuPy arrays. An operand is a view of one's memory."""
 
 import importlib
+import math
 import sys
 from typing import Any
 
@@ -11,7 +12,7 @@ from reprosum._jobs.dtypes import DType
 from reprosum._jobs.scatter import Scatter
 from reprosum._libraries import ndarrays
 from reprosum._libraries.protocol import Library
-from reprosum.cuda.backend import DeviceArray, Gemm, Gpu
+from reprosum.cuda.backend import DeviceArray, Gpu
 
 _FACTORS = [(np.ones(1, dtype), np.zeros(1, dtype)) for dtype in (np.float64, np.int32)]
 # CUDA_R_8I and CUDA_R_32I; CUBLAS_COMPUTE_32I and CUBLAS_GEMM_DEFAULT.
@@ -28,9 +29,9 @@ class CupyGpu(Gpu):
             self.stream_owner = self.cupy.cuda.get_current_stream()  # CuPy destroys unused ones
         super().__init__(device.id, self.stream_owner.ptr)
 
-    def reserve(self, size: int) -> tuple[Any, int]:
+    def reserve(self, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
         with self.device:
-            pointer = self.cupy.cuda.alloc(size)
+            pointer = self.cupy.cuda.alloc(math.prod(shape) * dtype.itemsize)
         return pointer, pointer.ptr
 
     def export(self, x: DeviceArray) -> CupyArray:
@@ -38,21 +39,22 @@ class CupyGpu(Gpu):
         with self.device:
             return self.cupy.ndarray(x.shape, x.dtype, pointer)
 
-    def queue_product(self, product: Gemm, owners: tuple[Any, Any, Any]) -> None:
+    def multiply(self, left: DeviceArray, right: DeviceArray, out: DeviceArray) -> None:
         """Call cuBLAS directly, since cupy.matmul would copy the transposed side.
 
         To cuBLAS, out.mT = right @ left.mT.
         """
-        blas, (left, right, out, items, rows, columns, length) = self.cupy.cuda.cublas, product[:7]
-        one, zero = (x.ctypes.data for x in _FACTORS[product.is_integer])
-        short, long, rest = ([_INT8], [_INT32], _IN_INT32) if product.is_integer else ([], [], ())
+        (items, rows, columns), length = out.shape, left.shape[2]
+        blas, is_integer = self.cupy.cuda.cublas, left.dtype.kind == "i"
+        one, zero = (x.ctypes.data for x in _FACTORS[is_integer])
+        short, long, rest = ([_INT8], [_INT32], _IN_INT32) if is_integer else ([], [], ())
         with self.device:
-            (blas.gemmStridedBatchedEx if product.is_integer else blas.dgemmStridedBatched)(
+            (blas.gemmStridedBatchedEx if is_integer else blas.dgemmStridedBatched)(
                 self.device.cublas_handle,
                 *(blas.CUBLAS_OP_T, blas.CUBLAS_OP_N, columns, rows, length, one),
-                *(right, *short, length, columns * length),
-                *(left, *short, length, rows * length),
-                *(zero, out, *long, columns, rows * columns, items, *rest),
+                *(right.address, *short, length, columns * length),
+                *(left.address, *short, length, rows * length),
+                *(zero, out.address, *long, columns, rows * columns, items, *rest),
             )
 
     def convert(self, x: DeviceArray, dtype: DType) -> DeviceArray:

@@ -1,6 +1,6 @@
 """The CUDA back end's only door.
 
-It has this side of _jobs/backend.py, what an array library's adapter builds on, and plans.
+It has this side of _jobs/backend.py, and what an array library's adapter builds on.
 """
 
 # ruff: noqa: F401
@@ -33,7 +33,6 @@ from reprosum.cuda.dropout import drop
 from reprosum.cuda.elementwise import evaluate
 from reprosum.cuda.layers import map_rows, norm_gradients, normalise
 from reprosum.cuda.matmul.strategy import multiply, multiply_integers
-from reprosum.cuda.runtime import plans, recording
 from reprosum.cuda.runtime.driver import outside_capture
 from reprosum.cuda.runtime.gpu import (
     Gpu,
@@ -41,7 +40,6 @@ from reprosum.cuda.runtime.gpu import (
     require_classical_products,
     wait_for_faults,
 )
-from reprosum.cuda.runtime.recording import Gemm
 from reprosum.cuda.scatter.faults import defer as defer_fault
 from reprosum.cuda.scatter.indices import cells_needed, first_outside, read_entry
 from reprosum.cuda.scatter.strategy import count, scatter, segment, update

@@ -56,14 +56,17 @@ def kernel_of(formula: Formula) -> Kernel:
 
 def evaluate(formula: Formula, out: DeviceArray, operands: Sequence[DeviceArray | float]) -> None:
     """Fill out with the formula of the operands, which broadcast to it."""
-    given = [x if isinstance(x, float) else x.broadcast_to(out.shape) for x in operands]
-    given += [0.0] * (MAX_OPERANDS - len(given))
-    arrays = [out, *(None if isinstance(x, float) else x for x in given)]
+    arrays, values = [out, *[None] * MAX_OPERANDS], [0.0] * MAX_OPERANDS
+    for number, x in enumerate(operands):
+        if isinstance(x, float):
+            values[number] = x
+        else:
+            arrays[number + 1] = x.broadcast_to(out.shape)
     axes = walks.join(arrays, reorder=True)
     if len(axes) > AXES:
         for key in out.split_keys(out.ndim):
-            evaluate(formula, out[key], [x if isinstance(x, float) else x[key] for x in given])
+            given = zip(arrays[1:], values, strict=True)
+            evaluate(formula, out[key], [value if x is None else x[key] for x, value in given])
         return
     shape, result, *views = walks.describe(axes, arrays)
-    values = [x if isinstance(x, float) else 0.0 for x in given]
-    out.gpu.sweep(kernel_of(formula), out.size, shape, result, *map(Input, views, values))
+    out.gpu.sweep(kernel_of(formula), out.size, shape, result, *zip(views, values, strict=True))

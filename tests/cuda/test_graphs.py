@@ -194,8 +194,7 @@ def test_draws_that_a_replay_could_not_renew_are_refused(device):
 def test_a_bad_index_in_a_replay_writes_nothing_and_the_next_call_raises(device, width):
     target, src = torch.zeros(5, width, device=device), torch.ones(3, width, device=device)
     index = torch.tensor([0, 1, 1], device=device)
-    for _ in range(3):  # so that there is a plan, which would wait
-        rs.index_add_(target, 0, index, src)
+    rs.index_add_(target, 0, index, src, alpha=3)
     graph, _ = captured(lambda: rs.index_add_(target, 0, index, src))
     graph.replay()
     assert target[:, 0].tolist() == [4, 8, 0, 0, 0]

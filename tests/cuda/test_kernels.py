@@ -35,7 +35,7 @@ def test_what_a_kernel_compiles_to(gpu, name):
     assert not re.search(r"\b(atom|red)\.\S*(f32|f64|shared)", text)
     # Nothing waits for a result that it drops. Those that number rows need theirs.
     assert not re.search(r"\batom\.(?!\S*(cas|exch))", text) or "grouping" in name
-    assert text.count(".param .") * 8 == KERNELS[name].parameters.size
+    assert text.count(".param .") * 8 == KERNELS[name].parameter_bytes
 
 
 def test_a_float32_scatter_takes_at_most_50_instructions_a_term():

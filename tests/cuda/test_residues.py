@@ -79,8 +79,7 @@ def test_a_gaming_card_takes_few_gemms_and_leaves_few_entries_open(dtype, most):
             rs.matmul(a, b.T)
         assert in_float64.call_count == 1 and not gpu.counts["gemms"]
     with emulated_gpu(capability=GAMING) as gpu, gpu.tensors():
-        for _ in range(2):  # the second has a plan
-            got = rs.matmul(a, b.T)
-            assert gpu.counts.pop("gemms") == most and torch.equal(got, wanted)
+        got = rs.matmul(a, b.T)
+        assert gpu.counts["gemms"] == most and torch.equal(got, wanted)
     with emulated_gpu(capability=GAMING) as gpu, gpu.tensors(), without_terms():
         assert (rs.matmul(a, b.T) != wanted).double().mean() < 1e-3

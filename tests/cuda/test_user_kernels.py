@@ -44,7 +44,10 @@ class UsersKernel(jit.Kernel):
             function,
             f"user.{function.__name__}.{kind.instance_class.__name__}",
         )
-        self.signature, self.parameters = types.void(kind, *[types.int64] * 4), struct.Struct("8q")
+        self.signature = types.void(kind, *[types.int64] * 4)
+
+    def pack(self, buffer, *words):
+        struct.pack_into("9q", buffer, jit.SIZE_OFFSET, 64, *words)
 
     @functools.cache  # noqa: B019
     def ptx(self, capability):

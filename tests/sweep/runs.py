@@ -164,12 +164,11 @@ def on_the_emulator(name, most=None):
                 continue
             compared, wanted = compared + 1, rt.fingerprint(checks.run(case, rt.reproducible()))
             with emulated_gpu(seed=number) as gpu, gpu.tensors():
-                for route in "unplanned", "planned":
-                    try:
-                        is_right = rt.fingerprint(checks.run(case, rt.reproducible())) == wanted
-                        fault = None if is_right else "other bits"
-                    except (checks.Inapplicable, checks.Crashed) as error:
-                        fault = repr(error.__cause__)
-                    if fault:
-                        faults.append(f"{name}, {dtype}, case {number}, {route}: {fault}")
+                try:
+                    is_right = rt.fingerprint(checks.run(case, rt.reproducible())) == wanted
+                    fault = None if is_right else "other bits"
+                except (checks.Inapplicable, checks.Crashed) as error:
+                    fault = repr(error.__cause__)
+                if fault:
+                    faults.append(f"{name}, {dtype}, case {number}: {fault}")
     return compared, faults

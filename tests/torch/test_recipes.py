@@ -139,8 +139,7 @@ def test_the_selftest_passes_covers_every_recipe_and_can_fail(capsys, monkeypatc
 @pytest.mark.parametrize("name", [*recipes.VALUES, *recipes.WITH_GRADIENTS])
 def test_the_emulated_gpu_gives_the_stored_hash(name):
     with emulated_gpu(seed=1) as gpu, gpu.tensors():
-        for _ in "by the ordinary route", "by plans":
-            assert recipes.hash_of(name, "cpu") == _selftest.stored_hashes()[name]
+        assert recipes.hash_of(name, "cpu") == _selftest.stored_hashes()[name]
     assert gpu.launches
 
 

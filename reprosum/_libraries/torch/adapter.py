@@ -21,7 +21,7 @@ with interrupts_held():  # an import that was cut short would define its ops aga
         tensors,
     )
     from reprosum._libraries.torch.memory import NUMPY_DTYPES
-    from reprosum._libraries.torch.registry import EAGER, is_unwatched
+    from reprosum._libraries.torch.registry import EAGER, is_unwatched, needs_grad
 
 _PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 _FLOATS = frozenset([torch.float16, torch.bfloat16, torch.float32, torch.float64])
@@ -41,7 +41,8 @@ class Torch(Library):
         views, has_gradient = [], False
         for x in operands:
             if (view := tensors.plain_view(x)) is None:
-                return None
+                found = tensors.on_gpu().plain_views(operands) if operands[0].is_cuda else None
+                return None if found is None else (self, needs_grad(*operands), found)
             views.append(view)
             has_gradient |= x.requires_grad
         return self, has_gradient and torch.is_grad_enabled(), views

@@ -1,7 +1,5 @@
 """In-place scatters on tensors, at a cost that does not depend on the target's size."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -9,9 +7,9 @@ from reprosum._engine import overlap
 from reprosum._engine import scatters as engine
 from reprosum._jobs.dtypes import AnyArray
 from reprosum._jobs.scatter import Scatter
-from reprosum._libraries.torch import compat, gpu_route, scatters
+from reprosum._libraries.torch import compat, scatters
 from reprosum._libraries.torch.compat import Context
-from reprosum._libraries.torch.registry import Op, is_eager, needs_grad
+from reprosum._libraries.torch.registry import is_eager, needs_grad
 from reprosum._libraries.torch.tensors import view_of
 
 
@@ -74,35 +72,3 @@ def update(job: Scatter, target: Tensor, src: Tensor, index: Tensor) -> None:
     else:
         _write(target, src, index, job)
         torch.autograd.graph.increment_version(target)
-
-
-def _have_own_storage(target: Tensor, index: Tensor, src: Tensor) -> bool:
-    try:
-        own = target.untyped_storage()
-        start, size = own.data_ptr(), own.nbytes()
-        for other in index.untyped_storage(), src.untyped_storage():
-            if -other.nbytes() < other.data_ptr() - start < size:
-                return False
-    except (AttributeError, RuntimeError):  # None, or sparse
-        return False
-    return True
-
-
-def _unversioned(
-    target: Tensor, index: Tensor, src: Tensor, function: Op, *options: object
-) -> tuple[()]:
-    """Update the target without changing its version, since recording a plan changes no value."""
-    with compat.without_python_dispatch():  # or the plan's watcher would make the call not eager
-        function(target.data, index, src, *options)
-    return ()
-
-
-def shortcut(function: Op, given: tuple[Any, ...], options: tuple[Any, ...]) -> Tensor:
-    """Do as registry.shortcut, for a function that updates its first operand, which is on a GPU."""
-    target: Tensor = given[0]
-    can_plan = is_eager(*given) and not (needs_grad(*given) or target.is_inference())
-    if not (can_plan and _have_own_storage(*given)):
-        return function(*given, *options)
-    gpu_route.run(_unversioned, given, (function, *options))
-    torch.autograd.graph.increment_version(target)
-    return target

@@ -105,7 +105,6 @@ matmul: Op = register(
     _matmul,
     _fake_matmul,
     Derivatives(_save, _backward, _tangent),
-    is_planned=True,
 )
 register_flop_formula(torch.ops.reprosum.matmul)(
     lambda a, *_, out_shape, **__: 2 * a[-1] * math.prod(out_shape)

@@ -15,6 +15,8 @@ NUMPY_DTYPES: dict[torch.dtype, DType] = {
     **{getattr(torch, name): np.dtype(name) for name in NAMES},
     torch.bfloat16: np.dtype("V2"),
 }
+REAL_DTYPES = {dtype: numpy for dtype, numpy in NUMPY_DTYPES.items() if numpy.kind != "c"}
+PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
 
 
 def resolved(x: torch.Tensor) -> tuple[torch.Tensor, int]:

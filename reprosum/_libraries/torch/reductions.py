@@ -106,7 +106,6 @@ reduce: Op = register(
     _reduce,
     fake_reduce,
     Derivatives(_save_reduce, _reduce_backward, _reduce_tangent),
-    is_planned=True,
 )
 spread: Op = register(
     "spread(Tensor grad, Tensor? divisor, int[] axes, ScalarType dtype, SymInt[] shape) -> Tensor",

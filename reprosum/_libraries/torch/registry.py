@@ -1,6 +1,5 @@
 """Registers ops under torch.ops.reprosum, and takes each call by the quickest safe route."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,9 +7,9 @@ import torch
 from torch import Tensor
 
 from reprosum._libraries import hooks
-from reprosum._libraries.torch import compat, gpu_route
+from reprosum._libraries.torch import compat
 from reprosum._libraries.torch.compat import Context
-from reprosum._libraries.torch.tensors import PLAIN_TYPES
+from reprosum._libraries.torch.memory import PLAIN_TYPES
 
 Op = Callable[..., Tensor]
 
@@ -145,50 +144,29 @@ def _attach(name: str, op: Op, count: int, rules: Derivatives) -> tuple[Op, Op]:
     return super(torch.autograd.Function, function(forward=forward)).apply, transformed.apply
 
 
-def _planned(compute: Op, count: int, *arguments: Any) -> Tensor:
-    options = [tuple(x) if type(x) is list else x for x in arguments[count:]]
-    out: Tensor = gpu_route.run(compute, arguments[:count], tuple(options))
-    return out
-
-
-def shortcut(function: Op, given: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
-    """Return function(*given, *options), with its checks skipped if a GPU has a plan."""
-    if is_eager(*given) and not needs_grad(*given):
-        return gpu_route.run(function, given, options)
-    return function(*given, *options)
-
-
 def register(
-    schema: str,
-    compute: Op,
-    fake: Op,
-    rules: Derivatives | None = None,
-    is_planned: bool = False,
-    may_wait: bool = False,
+    schema: str, compute: Op, fake: Op, rules: Derivatives | None = None, may_wait: bool = False
 ) -> Op:
     """Define an op whose result is new and contiguous, and return the function that calls it.
 
     may_wait says that its result's size can depend on values, so that a GPU must be asked.
     """
     count = schema.partition("->")[0].count("Tensor")
-    on_gpu = functools.partial(_planned, compute, count) if is_planned else compute
     tags = [torch.Tag.pt2_compliant_tag] + [torch.Tag.cudagraph_unsafe] * may_wait
     name = _library.define(schema, tags=tuple(tags))
     _library.impl(name, compute, "CPU")
-    _library.impl(name, on_gpu, "CUDA")
+    _library.impl(name, compute, "CUDA")
     torch.library.register_fake(f"reprosum::{name}", fake, lib=_library)
     op: Op = getattr(torch.ops.reprosum, name).default
     eager, transformed = _attach(name, op, count, rules) if rules else (op, op)
     EAGER[name] = eager
-    given = int(schema.partition("(")[2].startswith("Tensor?"))  # a tensor that is never None
 
     def call(*arguments: Any) -> Tensor:
         tensors = arguments[:count]
         if is_eager(*tensors):
-            run = on_gpu if tensors[given].is_cuda else compute
             if needs_grad(*tensors):
-                return eager(*tensors, (run, arguments[count:], all(map(_is_plain, tensors))))
-            return run(*arguments)
+                return eager(*tensors, (compute, arguments[count:], all(map(_is_plain, tensors))))
+            return compute(*arguments)
         if not torch.compiler.is_compiling() and any(hasattr(x, "device_mesh") for x in tensors):
             for hook in hooks.on_dtensor:
                 hook()

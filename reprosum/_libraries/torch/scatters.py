@@ -151,7 +151,6 @@ scatter: Op = register(
     _scatter,
     _fake_scatter,
     SCATTER_RULES,
-    is_planned=True,
     may_wait=True,
 )
 gather: Op = register(

@@ -95,5 +95,4 @@ moment: Op = register(
     _moment,
     lambda x, axes, dtype, *_: fake_reduce(x, None, axes, dtype),
     Derivatives(lambda ctx, x: (x,), _moment_backward, _moment_tangent),
-    is_planned=True,
 )

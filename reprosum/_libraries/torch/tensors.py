@@ -1,6 +1,8 @@
 """torch tensors."""
 
+import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -9,14 +11,13 @@ import torch
 from reprosum._jobs.dtypes import AnyArray, Array, DType
 from reprosum._libraries import ndarrays
 from reprosum._libraries.torch import compat
-from reprosum._libraries.torch.memory import NAMES, NUMPY_DTYPES, resolved
+from reprosum._libraries.torch.memory import NAMES, NUMPY_DTYPES, PLAIN_TYPES, REAL_DTYPES, resolved
 from reprosum.cpu import backend as cpu
 
 cpu.share_threads_with(compat.CORE_LIBRARY)
 
-PLAIN_TYPES, _STRIDED = (torch.Tensor, torch.nn.Parameter), torch.strided
+_STRIDED = torch.strided
 SCALAR_TYPES = frozenset([int, float, bool, type(None)])  # isinstance(x, Tensor) is slow for them
-_REAL_DTYPES = {dtype: numpy for dtype, numpy in NUMPY_DTYPES.items() if numpy.kind != "c"}
 _KINDS = {dtype: numpy.kind.replace("V", "f") for dtype, numpy in NUMPY_DTYPES.items()}
 _BY_NAME = {name: getattr(torch, name) for name in (*NAMES, "bfloat16")}
 
@@ -83,12 +84,17 @@ def to_numpy(x: torch.Tensor) -> Array:
     return view
 
 
+@functools.cache
+def on_gpu() -> ModuleType:
+    from reprosum._libraries.torch import cuda_tensors  # loads numba-cuda
+
+    return cuda_tensors
+
+
 def view_of(x: torch.Tensor) -> AnyArray:
     """Return what the engine works on: a NumPy array, or its counterpart on a GPU."""
     if x.is_cuda:
-        from reprosum._libraries.torch import cuda_tensors  # loads numba-cuda
-
-        return cuda_tensors.view_of(x)
+        return on_gpu().view_of(x)
     view = None if x.is_neg() or x.is_conj() else _view(x, NUMPY_DTYPES[x.dtype])
     return to_numpy(x) if view is None else view
 
@@ -96,7 +102,7 @@ def view_of(x: torch.Tensor) -> AnyArray:
 def plain_view(x: Any) -> Array | None:
     """View an ordinary real tensor whose values lie in the CPU's memory as they are."""
     if type(x) in PLAIN_TYPES and x.is_cpu and x.layout is _STRIDED and not x.is_neg():
-        dtype = _REAL_DTYPES.get(x.dtype)
+        dtype = REAL_DTYPES.get(x.dtype)
         return None if dtype is None else _view(x, dtype)
     return None
 

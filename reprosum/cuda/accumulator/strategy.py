@@ -1,6 +1,7 @@
 """An accumulator's work. Terms are (row, column), and each row goes to adjacent cells."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -15,12 +16,10 @@ from reprosum.cuda.scatter import surveys, table, table_adds, table_rounding
 from reprosum.cuda.scatter.cells import Cells
 from reprosum.cuda.scatter.faults import FAULT, Check
 from reprosum.cuda.scatter.indices import survey_index
-from reprosum.cuda.scatter.sampling import HUBS, NOTES, Wanted
+from reprosum.cuda.scatter.sampling import HUBS, NOTES
 from reprosum.cuda.scatter.surveys import REPORT_WORDS
 from reprosum.cuda.scatter.table import Table
 from reprosum.cuda.scatter.table_adds import Bins
-
-_ONLY_HUBS = Wanted(0, 0, True, False, 0)
 
 
 def condense(x: DeviceArray) -> DeviceArray:
@@ -51,7 +50,8 @@ def survey_terms(x: DeviceArray | None, index: DeviceArray | None, slots: int) -
     if index is not None:
         survey_index(index, Check(report.address, slots), False)
         if len(index) >= table.HUBS_FROM:
-            table.take_sample(index, report[REPORT_WORDS:], _ONLY_HUBS)
+            shape, entries = walks.walk(index)
+            table.find_hubs(index.gpu, shape, entries, report[REPORT_WORDS:].address)
     words = report.to_host().tolist()
     if words[FAULT]:
         raise BadIndex
@@ -66,26 +66,42 @@ def survey_each(arrays: Sequence[DeviceArray]) -> list[TermRange]:
     return [_term_range(words, None) for words in reports.to_host().tolist()]
 
 
+def _copies(x: DeviceArray, index: DeviceArray | None, hubs: DeviceArray | None) -> int:
+    """Without an index, the one slot is a hub."""
+    return table.copies_for((1, *x.shape, 1)) if index is None or hubs is not None else 0
+
+
+def _planes(x: DeviceArray, planes: int, cells: int, copies: int) -> DeviceArray:
+    size = table.plane_bytes((1, *x.shape, 1), cells // x.shape[1], copies)
+    return zeros(x, (planes, size // 8), np.int64)
+
+
+@contextlib.contextmanager
 def _table(
-    x: DeviceArray, index: DeviceArray | None, hubs: DeviceArray | None, planes: int, cells: int
-) -> Table:
-    """Return a table for an index that has been checked. Without one, the one slot is a hub."""
-    shape, slots = (1, *x.shape, 1), cells // x.shape[1]
-    copies = table.copies_for(shape) if index is None or hubs is not None else 0
-    entries = zeros(x, (1,), np.int64) if index is None else index
-    entries = entries[None, :, None, None].broadcast_to(shape)
-    sums = Table(entries, planes, slice(0, slots), Check(0, slots), copies)
+    x: DeviceArray,
+    index: DeviceArray | None,
+    hubs: DeviceArray | None,
+    planes: DeviceArray,
+    cells: int,
+) -> Iterator[Table]:
+    """Lay a table over some planes, for an index that has been checked, and keep its notes."""
+    terms, slots, copies = x[None, :, :, None], cells // x.shape[1], _copies(x, index, hubs)
+    notes = hubs
     if index is None:
-        sums.sample(Bins(0))
+        notes = zeros(x, (NOTES + 1,), np.int64)
+        entries = notes[NOTES].broadcast_to(terms.shape)
     else:
-        sums.notes = hubs
-    return sums
+        entries = index.restrided(terms.shape, (0, index.strides[0], 0, 0))
+    memory = planes.address, notes.address if notes is not None and copies else 0, 0
+    sums = Table(entries, terms, slice(0, slots), Check(0, slots), copies, memory)
+    if index is None:
+        sums.find_hubs()
+    yield sums
 
 
 def _bins(words: DeviceArray, first: int, flags: DeviceArray | None) -> Bins:
     offset = 0 if flags is None else flags.address - words.address
-    grid = table.exact_bins(len(words), first * limbs.WIDTH, limbs.WIDTH)
-    return grid._replace(plane=words.strides[0], flags=offset)
+    return table.exact_bins(len(words), first * limbs.WIDTH, limbs.WIDTH, words.strides[0], offset)
 
 
 def add_terms(
@@ -100,17 +116,14 @@ def add_terms(
 
     The window of words holds every bit, and there are flags if a term is not finite.
     """
-    sums = _table(x, index, hubs, 0, words.shape[1])
-    if sums.copies:
-        sums.words = zeros(x, (len(words), *sums.words.shape[1:]), np.int64)
-    else:  # no spare cells are needed, so the terms go straight in
-        sums.words = words.reshape(len(words), *sums.words.shape[1:])
-    planes = sums.words.reshape(len(words), -1)
-    stream = sums.stream(x[None, :, :, None])
-    x.gpu.sweep(table_adds.add_terms, x.size, stream, _bins(planes, first, flags))
-    if sums.copies:
+    cells, copies = words.shape[1], _copies(x, index, hubs)
+    # If no spare cells are needed, the terms go straight in.
+    planes = _planes(x, len(words), cells, copies) if copies else words
+    with _table(x, index, hubs, planes, cells) as sums:
+        x.gpu.sweep(table_adds.add_terms, x.size, sums.stream, _bins(planes, first, flags))
         sums.merge_spares(len(words))
-        merge_words(words, planes[:, : words.shape[1]], False)
+    if copies:
+        merge_words(words, planes[:, :cells], False)
 
 
 def merge_words(target: DeviceArray, source: DeviceArray, are_flags: bool) -> None:
@@ -149,11 +162,12 @@ def merge_folds(states: DeviceArray, others: DeviceArray) -> None:
 def add_folds(
     states: DeviceArray, x: DeviceArray, index: DeviceArray | None, hubs: DeviceArray | None
 ) -> None:
-    bins, planes = table.fold_bins(states.shape[1] // 2, len(x))
-    sums = _table(x, index, hubs, planes, len(states))
-    bins = sums.located(bins)
-    sums.add_folds(x[None, :, :, None], bins, 1.0)
-    arguments = states.address, len(states), sums.words.address, bins
+    bins, count = table.fold_bins(states.shape[1] // 2, len(x))
+    planes = _planes(x, count, len(states), _copies(x, index, hubs))
+    with _table(x, index, hubs, planes, len(states)) as sums:
+        bins = sums.located(bins)
+        sums.add_folds(bins, 1.0)
+    arguments = states.address, len(states), planes.address, bins
     x.gpu.launch(kernels.merge_folds, len(states), *arguments)
 
 

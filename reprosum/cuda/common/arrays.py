@@ -11,37 +11,38 @@ from numpy.typing import DTypeLike
 from reprosum._jobs.dtypes import Array, DType
 from reprosum.cuda.common import copies, walks
 from reprosum.cuda.common.layout import AXES
-from reprosum.cuda.runtime.gpu import Gpu
+from reprosum.cuda.runtime.gpu import Gpu, Owner
 
 Sizes = tuple[int, ...]
 
 _MAX_BYTES = 1 << 62
 
 
-def _packed_strides(shape: Sizes, itemsize: int) -> Sizes:
-    strides = []
-    for size in reversed(shape):
-        strides.append(itemsize)
-        itemsize *= max(size, 1)
-    return tuple(reversed(strides))
+def _packed_strides(shape: Sizes, step: int) -> Sizes:
+    strides: Sizes = ()
+    for size in shape[::-1]:
+        strides, step = (step, *strides), step * (size or 1)
+    return strides
 
 
 class DeviceArray:
-    __slots__ = "address", "dtype", "gpu", "owner", "shape", "strides"
+    __slots__ = "address", "dtype", "gpu", "owner", "shape", "size", "strides"
 
     def __init__(
-        self, gpu: Gpu, owner: Any, address: int, dtype: DType, shape: Sizes, strides: Sizes
+        self, gpu: Gpu, owner: Owner, address: int, dtype: DType, shape: Sizes, strides: Sizes
     ) -> None:
         self.gpu, self.owner, self.address = gpu, owner, address
         self.dtype, self.shape, self.strides = dtype, shape, strides
+        self.size = math.prod(shape)
 
     @classmethod
     def empty(cls, gpu: Gpu, shape: Sequence[int], dtype: DTypeLike) -> Self:
         shape, dtype = tuple(shape), np.dtype(dtype)
-        size = math.prod(shape) * dtype.itemsize
-        if size > _MAX_BYTES:
+        out = cls(gpu, None, 0, dtype, shape, _packed_strides(shape, dtype.itemsize))
+        if out.size * dtype.itemsize > _MAX_BYTES:
             raise MemoryError(f"an array of shape {shape} and dtype {dtype} is too large")
-        return cls(gpu, *gpu.allocate(size), dtype, shape, _packed_strides(shape, dtype.itemsize))
+        out.owner, out.address = gpu.reserve(shape, dtype)
+        return out
 
     @classmethod
     def zeros(cls, gpu: Gpu, shape: Sequence[int], dtype: DTypeLike) -> Self:
@@ -72,27 +73,25 @@ class DeviceArray:
         return self
 
     ndim = property(lambda self: len(self.shape))
-    size = property(lambda self: math.prod(self.shape))
     itemsize = property(lambda self: self.dtype.itemsize)
-    nbytes = property(lambda self: self.size * self.itemsize)
-    mT = property(lambda self: self.transpose((*range(self.ndim - 2), -1, -2)))
+    nbytes = property(lambda self: self.size * self.dtype.itemsize)
     real = property(lambda self: self._part(0), lambda self, x: self._part(0).assign(x))
     imag = property(lambda self: self._part(1), lambda self, x: self._part(1).assign(x))
+
+    @property
+    def mT(self) -> Self:
+        shape, strides = self.shape, self.strides
+        return self.restrided(shape[:-2] + shape[:-3:-1], strides[:-2] + strides[:-3:-1])
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def restrided(
-        self,
-        shape: Sequence[int],
-        strides: Sequence[int],
-        offset: int = 0,
-        dtype: DTypeLike | None = None,
+        self, shape: Sizes, strides: Sizes, offset: int = 0, dtype: DTypeLike | None = None
     ) -> Self:
         """View the same memory with another layout. Strides and the offset are in bytes."""
         dtype = self.dtype if dtype is None else np.dtype(dtype)
-        address = self.address + offset
-        return type(self)(self.gpu, self.owner, address, dtype, tuple(shape), tuple(strides))
+        return type(self)(self.gpu, self.owner, self.address + offset, dtype, shape, strides)
 
     def _part(self, part: int) -> Self:
         size = self.itemsize // 2
@@ -129,11 +128,20 @@ class DeviceArray:
         self[key].assign(x)
 
     def transpose(self, order: Sequence[int]) -> Self:
-        return self.restrided([self.shape[i] for i in order], [self.strides[i] for i in order])
+        shape, strides = [self.shape[i] for i in order], [self.strides[i] for i in order]
+        return self.restrided(tuple(shape), tuple(strides))
 
     def broadcast_to(self, shape: Sequence[int]) -> Self:
-        kept = [0 if size == 1 else s for size, s in zip(self.shape, self.strides, strict=True)]
-        return self.restrided(shape, [0] * (len(shape) - self.ndim) + kept)
+        own, kept, shape = self.shape, self.strides, tuple(shape)
+        if own == shape:
+            return self
+        if 1 in own:
+            kept = tuple([0 if size == 1 else step for size, step in zip(own, kept, strict=True)])
+        return self.restrided(shape, (0,) * (len(shape) - len(own)) + kept)
+
+    def first_row(self, shape: Sizes) -> Self:
+        """Return self[:, :1], repeated to a shape that differs from its own only along axis 1."""
+        return self.restrided(shape, (self.strides[0], 0, *self.strides[2:]))
 
     def view(self, dtype: DTypeLike) -> Self:
         """View the bits as another dtype.
@@ -148,17 +156,18 @@ class DeviceArray:
 
     def viewed_as(self, shape: Sizes) -> Self | None:
         """Reshape without a copy, or return None."""
-        if self.size == 0:
-            return self.restrided(shape, _packed_strides(shape, self.itemsize))
+        if self.is_contiguous():
+            return self.restrided(shape, _packed_strides(shape, self.dtype.itemsize))
         runs, strides, left, stride = iter(walks.join([self])), [], 1, self.itemsize
         for size in reversed(shape):
             if left == 1 and size != 1:
-                left, (stride,) = next(runs)
+                left, axis = next(runs)
+                stride = self.strides[axis]
             if left % size:
                 return None
             strides.append(stride)
             left, stride = left // size, stride * size
-        return self.restrided(shape, strides[::-1])
+        return self.restrided(shape, tuple(strides[::-1]))
 
     def reshape(self, *sizes: Any) -> Self:
         shape = tuple(sizes if isinstance(sizes[0], int) else sizes[0])
@@ -197,9 +206,23 @@ class DeviceArray:
         """Negate an array of real floats, by flipping the sign bits."""
         return self.copy(-1 << (8 * self.itemsize - 1))
 
+    def is_contiguous(self) -> bool:
+        shape, step = self.shape, self.dtype.itemsize
+        for axis in range(len(shape) - 1, -1, -1):
+            if self.strides[axis] != step and shape[axis] != 1:
+                return self.size == 0
+            step *= shape[axis]
+        return True
+
     def contiguous(self) -> Self:
-        is_packed = walks.join([self]) in ((), ((self.size, (self.itemsize,)),))
-        return self if is_packed or self.size == 0 else self.copy()
+        return self if self.is_contiguous() else self.copy()
+
+    def spans(self, other: "DeviceArray") -> bool:
+        """Say whether any of a contiguous array lies between this one's first and last bytes."""
+        start, stop = self.address, self.address + self.dtype.itemsize
+        for size, step in zip(self.shape, self.strides, strict=True):
+            start, stop = start + min(step * (size - 1), 0), stop + max(step * (size - 1), 0)
+        return other.address < stop and start < other.address + other.nbytes
 
     def aligned(self) -> Self:
         """Return the array, or a copy whose elements a kernel can load."""

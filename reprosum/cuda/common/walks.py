@@ -11,12 +11,14 @@ from reprosum._jobs.dtypes import DType
 from reprosum.cuda.common.layout import AXES, NOTHING, Shape, View
 from reprosum.cuda.runtime import elements
 
-# Each axis's size and each array's stride along it, fastest first.
-Axes = tuple[tuple[int, tuple[int, ...]], ...]
+# Fastest first, each joined axis's size and the number of the axis whose stride it has.
+Axes = list[tuple[int, int]]
 
 ESTIMATE = np.dtype([("high", "f8"), ("low", "f8"), ("slack", "f8")])
 
 _KINDS = {"u": elements.UNSIGNED, "i": elements.SIGNED, "b": elements.BOOL, "f": elements.FLOAT}
+_PADDING = [(1, -1)] * AXES  # describe() puts a stride of 0 last
+_new = tuple.__new__  # twice as fast as a NamedTuple's constructor
 
 
 @functools.cache
@@ -27,47 +29,61 @@ def code_of(dtype: DType) -> int:
     return _KINDS[dtype.kind] + dtype.itemsize.bit_length() - 1
 
 
-def fastest_first(strides: tuple[int, ...]) -> Sequence[int]:
-    """Order axes as they lie in memory, with the expanded ones last."""
-    return sorted(range(len(strides)), key=lambda axis: (abs(strides[axis]) or math.inf, -axis))
+def _fastest_first(strides: tuple[int, ...], start: int, stop: int) -> Sequence[int]:
+    """Order some axes as they lie in memory, with the expanded ones last."""
+    backwards, least = range(stop - 1, start - 1, -1), 1
+    for axis in backwards:
+        if strides[axis] < least:
+            return sorted(backwards, key=lambda axis: abs(strides[axis]) or math.inf)
+        least = strides[axis]
+    return backwards
 
 
-@functools.lru_cache(maxsize=1024)
-def _join(shape: tuple[int, ...], strides: tuple[tuple[int, ...], ...], reorder: bool) -> Axes:
-    order = fastest_first(strides[0]) if reorder else range(len(shape))[::-1]
-    axes = [(shape[axis], tuple(each[axis] for each in strides)) for axis in order]
-    joined: list[tuple[int, tuple[int, ...]]] = []
-    for size, steps in axes:
-        if joined and steps == tuple(step * joined[-1][0] for step in joined[-1][1]):
-            joined[-1] = joined[-1][0] * size, joined[-1][1]
-        elif size != 1:
-            joined.append((size, steps))
-    return ((0, (0,) * len(strides)),) if 0 in shape else tuple(joined)
+def join(
+    arrays: Sequence[Any], reorder: bool = False, start: int = 0, stop: int | None = None
+) -> Axes:
+    """Join those axes, in C order or as the first array lies. Other arrays may be None."""
+    shape = arrays[0].shape
+    stop = len(shape) if stop is None else stop
+    if stop - start < 2:
+        return [(shape[start], start)] if stop > start and shape[start] != 1 else []
+    backwards, axes = range(stop - 1, start - 1, -1), []
+    run = inner = 1
+    for axis in _fastest_first(arrays[0].strides, start, stop) if reorder else backwards:
+        size = shape[axis]
+        if size == 1:
+            continue
+        if size == 0:
+            return [(0, -1)]
+        if run > 1:
+            for x in arrays:
+                if x is not None and x.strides[axis] != run * x.strides[inner]:
+                    axes.append((run, inner))
+                    break
+            else:
+                run *= size
+                continue
+        run, inner = size, axis
+    if run > 1:
+        axes.append((run, inner))
+    return axes
 
 
-def join(arrays: Sequence[Any], part: slice = slice(None), reorder: bool = False) -> Axes:
-    """Join that part of the axes, in C order or as the first array lies. Others may be None."""
-    shape = arrays[0].shape[part]
-    none = (0,) * len(shape)
-    return _join(shape, tuple([none if x is None else x.strides[part] for x in arrays]), reorder)
-
-
-@functools.lru_cache(maxsize=1024)
-def _padded(axes: Axes, arrays: int) -> tuple[Shape, list[tuple[int, ...]]]:
-    sizes, strides = zip(*axes, *[(1, (0,) * arrays)] * (AXES - len(axes)), strict=True)
-    return Shape(math.prod(sizes), *sizes[:-1]), list(zip(*strides, strict=True))
-
-
-def describe(axes: Axes, arrays: Sequence[Any], located: bool = True) -> tuple[Any, ...]:
+def describe(axes: Axes, arrays: Sequence[Any], located: bool = True) -> list[Any]:
     """Return the Shape of at most AXES joined axes, then each array's View."""
-    shape, strides = _padded(axes, len(arrays))
-    return shape, *[
-        NOTHING if x is None else View(x.address * located, code_of(x.dtype), *steps)
-        for x, steps in zip(arrays, strides, strict=True)
-    ]
+    (first, a), (second, b), (third, c), (fourth, d) = axes + _PADDING[len(axes) :]
+    found: list[Any] = [_new(Shape, (first * second * third * fourth, first, second, third))]
+    for x in arrays:
+        if x is None:
+            found.append(NOTHING)
+        else:
+            steps, address = x.strides + (0,), x.address if located else 0  # noqa: RUF005
+            view = address, code_of(x.dtype), steps[a], steps[b], steps[c], steps[d]
+            found.append(_new(View, view))
+    return found
 
 
-def walk(*arrays: Any) -> tuple[Any, ...]:
+def walk(*arrays: Any) -> list[Any]:
     """Describe arrays of at most AXES axes in C order."""
     return describe(join(arrays), arrays)
 

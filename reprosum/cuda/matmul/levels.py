@@ -13,8 +13,8 @@ from reprosum.cuda.common.arrays import DeviceArray, empty
 from reprosum.cuda.common.layout import KEEP_NAN, NOTHING, Shape, Target, Terms, View
 from reprosum.cuda.matmul import proving, residues, slicing
 from reprosum.cuda.matmul.lines import Planes
+from reprosum.cuda.runtime.gpu import Owner, require_classical_products
 from reprosum.cuda.runtime.jit import THREADS
-from reprosum.cuda.runtime.recording import Gemm
 from reprosum.cuda.runtime.teams import WARP
 from reprosum.cuda.sums.ladder import team_for_open
 
@@ -25,6 +25,8 @@ SLOW_FLOAT64 = 16
 # Even there, a matrix needs this inner length to repay the traffic of its int32 results, and this
 # many products to repay a launch for each modulus. Both are estimates from published rates.
 INTEGER_LENGTH, INTEGER_PRODUCTS = 64, 1 << 24
+
+_INT8, _INT32, _FLOAT64 = map(np.dtype, (np.int8, np.int32, np.float64))
 
 
 def _padded(size: int, multiple: int) -> int:
@@ -68,40 +70,38 @@ def _scheme_for(left: DeviceArray, right: DeviceArray, out: DeviceArray) -> Sche
 
 def _side(
     lines: DeviceArray, scheme: Scheme, team: int, is_right: bool
-) -> tuple[DeviceArray, DeviceArray, slicing.Side]:
-    """Return room for the planes of (item, line, inner) and their facts, and its description."""
+) -> tuple[DeviceArray, Owner, slicing.Side]:
+    """Return room for the planes of (item, line, inner) and their facts, and its description.
+
+    The planes are (plane and item and chunk, line, inner).
+    """
     (items, count, _), (item, line, element) = lines.shape, lines.strides
-    shape, planes = (items * scheme.chunks, scheme.pitch(count)), scheme.planes(is_right)
-    values = empty(lines, (planes, *shape, scheme.length), np.int8 if scheme.moduli else np.float64)
-    facts = empty(lines, (PLANE_NORMS + (0 if scheme.moduli else planes), *shape), np.float64)
-    code, total = walks.code_of(lines.dtype), shape[0] * count
-    return (
-        values,
-        facts,
-        slicing.Side(
-            Shape(total, count, scheme.chunks, items),
-            View(lines.address, code, line, element * scheme.length, item, element),
-            Planes(values.address, facts.address, math.prod(shape), shape[1], scheme.length),
-            _padded(total * team, THREADS),
-        ),
+    (_, moduli, chunks, length), pitch = scheme, scheme.pitch(count)
+    matrices, planes = items * chunks, scheme.planes(is_right)
+    values = empty(lines, (planes * matrices, pitch, length), _INT8 if moduli else _FLOAT64)
+    kinds, total = PLANE_NORMS + (0 if moduli else planes), matrices * count
+    owner, facts = lines.gpu.scratch(8 * kinds * matrices * pitch)
+    side = slicing.Side(
+        Shape(total, count, chunks, items),
+        View(lines.address, walks.code_of(lines.dtype), line, element * length, item, element),
+        Planes(values.address, facts, matrices * pitch, pitch, length),
+        _padded(total * team, THREADS),
     )
+    return values, owner, side
 
 
 def _multiply_planes(ours: DeviceArray, theirs: DeviceArray, scheme: Scheme) -> DeviceArray:
-    shape = ours.shape[1], ours.shape[2], theirs.shape[2]
-    products = empty(ours, (scheme.products(), *shape), np.int32 if scheme.moduli else np.float64)
-    owners = ours.owner, theirs.owner, products.owner
-    if scheme.moduli:
-        sizes = scheme.moduli * shape[0], *shape[1:], scheme.length
-        ours.gpu.multiply(
-            Gemm(ours.address, theirs.address, products.address, *sizes, True), owners
-        )
+    """Return the products, (product and item and chunk, row, column)."""
+    matrices, dtype = len(ours) // scheme.planes(False), _INT32 if scheme.moduli else _FLOAT64
+    products = empty(ours, (scheme.products() * matrices, ours.shape[1], theirs.shape[1]), dtype)
+    if not scheme.moduli:
+        require_classical_products()
+    if scheme.level == 0:  # each plane meets its counterpart
+        ours.gpu.multiply(ours, theirs, products)
         return products
     for number, (i, j) in enumerate(plane_pairs(scheme.level)):
-        addresses = (
-            x.address + at * x.strides[0] for x, at in ((ours, i), (theirs, j), (products, number))
-        )
-        ours.gpu.multiply(Gemm._make([*addresses, *shape, scheme.length, False]), owners)
+        chosen = (ours, i), (theirs, j), (products, number)
+        ours.gpu.multiply(*[x[at * matrices : (at + 1) * matrices] for x, at in chosen])
     return products
 
 
@@ -142,7 +142,7 @@ def _multiply_tile(
     target = Target(shape, _by_columns(out), _by_columns(base), NOTHING, 1, 1, 0, False)
     partials = proving.Partials(
         products.address,
-        len(products),
+        scheme.products(),
         scheme.chunks,
         scheme.level,
         scheme.moduli > 0,

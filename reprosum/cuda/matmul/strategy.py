@@ -8,7 +8,6 @@ import numpy as np
 
 from reprosum._jobs.dtypes import DType
 from reprosum.cuda.common.arrays import DeviceArray, empty
-from reprosum.cuda.common.repeats import planned
 from reprosum.cuda.matmul import levels
 from reprosum.cuda.sums import ladder
 from reprosum.cuda.sums.ladder import Work
@@ -44,7 +43,13 @@ def _direct(
     return Work(out, source, factor, None if bias is None else bias.broadcast_to(out.shape))
 
 
-@planned
+def _as_items(x: DeviceArray) -> DeviceArray:
+    """Give matrices one batch axis."""
+    if len(x.shape) == 2:
+        return x.restrided((1, *x.shape), (0, *x.strides))
+    return x if len(x.shape) == 3 else x.reshape(-1, *x.shape[-2:])
+
+
 def _multiply_lines(
     left: DeviceArray, right: DeviceArray, bias: DeviceArray | None, dtype: DType, fold: int
 ) -> DeviceArray:
@@ -54,9 +59,8 @@ def _multiply_lines(
     if DIRECT.admit(items, rows, columns, length):
         ladder.climb(_direct(left, right, bias, out), fold)
         return out
-    left, right = left.reshape(items, rows, length), right.reshape(items, columns, length)
-    entries = out.reshape(items, rows, columns)
-    levels.multiply(left, right, None if bias is None else bias.reshape(entries.shape), entries)
+    sides = _as_items(left), _as_items(right), None if bias is None else _as_items(bias)
+    levels.multiply(*sides, _as_items(out))
     return out
 
 

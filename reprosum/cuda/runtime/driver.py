@@ -6,7 +6,7 @@ cuda.core could launch kernels, but it would convert every argument at each laun
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from cuda.bindings import driver as api
@@ -15,12 +15,15 @@ from reprosum.cuda.runtime.mailbox import Mailbox
 
 # The keys of cuLaunchKernel's `extra` list.
 _END, _BUFFER, _BUFFER_SIZE = 0, 1, 2
-# A launch is an array of words: that list, the size of the parameters, and then the parameters.
-FIRST_PARAMETER = 6
+# A launch is read from a buffer: that list, the size of the parameters at this offset, then those.
+SIZE_OFFSET, _MOST_PARAMETERS = 40, 4096
 _FOR_EVERY_GPU = 3  # CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP
 _WITHOUT_TIMING = 2
 
 Function = Any  # the driver's handle for a loaded kernel
+
+# A launch borrows a buffer, since another thread or a signal's handler may launch meanwhile.
+_idle_buffers: list[tuple[Any, int]] = []
 
 
 def _fail(name: str, status: object) -> NoReturn:
@@ -56,7 +59,6 @@ class Context:
         self.capability, self.multiprocessors = (major, minor), multiprocessors
         self.float64_slowness = ratio  # float32's rate over float64's
         self.functions: dict[str, Function] = {}
-        self.plans: dict[Any, Any] = {}
         with self, outside_capture():
             host = int(_checked("cuMemHostAlloc", Mailbox.BYTES, _FOR_EVERY_GPU))
             self.mailbox = Mailbox(host, int(_checked("cuMemHostGetDevicePointer", host, 0)))
@@ -94,24 +96,31 @@ def load(image: bytes, entry: str) -> Function:
     return _checked("cuModuleGetFunction", _checked("cuModuleLoadData", image), entry.encode())
 
 
-def launch_words(parameters: bytes) -> "ctypes.Array[ctypes.c_uint64]":
-    """Return the array whose address launch() takes. Each parameter has eight bytes."""
-    words = (ctypes.c_uint64 * (FIRST_PARAMETER + len(parameters) // 8))()
-    first = ctypes.addressof(words) + 8 * FIRST_PARAMETER
-    words[:FIRST_PARAMETER] = [_BUFFER, first, _BUFFER_SIZE, first - 8, _END, len(parameters)]
-    ctypes.memmove(first, parameters, len(parameters))
-    return words
+def _new_buffer() -> tuple[Any, int]:
+    words = (ctypes.c_uint64 * ((SIZE_OFFSET + _MOST_PARAMETERS) // 8 + 1))()
+    size = ctypes.addressof(words) + SIZE_OFFSET
+    words[:5] = [_BUFFER, size + 8, _BUFFER_SIZE, size, _END]
+    return memoryview(words), ctypes.addressof(words)
 
 
-def launch(stream: int, launches: Iterable[tuple[Function, int, int, int]]) -> None:
-    """Queue some kernels.
-
-    Each is a function, its blocks, the threads in a block, and the address of its words.
-    """
-    queue = api.cuLaunchKernel
-    for function, blocks, threads, words in launches:
-        if status := queue(function, blocks, 1, 1, threads, 1, 1, 0, stream, 0, words)[0]:
-            _fail("cuLaunchKernel", status)
+def launch(
+    stream: int,
+    function: Function,
+    blocks: int,
+    threads: int,
+    pack: Callable[..., None],
+    arguments: tuple[object, ...],
+) -> None:
+    """Queue a kernel. pack(buffer, *arguments) writes its parameters."""
+    try:
+        buffer = _idle_buffers.pop()
+    except IndexError:
+        buffer = _new_buffer()
+    pack(buffer[0], *arguments)
+    status = api.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, 0, buffer[1])[0]
+    _idle_buffers.append(buffer)
+    if status:
+        _fail("cuLaunchKernel", status)
 
 
 def fill(stream: int, address: int, byte: int, size: int) -> None:

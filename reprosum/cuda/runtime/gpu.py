@@ -1,17 +1,21 @@
 """Where a call runs: a device and a stream, with the caller's allocator and matrix product."""
 
-import ctypes
 import os
 from abc import ABC, abstractmethod
 from typing import Any
 
+import numpy as np
+
+from reprosum._jobs.dtypes import AnyArray, DType
 from reprosum.cuda.runtime import driver
-from reprosum.cuda.runtime.jit import THREADS, Kernel, flatten
+from reprosum.cuda.runtime.jit import THREADS, Kernel
 from reprosum.cuda.runtime.mailbox import Message, Post
-from reprosum.cuda.runtime.recording import Fill, Gemm, Launch, Owner, current
+
+Owner = Any  # the array library's object that keeps an allocation alive
 
 # Enough to fill a multiprocessor a whole number of times, whether it holds 2, 3, 4 or 6 at once.
 BLOCKS_A_MULTIPROCESSOR = 12
+_BYTE = np.dtype(np.uint8)
 
 
 def require_classical_products() -> None:
@@ -49,77 +53,59 @@ class Gpu(ABC):
     may_report_late = False
 
     def __init__(self, ordinal: int, stream: int) -> None:
-        self.ordinal, self.stream, self.context = ordinal, stream, driver.context_of(ordinal)
-        if self.context.mailbox.words[0] and not (current.recording or self.is_capturing()):
+        self.ordinal, self.stream = ordinal, stream
+        self.context = context = driver.context_of(ordinal)
+        # How many threads fill the device.
+        self.capacity = context.multiprocessors * BLOCKS_A_MULTIPROCESSOR * THREADS
+        if context.mailbox.words[0] and not self.is_capturing():
             raise_posted_fault(ordinal)
 
-    @property
-    def capacity(self) -> int:
-        """How many threads fill the device."""
-        return self.context.multiprocessors * BLOCKS_A_MULTIPROCESSOR * THREADS
+    @abstractmethod
+    def reserve(self, shape: tuple[int, ...], dtype: DType) -> tuple[Owner, int]:
+        """Return the owner and address of a contiguous array, not to be reused off the stream."""
 
     @abstractmethod
-    def reserve(self, size: int) -> tuple[Owner, int]:
-        """Return the owner and address of that many bytes, not to be reused off the stream."""
-
-    @abstractmethod
-    def export(self, x: Any) -> Any:
+    def export(self, x: AnyArray) -> Any:
         """Return the library's own array for a contiguous one in memory from reserve()."""
 
     @abstractmethod
-    def queue_product(self, product: Gemm, owners: tuple[Owner, Owner, Owner]) -> None:
-        """Queue a product. The owners are those of the three matrices, from reserve()."""
+    def multiply(self, left: AnyArray, right: AnyArray, out: AnyArray) -> None:
+        """Queue out = left @ right.mT, for contiguous (item, line, inner) from reserve().
 
-    def allocate(self, size: int) -> tuple[Owner, int]:
-        owner, address = self.reserve(size)
-        if current.recording:
-            current.recording.note_allocation(owner, address, size)
+        It is in float64, or else from int8 to int32 with every size a multiple of 32.
+        """
+
+    def scratch(self, size: int, is_cleared: bool = False) -> tuple[Owner, int]:
+        """Reserve that many bytes. Keep the owner until the last launch that uses them."""
+        owner, address = self.reserve((size,), _BYTE)
+        if is_cleared and size:
+            self.fill(address, 0, size)
         return owner, address
-
-    def multiply(self, product: Gemm, owners: tuple[Owner, Owner, Owner]) -> None:
-        if not product.is_integer:
-            require_classical_products()
-        if current.recording:
-            current.recording.note(product)
-        else:
-            self.queue_product(product, owners)
 
     def launch(self, kernel: Kernel, threads: int, *arguments: object) -> None:
         """Run at least that many threads, in whole blocks."""
-        if not threads:
-            return
-        blocks, values = -(-threads // THREADS), flatten(arguments, [])
-        if current.recording:
-            current.recording.note(Launch(kernel, blocks, values))
-            return
-        function = kernel.loaded_in(self.context)
-        words = driver.launch_words(kernel.parameters.pack(*values))
-        with self.context:
-            driver.launch(self.stream, [(function, blocks, THREADS, ctypes.addressof(words))])
+        if threads:
+            function, blocks = kernel.loaded_in(self.context), -(-threads // THREADS)
+            with self.context:
+                driver.launch(self.stream, function, blocks, THREADS, kernel.pack, arguments)
 
     def sweep(self, kernel: Kernel, count: int, *arguments: object) -> None:
         """Launch a kernel whose threads share out that many elements by own_range()."""
         self.launch(kernel, min(count, self.capacity), *arguments)
 
     def fill(self, address: int, byte: int, size: int) -> None:
-        if current.recording:
-            current.recording.note(Fill(address, byte, size))
-            return
         with self.context:
             driver.fill(self.stream, address, byte, size)
 
     def reports_late(self) -> bool:
-        return self.may_report_late or (not current.recording and self.is_capturing())
+        return self.may_report_late or self.is_capturing()
 
     def note_post(self) -> None:  # noqa: B027
         """Hear that a kernel has been queued which may leave a fault in the mailbox."""
 
     def post(self, message: Message) -> Post:
         """Return what a kernel needs to leave this fault in the mailbox."""
-        if current.recording:
-            current.recording.may_post = True
-        else:
-            self.note_post()
+        self.note_post()
         return Post(self.context.mailbox.address, self.context.mailbox.number_of(message))
 
     def is_capturing(self) -> bool:
@@ -127,9 +113,7 @@ class Gpu(ABC):
             return driver.is_capturing(self.stream)
 
     def require_eager(self, reason: str) -> None:
-        """Refuse what neither a plan nor a CUDA graph could repeat."""
-        if current.recording:
-            current.recording.spoil()
+        """Refuse what a CUDA graph could not repeat."""
         if self.is_capturing():
             raise RuntimeError(f"a CUDA graph is being captured, but {reason}")
 
@@ -144,6 +128,11 @@ class Gpu(ABC):
         )
         with self.context:
             driver.read(self.stream, host, address, size)
+
+    def read_word(self, address: int) -> int:
+        """Wait for the stream, which is not being captured, and return an int64."""
+        with self.context:
+            return driver.read_word(self.stream, address)
 
     def wait_for_all_streams(self) -> None:
         self.require_eager("this call waits for the GPU")

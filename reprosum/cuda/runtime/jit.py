@@ -14,7 +14,7 @@ import struct
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, get_type_hints
+from typing import Any, get_type_hints
 
 import numba_cuda
 import numpy as np
@@ -24,22 +24,19 @@ from numba import cuda, types
 
 from reprosum._core.numba_internals import AppDirs, global_compiler_lock
 from reprosum._jobs.sources import source_digest
-from reprosum.cuda.runtime.driver import Context, Function, load, outside_capture
+from reprosum.cuda.runtime.driver import SIZE_OFFSET, Context, Function, load, outside_capture
 
 Capability = tuple[int, int]
 
 THREADS = 256  # in every block
 PTX_CAPABILITY = (7, 5)
 
-# A plan finds the addresses among a kernel's arguments by this annotation. 0 means "none".
-Address = Annotated[int, "address"]
-ADDRESS_CODE = "Q"
+Address = int  # in device memory. 0 means "none"
 
 _SCALARS: dict[object, tuple[types.Type, str]] = {
     int: (types.int64, "q"),
     bool: (types.int64, "q"),
     float: (types.float64, "d"),
-    Address: (types.int64, ADDRESS_CODE),
 }
 
 
@@ -110,40 +107,37 @@ def assemble(name: str, ptx: bytes, capability: Capability) -> bytes:
         return ptx.rstrip(b"\0") + b"\0"
 
 
-def _describe(annotation: Any) -> tuple[types.Type, str]:
-    """Return the Numba type of a scalar or a NamedTuple, and the struct codes of its scalars."""
+def _describe(name: str, annotation: Any) -> tuple[types.Type, str, str]:
+    """Describe a parameter that is a scalar or a NamedTuple.
+
+    Return its Numba type, the struct codes of its scalars, and the source that lists those.
+    """
     if annotation in _SCALARS:
-        return _SCALARS[annotation]
-    hints = get_type_hints(annotation, include_extras=True)
-    fields, codes = zip(*map(_describe, hints.values()), strict=True)
-    return types.BaseTuple.from_types(fields, annotation), "".join(codes)
-
-
-def flatten(values: tuple[Any, ...], into: list[Any]) -> list[Any]:
-    """Append the scalars of a launch's arguments to a list, and return it."""
-    for value in values:
-        if not isinstance(value, tuple):
-            into.append(value)
-        elif isinstance(value[0], tuple):
-            flatten(value, into)
-        else:
-            into += value
-    return into
+        return *_SCALARS[annotation], name
+    hints = get_type_hints(annotation).values()
+    described = [_describe(f"{name}[{at}]", hint) for at, hint in enumerate(hints)]
+    fields, codes, members = zip(*described, strict=True)
+    listed = f"*{name}" if all(hint in _SCALARS for hint in hints) else ", ".join(members)
+    return types.BaseTuple.from_types(fields, annotation), "".join(codes), listed
 
 
 class Kernel:
     """A function whose parameters are annotated as scalars or NamedTuples of them.
 
-    A NamedTuple that holds others starts with one. Nothing checks a launch's arguments.
+    A launch may give a plain tuple for a NamedTuple. Only the number of scalars is checked.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = function
         self.name = f"{function.__module__.removeprefix('reprosum.cuda.')}.{function.__name__}"
-        hints = get_type_hints(function, include_extras=True)
-        described = [_describe(hints[name]) for name in inspect.signature(function).parameters]
-        self.signature = types.void(*[kind for kind, _ in described])
-        self.parameters = struct.Struct("".join(codes for _, codes in described))
+        hints, names = get_type_hints(function), list(inspect.signature(function).parameters)
+        kinds, codes, listed = zip(*[_describe(name, hints[name]) for name in names], strict=True)
+        self.signature, layout = types.void(*kinds), struct.Struct("q" + "".join(codes))
+        self.parameter_bytes = layout.size - 8
+        # A loop over the nested tuples would take three times as long as this one expression.
+        scalars = f"{SIZE_OFFSET}, {self.parameter_bytes}, {', '.join(listed)}"
+        source = f"lambda _buffer, {', '.join(names)}: _pack(_buffer, {scalars})"
+        self.pack: Callable[..., None] = eval(source, {"_pack": layout.pack_into})
 
     def compile(self, capability: Capability) -> bytes:
         """Return PTX in which every multiplication is rounded: ptxas may not fuse those."""

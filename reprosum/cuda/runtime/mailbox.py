@@ -8,7 +8,7 @@ Message = tuple[type[Exception], str]
 
 
 class Post(NamedTuple):
-    mailbox: int  # its address, which no plan moves
+    mailbox: int  # its address
     message: int
 
 

@@ -40,8 +40,8 @@ class Work(NamedTuple):
     def describe(self, *others: DeviceArray | None) -> tuple[Cells, list[View]]:
         """Return the outputs, and the views of other arrays of their shape."""
         shape, out, base, keys, *views = walks.walk(self.out, self.base, self.keys, *others)
-        rest = self.key_stride, self.job.is_mean, self.guard.check.report
-        return Cells(shape, out, base, keys, *rest), views
+        mean, report = self.job.is_mean, self.guard.report
+        return Cells(shape, out, base, keys, self.key_stride, mean, report), views
 
     def wrapping_alpha(self) -> int:
         """Return alpha as the int64 that multiplies a sum of integers."""

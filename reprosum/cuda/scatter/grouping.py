@@ -1,11 +1,8 @@
 """Lists the rows of each cell together. The sums are exact, so any order will do."""
 
-import numpy as np
-
-from reprosum.cuda.common import walks
-from reprosum.cuda.common.arrays import DeviceArray, empty, zeros
 from reprosum.cuda.common.layout import View
 from reprosum.cuda.runtime.elements import read_integer
+from reprosum.cuda.runtime.gpu import Gpu
 from reprosum.cuda.runtime.jit import THREADS, Address, Kernel
 from reprosum.cuda.runtime.primitives import advance, load, store, thread_in_block, thread_number
 from reprosum.cuda.runtime.teams import team_max, team_scan
@@ -45,13 +42,14 @@ def list_rows(
         store(order + 8 * (load(bounds + 16 * entry) + load(ranks + 8 * row)), row)
 
 
-def group_rows(index: DeviceArray, check: Check) -> tuple[DeviceArray, DeviceArray]:
-    """Return each cell's start and stop among some positions, and the row at each position."""
-    gpu, rows, cells = index.gpu, len(index), check.cells
-    bounds = zeros(index, (cells + 1, 2), np.int64)
-    ranks, order = empty(index, (rows,), np.int64), empty(index, (rows,), np.int64)
-    arguments = walks.walk(index)[1], check, rows, bounds.address, ranks.address
-    gpu.launch(count_rows, rows, *arguments)
-    gpu.launch(place_cells, cells, cells, bounds.address)
-    gpu.launch(list_rows, rows, *arguments, order.address)
-    return bounds[:cells], order
+def group_rows(
+    gpu: Gpu, index: View, check: Check, rows: int, bounds: Address, order: Address
+) -> None:
+    """Write each cell's start and stop among some positions, and the row at each position.
+
+    bounds has two words of zeros for each cell, and one more. order has two words for each row.
+    """
+    ranks = order + 8 * rows
+    gpu.launch(count_rows, rows, index, check, rows, bounds, ranks)
+    gpu.launch(place_cells, check.cells, check.cells, bounds)
+    gpu.launch(list_rows, rows, index, check, rows, bounds, ranks, order)

@@ -77,11 +77,11 @@ class Digits(NamedTuple):
 
 def suits(stream: Stream, bins: Bins) -> bool:
     """Say whether a quick kernel can take this stream."""
-    shape, views = stream.shape, (stream.source, stream.entries, stream.table)
-    sizes = shape.size, bins.plane // 8, stream.cell_stride, *(abs(n) for x in views for n in x[2:])
+    shape, strides = stream.shape, stream.source[2:] + stream.entries[2:] + stream.table[2:]
+    largest = max(shape.size, bins.plane // 8, stream.cell_stride, max(strides), -min(strides))
     is_known = stream.source.code in SOURCES and stream.entries.code in INDICES
     is_whole = stream.cells == stream.check.cells and shape.first * shape.second == shape.size
-    return is_known and is_whole and max(sizes) < _MOST
+    return is_known and is_whole and largest < _MOST
 
 
 def arguments(stream: Stream, bins: Bins) -> Quick:

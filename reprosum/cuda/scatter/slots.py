@@ -49,6 +49,6 @@ def assign_slots(index: DeviceArray, check: Check) -> tuple[DeviceArray, DeviceA
     distinct = without_repeats(index)
     slots, size = empty(index, distinct.shape, np.int64), 2 * distinct.shape[1]
     keys = zeros(index, (distinct.shape[0], size, *distinct.shape[2:]), np.int64)
-    described = walks.walk(distinct, slots, keys[:, :1].broadcast_to(slots.shape))
+    described = walks.walk(distinct, slots, keys.first_row(slots.shape))
     index.gpu.sweep(hash_entries, slots.size, *described, check, keys.strides[1], size)
     return slots.broadcast_to(index.shape), keys

@@ -5,13 +5,13 @@ import math
 import numpy as np
 
 from reprosum._core.summation.estimate import can_scale
-from reprosum._jobs.dtypes import DType, as_3d, as_pairs, is_integral
+from reprosum._jobs.dtypes import DType, as_3d, is_integral, part_dtype
 from reprosum._jobs.kinds import Call
 from reprosum._jobs.scatter import Scatter
 from reprosum.cuda.common.arrays import DeviceArray, empty, zeros
-from reprosum.cuda.common.repeats import planned
 from reprosum.cuda.scatter import gather_pass, table_pass
 from reprosum.cuda.scatter.cells import Work
+from reprosum.cuda.scatter.faults import Check
 from reprosum.cuda.scatter.indices import Guard
 from reprosum.cuda.scatter.slots import assign_slots
 
@@ -23,8 +23,14 @@ SPARSE_RATIO = 4
 SPARSE_FROM = 1 << 16
 
 
-def _as_4d(x: DeviceArray) -> DeviceArray:
-    return as_pairs(x) if x.dtype.kind == "c" else x[..., None]
+def _as_4d(x: DeviceArray, dim: int) -> DeviceArray:
+    """Return (outer, row, column, part), copying only if the axes about dim cannot be joined."""
+    if dim > 1 or len(x.shape) > dim + 2:
+        x, dim = as_3d(x, dim), 1
+    shape, strides = (1, *x.shape, 1)[dim : dim + 3], (0, *x.strides, 0)[dim : dim + 3]
+    if x.dtype.kind == "c":
+        return x.restrided((*shape, 2), (*strides, x.itemsize // 2), 0, part_dtype(x.dtype))
+    return x.restrided((*shape, 1), (*strides, 0))
 
 
 def _is_sparse(job: Scatter, shape: tuple[int, ...], source: DeviceArray) -> bool:
@@ -52,17 +58,16 @@ def _compute(
     guard: Guard,
     is_sparse: bool,
 ) -> None:
-    """Fill out, (outer, cell, column). If it is sparse, a base is out itself."""
-    dim, index = job.dim, guard.index
-    source, out = _as_4d(as_3d(source, dim)), _as_4d(out)
-    base, is_gathered = None if base is None else _as_4d(base), _is_gathered(job, source, index)
-    keys, key_stride = None, out.strides[1]
-    if not guard.is_offsets:
-        index = (index[None, :, None] if index.ndim == 1 else as_3d(index, dim))[..., None]
-        index = index.broadcast_to(source.shape)
+    """Fill out, which like a base is in four axes. If it is sparse, a base is out itself."""
+    source, index = _as_4d(source, job.dim), guard.index
+    keys, key_stride, is_gathered = None, out.strides[1], _is_gathered(job, source, index)
+    if len(index.shape) > 1:
+        index = _as_4d(index, job.dim).broadcast_to(source.shape)
+    elif not guard.is_offsets:
+        index = index.restrided(source.shape, (0, index.strides[0], 0, 0))
     if is_sparse:
-        index, keys = assign_slots(index, guard.check)
-        out = out[:, :1].broadcast_to((out.shape[0], keys.shape[1], *out.shape[2:]))
+        index, keys = assign_slots(index, Check(guard.report, guard.cells))
+        out = out.first_row((out.shape[0], keys.shape[1], *out.shape[2:]))
         base, keys = None if base is None else out, keys.broadcast_to(out.shape)
     ones = job.call == Call.BINCOUNT and is_integral(out.dtype)
     work = Work(job, out, base, None if ones else source, index, keys, key_stride, guard)
@@ -82,10 +87,10 @@ def _update(
         return
     if target.dtype.kind == "c" and source.dtype.kind != "c":
         target = target.real
-    out, is_sparse = as_3d(target, job.dim), _is_sparse(job, target.shape, source)
+    out, is_sparse = _as_4d(target, job.dim), _is_sparse(job, target.shape, source)
     _compute(job, out, out if has_base else None, source, guard, is_sparse)
     if out.owner is not target.owner:  # its axes could not be joined
-        target.assign(out.reshape(target.shape))
+        target.assign(out.view(target.dtype).reshape(target.shape))
 
 
 def _into_new_array(
@@ -100,22 +105,20 @@ def _into_new_array(
     is_covered = (base is None or base.shape == shape) and source.size > 0 and cells > 0
     is_covered &= (dtype.kind == "c") == (source.dtype.kind == "c")
     if is_covered and not _is_sparse(job, shape, source):
-        out, base = empty(source, shape, dtype), None if base is None else as_3d(base, job.dim)
-        _compute(job, as_3d(out, job.dim), base, source, guard, False)
+        out, base = empty(source, shape, dtype), None if base is None else _as_4d(base, job.dim)
+        _compute(job, _as_4d(out, job.dim), base, source, guard, False)
     else:
         out = zeros(source, shape, dtype) if base is None else base.copy()
         _update(job, out, source, guard, base is not None)
     return out
 
 
-@planned
 def update(job: Scatter, target: DeviceArray, source: DeviceArray, index: DeviceArray) -> None:
     guard = Guard(index, target.shape[job.dim])
     _update(job, target, source, guard, True)
     guard.settle()
 
 
-@planned
 def scatter(
     job: Scatter,
     base: DeviceArray | None,
@@ -132,7 +135,6 @@ def scatter(
     return out
 
 
-@planned
 def segment(job: Scatter, source: DeviceArray, indptr: DeviceArray, dtype: DType) -> DeviceArray:
     """Return the sum or mean of each run of rows between two offsets."""
     guard = Guard(indptr, source.shape[job.dim] + 1, is_offsets=True)

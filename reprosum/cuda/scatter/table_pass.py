@@ -1,9 +1,10 @@
 """Scatters by atomics: sizes the tables, and fills and rounds each."""
 
+import functools
 import math
 
 from reprosum._core.formats import min_exponent
-from reprosum._jobs.dtypes import is_integral
+from reprosum._jobs.dtypes import DType, is_integral
 from reprosum._jobs.tiling import tiles_that_fit
 from reprosum.cuda.common import walks
 from reprosum.cuda.common.arrays import DeviceArray
@@ -14,7 +15,8 @@ from reprosum.cuda.scatter import table_rounding
 from reprosum.cuda.scatter.cells import Work
 from reprosum.cuda.scatter.faults import Check
 from reprosum.cuda.scatter.quick_adds import MAX_WIDTH
-from reprosum.cuda.scatter.table import Table, copies_for, exact_bins, fold_bins
+from reprosum.cuda.scatter.sampling import NOTES
+from reprosum.cuda.scatter.table import Table, copies_for, exact_bins, fold_bins, plane_bytes
 from reprosum.cuda.scatter.table_adds import Bins
 
 # A table may take this many bytes, and as many as the terms and twice the result.
@@ -25,19 +27,26 @@ MAX_LINKED = (1 << 32) - 1
 TERMS_A_BIN, MAX_BINS = 32, 8
 
 
+@functools.cache
+def _places_of(dtype: DType) -> tuple[int, int, int]:
+    """Return the range of binary places that an element can have, and its number of parts."""
+    code = walks.code_of(dtype)
+    precision, parts = elements.precision_of(code), elements.count_parts(code)
+    if is_integral(dtype):
+        return 0, precision, parts
+    least = min_exponent(elements.format_of(code))
+    return least + 1 - precision, 2 - least, parts
+
+
 def _bins_for(source: DeviceArray, outputs: int) -> tuple[Bins, int]:
-    code = walks.code_of(source.dtype)
-    precision, rows = elements.precision_of(code), source.shape[1] * elements.count_parts(code)
-    width, lowest, highest = min(63 - rows.bit_length(), MAX_WIDTH), 0, precision
-    if not elements.is_integer(code):
-        least = min_exponent(elements.format_of(code))
-        lowest, highest = least + 1 - precision, 2 - least
+    lowest, highest, parts = _places_of(source.dtype)
+    width = min(63 - (source.shape[1] * parts).bit_length(), MAX_WIDTH)
     whole = -(-(highest - lowest) // width)
-    if elements.is_integer(code) or source.size > MAX_LINKED:
-        return exact_bins(whole, lowest, width)._replace(flags=whole), whole + 1
+    if is_integral(source.dtype) or source.size > MAX_LINKED:
+        return exact_bins(whole, lowest, width, 1, whole), whole + 1
     number = min(source.size // (outputs * TERMS_A_BIN), whole, MAX_BINS)
-    number = max(number, 3 if code == elements.FLOAT64 else 2)
-    return exact_bins(number, 0, width)._replace(flags=number, heads=number + 1), number + 2
+    number = max(number, 3 if source.dtype.itemsize == 8 else 2)
+    return exact_bins(number, 0, width, 1, number, number + 1), number + 2
 
 
 def _choose_bins(work: Work) -> tuple[Bins, int]:
@@ -49,31 +58,37 @@ def _choose_bins(work: Work) -> tuple[Bins, int]:
     return _bins_for(work.source, work.out.size)
 
 
-def _fill_tile(work: Work, band: slice, bins: Bins, planes: int, check: Check) -> None:
-    gpu, out, source, alpha = work.out.gpu, work.out, work.source, work.job.alpha.real
-    sums = Table(work.indices, planes, band, check, copies_for(work.indices.shape))
-    bins, (cells, (words,)) = sums.located(bins), work.describe(sums.own)
+def _fill_tile(work: Work, band: slice, cells: int, bins: Bins, planes: int) -> None:
+    """Write the outputs of a band of the cells."""
+    job, out, _, source, index, keys, _, guard = work
+    gpu, copies = out.gpu, copies_for(index.shape)
+    size = planes * plane_bytes(index.shape, band.stop - band.start, copies)
+    _owner, words = guard.cleared(size + 8 * NOTES)
+    # Only a stray's link is ever touched.
+    _other, links = gpu.scratch(4 * index.size) if bins.heads else (None, 0)
+    memory = words, words + size, links
+    sums = Table(index, source, band, Check(guard.report, cells), copies, memory)
+    bins, (outputs, (own,)) = sums.located(bins), work.describe(sums.own)
     if source is None or is_integral(out.dtype):
-        sums.sample(bins)
-        sums.add_integers(source, walks.code_of(out.dtype))
-        gpu.launch(table_rounding.wrap_cells, out.size, cells, words, work.wrapping_alpha())
-    elif work.job.fold:
-        sums.sample(bins)
-        sums.add_folds(source, bins, alpha)
-        gpu.launch(table_rounding.round_folds, out.size, cells, words, bins)
+        sums.find_hubs()
+        sums.add_integers(walks.code_of(out.dtype))
+        gpu.launch(table_rounding.wrap_cells, out.size, outputs, own, work.wrapping_alpha())
+    elif job.fold:
+        sums.find_hubs()
+        sums.add_folds(bins, job.alpha.real)
+        gpu.launch(table_rounding.round_folds, out.size, outputs, own, bins)
     else:  # a slot that has a key has terms
-        sums.sample(bins, source, work.base if work.keys is None else None, work.job.is_mean)
-        strays = sums.add_exactly(source, bins)
-        gpu.launch(table_rounding.round_cells, out.size, cells, words, NOTHING, bins, strays, alpha)
+        sums.sample(bins, outputs.shape, outputs.base if keys is None else NOTHING, outputs.mean)
+        given = outputs, own, NOTHING, bins, sums.add_exactly(bins), job.alpha.real
+        gpu.launch(table_rounding.round_cells, out.size, *given)
 
 
 def fill(work: Work) -> None:
     """Write work.out, in tiles if its table would be too large."""
     (bins, planes), (*shape, parts) = _choose_bins(work), work.out.shape
     budget = TABLE_ALLOWANCE + (work.indices.size + 2 * work.out.size) * work.out.itemsize
-    check = work.guard.check._replace(cells=shape[1])
     if 8 * planes * work.out.size <= budget:
-        _fill_tile(work, slice(0, shape[1]), bins, planes, check)
+        _fill_tile(work, slice(0, shape[1]), shape[1], bins, planes)
         return
     work.guard.survey()  # or a tile could be written before a later one met a bad index
     for tile in tiles_that_fit(
@@ -92,4 +107,4 @@ def fill(work: Work) -> None:
             indices=work.indices[whole],
             keys=None if work.keys is None else work.keys[tile],
         )
-        _fill_tile(part, tile[1], bins, planes, check)
+        _fill_tile(part, tile[1], shape[1], bins, planes)

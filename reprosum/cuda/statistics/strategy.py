@@ -7,15 +7,15 @@ from reprosum._core.summation.moments import Moment
 from reprosum._jobs.dtypes import DType, as_3d, as_pairs
 from reprosum.cuda.common import walks
 from reprosum.cuda.common.arrays import DeviceArray, empty, zeros
-from reprosum.cuda.common.layout import NOTHING, Shape, Target
-from reprosum.cuda.common.repeats import planned
+from reprosum.cuda.common.layout import NOTHING, Shape, Share, Target, Terms
+from reprosum.cuda.runtime.gpu import Gpu
 from reprosum.cuda.runtime.jit import Kernel
 from reprosum.cuda.runtime.teams import WARP
 from reprosum.cuda.statistics import moments, prefixes
 from reprosum.cuda.statistics.prefixes import Scan
 from reprosum.cuda.sums import exact, ladder
 from reprosum.cuda.sums.ladder import Work
-from reprosum.cuda.sums.strategy import sum_over
+from reprosum.cuda.sums.strategy import result_and_terms
 
 # Rung 3 holds the wide states of this many outputs, or pieces of lines, at a time.
 MAX_STATES = 1 << 13
@@ -77,7 +77,6 @@ def _resolve_prefixes(x: DeviceArray, out: DeviceArray, any_open: int) -> None:
     gpu.launch(prefixes.scan_exactly, threads, described, states.address, threads, any_open)
 
 
-@planned
 def scan(x: DeviceArray, out: DeviceArray) -> None:
     """Fill out with the running sums along the rows of real (outer, row, column)."""
     any_open = zeros(x, (), np.int64)
@@ -85,7 +84,6 @@ def scan(x: DeviceArray, out: DeviceArray) -> None:
     _resolve_prefixes(x, out, any_open.address)
 
 
-@planned
 def scan_integers(x: DeviceArray, axis: int, dtype: DType) -> DeviceArray:
     out = empty(x, x.shape, dtype)
     if out.size:
@@ -95,51 +93,56 @@ def scan_integers(x: DeviceArray, axis: int, dtype: DType) -> DeviceArray:
     return out
 
 
-def _resolve_moments(squares: Work, sums: list[Work], moment: Moment, any_open: int) -> None:
-    """Queue rung 3, whose threads leave at once if nothing is open."""
-    gpu, (terms, target) = squares.out.gpu, squares.describe()
-    share = ladder.share_open(gpu, min(squares.out.size, MAX_STATES), terms.positions.size)
-    described = [terms, *(work.describe()[0] for work in sums)]
-    if share.pieces > 1 and share.outputs == squares.out.size:
-        states = zeros(squares.out, (2 + len(sums), share.outputs, wide.WORDS), np.int64)
+def _resolve_moments(
+    gpu: Gpu, described: list[Terms], target: Target, moment: Moment, any_open: int
+) -> None:
+    """Queue rung 3, whose threads leave at once if nothing is open.
+
+    The terms are those of the squares, and then those of each part's sum.
+    """
+    outputs = target.shape.size
+    share = ladder.share_open(gpu, min(outputs, MAX_STATES), described[0].positions.size)
+    if share.pieces > 1 and share.outputs == outputs:
+        size = outputs * exact.STATE_BYTES
+        _owner, states = gpu.scratch((1 + len(described)) * size, is_cleared=True)
         for terms, number in zip(described, (0, 2, 3), strict=False):
-            share = share._replace(states=states[number].address)
-            gpu.launch(exact.sum_exactly, ladder.threads_of(share), terms, target, share)
-        share = share._replace(states=states.address)
-        gpu.launch(exact.finish_exactly, share.outputs, target, share, moment)
+            own = ladder.with_states(share, states + number * size)
+            gpu.launch(exact.sum_exactly, ladder.threads_of(share), terms, target, own)
+        gpu.launch(exact.finish_exactly, outputs, target, ladder.with_states(share, states), moment)
         return
     teams = -(-share.outputs // share.group)
-    states = empty(squares.out, (teams, moments.STATES, wide.WORDS), np.int64)
-    share, parts = share._replace(pieces=1, states=states.address), (described * 3)[:3]
-    arguments = *parts, target, share, moment, any_open
+    _owner, states = gpu.scratch(teams * moments.STATES * exact.STATE_BYTES)
+    share = Share(0, share.outputs, 1, share.team, share.group, states)
+    arguments = *(described * 3)[:3], target, share, moment, any_open
     gpu.launch(moments.resolve_moments, ladder.threads_of(share), *arguments)
 
 
-def _moment(work: Work, moment: Moment) -> None:
-    x, out, any_open = work.source, work.out, zeros(work.out, (), np.int64)
-    squares = work._replace(factor=x)
-    sums = [
-        work._replace(source=x[..., part]) for part in range(moment.parts if moment.terms else 0)
-    ]
-    estimates = empty(out, (1 + len(sums), *out.shape), walks.ESTIMATE)
-    for number, each in enumerate([squares, *sums]):
-        for part in each._replace(out=estimates[number]).parts():
-            ladder.estimate(part, False)
-    shape, result, *views = walks.walk(
-        out, estimates[0], estimates[min(1, len(sums))], estimates[-1]
-    )
+def _moment(out: DeviceArray, x: DeviceArray, moment: Moment) -> None:
+    """For complex numbers the last axis of x is that of the parts."""
+    gpu, parts = out.gpu, [x] if moment.parts == 1 else [x[..., 0], x[..., 1]]
+    pairs: list[tuple[DeviceArray, DeviceArray | None]] = [(x, x)]
+    pairs += [(part, None) for part in parts if moment.terms]
+    estimates, described = [empty(out, out.shape, walks.ESTIMATE) for _ in pairs], []
+    for result, (source, factor) in zip(estimates, pairs, strict=True):
+        work = Work(result, source, factor)
+        for part in work.parts():
+            ladder.estimate(part, *part.describe(), False)
+        described.append(Work(out, source, factor).describe())
+    sums = estimates[min(1, len(pairs) - 1)], estimates[-1]
+    shape, result, *views = walks.walk(out, estimates[0], *sums)
+    _owner, any_open = gpu.scratch(8, is_cleared=True)
     target = Target(shape, result, NOTHING, NOTHING, 1, 1, 0, False)
-    out.gpu.launch(moments.finish_moments, out.size, target, moment, *views, any_open.address)
-    _resolve_moments(squares, sums, moment, any_open.address)
+    gpu.launch(moments.finish_moments, out.size, target, moment, *views, any_open)
+    _resolve_moments(gpu, [terms for terms, _ in described], described[0][1], moment, any_open)
 
 
-@planned
 def reduce_moment(
     x: DeviceArray, axes: tuple[int, ...], dtype: DType, moment: Moment
 ) -> DeviceArray:
-    x = as_pairs(x) if moment.parts == 2 else x[..., None]
-    work = sum_over(x, (*axes, x.ndim - 1), dtype)
+    if moment.parts == 2:
+        x, axes = as_pairs(x), (*axes, x.ndim)
+    work = Work(*result_and_terms(x, axes, dtype))
     for tile in work.tiles(MAX_OUTPUTS) if work.out.size else ():
         for part in tile.parts():
-            _moment(part, moment)
+            _moment(part.out, part.source, moment)
     return work.out

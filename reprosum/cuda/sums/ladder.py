@@ -3,15 +3,14 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from reprosum._core.summation.estimate import can_scale
 from reprosum._core.summation.moments import Moment
 from reprosum._jobs.dtypes import is_integral
 from reprosum._jobs.tiling import power_of_two_within, tiles_within
 from reprosum.cuda.common import walks
-from reprosum.cuda.common.arrays import DeviceArray, empty, zeros
-from reprosum.cuda.common.layout import AXES, KEEP_NAN, Share, Target, Terms
+from reprosum.cuda.common.arrays import DeviceArray, empty
+from reprosum.cuda.common.layout import AXES, KEEP_NAN, NOTHING, Shape, Share, Target, Terms, View
+from reprosum.cuda.runtime import elements
 from reprosum.cuda.runtime.gpu import Gpu
 from reprosum.cuda.runtime.jit import THREADS
 from reprosum.cuda.runtime.teams import WARP
@@ -43,31 +42,31 @@ class Work(NamedTuple):
 
     @property
     def overflow_free(self) -> bool:
-        return self.source.itemsize < 8 and (self.factor is None or self.factor.itemsize < 8)
+        factor = self.factor
+        return self.source.dtype.itemsize < 8 and (factor is None or factor.dtype.itemsize < 8)
 
     def summed_axes(self) -> walks.Axes:
-        return walks.join([self.source, self.factor], slice(self.out.ndim, None), True)
+        return walks.join((self.source, self.factor), True, len(self.out.shape))
 
     def kept_axes(self) -> walks.Axes:
         arrays = self.source, self.factor, self.out, self.base, self.divisors
         # A complex alpha needs each number's parts side by side.
-        return walks.join(arrays, slice(self.out.ndim), not isinstance(self.alpha, complex))
+        return walks.join(arrays, not isinstance(self.alpha, complex), 0, len(self.out.shape))
 
     def describe(self) -> tuple[Terms, Target]:
-        arrays = self.source, self.factor, self.out, self.base, self.divisors
-        shape, source, factor, *results = walks.describe(self.kept_axes(), arrays)
-        positions, *along = walks.describe(self.summed_axes(), arrays[:2], located=False)
-        alpha = self.alpha.real, self.alpha.imag, isinstance(self.alpha, complex)
+        out, source, factor, base, divisors, divisor, alpha, nan, partner = self
+        arrays, is_complex = (source, factor, out, base, divisors), isinstance(alpha, complex)
+        shape, terms, factors, results, bases, counts = walks.describe(self.kept_axes(), arrays)
+        positions, along, factors_along = walks.describe(self.summed_axes(), arrays[:2], False)
         return (
-            Terms(positions, source, along[0], factor, along[1], self.nan, self.partner),
-            Target(shape, results[0], results[1], results[2], self.divisor, *alpha),
+            Terms(positions, terms, along, factors, factors_along, nan, partner),
+            Target(shape, results, bases, counts, divisor, alpha.real, alpha.imag, is_complex),
         )
-
-    def continued_from(self, partial_sums: DeviceArray) -> "Work":
-        return self._replace(source=partial_sums, factor=None, nan=KEEP_NAN, partner=0)
 
     def parts(self) -> list["Work"]:
         """Return the same work in parts that have few enough axes for a kernel."""
+        if len(self.source.shape) <= AXES:
+            return [self]
         if len(self.summed_axes()) > AXES:  # then a factor can only be the source itself
             x, size = self.source, 2 if self.partner else 1
             x = x.restrided((*x.shape, size), (*x.strides, self.partner)).copy()[..., 0]
@@ -83,6 +82,8 @@ class Work(NamedTuple):
 
     def tiles(self, outputs: int) -> list["Work"]:
         """Return parts that have at most that many outputs each."""
+        if self.out.size <= outputs:
+            return [self]
         return [self.at(tile) for tile in tiles_within(self.out.shape, outputs)]
 
 
@@ -90,13 +91,13 @@ def count_pieces(gpu: Gpu, outputs: int, terms: int, team: int) -> int:
     return max(min(gpu.capacity // (outputs * team), terms // (team * MIN_RUN)), 1)
 
 
-def _share(gpu: Gpu, terms: Terms, target: Target) -> Share:
+def _team_and_pieces(gpu: Gpu, terms: Terms, outputs: int) -> tuple[int, int]:
     """Put neighbouring threads on one output's terms if those are the closer in memory."""
-    outputs, count, team = target.shape.size, terms.positions.size, 1
+    count, team = terms.positions.size, 1
     if abs(terms.source_along.first) <= (abs(terms.source.first) or math.inf):
         is_long = count >= THREADS * (1 if outputs * THREADS <= gpu.capacity else MIN_RUN)
         team = THREADS if is_long else power_of_two_within(count // estimates.BATCH, WARP)
-    return Share(0, outputs, count_pieces(gpu, outputs, count, team), team, 1, 0)
+    return team, count_pieces(gpu, outputs, count, team)
 
 
 def team_for_open(terms: int, least: int) -> int:
@@ -115,106 +116,104 @@ def threads_of(share: Share) -> int:
     return -(-share.outputs // share.group) * share.pieces * share.team
 
 
-def _in_output_order(states: DeviceArray, work: Work) -> DeviceArray:
-    """View (output, piece), whose outputs are in a kernel's order, with the axes of work.out."""
-    strides, stride = [0] * work.out.ndim, states.strides[0]
-    for axis in walks.fastest_first(work.source.strides[: work.out.ndim]):
-        strides[axis], stride = stride, stride * work.out.shape[axis]
-    return states.restrided((*work.out.shape, states.shape[1]), (*strides, states.itemsize))
+def with_states(share: Share, states: int) -> Share:
+    return Share(*share[:-1], states)
 
 
-def _reduce_fastest_axis(work: Work, axes: walks.Axes, overflow_free: bool) -> Work:
+def _reduce_fastest_axis(work: Work, overflow_free: bool) -> Work:
     """Return what is left to do after estimating the sums along one of several axes."""
-    kept, sizes = work.out.ndim, [size for size, _ in axes[::-1]]
+    kept, (sizes, axes) = work.out.ndim, zip(*work.summed_axes()[::-1], strict=True)
 
-    def joined(x: DeviceArray, number: int) -> DeviceArray:
-        strides = [each[number] for _, each in axes[::-1]]
+    def joined(x: DeviceArray) -> DeviceArray:
+        strides = [x.strides[axis] for axis in axes]
         return x.restrided((*x.shape[:kept], *sizes), (*x.strides[:kept], *strides))
 
-    source, factor = joined(work.source, 0), None if work.factor is None else joined(work.factor, 1)
+    source, factor = joined(work.source), None if work.factor is None else joined(work.factor)
     partial = empty(work.out, source.shape[:-1], walks.ESTIMATE)
     for part in Work(partial, source, factor, nan=work.nan, partner=work.partner).parts():
-        estimate(part, overflow_free)
-    return work.continued_from(partial)
+        estimate(part, *part.describe(), overflow_free)
+    return work._replace(source=partial, factor=None, nan=KEEP_NAN, partner=0)
 
 
-def estimate(work: Work, overflow_free: bool) -> None:
-    """Rungs 1 and 2: write every output or mark it open. Integers are simply summed."""
-    gpu, axes, wraps = work.out.gpu, work.summed_axes(), is_integral(work.out.dtype)
-    if len(axes) > 1 and axes[0][0] >= LONG_AXIS and not wraps:
-        for part in _reduce_fastest_axis(work, axes, overflow_free).parts():
-            estimate(part, overflow_free)
-        return
-    terms, target = work.describe()
-    share = _share(gpu, terms, target)
-    if share.pieces > 1:
-        states = empty(
-            work.out, (share.outputs, share.pieces), np.int64 if wraps else walks.ESTIMATE
-        )
-        share = share._replace(states=states.address)
+def _estimate_in_pieces(gpu: Gpu, terms: Terms, target: Target, overflow_free: bool) -> None:
+    """Estimate floats, or sum integers. The pieces' sums are the terms of a further launch."""
+    (outputs, first, second, third), wraps = target.shape, elements.is_integer(target.out.code)
+    team, pieces = _team_and_pieces(gpu, terms, outputs)
+    code, size = (elements.SIGNED + 3, 8) if wraps else (elements.ESTIMATE, walks.ESTIMATE.itemsize)
+    _owner, states = gpu.scratch(outputs * pieces * size) if pieces > 1 else (None, 0)
+    given = outputs * pieces * team, terms, target, Share(0, outputs, pieces, team, 1, states)
     if wraps:
-        gpu.launch(estimates.sum_integers, threads_of(share), terms, target, share)
+        gpu.launch(estimates.sum_integers, *given)
     else:
-        kernel = estimates.estimate_sums if work.factor is None else estimates.estimate_products
-        gpu.launch(kernel, threads_of(share), terms, target, share, overflow_free)
-    if share.pieces > 1:
-        source = _in_output_order(states, work)
-        estimate(work.continued_from(source), overflow_free)
+        has_factor = terms.factor is not NOTHING
+        kernel = estimates.estimate_products if has_factor else estimates.estimate_sums
+        gpu.launch(kernel, *given, overflow_free)
+    if pieces > 1:
+        step, plane = pieces * size, pieces * size * first * second
+        across = View(states, code, step, step * first, plane, plane * third)
+        positions, along = Shape(pieces, pieces, 1, 1), View(0, code, size, 0, 0, 0)
+        sums = Terms(positions, across, along, NOTHING, NOTHING, KEEP_NAN, 0)
+        _estimate_in_pieces(gpu, sums, target, overflow_free)
 
 
-def resolve(work: Work) -> None:
+def estimate(work: Work, terms: Terms, target: Target, overflow_free: bool) -> None:
+    """Rungs 1 and 2: write every output or mark it open."""
+    positions = terms.positions
+    if LONG_AXIS <= positions.first < positions.size:
+        for part in _reduce_fastest_axis(work, overflow_free).parts():
+            estimate(part, *part.describe(), overflow_free)
+    else:
+        _estimate_in_pieces(work.out.gpu, terms, target, overflow_free)
+
+
+def _resolve(gpu: Gpu, terms: Terms, target: Target) -> None:
     """Rung 3: write every output that is marked open."""
-    gpu, (terms, target) = work.out.gpu, work.describe()
     share = share_open(gpu, target.shape.size, terms.positions.size)
     if share.pieces > 1:
-        states = zeros(work.out, (share.outputs, exact.STATE_BYTES), np.uint8)
-        share = share._replace(states=states.address)
+        _owner, states = gpu.scratch(share.outputs * exact.STATE_BYTES, is_cleared=True)
+        share = with_states(share, states)
     gpu.launch(exact.sum_exactly, threads_of(share), terms, target, share)
     if share.pieces > 1:
         gpu.launch(exact.finish_exactly, share.outputs, target, share, NO_MOMENT)
 
 
-def _sum_folds(work: Work, fold: int) -> None:
-    gpu, (terms, target) = work.out.gpu, work.describe()
-    share = _share(gpu, terms, target)
-    if share.pieces == 1 or share.outputs > MAX_SHARED_FOLDS:
-        share = share._replace(pieces=1)
+def _sum_folds(gpu: Gpu, terms: Terms, target: Target, fold: int) -> None:
+    outputs = target.shape.size
+    team, pieces = _team_and_pieces(gpu, terms, outputs)
+    if pieces == 1 or outputs > MAX_SHARED_FOLDS:
+        share = Share(0, outputs, 1, team, 1, 0)
         gpu.launch(folds.sum_folds, threads_of(share), terms, target, share, fold)
         return
-    states = zeros(work.out, (share.outputs, folds.STATE_BYTES), np.uint8)
-    share = share._replace(states=states.address)
+    _owner, states = gpu.scratch(outputs * folds.STATE_BYTES, is_cleared=True)
+    share = Share(0, outputs, pieces, team, 1, states)
     gpu.launch(folds.sum_folds, threads_of(share), terms, target, share, fold)
-    gpu.launch(folds.finish_folds, share.outputs, target, states.address, fold)
+    gpu.launch(folds.finish_folds, outputs, target, states, fold)
 
 
-def _is_small(work: Work) -> bool:
-    return bool(work.source.size <= min(FEW_TERMS * work.out.size, FEW_IN_ALL))
-
-
-def _sum_wholly(work: Work) -> None:
+def _sum_wholly(gpu: Gpu, terms: Terms, target: Target, overflow_free: bool) -> None:
     """The terms are in the cache, so a team may take an output's whatever their layout."""
-    gpu, (terms, target) = work.out.gpu, work.describe()
     outputs, count = target.shape.size, terms.positions.size
     team = power_of_two_within(min(count // estimates.BATCH, gpu.capacity // outputs), THREADS)
     share, later = Share(0, outputs, 1, team, 1, 0), team_for_open(count, 1)
-    gpu.launch(settling.sum_wholly, outputs * team, terms, target, share, work.overflow_free, later)
+    gpu.launch(settling.sum_wholly, outputs * team, terms, target, share, overflow_free, later)
 
 
 def climb(work: Work, fold: int = 0) -> None:
     """Write every output. work.out is contiguous."""
     if work.out.size == 0:
         return
-    is_estimated = can_scale(work.alpha)
+    gpu, is_estimated = work.out.gpu, can_scale(work.alpha)
     if not is_estimated:
         work.out.fill_bytes(0xFF)  # all open
     for part in work.parts():
+        (terms, target), size = part.describe(), part.source.size
         if fold:
-            _sum_folds(part, fold)
-            continue
-        if is_estimated and _is_small(part) and not is_integral(work.out.dtype):
-            _sum_wholly(part)
-            continue
-        if is_estimated:
-            estimate(part, work.overflow_free)
-        if not is_integral(work.out.dtype):
-            resolve(part)
+            _sum_folds(gpu, terms, target, fold)
+        elif is_integral(work.out.dtype):
+            _estimate_in_pieces(gpu, terms, target, True)
+        elif is_estimated and size <= FEW_IN_ALL and size <= FEW_TERMS * part.out.size:
+            _sum_wholly(gpu, terms, target, work.overflow_free)
+        else:
+            if is_estimated:
+                estimate(part, terms, target, work.overflow_free)
+            _resolve(gpu, terms, target)

@@ -2,18 +2,21 @@
 
 from reprosum._core.encoding import Encoding
 from reprosum._jobs.dtypes import DType
-from reprosum.cuda.common.arrays import DeviceArray, empty
-from reprosum.cuda.common.repeats import planned
+from reprosum.cuda.common.arrays import DeviceArray
+from reprosum.cuda.common.layout import KEEP_NAN
 from reprosum.cuda.sums.ladder import Work, climb
 
 
-def sum_over(x: DeviceArray, axes: tuple[int, ...], dtype: DType) -> Work:
-    """Return the work of summing x over some axes, into a new array."""
-    kept = [axis for axis in range(x.ndim) if axis not in axes]
-    return Work(empty(x, [x.shape[axis] for axis in kept], dtype), x.transpose([*kept, *axes]))
+def result_and_terms(
+    x: DeviceArray, axes: tuple[int, ...], dtype: DType
+) -> tuple[DeviceArray, DeviceArray]:
+    """Return room for x's sums over some axes, and x with those axes last."""
+    kept = len(x.shape) - len(axes)
+    if axes and min(axes) != kept:
+        x = x.transpose([*[axis for axis in range(len(x.shape)) if axis not in axes], *axes])
+    return DeviceArray.empty(x.gpu, x.shape[:kept], dtype), x
 
 
-@planned
 def reduce_real(
     x: DeviceArray,
     source: Encoding | None,
@@ -23,19 +26,15 @@ def reduce_real(
     alpha: complex,
     fold: int,
 ) -> DeviceArray:
-    work = sum_over(x, axes, dtype)._replace(alpha=alpha)
-    if source is not None:
-        work = work._replace(nan=source.nan, partner=source.partner * x.itemsize)
-    if isinstance(divisor, int):
-        work = work._replace(divisor=divisor)
-    elif divisor is not None:
-        work = work._replace(divisors=divisor.broadcast_to(work.out.shape))
-    climb(work, fold)
-    return work.out
+    (out, x), divisors = result_and_terms(x, axes, dtype), None
+    nan, partner = (KEEP_NAN, 0) if source is None else (source.nan, source.partner * x.itemsize)
+    if not isinstance(divisor, int):
+        divisors, divisor = None if divisor is None else divisor.broadcast_to(out.shape), 1
+    climb(Work(out, x, None, None, divisors, divisor, alpha, nan, partner), fold)
+    return out
 
 
-@planned
 def reduce_integers(x: DeviceArray, axes: tuple[int, ...], dtype: DType) -> DeviceArray:
-    work = sum_over(x, axes, dtype)
+    work = Work(*result_and_terms(x, axes, dtype))
     climb(work)
     return work.out

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from reprosum._api import arguments
-from reprosum._libraries.torch.tensors import PLAIN_TYPES
+from reprosum._libraries.torch.memory import PLAIN_TYPES
 from reprosum.torch._batch import counts, interception, jointly, unused
 from reprosum.torch._batch.recorder import Recorder
 from reprosum.torch._batch.sharding import Sharding

@@ -12,7 +12,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from reprosum._libraries.torch.tensors import PLAIN_TYPES
+from reprosum._libraries.torch.memory import PLAIN_TYPES
 from reprosum.torch._batch import batch_norm
 from reprosum.torch._batch.origins import leaves_behind
 from reprosum.torch._batch.recorder import Recorder

@@ -12,7 +12,8 @@ from torch import Tensor
 from reprosum._core.elementwise import chains
 from reprosum._engine.backends import backend_of
 from reprosum._libraries.torch import compat, registry
-from reprosum._libraries.torch.tensors import PLAIN_TYPES, view_of
+from reprosum._libraries.torch.memory import PLAIN_TYPES
+from reprosum._libraries.torch.tensors import view_of
 from reprosum.torch._host.dtensors import is_sharded, local
 from reprosum.torch._mode import dispatch, hooks
 

@@ -1,6 +1,6 @@
 """What the rules are written in. They run below autograd, and outside the mode."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from reprosum._core.elementwise import arithmetic
 from reprosum._core.elementwise.formula import Formula
 from reprosum._engine.backends import backend_of
 from reprosum._jobs.kinds import Reduce
-from reprosum._libraries.torch import compat, gpu_route, reductions, registry
+from reprosum._libraries.torch import compat, reductions, registry
 from reprosum._libraries.torch.memory import NUMPY_DTYPES
 from reprosum._libraries.torch.tensors import view_of
 from reprosum.torch._ops.captures import is_captured
@@ -49,11 +49,6 @@ def apply(formula: Formula, *operands: Operand, dtype: torch.dtype | None = None
 
     The result is laid out as the first full-sized tensor, and by default has the first's dtype.
     """
-    return gpu_route.run(_apply, operands, (formula, dtype))  # type: ignore[no-any-return]
-
-
-def _apply(*given: Any) -> Tensor:
-    *operands, formula, dtype = given
     tensors = [x for x in operands if isinstance(x, Tensor)]
     shape, device = tensors[0].shape, tensors[0].device
     for x in tensors[1:]:
@@ -70,13 +65,6 @@ def _apply(*given: Any) -> Tensor:
         result = view_of(out)
         backend_of(result).evaluate(formula, result, views)
     return out
-
-
-def in_one_plan(steps: Callable[..., Any], given: tuple[Any, ...], *options: Any) -> Any:
-    """Return steps(*given, *options), which must keep to the terms of gpu_route.run."""
-    if given[0].is_cuda and registry.is_eager(*[x for x in given if isinstance(x, Tensor)]):
-        return gpu_route.run(steps, given, options)
-    return steps(*given, *options)
 
 
 def can_fuse(*tensors: Tensor | None) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from reprosum._api import functions as rs
 from reprosum._libraries.torch import compat, registry
 from reprosum._libraries.torch.matmul import matmul
-from reprosum._libraries.torch.tensors import PLAIN_TYPES
+from reprosum._libraries.torch.memory import PLAIN_TYPES
 from reprosum.torch._ops.captures import may_hold
 from reprosum.torch._ops.sparse import algebra
 from reprosum.torch._ops.table import exact, exact_composite, is_inexact, require

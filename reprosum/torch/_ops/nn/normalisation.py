@@ -18,7 +18,6 @@ from reprosum.torch._ops.common import (
     HALVES,
     apply,
     formatted_like,
-    in_one_plan,
     require_dense_floats,
 )
 from reprosum.torch._ops.table import composite, recipe, require
@@ -56,17 +55,6 @@ def _views(*tensors: Maybe) -> tuple[Any, ...]:
     return tuple([x if x is None else view_of(x) for x in tensors])
 
 
-def _run_forward(x: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Results:
-    *running, epsilon, momentum, norm, shape = rest
-    out, dtype = torch.empty_like(x), saved_dtype(x)
-    mean, inverse = x.new_empty(shape, dtype=dtype), x.new_empty(shape, dtype=dtype)
-    if not norm.size:
-        return out, mean.fill_(math.nan), inverse.fill_(math.nan)
-    view, arrays = view_of(x), _views(weight, bias, out, mean, inverse, *running)
-    backend_of(view).normalise(norm, view, arrays, epsilon, momentum)
-    return out, mean, inverse
-
-
 def _forward(
     norm: Norm, shape: Sizes, x: Tensor, weight: Maybe, bias: Maybe, epsilon: float, *running: Any
 ) -> Results:
@@ -77,15 +65,21 @@ def _forward(
     *old, momentum = running or (None, None, 0.0)
     check_parameters(x, norm.parameters.period, weight, bias, *old)
     dense = _dense(weight, bias, *old)
-    found: Results = in_one_plan(_run_forward, (x, *dense, epsilon, momentum), norm, shape)
+    out, dtype = torch.empty_like(x), saved_dtype(x)
+    mean, inverse = x.new_empty(shape, dtype=dtype), x.new_empty(shape, dtype=dtype)
+    if not norm.size:
+        return out, mean.fill_(math.nan), inverse.fill_(math.nan)
+    view, arrays = view_of(x), _views(*dense[:2], out, mean, inverse, *dense[2:])
+    backend_of(view).normalise(norm, view, arrays, epsilon, momentum)
     for each, new in zip(old, dense[2:], strict=True):
         if each is not new:
             each.copy_(new)
-    return found
+    return out, mean, inverse
 
 
-def _run_backward(grad: Tensor, x: Tensor, *rest: Any) -> Gradients:
-    *given, norm, shape, wanted = rest
+def _run_backward(
+    norm: Norm, shape: Sizes, wanted: Sequence[bool], grad: Tensor, x: Tensor, *given: Maybe
+) -> Gradients:
     like = x if given[2] is None else given[2]
     outs = (
         torch.empty_like(x) if wanted[0] else None,
@@ -115,9 +109,7 @@ def _backward(
         raise ValueError(f"a norm's input is {x.dtype}, but its result's gradient is {grad.dtype}")
     if grad.stride() != x.stride():
         grad = torch.empty_like(x).copy_(grad)
-    operands = grad, x, *_dense(*given)
-    found: Gradients = in_one_plan(_run_backward, operands, norm, shape, tuple(wanted))
-    return found
+    return _run_backward(norm, shape, wanted, grad, x, *_dense(*given))
 
 
 def _by_layer(x: Tensor, shape: list[int]) -> Norm:
@@ -177,7 +169,7 @@ def batch_norm(x: Tensor, weight: Maybe, bias: Maybe, *rest: Any) -> Results:
     if not is_training:
         require(len(running) == 2 and running[0] is not None and running[1] is not None)
         check_parameters(x, x.shape[1], weight, bias, *running)
-        out = in_one_plan(by_given_moments, (x, *_dense(weight, bias, *running), epsilon))[0]
+        out = by_given_moments(x, *_dense(weight, bias, *running), epsilon)[0]
         return formatted_like(out, x), *(x.new_empty(0, dtype=saved_dtype(x)) for _ in running)
     require(x.numel() > 0 and all(each is None or each.shape == x.shape[1:2] for each in running))
     norm, x = _laid_out_by_channel(x)

@@ -15,19 +15,11 @@ from reprosum.torch._ops.common import (
     axes_of,
     converted,
     floating,
-    in_one_plan,
     require_dense_floats,
     rounded,
     total,
 )
 from reprosum.torch._ops.table import always, recipe, require
-
-
-def _run(x: Tensor, y: Tensor | None, formula: RowFormula) -> Tensor:
-    out, view = torch.empty_like(x), view_of(x)
-    if view.size:
-        backend_of(view).map_rows(formula, view, y if y is None else view_of(y), view_of(out))
-    return out
 
 
 def _along(formula: RowFormula, dim: int, x: Tensor, y: Tensor | None = None) -> Tensor:
@@ -42,8 +34,12 @@ def _along(formula: RowFormula, dim: int, x: Tensor, y: Tensor | None = None) ->
         out = _along(formula, -1, x.movedim(dim, -1), y if y is None else y.movedim(dim, -1))
         return out.movedim(-1, dim).contiguous()
     require(y is None or y.shape == x.shape)
-    given = x.contiguous(), y if y is None else y.contiguous()
-    return in_one_plan(_run, given, formula)  # type: ignore[no-any-return]
+    x = x.contiguous()
+    out, view = torch.empty_like(x), view_of(x)
+    if view.size:
+        other = None if y is None else view_of(y.contiguous())
+        backend_of(view).map_rows(formula, view, other, view_of(out))
+    return out
 
 
 @recipe("_softmax")
