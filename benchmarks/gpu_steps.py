@@ -94,12 +94,13 @@ def idle_gpu() -> Iterator[Counts]:
     def wait() -> None:
         ours.waits["a wait of ours"] += 1
 
-    def check_targets(*given: Any, check: Any = losses.check_targets) -> None:
-        check(*given)
-        ctypes.memset(given[3].address, 0, given[3].nbytes)  # torch will index with these
+    def pick(*given: Any, launch: Any = losses.pick) -> None:
+        launch(*given)
+        classes = given[3][0]
+        ctypes.memset(classes.address, 0, classes.nbytes)  # torch will index with these
 
     with (
-        mock.patch.object(losses, "check_targets", check_targets),
+        mock.patch.object(losses, "pick", pick),
         emulated_gpu(multiprocessors=_H100) as gpu,
         gpu.tensors(is_checked=False),
         mock.patch.multiple(driver, launch=launch, read=read, fill=fill, wait_for_all_streams=wait),

@@ -36,10 +36,10 @@ def test_a_float32_scatter_moves_at_most_16_bytes_a_term():
 
 
 @pytest.mark.parametrize("name", gpu_steps.MODELS)
-def test_a_step_waits_once_and_takes_about_twice_torchs_launches(name):
+def test_a_step_waits_once_and_takes_at_most_twice_torchs_launches(name):
     theirs, ours = gpu_steps.by_torch(name), gpu_steps.in_the_mode(name, is_timed=False)[0]
     assert ours.waits.total() <= theirs.waits.total() + 1
-    assert theirs.launches.total() < ours.launches.total() <= 2.05 * theirs.launches.total()
+    assert theirs.launches.total() < ours.launches.total() <= 2 * theirs.launches.total()
 
 
 def test_wide_rows_and_segments_have_no_atomics_on_terms(gpu):

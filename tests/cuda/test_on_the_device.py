@@ -50,6 +50,26 @@ def test_no_terms_go_to_the_host(gpu, name, dtype):
             assert_same_bits(gpu.to_host(ours), theirs)
 
 
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+@pytest.mark.parametrize("shape", [(5,), (6, 5), (3, 5, 2, 4)])
+def test_nll_loss_and_its_gradient(shape, reduction):
+    def run():
+        x = values.clone().requires_grad_()
+        with rt.reproducible():
+            out = functional.nll_loss(x, targets, weights, ignore_index=2, reduction=reduction)
+            return rt.fingerprint([out, torch.autograd.grad(out, x, out)])
+
+    rng = np.random.default_rng(0)
+    for seed, kind in enumerate(KINDS):
+        dtype = ["f2", "f4", "f8"][seed % 3]
+        values = tensor(hard(rng, kind, shape, dtype))
+        weights = tensor(hard(rng, kind, (10,), dtype))[::2] if seed % 2 else None
+        targets = torch.tensor(rng.integers(0, 5, shape[:1] + shape[2:] if shape[1:] else ()))
+        wanted = run()
+        with emulated_gpu(seed) as gpu, gpu.tensors():
+            assert run() == wanted
+
+
 def bags(mode, is_weighted=False, **options):
     indices, offsets = torch.tensor([1, 4, 4, 0, 2, 4, 1, 3]), torch.tensor([0, 3, 3, 7])
     return lambda x: functional.embedding_bag(

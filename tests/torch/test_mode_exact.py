@@ -1,6 +1,7 @@
 """The mode's exact ops against the oracle, and the ties that it settles."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -104,6 +105,19 @@ def test_means(dtype, rng, kind):
             assert_same_bits(got, wanted)
         assert_same_bits(functional.nll_loss(-given, cells[:, 0]), wanted[0])
         assert_same_bits(given.var(0), oracle.moment(x, 0, dtype, 1))
+
+
+@pytest.mark.parametrize("first", [-1.0, math.inf])
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+def test_an_ignored_target_takes_nothing_from_the_first_class(first, reduction):
+    def run():
+        x = torch.tensor([[-1.0, -2.0], [-3.0, -4.0]], requires_grad=True)
+        target, weight = torch.tensor([1, -100]), torch.tensor([first, 2.0])
+        out = functional.nll_loss(x, target, weight, reduction=reduction)
+        return out.detach(), torch.autograd.grad(out.sum(), x)[0]
+
+    for got, wanted in zip(rt.reproducible()(run)(), run(), strict=True):
+        assert_same_bits(got, wanted)
 
 
 @pytest.mark.parametrize("dtype", [oracle.BFLOAT16, "f4", "f8"], ids=str)

@@ -58,6 +58,11 @@ def _floored(x: float, least: float) -> float:
 
 
 @formula
+def class_slope(weight: float, grad: float, divisor: float, counts: float) -> float:
+    return (0 - weight) * grad / divisor if counts else 0.0
+
+
+@formula
 def binary_entropy(p: float, target: float, weight: float) -> float:
     against, towards = _floored(log1p(-p)[0], _LEAST_LOG), _floored(log(p)[0], _LEAST_LOG)
     return ((target - 1) * against - target * towards) * weight

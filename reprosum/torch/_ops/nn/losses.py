@@ -1,6 +1,7 @@
 """Losses. Each element's is a float64, and their sum or mean is exact."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from reprosum.torch._ops.common import (
     Operand,
     apply,
     require_alike,
+    require_dense_floats,
     rounded,
     total,
 )
@@ -68,26 +70,35 @@ def _is_plain_mean(
     return low >= 0 and high < x.shape[1] and not low <= ignored <= high
 
 
-def _weighted(
-    x: Tensor, axis: int, target: Tensor, weight: Tensor | None, ignored: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each sample's class, or 0 if it is ignored, its weight, and whether it counts."""
+def _picked(
+    x: Tensor, axis: int, target: Tensor, weight: Tensor | None, ignored: int, has_terms: bool
+) -> tuple[Tensor, Tensor, Tensor, Any]:
+    """Return each sample's class, whether it counts, its weight, and if wanted its negated score.
+
+    All are zeros for a sample that is ignored.
+    """
     require_alike(x, weight)
     require(weight is None or weight.shape == (x.shape[axis],))
-    if target.is_cuda:
-        from reprosum.cuda.backend import losses
-
-        given = view_of(target.contiguous()), x.shape[axis], ignored
-        classes, counts = (
-            target.new_empty(target.shape),
-            target.new_empty(target.shape, dtype=torch.bool),
-        )
-        losses.check_targets(*given, view_of(classes), view_of(counts))
-    else:
+    if not target.is_cuda:
         counts = target != ignored
         classes = target * counts
         require(((classes >= 0) & (classes < x.shape[axis])).all())
-    return classes, counts.to(x.dtype) if weight is None else weight[classes] * counts, counts
+        weights = counts.to(x.dtype) if weight is None else weight[classes].where(counts, 0)
+        terms = x.gather(axis, classes).neg_().where(counts, 0) if has_terms else None
+        return classes, counts, weights, terms
+    from reprosum.cuda.backend import losses
+
+    require_dense_floats(x)
+    require(x.device == target.device)
+    dtypes = torch.int64, torch.bool, x.dtype
+    classes, counts, weights = (target.new_empty(target.shape, dtype=each) for each in dtypes)
+    outs = classes, counts, weights, torch.empty_like(weights) if has_terms else None
+    views: Any = [
+        each if each is None else view_of(each.contiguous())
+        for each in (target, x if has_terms else None, weight, *outs)
+    ]
+    losses.pick(tuple(x.shape[axis:]), ignored, views[:3], views[3:])
+    return outs
 
 
 @exact("nll_loss_forward", "nll_loss2d_forward")
@@ -101,11 +112,9 @@ def nll_loss(
     axis, classes = _targets(x, target)
     if _is_plain_mean(x, classes, weight, reduction, ignored):
         return rs.mean(x.gather(axis, classes).neg_()), x.new_full((), classes.numel())
-    classes, weights, counts = _weighted(x, axis, classes, weight, ignored)
-    terms = (-x.gather(axis, classes)).masked_fill(~counts, 0)
+    _, counts, weights, terms = _picked(x, axis, classes, weight, ignored, True)
     if reduction == NONE:
         return (terms * weights).squeeze(axis), x.new_zeros(()) if axis else rs.sum(weights)
-    weights = weights if weight is None else weights.masked_fill(~counts, 0)  # it may be infinite
     terms, weights = terms.reshape(-1), weights.reshape(-1)
     if reduction != MEAN:
         return rs.dot(terms, weights), rs.sum(weights)
@@ -129,10 +138,10 @@ def nll_loss_backward(
     if grad.dtype == x.dtype and _is_plain_mean(x, classes, weight, reduction, ignored):
         share = apply(arithmetic.scaled_difference, 0, 1, grad, classes.numel())
         return x.new_zeros(x.shape).scatter_(axis, classes, share.expand(classes.shape))
-    classes, weights, counts = _weighted(x, axis, classes, weight, ignored)
+    classes, counts, weights, _ = _picked(x, axis, classes, weight, ignored, False)
     grad = grad.unsqueeze(1) if grad.ndim and reduction == NONE and axis else grad
     divisor = rs.sum(weights, dtype=DOUBLE) if reduction == MEAN else 1
-    shares = apply(arithmetic.scaled_difference, 0, weights, grad, divisor).masked_fill(~counts, 0)
+    shares = apply(layers.class_slope, weights, grad, divisor, counts)
     return x.new_zeros(x.shape).scatter_(axis, classes, shares)
 
 
