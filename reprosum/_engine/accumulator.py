@@ -8,12 +8,12 @@ import numpy as np
 
 from reprosum._engine import reductions, scatters
 from reprosum._engine.backends import backend_of, from_parts
-from reprosum._engine.totals import MAX_DIVISOR, no_terms
+from reprosum._engine.totals import COVERED, MAX_DIVISOR, no_terms
 from reprosum._jobs.dtypes import AnyArray, Array, DType, as_pairs, part_dtype
 from reprosum._jobs.scatter import BadIndex, TermRange
 from reprosum.cpu import backend as cpu
 
-_NOT_FOR_GRAPHS = "an accumulator keeps part of its state on the host"
+_NOT_FOR_GRAPHS = "gradients are accumulated with help from the host"
 
 
 def survey_together(arrays: dict[int, AnyArray]) -> dict[int, TermRange]:
@@ -58,6 +58,10 @@ class Sums:
     parts has the totals of the real parts and, for complex sums, those of the imaginary ones.
     """
 
+    # The capture of a CUDA graph in which the sums were made, or 0. The host keeps their window and
+    # their load, which no replay updates, so they cannot cross into a capture or out of one.
+    capture = 0
+
     def __init__(self, shape: tuple[int, ...], parts: list[Any]) -> None:
         self.shape, self.parts = shape, parts
 
@@ -73,7 +77,10 @@ class Sums:
     def of_nothing(
         cls, like: AnyArray, shape: tuple[int, ...], is_complex: bool, fold: int
     ) -> Self:
-        return cls(shape, [no_terms(like, math.prod(shape), fold) for _ in range(1 + is_complex)])
+        sums = cls(shape, [no_terms(like, math.prod(shape), fold) for _ in range(1 + is_complex)])
+        if not isinstance(like, np.ndarray):
+            sums.capture = like.gpu.capture()
+        return sums
 
     def __sizeof__(self) -> int:
         return sum(part.nbytes for part in self.parts)
@@ -89,7 +96,14 @@ class Sums:
         An allocator reuses memory as soon as its own stream is done with it, so on another stream
         the sums move to memory of that stream's.
         """
-        gpu.require_eager(_NOT_FOR_GRAPHS)
+        if gpu.capture() != self.capture:
+            raise RuntimeError(
+                "this accumulator was made while a CUDA graph was being captured, so only that "
+                "capture can use it; take its result there"
+                if self.capture
+                else "a CUDA graph is being captured, but this accumulator was made before that; "
+                "make it inside the capture, where each replay starts it from zero"
+            )
         before = self.like.gpu
         is_another = gpu.stream != before.stream
         if is_another:
@@ -110,7 +124,11 @@ class Sums:
         self, x: AnyArray, columns: int, index: AnyArray | None, found: TermRange | None = None
     ) -> None:
         values = [x.real, x.imag] if x.dtype.kind == "c" else [x]
-        pairs = zip(self.parts, values, strict=False)
+        pairs = list(zip(self.parts, values, strict=False))
+        if self.capture and not self.parts[0].fold:
+            found = COVERED
+            for part, y in pairs:
+                part.cover_any(y.dtype)
         additions = [part.ready_to_add(y.reshape(-1, columns), index, found) for part, y in pairs]
         with self.change:
             for add in additions:
@@ -126,6 +144,8 @@ class Sums:
 
         name and limit describe the index and the size of that axis, for an error.
         """
+        if self.capture:
+            index.gpu.require_eager("an accumulator's index_add waits to check its index")
         try:
             if source.size:
                 self._add(source, math.prod(self.shape[1:]), index)

@@ -10,7 +10,6 @@ from reprosum._core.formats import MINUS_INFINITY, PLUS_INFINITY, special_bits, 
 from reprosum._core.summation import limbs
 from reprosum._engine import reductions
 from reprosum._engine.accumulator import Sums
-from reprosum._engine.backends import backend_of
 from reprosum._engine.products import product_terms
 from reprosum._engine.totals import WORD, ExactTotals
 from reprosum._jobs.dtypes import AnyArray, Array, DType, encoding_of, is_integral
@@ -18,7 +17,7 @@ from reprosum._jobs.dtypes import AnyArray, Array, DType, encoding_of, is_integr
 Exact = Fraction | float  # a float only if it is not finite
 
 _SPECIALS = {PLUS_INFINITY: math.inf, MINUS_INFINITY: -math.inf}
-_TILE, _GPU_TILE = 1 << 16, 1 << 24
+_TILE = 1 << 16
 # With fewer rows than this, the kernel for one dot product does not repay a call for each cell.
 _LONG_COLUMN = 1 << 10
 _ROOT_BITS = 60
@@ -29,32 +28,29 @@ def numeric(x: Array) -> Array:
     return reductions.reduce(x, (), np.dtype(np.float32)) if x.dtype.kind == "V" else x
 
 
-def _as_float_terms(x: AnyArray) -> list[AnyArray]:
+def _as_float_terms(x: Array) -> list[Array]:
     """Return floats that add up to x. Two are both zero, or both have its sign."""
     if not is_integral(x.dtype):
         return [x]
     if x.itemsize < 8:
         return [reductions.reduce(x, (), np.dtype(np.float64))]
-    if not isinstance(x, np.ndarray):  # no kernel splits these
-        return [backend_of(x).from_host(x, y) for y in _as_float_terms(backend_of(x).to_host(x))]
     low = np.fmod(x, 1 << 32)
     is_short = (low == 0) | (low == x)  # a part of zero would turn an infinite product into NaN
     high = np.where(is_short, x / 2, x - low)
     return [high, np.where(is_short, high, low)]
 
 
-def _add_products(totals: ExactTotals, x: AnyArray, y: AnyArray) -> None:
+def _add_products(totals: ExactTotals, x: Array, y: Array) -> None:
     """Add x * y to the totals. The factors are real, and (row, cell)."""
-    is_on_host = isinstance(x, np.ndarray)
-    if is_on_host and len(x) >= _LONG_COLUMN * totals.cells:
+    if len(x) >= _LONG_COLUMN * totals.cells:
         for at in range(totals.cells):
             totals.add_products(x[:, at], y[:, at], at)
         return
-    step = max((_TILE if is_on_host else _GPU_TILE) // totals.cells, 1)
+    step = max(_TILE // totals.cells, 1)
     for start in range(0, len(x), step):
         for pair in itertools.product(*(_as_float_terms(z[start : start + step]) for z in (x, y))):
             for terms, shift in product_terms(*pair):
-                own = ExactTotals(backend_of(x).empty(x, (0, totals.cells), WORD))
+                own = ExactTotals(np.empty((0, totals.cells), WORD))
                 own.ready_to_add(terms, None)()
                 own.shift(shift)
                 totals.merge(own)
@@ -71,9 +67,12 @@ def sums_of_products(x: AnyArray, y: AnyArray, shape: tuple[int, ...], is_comple
         for i, ours in enumerate(xs if x.size else []):
             for j, theirs in enumerate(ys):
                 pair = ours, -theirs if i and j else theirs
-                _add_products(
-                    sums.parts[(i + j) % 2], *(z.reshape(-1, math.prod(shape)) for z in pair)
-                )
+                totals = sums.parts[(i + j) % 2]
+                left, right = (z.reshape(-1, totals.cells) for z in pair)
+                if isinstance(x, np.ndarray):
+                    _add_products(totals, left, right)
+                else:
+                    totals.add_products_on_gpu(left, right, sums.capture > 0)
     return sums
 
 

@@ -9,10 +9,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from reprosum._core.formats import special_bits
+from reprosum._core.formats import min_exponent, special_bits
 from reprosum._core.summation import fold as folds
 from reprosum._core.summation import limbs, wide
-from reprosum._engine.backends import backend_of
+from reprosum._engine.backends import backend_of, constant_beside
 from reprosum._jobs.dtypes import AnyArray, Array, DType, encoding_of, is_integral
 from reprosum._jobs.scatter import TermRange
 from reprosum.cpu import backend as cpu
@@ -22,6 +22,13 @@ WORD = np.dtype(np.int64)
 TERMS_A_CARRY, MAX_CARRY = 1 << 11, 1 << 62
 # The kernels take divisors as float64.
 MAX_DIVISOR = 1 << 53
+# Bins that no survey has placed reach this many bits above any term. For products of float64 that
+# is the end of LAST_WIDE_BIN.
+HEADROOM = 31
+# What stands for a survey once the window and the flags are ready for any terms.
+COVERED = TermRange(0, 1, True, None)
+# In one bin: two long integers have four products of parts, and each has a rounding error.
+_DIGITS_A_PRODUCT = 8
 
 Placer = Callable[[AnyArray, AnyArray], None]
 
@@ -33,6 +40,19 @@ class Layout(NamedTuple):
     stop: int
     has_flags: bool
     load: int
+
+
+def _places(dtype: DType, found: TermRange | None = None) -> tuple[int, int]:
+    """Return (a, b): the surveyed terms, or any of this dtype, are multiples of 2**a below 2**b."""
+    encoding = encoding_of(dtype)
+    if is_integral(dtype):
+        return 0, encoding.bits
+    if found is None:
+        least = min_exponent(encoding.format)
+        return least + 1 - encoding.precision, 2 - least
+    if found.bottom > found.top:  # nothing but zeros, infinities and NaN
+        return 0, 1
+    return limbs.bit_range(found.top, found.bottom, encoding.precision)
 
 
 class ExactTotals:
@@ -67,6 +87,11 @@ class ExactTotals:
             words[old.start - first : old.stop - first] = self.words
         self.words, self.first = words, first
 
+    def cover_any(self, *factors: DType) -> None:
+        """Make room for any products of elements of these dtypes, for a CUDA graph."""
+        lows, highs = zip(*map(_places, factors), strict=True)
+        self.cover(*limbs.bins_between(sum(lows), sum(highs) + HEADROOM), True)
+
     def carry(self) -> None:
         if len(self.words) and self.load > 1:
             self.cover(self.first, self.first + len(self.words) + 1)
@@ -86,13 +111,11 @@ class ExactTotals:
         is_float = not is_integral(x.dtype)
         slots = self.cells // x.shape[1]
         found = found or backend.survey_terms(x if is_float else None, index, slots)
-        bits = 0, 8 * x.itemsize
-        if is_float:
-            bits = limbs.bit_range(found.top, found.bottom, encoding_of(x.dtype).precision)
-            if found.bottom > found.top:  # nothing but zeros, infinities and NaN
-                if not found.has_specials:
-                    return lambda: None
-                bits = (0, 0) if len(self.words) else (0, 1)
+        bits = _places(x.dtype, found)
+        if is_float and found.bottom > found.top:
+            if not found.has_specials:
+                return lambda: None
+            bits = (0, 0) if len(self.words) else bits
         self.cover(*limbs.bins_between(*bits), found.has_specials)
         return functools.partial(self._add, x, index, found.hubs)
 
@@ -104,6 +127,23 @@ class ExactTotals:
             entries = None if index is None else index[start : start + step]
             backend_of(x).add_terms(self.words, self.first, self.flags, rows, entries, hubs)
             self.load += 2 * len(rows)
+
+    def add_products_on_gpu(self, x: AnyArray, y: AnyArray, is_captured: bool) -> None:
+        """Add x * y. The factors are real, and (row, cell)."""
+        from reprosum.cuda import backend as cuda
+
+        if is_captured:
+            self.cover_any(x.dtype, y.dtype)
+        else:
+            ours, theirs = cuda.survey_each([x, y])
+            (a, b), (c, d) = _places(x.dtype, ours), _places(y.dtype, theirs)
+            self.cover(*limbs.bins_between(a + c, b + d), ours.has_specials or theirs.has_specials)
+        step = max(limbs.MAX_LOAD // (2 * _DIGITS_A_PRODUCT), 1)
+        for start in range(0, len(x), step):
+            rows, factors = x[start : start + step], y[start : start + step]
+            self._make_load_fit(_DIGITS_A_PRODUCT * len(rows))
+            cuda.add_terms(self.words, self.first, self.flags, rows, None, None, factors)
+            self.load += _DIGITS_A_PRODUCT * len(rows)
 
     def add_products(self, x: Array, y: Array, cell: int = 0) -> None:
         """Add the dot product of two NumPy vectors to one cell."""
@@ -288,5 +328,6 @@ def no_terms(like: AnyArray, cells: int, fold: int) -> Totals:
     backend = backend_of(like)
     if not fold:
         return ExactTotals(backend.empty(like, (0, cells), WORD))
-    state = backend.from_host(like, np.array([folds.EMPTY] + [0] * (2 * fold)))
+    state = np.array([folds.EMPTY] + [0] * (2 * fold))
+    state = state if isinstance(like, np.ndarray) else constant_beside(like, state)
     return FoldTotals(backend.broadcast_to(state, (cells, len(state))).copy())

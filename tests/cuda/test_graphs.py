@@ -13,12 +13,13 @@ from torch.utils.checkpoint import checkpoint
 
 import reprosum as rs
 import reprosum.torch as rt
+from reprosum._core.summation import limbs
 from reprosum._selftest import recipes
 from tests import oracle
 from tests.backends import on_hardware
 from tests.gpu_emulator import emulated_gpu
 from tests.gpu_emulator.torch_graphs import NotCapturable
-from tests.helpers import assert_same_bits, hard
+from tests.helpers import KINDS, assert_same_bits, hard
 
 
 @pytest.fixture(params=["emulator", *on_hardware("cuda")])
@@ -303,7 +304,70 @@ def test_every_core_call_replays_on_hard_data():
         for call, message in [
             (lambda: rs.scatter(x, entries), "no dim_size"),
             (lambda: rs.scatter(x, index, 0, 7), "copies from the host"),
-            (lambda: total.add(entries), "accumulator"),
+            (lambda: total.add(entries), "accumulator was made before"),
+            (lambda: rs.Accumulator(7, like=x).index_add(entries, x[0]), "check its index"),
         ]:
             with gpu.capture(), pytest.raises(RuntimeError, match=f"being captured.*{message}"):
                 call()
+
+
+@pytest.mark.parametrize("dtypes", [("f8", "f8"), ("f4", "f2"), ("i8", "f4"), ("c8", "c16")])
+def test_an_accumulator_that_lives_in_a_capture(gpu, dtypes, monkeypatch):
+    def results(x, y):
+        total = rs.Accumulator(3, "complex128" if x.dtype.kind == "c" else "float64", like=x)
+        total.add_products(x, y).add(x)
+        return [total.result(), total.merge(total).result(divide_by=7)]
+
+    monkeypatch.setattr(limbs, "MAX_LOAD", 64)
+    rng, given = np.random.default_rng(0), [gpu.to_device(np.ones((20, 3), x)) for x in dtypes]
+    with gpu.capture() as graph:
+        outs = results(*given)
+    for kind in KINDS:
+        for x in given:
+            is_integer = x.dtype.kind == "i"
+            drawn = rng.integers(-(2**63), 2**63, x.shape) >> rng.integers(64, size=x.shape)
+            x.values[:] = drawn if is_integer else hard(rng, kind, x.shape, x.dtype)
+        graph.replay()
+        for got, wanted in zip(outs, results(*map(gpu.to_host, given)), strict=True):
+            assert_same_bits(gpu.to_host(got), wanted)
+
+
+def test_a_k_fold_accumulator_in_a_capture(gpu):
+    values = hard(np.random.default_rng(0), "whole range", (50,), "f8")
+    x = gpu.to_device(values)
+    with gpu.capture() as graph:
+        out = rs.Accumulator(like=x, fold=3).add(x).result()
+    for _ in range(2):
+        graph.replay()
+        assert_same_bits(gpu.to_host(out), rs.sum(values, fold=3))
+
+
+def test_an_accumulator_cannot_leave_its_capture(gpu):
+    x = gpu.to_device(np.ones(3))
+    with gpu.capture():
+        total = rs.Accumulator(like=x).add(x)
+    with pytest.raises(RuntimeError, match="only that capture can use it"):
+        total.result()
+    with gpu.capture(), pytest.raises(RuntimeError, match="only that capture can use it"):
+        total.add(x)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("doublings", [30, 90])
+def test_a_captured_sum_that_outgrows_its_bins_is_reported(gpu, doublings, dtype, monkeypatch):
+    def doubled(x):
+        total = rs.Accumulator(like=x).add_products(x, x)
+        for _ in range(doublings):
+            total.merge(total)
+        return total.result()
+
+    monkeypatch.setattr(limbs, "MAX_LOAD", 16)
+    x = gpu.to_device(largest := np.full(1, np.finfo(dtype).max))
+    with gpu.capture() as graph:
+        out = doubled(x)
+    graph.replay()
+    if doublings == 30:
+        assert gpu.to_host(rs.sum(x)) == largest and gpu.to_host(out) == doubled(largest)
+        return
+    with pytest.raises(OverflowError, match="outgrew its bins"):
+        rs.sum(x)

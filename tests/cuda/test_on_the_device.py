@@ -7,6 +7,7 @@ from torch.nn import functional
 
 import reprosum as rs
 import reprosum.torch as rt
+from tests.backends import forced
 from tests.gpu_emulator import emulated_gpu
 from tests.helpers import KINDS, assert_same_bits, hard, tensor
 
@@ -33,13 +34,14 @@ CALLS = {
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", CALLS)
-@pytest.mark.parametrize("dtype", ["f8", "f4", "i4"])
+@pytest.mark.parametrize("dtype", ["f8", "f4", "i4", "i8"])
 def test_no_terms_go_to_the_host(gpu, name, dtype):
     rng = np.random.default_rng(0)
     for kind in KINDS:
         shape = (3, int(rng.choice([1, 2, 40, 900])))
-        weights = hard(rng, kind, shape, "f8" if dtype == "i4" else dtype)
-        x = rng.integers(-9, 9, shape, "i4") if dtype == "i4" else hard(rng, kind, shape, dtype)
+        is_float = dtype.startswith("f")
+        weights = hard(rng, kind, shape, dtype if is_float else "f8")
+        x = hard(rng, kind, shape, dtype) if is_float else rng.integers(-9, 9, shape, dtype)
         gpu.counts.clear()
         got = outcome(CALLS[name], gpu.to_device(x), gpu.to_device(weights))
         assert gpu.counts["bytes_to_host"] <= 700 * gpu.counts["host_reads"]
@@ -48,6 +50,26 @@ def test_no_terms_go_to_the_host(gpu, name, dtype):
             continue
         for ours, theirs in zip(got, wanted, strict=True):
             assert_same_bits(gpu.to_host(ours), theirs)
+
+
+@pytest.mark.parametrize("weight", [1, -1, 1 << 32, 1 << 62])
+def test_an_infinity_times_a_long_integer(gpu, weight):
+    x, weights = gpu.to_device(np.array([np.inf, 1])), gpu.to_device(np.array([weight, 2]))
+    total = rs.Accumulator(like=x).add_products(x, weights).result()
+    for got in total, rs.average(x, weights=weights):
+        assert gpu.to_host(got) == np.inf * weight
+
+
+@pytest.mark.parametrize("dtypes", [("i8", "i8"), ("u8", "i8"), ("u8", "f8"), ("?", "f2")])
+def test_products_of_integers_have_the_bytes_of_the_cpu(gpu, dtypes):
+    rng = np.random.default_rng(0)
+    x, y = (rng.bytes(8 * 120) for _ in dtypes)
+    x = np.frombuffer(x, "u8").astype(dtypes[0]).reshape(40, 3)
+    y = np.frombuffer(y, dtypes[1], 120).reshape(40, 3)
+    with forced({"scatter.table": {"HUBS_FROM": 0}}):
+        got = rs.Accumulator(3, like=(on := gpu.to_device(x))).add_products(on, gpu.to_device(y))
+    assert gpu.counts["bytes_to_host"] < 200
+    assert got.to_bytes() == rs.Accumulator(3).add_products(x, y).to_bytes()
 
 
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])

@@ -6,6 +6,7 @@ the array library calls current, and touch only live memory of that GPU.
 
 import collections
 import ctypes
+import itertools
 import threading
 import weakref
 
@@ -17,13 +18,14 @@ from tests.gpu_emulator import kernels
 GPUS, MEMORY = 4, 8 << 30
 
 _GAP = 512  # after each allocation, so that running off its end faults
+_CAPTURES = itertools.count()
 
 
 class Graph:
     """Work that was queued during a capture. What it allocated stays, as in a graph's own pool."""
 
     def __init__(self):
-        self.work, self.kept = [], []
+        self.work, self.kept, self.number = [], [], next(_CAPTURES)
 
     def note(self, work):
         self.work.append(work)
@@ -155,6 +157,10 @@ class Driver:
     def cuStreamIsCapturing(self, stream):
         self.current_gpu()
         return 0, int(bool(self.machine.graph))
+
+    def cuStreamGetCaptureInfo(self, stream):
+        self.current_gpu()
+        return 0, 1, self.machine.graph.number, None, [], 0
 
     def cuMemHostAlloc(self, size, flags):
         self._require_relaxed()

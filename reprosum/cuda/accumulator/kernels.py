@@ -2,14 +2,51 @@
 
 from numba import cuda, types
 
+from reprosum._core.formats import decompose
+from reprosum._core.machine import fma, portable, product
 from reprosum._core.summation import fold, limbs
 from reprosum._core.summation.fold import MAX_WORDS
 from reprosum.cuda.common import finish
 from reprosum.cuda.common.layout import Shape, View, at, locate
+from reprosum.cuda.runtime.elements import count_parts, read_part
 from reprosum.cuda.runtime.jit import THREADS, Address, Kernel
-from reprosum.cuda.runtime.primitives import load, own_range, store, thread_number, words_at
-from reprosum.cuda.scatter.table_adds import Bins
+from reprosum.cuda.runtime.primitives import (
+    load,
+    own_range,
+    set_flags,
+    store,
+    thread_number,
+    words_at,
+)
+from reprosum.cuda.scatter.table_adds import Bins, Stream, add_digits, destinations
 from reprosum.cuda.scatter.table_rounding import load_folds
+from reprosum.cuda.sums.exact import product_flags
+
+
+@portable
+def _add_product(word: int, bins: Bins, x: float, y: float) -> None:
+    """Multiply the significands, which can neither overflow nor underflow, and shift the bins."""
+    (m, e), (n, f) = decompose(x), decompose(y)
+    rounded, lowest = product(float(m), float(n)), bins.lowest - e - f
+    add_digits(word, bins, lowest, rounded)
+    add_digits(word, bins, lowest, fma(float(m), float(n), -rounded))
+
+
+@Kernel
+def add_products(stream: Stream, factor: View, bins: Bins) -> None:
+    """Add each term times its factor. The bins hold every bit, and a product is up to 8 digits."""
+    (start, stop), code = own_range(stream.shape.size), stream.source.code
+    for number in range(start, stop, THREADS):
+        where = locate(stream.shape, number)
+        own, word = destinations(stream, where, number)
+        x, y = at(stream.source, where), at(factor, where)
+        flags = product_flags(x, y, code, factor.code)
+        if flags:
+            set_flags(own + bins.flags, flags)
+            continue
+        for part in range(count_parts(code)):
+            for other in range(count_parts(factor.code)):
+                _add_product(word, bins, read_part(x, code, part), read_part(y, factor.code, other))
 
 
 @Kernel

@@ -6,15 +6,16 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from reprosum._core.summation import limbs
-from reprosum._jobs.dtypes import Array, DType
+from reprosum._jobs.dtypes import Array, DType, is_integral
 from reprosum._jobs.scatter import BadIndex, TermRange, without_repeats
 from reprosum.cuda.accumulator import kernels
 from reprosum.cuda.common import walks
-from reprosum.cuda.common.arrays import DeviceArray, empty, zeros
+from reprosum.cuda.common.arrays import DeviceArray, empty, from_host, zeros
+from reprosum.cuda.common.constants import constant
 from reprosum.cuda.common.layout import AXES, NOTHING
 from reprosum.cuda.scatter import surveys, table, table_adds, table_rounding
 from reprosum.cuda.scatter.cells import Cells
-from reprosum.cuda.scatter.faults import FAULT, Check
+from reprosum.cuda.scatter.faults import FAULT, Check, defer
 from reprosum.cuda.scatter.indices import survey_index
 from reprosum.cuda.scatter.sampling import HUBS, NOTES
 from reprosum.cuda.scatter.surveys import REPORT_WORDS
@@ -59,10 +60,11 @@ def survey_terms(x: DeviceArray | None, index: DeviceArray | None, slots: int) -
 
 
 def survey_each(arrays: Sequence[DeviceArray]) -> list[TermRange]:
-    """Survey floats of any shapes on one device, in one wait."""
+    """Survey floats of any shapes on one device, in one wait. Integers count as zeros."""
     reports = zeros(arrays[0], (len(arrays), REPORT_WORDS), np.int64)
     for number, x in enumerate(arrays):
-        _survey(x, reports[number])
+        if not is_integral(x.dtype):
+            _survey(x, reports[number])
     return [_term_range(words, None) for words in reports.to_host().tolist()]
 
 
@@ -83,6 +85,7 @@ def _table(
     hubs: DeviceArray | None,
     planes: DeviceArray,
     cells: int,
+    y: DeviceArray | None = None,
 ) -> Iterator[Table]:
     """Lay a table over some planes, for an index that has been checked, and keep its notes."""
     terms, slots, copies = x[None, :, :, None], cells // x.shape[1], _copies(x, index, hubs)
@@ -93,7 +96,8 @@ def _table(
     else:
         entries = index.restrided(terms.shape, (0, index.strides[0], 0, 0))
     memory = planes.address, notes.address if notes is not None and copies else 0, 0
-    sums = Table(entries, terms, slice(0, slots), Check(0, slots), copies, memory)
+    factor = None if y is None else y[None, :, :, None]
+    sums = Table(entries, terms, slice(0, slots), Check(0, slots), copies, memory, factor)
     if index is None:
         sums.find_hubs()
     yield sums
@@ -111,16 +115,21 @@ def add_terms(
     x: DeviceArray,
     index: DeviceArray | None,
     hubs: DeviceArray | None,
+    y: DeviceArray | None = None,
 ) -> None:
-    """Add terms to the bins.
+    """Add terms to the bins, each times its element of y if that is given.
 
     The window of words holds every bit, and there are flags if a term is not finite.
     """
     cells, copies = words.shape[1], _copies(x, index, hubs)
     # If no spare cells are needed, the terms go straight in.
     planes = _planes(x, len(words), cells, copies) if copies else words
-    with _table(x, index, hubs, planes, cells) as sums:
-        x.gpu.sweep(table_adds.add_terms, x.size, sums.stream, _bins(planes, first, flags))
+    with _table(x, index, hubs, planes, cells, y) as sums:
+        bins = _bins(planes, first, flags)
+        if y is None:
+            x.gpu.sweep(table_adds.add_terms, x.size, sums.stream, bins)
+        else:
+            x.gpu.sweep(kernels.add_products, x.size, sums.stream, sums.factor, bins)
         sums.merge_spares(len(words))
     if copies:
         merge_words(words, planes[:, :cells], False)
@@ -131,12 +140,17 @@ def merge_words(target: DeviceArray, source: DeviceArray, are_flags: bool) -> No
 
 
 def carry_bins(words: DeviceArray) -> bool:
-    """Carry into a last bin that starts as zeros, and say whether it was needed."""
-    uses_last = zeros(words, (), np.int64)
-    words.gpu.sweep(
-        kernels.carry_bins, words.shape[1], words.address, *words.shape, uses_last.address
-    )
-    return bool(uses_last.to_host())
+    """Carry into a last bin that starts as zeros, and say whether it was needed.
+
+    A graph cannot ask, so there the window has room to spare, and needing more is a fault.
+    """
+    gpu, report = words.gpu, zeros(words, (2,), np.int64)
+    given = words.address, *words.shape, report.address + 8 * FAULT
+    gpu.sweep(kernels.carry_bins, words.shape[1], *given)
+    if not gpu.is_capturing():
+        return bool(gpu.read_word(report.address + 8 * FAULT))
+    defer(gpu, report.address, (OverflowError, "an accumulator's sum outgrew its bins"))
+    return False
 
 
 def round_bins(
@@ -144,8 +158,8 @@ def round_bins(
 ) -> DeviceArray:
     """Round each cell's sum / divisor. There is one divisor, or one a cell."""
     out = empty(words, words.shape[1:], dtype)
-    counts = DeviceArray.from_host(out.gpu, divisors).broadcast_to(out.shape)
-    shape, result, *views = walks.walk(out, words[0], counts)
+    counts = constant(out, divisors) if divisors.size == 1 else from_host(out, divisors)
+    shape, result, *views = walks.walk(out, words[0], counts.broadcast_to(out.shape))
     cells, bins = Cells(shape, result, NOTHING, NOTHING, 0, True, 0), _bins(words, first, flags)
     arguments = cells, *views, bins, table_rounding.NO_STRAYS, 1.0
     out.gpu.launch(table_rounding.round_cells, out.size, *arguments)

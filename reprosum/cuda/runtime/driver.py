@@ -92,6 +92,16 @@ def is_capturing(stream: int) -> bool:
     return bool(_checked("cuStreamIsCapturing", stream))
 
 
+def capture_of(stream: int) -> int:
+    """Return a number that names the capture which the stream is in, or 0 if it is in none."""
+    if not is_capturing(stream):
+        return 0
+    status, _, number, *_ = api.cuStreamGetCaptureInfo(stream)
+    if status:
+        _fail("cuStreamGetCaptureInfo", status)
+    return int(number) + 1
+
+
 def load(image: bytes, entry: str) -> Function:
     return _checked("cuModuleGetFunction", _checked("cuModuleLoadData", image), entry.encode())
 

@@ -112,6 +112,10 @@ class Gpu(ABC):
         with self.context:
             return driver.is_capturing(self.stream)
 
+    def capture(self) -> int:
+        with self.context:
+            return driver.capture_of(self.stream)
+
     def require_eager(self, reason: str) -> None:
         """Refuse what a CUDA graph could not repeat."""
         if self.is_capturing():

@@ -65,8 +65,8 @@ def plane_bytes(shape: tuple[int, ...], cells: int, copies: int) -> int:
 class Table:
     """Planes of words for a band of cells, which are followed by the hubs' spare ones.
 
-    The index and any source are (outer, row, column, part). Whoever makes a table keeps its memory:
-    the words, the notes, and a link for each term if the bins have lists.
+    The index, and any source and factor, are (outer, row, column, part). Whoever makes a table
+    keeps its memory: the words, the notes, and a link for each term if the bins have lists.
     """
 
     def __init__(
@@ -77,6 +77,7 @@ class Table:
         check: Check,
         copies: int,
         memory: tuple[Address, Address, Address],
+        factor: DeviceArray | None = None,
     ) -> None:
         (outers, self.rows, columns, parts), (words, notes, links) = index.shape, memory
         cells, cell = band.stop - band.start, 8 * parts * columns
@@ -85,7 +86,8 @@ class Table:
         # The first plane, without the spare cells.
         shape, strides = (outers, cells, columns, parts), (outer, cell, 8 * parts, 8)
         self.own = DeviceArray(index.gpu, None, words, _INT64, shape, strides)
-        walked, entries, terms, tops = walks.walk(index, source, self.own.first_row(index.shape))
+        arrays = index, source, factor, self.own.first_row(index.shape)
+        walked, entries, terms, self.factor, tops = walks.walk(*arrays)
         places, hubs = (cell, band.start, cells), (copies, cell.bit_length() - 4)
         self.stream = Stream(walked, terms, entries, tops, check, *places, notes, *hubs, links)
 

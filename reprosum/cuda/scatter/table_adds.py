@@ -70,7 +70,7 @@ class Bins(NamedTuple):
 
 
 @portable
-def _destinations(stream: Stream, where: Where, number: int) -> tuple[int, int]:
+def destinations(stream: Stream, where: Where, number: int) -> tuple[int, int]:
     """Return a term's word in the first plane, or 0, and the one to add to: that or a spare."""
     entry = elements.read_integer(at(stream.entries, where), stream.entries.code)
     cell = spare = entry - stream.first_cell
@@ -96,7 +96,7 @@ def truncated(x: float, lowest: int) -> float:
 
 
 @portable
-def _add_digits(word: int, bins: Bins, lowest: int, x: float) -> None:
+def add_digits(word: int, bins: Bins, lowest: int, x: float) -> None:
     """Cut a term that the bins hold onto their grids. A digit of zero costs no atomic."""
     significand, exponent = decompose(x)
     rest, sign, position = abs(significand), significand >> 63, exponent - lowest
@@ -121,7 +121,7 @@ def _mark(notes: int) -> None:
 @portable
 def add_term(stream: Stream, bins: Bins, number: int) -> None:
     where, code = locate(stream.shape, number), stream.source.code
-    own, word = _destinations(stream, where, number)
+    own, word = destinations(stream, where, number)
     if not own:
         return
     if stream.notes and load(stream.notes + 8 * COUNTS):
@@ -135,7 +135,7 @@ def add_term(stream: Stream, bins: Bins, number: int) -> None:
             continue
         is_above = bins.heads != 0 and exponent_field(x) - 1022 > lowest + bins.number * bins.width
         held = 0.0 if is_above else truncated(x, lowest)
-        _add_digits(word, bins, lowest, held)
+        add_digits(word, bins, lowest, held)
         if held != x:
             head = own + bins.heads + (ABOVE if is_above else BELOW)
             store32(stream.links + 4 * number, swap32(head, number + 1))
@@ -155,7 +155,7 @@ def add_integers(stream: Stream, result: int) -> None:
     (start, stop), source = own_range(stream.shape.size), stream.source
     for number in range(start, stop, THREADS):
         where = locate(stream.shape, number)
-        word = _destinations(stream, where, number)[1]
+        word = destinations(stream, where, number)[1]
         if word and source.address:
             add_to(word, elements.read_as(at(source, where), source.code, result))
         elif word:
@@ -168,7 +168,7 @@ def add_folds(stream: Stream, bins: Bins, alpha: float, has_ranks: bool) -> None
     start, stop = own_range(stream.shape.size)
     for number in range(start, stop, THREADS):
         where = locate(stream.shape, number)
-        own, word = _destinations(stream, where, number)
+        own, word = destinations(stream, where, number)
         if not own:
             continue
         x = product(elements.read(at(stream.source, where), stream.source.code), alpha)

@@ -2,7 +2,7 @@
 
 from numba import cuda, types
 
-from reprosum._core.formats import NOT_A_NUMBER
+from reprosum._core.formats import NOT_A_NUMBER, is_finite, special_flags
 from reprosum._core.machine import portable
 from reprosum._core.summation import moments, wide
 from reprosum._core.summation.moments import Moment
@@ -19,7 +19,13 @@ from reprosum.cuda.common.layout import (
     locate,
     own_task,
 )
-from reprosum.cuda.runtime.elements import count_parts, format_of, is_open, read_part, write_bits
+from reprosum.cuda.runtime.elements import (
+    count_parts,
+    format_of,
+    is_open,
+    read_part,
+    write_bits,
+)
 from reprosum.cuda.runtime.jit import Kernel
 from reprosum.cuda.runtime.primitives import add_to, opaque, set_flags, thread_number, words_at
 from reprosum.cuda.runtime.teams import team_flags, team_sum
@@ -49,6 +55,22 @@ def carry_if_due(state: wide.State, terms: int) -> None:
 
 
 @portable
+def _read_nearest(address: int, code: int) -> float:
+    rest = read_part(address, code, 1) if count_parts(code) == 2 else 0.0
+    return read_part(address, code, 0) + rest
+
+
+@portable
+def product_flags(first: int, second: int, code: int, other_code: int) -> int:
+    """Return the flags of a product of two elements, or 0 if both are finite.
+
+    A long integer's parts will not do for this: one of them may be zero, or of the other sign.
+    """
+    x, y = _read_nearest(first, code), _read_nearest(second, other_code)
+    return 0 if is_finite(x) and is_finite(y) else special_flags(x * y)
+
+
+@portable
 def add_terms(state: wide.State, terms: Terms, where: Where, task: Task, alpha: float) -> None:
     """Add each of this thread's terms times its factor, or else alpha."""
     source, factor = at(terms.source, where), at(terms.factor, where)
@@ -56,7 +78,10 @@ def add_terms(state: wide.State, terms: Terms, where: Where, task: Task, alpha: 
     while position < terms.positions.size and state[wide.FLAGS] != NOT_A_NUMBER:
         along = locate(terms.positions, position)
         address, other = source + at(terms.source_along, along), at(terms.factor_along, along)
-        for part in range(count_parts(terms.source.code)):
+        codes = terms.source.code, terms.factor.code
+        flags = product_flags(address, factor + other, *codes) if factor else 0
+        state[wide.FLAGS] |= flags
+        for part in range(0 if flags else count_parts(terms.source.code)):
             x = apply_nan_rule(terms, address, read_part(address, terms.source.code, part))
             if not factor and alpha == 1:
                 wide.add(state, x)
