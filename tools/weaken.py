@@ -118,6 +118,9 @@ WEAKENINGS = {
         ("drift.slack_of(state[2 * LANES + i])", "0.0", LAYERS + "depthwise"),
     ],
     "cpu/layers/distances.py": [("power_of_two(-52)", "power_of_two(-56)", LAYERS + "distance")],
+    "_engine/totals.py": [
+        ("HEADROOM = 31", "HEADROOM = 20", "tests/cuda/test_graphs.py -k outgrows")
+    ],
     "cuda/layers.py": [
         ("divide(*value, ", "divide(value[0], value[1], 0.0, ", LAYERS + "emulator")
     ],
