@@ -9,11 +9,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from reprosum._core.formats import min_exponent, special_bits
+from reprosum._core.formats import special_bits
 from reprosum._core.summation import fold as folds
 from reprosum._core.summation import limbs, wide
 from reprosum._engine.backends import backend_of, constant_beside
-from reprosum._jobs.dtypes import AnyArray, Array, DType, encoding_of, is_integral
+from reprosum._jobs.dtypes import AnyArray, Array, DType, encoding_of, is_integral, places_of
 from reprosum._jobs.scatter import TermRange
 from reprosum.cpu import backend as cpu
 
@@ -42,17 +42,13 @@ class Layout(NamedTuple):
     load: int
 
 
-def _places(dtype: DType, found: TermRange | None = None) -> tuple[int, int]:
-    """Return (a, b): the surveyed terms, or any of this dtype, are multiples of 2**a below 2**b."""
-    encoding = encoding_of(dtype)
+def _places(dtype: DType, found: TermRange) -> tuple[int, int]:
+    """Do as places_of, for the terms that were surveyed."""
     if is_integral(dtype):
-        return 0, encoding.bits
-    if found is None:
-        least = min_exponent(encoding.format)
-        return least + 1 - encoding.precision, 2 - least
+        return places_of(dtype)
     if found.bottom > found.top:  # nothing but zeros, infinities and NaN
         return 0, 1
-    return limbs.bit_range(found.top, found.bottom, encoding.precision)
+    return limbs.bit_range(found.top, found.bottom, encoding_of(dtype).precision)
 
 
 class ExactTotals:
@@ -89,7 +85,7 @@ class ExactTotals:
 
     def cover_any(self, *factors: DType) -> None:
         """Make room for any products of elements of these dtypes, for a CUDA graph."""
-        lows, highs = zip(*map(_places, factors), strict=True)
+        lows, highs = zip(*map(places_of, factors), strict=True)
         self.cover(*limbs.bins_between(sum(lows), sum(highs) + HEADROOM), True)
 
     def carry(self) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from reprosum._core.encoding import Encoding
-from reprosum._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from reprosum._core.formats import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, min_exponent
 
 Array = NDArray[Any]
 AnyArray = Any  # an Array, or its counterpart in device memory
@@ -31,6 +31,16 @@ def encoding_of(dtype: DType) -> Encoding:
 
 def is_integral(dtype: DType) -> bool:
     return dtype.kind in "biu"
+
+
+@functools.cache
+def places_of(dtype: DType) -> tuple[int, int]:
+    """Return (a, b): the finite elements of a real dtype are multiples of 2**a below 2**b."""
+    encoding = encoding_of(dtype)
+    if is_integral(dtype):
+        return 0, encoding.bits
+    least = min_exponent(encoding.format)
+    return least + 1 - encoding.precision, 2 - least
 
 
 def part_dtype(dtype: DType) -> DType:

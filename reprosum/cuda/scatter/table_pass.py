@@ -1,10 +1,8 @@
 """Scatters by atomics: sizes the tables, and fills and rounds each."""
 
-import functools
 import math
 
-from reprosum._core.formats import min_exponent
-from reprosum._jobs.dtypes import DType, is_integral
+from reprosum._jobs.dtypes import is_integral, places_of
 from reprosum._jobs.tiling import tiles_that_fit
 from reprosum.cuda.common import walks
 from reprosum.cuda.common.arrays import DeviceArray
@@ -27,25 +25,14 @@ MAX_LINKED = (1 << 32) - 1
 TERMS_A_BIN, MAX_BINS = 32, 8
 
 
-@functools.cache
-def _places_of(dtype: DType) -> tuple[int, int, int]:
-    """Return the range of binary places that an element can have, and its number of parts."""
-    code = walks.code_of(dtype)
-    precision, parts = elements.precision_of(code), elements.count_parts(code)
-    if is_integral(dtype):
-        return 0, precision, parts
-    least = min_exponent(elements.format_of(code))
-    return least + 1 - precision, 2 - least, parts
-
-
 def _bins_for(source: DeviceArray, outputs: int) -> tuple[Bins, int]:
-    lowest, highest, parts = _places_of(source.dtype)
-    width = min(63 - (source.shape[1] * parts).bit_length(), MAX_WIDTH)
+    (lowest, highest), code = places_of(source.dtype), walks.code_of(source.dtype)
+    width = min(63 - (source.shape[1] * elements.count_parts(code)).bit_length(), MAX_WIDTH)
     whole = -(-(highest - lowest) // width)
     if is_integral(source.dtype) or source.size > MAX_LINKED:
         return exact_bins(whole, lowest, width, 1, whole), whole + 1
     number = min(source.size // (outputs * TERMS_A_BIN), whole, MAX_BINS)
-    number = max(number, 3 if source.dtype.itemsize == 8 else 2)
+    number = max(number, 3 if code == elements.FLOAT64 else 2)
     return exact_bins(number, 0, width, 1, number, number + 1), number + 2
 
 
