@@ -114,6 +114,7 @@ def _batch_norm(rng):
 def _group_norm(rng):
     shape, lay_out = _sides(rng, [1, 3], [6, 12], [1, 3, 8], [1, 3, 9]), _laid_out(rng)
     groups, parameters = pick(rng, [1, 2, 6]), [shape[1:2]] * pick(rng, [0, 2, 2])
+    groups = 2 if groups == np.prod(shape) else groups  # torch rejects one value a group
     return lambda x, *given: functional.group_norm(lay_out(x), groups, *given), [shape, *parameters]
 
 
