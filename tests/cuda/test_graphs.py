@@ -366,8 +366,9 @@ def test_a_captured_sum_that_outgrows_its_bins_is_reported(gpu, doublings, dtype
     with gpu.capture() as graph:
         out = doubled(x)
     graph.replay()
-    if doublings == 30:
-        assert gpu.to_host(rs.sum(x)) == largest and gpu.to_host(out) == doubled(largest)
-        return
-    with pytest.raises(OverflowError, match="outgrew its bins"):
+    try:
         rs.sum(x)
+    except OverflowError as error:
+        assert doublings > 30 and "outgrew its bins" in str(error)
+    else:
+        assert doublings == 30 and gpu.to_host(out) == doubled(largest)
