@@ -119,7 +119,8 @@ WEAKENINGS = {
     ],
     "cpu/layers/distances.py": [("power_of_two(-52)", "power_of_two(-56)", LAYERS + "distance")],
     "_engine/totals.py": [
-        ("HEADROOM = 31", "HEADROOM = 20", "tests/cuda/test_graphs.py -k outgrows")
+        ("HEADROOM = 31", "HEADROOM = 20", "tests/cuda/test_graphs.py -k outgrows"),
+        ("_A_PRODUCT = 8", "_A_PRODUCT = 1", "tests/cuda/test_on_the_device.py -k load_of"),
     ],
     "cuda/layers.py": [
         ("divide(*value, ", "divide(value[0], value[1], 0.0, ", LAYERS + "emulator")

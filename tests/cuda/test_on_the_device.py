@@ -7,6 +7,10 @@ from torch.nn import functional
 
 import reprosum as rs
 import reprosum.torch as rt
+from reprosum._core.summation import limbs
+from reprosum._engine.totals import ExactTotals
+from reprosum._libraries.cupy import view_of
+from reprosum.cuda.backend import DeviceArray
 from tests.backends import forced
 from tests.gpu_emulator import emulated_gpu
 from tests.helpers import KINDS, assert_same_bits, hard, tensor
@@ -70,6 +74,15 @@ def test_products_of_integers_have_the_bytes_of_the_cpu(gpu, dtypes):
         got = rs.Accumulator(3, like=(on := gpu.to_device(x))).add_products(on, gpu.to_device(y))
     assert gpu.counts["bytes_to_host"] < 200
     assert got.to_bytes() == rs.Accumulator(3).add_products(x, y).to_bytes()
+
+
+def test_the_load_of_added_products_bounds_their_words(gpu):
+    """A product of long integers puts more than one digit in a bin."""
+    x = gpu.to_device(np.random.default_rng(0).integers(2**64, size=(1, 500), dtype="u8"))
+    totals = ExactTotals(DeviceArray.empty((view := view_of(x)).gpu, (0, 500), "i8"))
+    for _ in range(4):
+        totals.add_products_on_gpu(view, view, False)
+    assert 4 << limbs.WIDTH < abs(totals.words.to_host()).max() <= totals.load << limbs.WIDTH
 
 
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
