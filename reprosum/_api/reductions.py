@@ -48,8 +48,6 @@ def _sum(
     if kind == Reduce.SUM and where is None and initial is None and sparse.is_sparse(x):
         dtype = selections.dtype_for(out, dtype)
         return selections.delivered(sparse.total(x, axis, dim, keep, dtype, fold), out)
-    if where is None and initial is None and out is None:
-        return _reduce(x, axis, dim, keep, dtype, fold, kind)
     x, dtype = x if where is None else selections.zeroed(x, where), selections.dtype_for(out, dtype)
     if initial is None:
         return selections.delivered(_reduce(x, axis, dim, keep, dtype, fold, kind), out)

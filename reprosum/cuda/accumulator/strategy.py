@@ -1,7 +1,6 @@
 """An accumulator's work. Terms are (row, column), and each row goes to adjacent cells."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -78,19 +77,18 @@ def _planes(x: DeviceArray, planes: int, cells: int, copies: int) -> DeviceArray
     return zeros(x, (planes, size // 8), np.int64)
 
 
-@contextlib.contextmanager
 def _table(
     x: DeviceArray,
     index: DeviceArray | None,
     hubs: DeviceArray | None,
     planes: DeviceArray,
     cells: int,
+    copies: int,
     y: DeviceArray | None = None,
-) -> Iterator[Table]:
-    """Lay a table over some planes, for an index that has been checked, and keep its notes."""
-    terms, slots, copies = x[None, :, :, None], cells // x.shape[1], _copies(x, index, hubs)
-    notes = hubs
-    if index is None:
+) -> Table:
+    """Lay a table over some planes, for an index that has been checked."""
+    terms, slots, notes = x[None, :, :, None], cells // x.shape[1], hubs
+    if index is None:  # the one entry lies after the notes, so the table keeps those too
         notes = zeros(x, (NOTES + 1,), np.int64)
         entries = notes[NOTES].broadcast_to(terms.shape)
     else:
@@ -100,7 +98,7 @@ def _table(
     sums = Table(entries, terms, slice(0, slots), Check(0, slots), copies, memory, factor)
     if index is None:
         sums.find_hubs()
-    yield sums
+    return sums
 
 
 def _bins(words: DeviceArray, first: int, flags: DeviceArray | None) -> Bins:
@@ -124,14 +122,13 @@ def add_terms(
     cells, copies = words.shape[1], _copies(x, index, hubs)
     # If no spare cells are needed, the terms go straight in.
     planes = _planes(x, len(words), cells, copies) if copies else words
-    with _table(x, index, hubs, planes, cells, y) as sums:
-        bins = _bins(planes, first, flags)
-        if y is None:
-            x.gpu.sweep(table_adds.add_terms, x.size, sums.stream, bins)
-        else:
-            x.gpu.sweep(kernels.add_products, x.size, sums.stream, sums.factor, bins)
-        sums.merge_spares(len(words))
+    sums, bins = _table(x, index, hubs, planes, cells, copies, y), _bins(planes, first, flags)
+    if y is None:
+        x.gpu.sweep(table_adds.add_terms, x.size, sums.stream, bins)
+    else:
+        x.gpu.sweep(kernels.add_products, x.size, sums.stream, sums.factor, bins)
     if copies:
+        sums.merge_spares(len(words))
         merge_words(words, planes[:, :cells], False)
 
 
@@ -176,11 +173,11 @@ def merge_folds(states: DeviceArray, others: DeviceArray) -> None:
 def add_folds(
     states: DeviceArray, x: DeviceArray, index: DeviceArray | None, hubs: DeviceArray | None
 ) -> None:
-    bins, count = table.fold_bins(states.shape[1] // 2, len(x))
-    planes = _planes(x, count, len(states), _copies(x, index, hubs))
-    with _table(x, index, hubs, planes, len(states)) as sums:
-        bins = sums.located(bins)
-        sums.add_folds(bins, 1.0)
+    (bins, count), copies = table.fold_bins(states.shape[1] // 2, len(x)), _copies(x, index, hubs)
+    planes = _planes(x, count, len(states), copies)
+    sums = _table(x, index, hubs, planes, len(states), copies)
+    bins = sums.located(bins)
+    sums.add_folds(bins, 1.0)
     arguments = states.address, len(states), planes.address, bins
     x.gpu.launch(kernels.merge_folds, len(states), *arguments)
 

@@ -65,8 +65,8 @@ def plane_bytes(shape: tuple[int, ...], cells: int, copies: int) -> int:
 class Table:
     """Planes of words for a band of cells, which are followed by the hubs' spare ones.
 
-    The index, and any source and factor, are (outer, row, column, part). Whoever makes a table
-    keeps its memory: the words, the notes, and a link for each term if the bins have lists.
+    The index, and any source and factor, are (outer, row, column, part). The table keeps the index.
+    Its maker keeps the words, the notes, and a link for each term if the bins have lists.
     """
 
     def __init__(
@@ -79,10 +79,10 @@ class Table:
         memory: tuple[Address, Address, Address],
         factor: DeviceArray | None = None,
     ) -> None:
-        (outers, self.rows, columns, parts), (words, notes, links) = index.shape, memory
+        (outers, _, columns, parts), (words, notes, links) = index.shape, memory
         cells, cell = band.stop - band.start, 8 * parts * columns
         outer = cell * (cells + HUB_SLOTS * copies)
-        self.gpu, self.outers, self.plane = index.gpu, outers, outer * outers
+        self.gpu, self.index, self.plane = index.gpu, index, outer * outers
         # The first plane, without the spare cells.
         shape, strides = (outers, cells, columns, parts), (outer, cell, 8 * parts, 8)
         self.own = DeviceArray(index.gpu, None, words, _INT64, shape, strides)
@@ -109,7 +109,7 @@ class Table:
         if not stream.copies:
             return
         (outer, cell, *_), copies, start = self.own.strides, stream.copies, self.own.address
-        size = cell // 8 * copies * HUB_SLOTS * planes * self.outers
+        size = cell // 8 * copies * HUB_SLOTS * planes * len(self.index)
         shape = Shape(size, cell // 8, copies, HUB_SLOTS)
         spares = View(start + stream.cells * cell, code, 8, cell, cell * copies, outer)
         given = shape, spares, View(start, code, 8, 0, 0, outer), stream.notes
@@ -131,7 +131,7 @@ class Table:
         else:
             self.gpu.sweep(table_adds.add_terms, size, stream, bins)
         self.merge_spares(bins.number + 1)
-        return Strays(stream.shape, stream.source, stream.links, stream.notes, self.rows)
+        return Strays(stream.shape, stream.source, stream.links, stream.notes, self.index.shape[1])
 
     def add_folds(self, bins: Bins, alpha: float) -> None:
         for has_ranks in False, True:

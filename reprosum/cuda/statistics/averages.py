@@ -39,8 +39,7 @@ def average(x: DeviceArray, weights: DeviceArray, dtype: DType) -> DeviceArray:
         share = ladder.share_open(gpu, tile.out.size, x.shape[1])
         states = zeros(x, (2, tile.out.size, wide.WORDS), np.int64)
         for number, work in enumerate([tile, Work(tile.out, cast(DeviceArray, tile.factor))]):
-            terms, target = work.describe()
-            own = ladder.with_states(share, states[number].address)
+            (terms, target), own = work.describe(), share._replace(states=states[number].address)
             gpu.launch(exact.sum_exactly, ladder.threads_of(share), terms, target, own)
         given = states[0].address, states[1].address, report.address
         gpu.launch(divide_states, tile.out.size, target, *given)

@@ -7,7 +7,7 @@ from reprosum._core.summation.moments import Moment
 from reprosum._jobs.dtypes import DType, as_3d, as_pairs
 from reprosum.cuda.common import walks
 from reprosum.cuda.common.arrays import DeviceArray, empty, zeros
-from reprosum.cuda.common.layout import NOTHING, Shape, Share, Target, Terms
+from reprosum.cuda.common.layout import NOTHING, Shape, Target, Terms
 from reprosum.cuda.runtime.gpu import Gpu
 from reprosum.cuda.runtime.jit import Kernel
 from reprosum.cuda.runtime.teams import WARP
@@ -106,13 +106,13 @@ def _resolve_moments(
         size = outputs * exact.STATE_BYTES
         _owner, states = gpu.scratch((1 + len(described)) * size, is_cleared=True)
         for terms, number in zip(described, (0, 2, 3), strict=False):
-            own = ladder.with_states(share, states + number * size)
+            own = share._replace(states=states + number * size)
             gpu.launch(exact.sum_exactly, ladder.threads_of(share), terms, target, own)
-        gpu.launch(exact.finish_exactly, outputs, target, ladder.with_states(share, states), moment)
+        gpu.launch(exact.finish_exactly, outputs, target, share._replace(states=states), moment)
         return
     teams = -(-share.outputs // share.group)
     _owner, states = gpu.scratch(teams * moments.STATES * exact.STATE_BYTES)
-    share = Share(0, share.outputs, 1, share.team, share.group, states)
+    share = share._replace(pieces=1, states=states)
     arguments = *(described * 3)[:3], target, share, moment, any_open
     gpu.launch(moments.resolve_moments, ladder.threads_of(share), *arguments)
 

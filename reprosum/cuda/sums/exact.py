@@ -19,13 +19,7 @@ from reprosum.cuda.common.layout import (
     locate,
     own_task,
 )
-from reprosum.cuda.runtime.elements import (
-    count_parts,
-    format_of,
-    is_open,
-    read_part,
-    write_bits,
-)
+from reprosum.cuda.runtime.elements import count_parts, format_of, is_open, read_part, write_bits
 from reprosum.cuda.runtime.jit import Kernel
 from reprosum.cuda.runtime.primitives import add_to, opaque, set_flags, thread_number, words_at
 from reprosum.cuda.runtime.teams import team_flags, team_sum
@@ -74,12 +68,12 @@ def product_flags(first: int, second: int, code: int, other_code: int) -> int:
 def add_terms(state: wide.State, terms: Terms, where: Where, task: Task, alpha: float) -> None:
     """Add each of this thread's terms times its factor, or else alpha."""
     source, factor = at(terms.source, where), at(terms.factor, where)
-    position, added = task.start, 0
+    position, added, codes = task.start, 0, (terms.source.code, terms.factor.code)
+    has_long_integer = factor != 0 and count_parts(codes[0]) + count_parts(codes[1]) > 2
     while position < terms.positions.size and state[wide.FLAGS] != NOT_A_NUMBER:
         along = locate(terms.positions, position)
         address, other = source + at(terms.source_along, along), at(terms.factor_along, along)
-        codes = terms.source.code, terms.factor.code
-        flags = product_flags(address, factor + other, *codes) if factor else 0
+        flags = product_flags(address, factor + other, *codes) if has_long_integer else 0
         state[wide.FLAGS] |= flags
         for part in range(0 if flags else count_parts(terms.source.code)):
             x = apply_nan_rule(terms, address, read_part(address, terms.source.code, part))

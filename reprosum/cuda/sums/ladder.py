@@ -116,10 +116,6 @@ def threads_of(share: Share) -> int:
     return -(-share.outputs // share.group) * share.pieces * share.team
 
 
-def with_states(share: Share, states: int) -> Share:
-    return Share(*share[:-1], states)
-
-
 def _reduce_fastest_axis(work: Work, overflow_free: bool) -> Work:
     """Return what is left to do after estimating the sums along one of several axes."""
     kept, (sizes, axes) = work.out.ndim, zip(*work.summed_axes()[::-1], strict=True)
@@ -171,7 +167,7 @@ def _resolve(gpu: Gpu, terms: Terms, target: Target) -> None:
     share = share_open(gpu, target.shape.size, terms.positions.size)
     if share.pieces > 1:
         _owner, states = gpu.scratch(share.outputs * exact.STATE_BYTES, is_cleared=True)
-        share = with_states(share, states)
+        share = share._replace(states=states)
     gpu.launch(exact.sum_exactly, threads_of(share), terms, target, share)
     if share.pieces > 1:
         gpu.launch(exact.finish_exactly, share.outputs, target, share, NO_MOMENT)
